@@ -1,0 +1,119 @@
+"""Builds and drives the small target programs, and runs leaktop as a user would."""
+
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+LEAKTOP = [sys.executable, "-m", "tracer"]
+PATIENCE = float(os.environ.get("LEAKTOP_TEST_PATIENCE", 120))  # only a hang should ever reach this
+
+
+def require(condition, what):
+    """Skip without `what`. CI turns every skip into a failure."""
+    if not condition:
+        pytest.skip(f"needs {what}")
+
+
+def require_tool(name):
+    require(shutil.which(name), name)
+
+
+def wait_until(condition, what):
+    """Poll for a state that has no handshake, and return it."""
+    deadline = time.monotonic() + PATIENCE
+    while not (state := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return state
+
+
+def read_line(stream):
+    """One line of an unbuffered pipe; empty at its end."""
+    line = b""
+    while not line.endswith(b"\n"):
+        assert select.select([stream], [], [], PATIENCE)[0], f"no answer after {line!r}"
+        if not (byte := stream.read(1)):
+            break
+        line += byte
+    return line.decode(errors="replace")
+
+
+class Child(subprocess.Popen):
+    """A process that talks in lines. Test programs say `ready`, then answer each line with one."""
+
+    def __init__(self, command, **options):
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0, **options}
+        super().__init__([str(word) for word in command], **options)
+
+    def line(self):
+        return read_line(self.stdout).rstrip("\n")
+
+    def send(self, request):
+        self.stdin.write(f"{request}\n".encode())
+
+    def ask(self, request):
+        self.send(request)
+        return self.line()
+
+    def end(self):
+        self.kill()
+        self.wait()
+        for stream in (self.stdin, self.stdout, self.stderr):
+            if stream:
+                stream.close()
+
+
+class Tracer(Child):
+    """A leaktop command that runs until it is told to stop."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__([*LEAKTOP, *arguments], cwd=ROOT, stderr=subprocess.PIPE, **options)
+        self.messages = ""
+
+    def wait_for(self, start):
+        """Read standard error up to a line that begins with `start`."""
+        while not (line := read_line(self.stderr)).startswith(start):
+            assert line, f"leaktop ended without saying {start!r}:\n{self.messages}"
+            self.messages += line
+        self.messages += line
+        return line
+
+    def result(self, status=0):
+        output, messages = self.communicate(timeout=PATIENCE)
+        self.messages += messages.decode(errors="replace")
+        assert self.returncode == status and "Traceback" not in self.messages, self.messages
+        return json.loads(output)
+
+    def finish(self, status=0):
+        self.send_signal(signal.SIGINT)
+        return self.result(status)
+
+
+def leaktop(*arguments, **options):
+    """Run a command to its end. No command may ever show a traceback."""
+    command = [*LEAKTOP, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def functions(site):
+    return [frame["function"] or "?" for frame in site["frames"]]
+
+
+def sites_through(document, function):
+    return [site for site in document["sites"] if any(function in name for name in functions(site))]
+
+
+def total(document, function, field="live_bytes"):
+    return sum(site[field] for site in sites_through(document, function))

@@ -1,0 +1,1 @@
+"""From totals to verdicts: trend, findings, reachability and accounting."""

@@ -1,0 +1,56 @@
+"""The command line: one module a command, each loaded only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+import click
+
+from tracer import __version__
+from tracer.errors import LeaktopError
+from tracer.text import printable
+
+COMMANDS = ("top", "run", "record", "report", "diff", "scan", "mem", "memleak", "detach", "doctor", "demo")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"tracer.cli.{cmd_name}").command
+        return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own = (*COMMANDS, "-h", "--help", "--version")
+        if not ctx.resilient_parsing and (not args or args[0] not in own):
+            args = ["top", *args]
+        return super().parse_args(ctx, args)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="leaktop")
+def leaktop() -> None:
+    """Show which call stacks of a running process hold unfreed memory, and whether that is a leak.
+
+    TARGET is a pid, a process name or a systemd unit. `leaktop TARGET` means `leaktop top TARGET`.
+
+    \b
+    Example:
+      sudo leaktop condor_schedd
+    """
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for every core
+    try:
+        leaktop(prog_name="leaktop")
+    except LeaktopError as error:
+        click.echo(f"leaktop: {printable(str(error))}", err=True)
+        if error.remedy:
+            click.echo(f"  {printable(error.remedy)}", err=True)
+        sys.exit(1)

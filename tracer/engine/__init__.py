@@ -1,0 +1,1 @@
+"""The recorder, and the two engines that feed it."""

@@ -1,0 +1,176 @@
+"""The one immutable model that views, exports and the store know.
+
+Text in it comes from the target as it was: whatever shows it must escape it.
+What is not known is None, never a guess. Errors are one standard deviation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+Kind = Literal["heap", "file", "fd", "mmap"]
+Verdict = Literal["lost", "growing", "steady", "undecided"]
+LEAKING: tuple[Verdict, ...] = ("lost", "growing")
+
+
+class Frame(NamedTuple):
+    function: str | None
+    module: str | None  # its path, as the target sees it
+    offset: int | None  # an ELF address inside the call instruction, as addr2line takes it
+    file: str | None = None
+    line: int | None = None
+    language: Literal["native", "python"] = "native"
+    inlined: bool = False  # into the next frame, whose module and offset it shares
+    build_id: str | None = None
+    symbol: str | None = None  # the mangled name, where it differs from `function`
+
+
+class Stack(NamedTuple):
+    kind: Kind
+    allocator: str  # the function that the program called: "malloc", "operator new[]", "fdopen", "socket"
+    frames: tuple[Frame, ...]  # innermost first, from the allocator's caller
+    complete: bool  # it reaches the thread's start
+    lead: int = 0  # index of the program's own function: the first frame outside the runtimes
+
+
+class Reachability(NamedTuple):
+    """What a scan found of one site's blocks, weighted like its totals."""
+
+    direct_bytes: int  # lost, and no other lost block points to them
+    indirect_bytes: int  # only lost blocks point to them
+    lost_blocks: int
+    held_bytes: int
+    holder: tuple[str, ...] = ()  # a path from a named global or a stack to a held block
+    type: str | None = None
+
+
+class Site(NamedTuple):
+    """One stack and what it holds. Descriptors have blocks but no bytes."""
+
+    id: int  # stays the same throughout a run
+    stack: Stack
+    live_bytes: int
+    live_blocks: int
+    bytes_error: float = 0.0
+    exact: bool = True  # every call was recorded
+    allocated_blocks: int = 0
+    freed_blocks: int = 0
+    age: float | None = None  # mean age of the live blocks, in seconds
+    verdict: Verdict = "undecided"
+    bytes_per_second: float = 0.0
+    rate_error: float = 0.0  # of bytes_per_second; for descriptors, of blocks_per_second
+    blocks_per_second: float = 0.0
+    reachability: Reachability | None = None
+    refers_to: tuple[tuple[str, int], ...] = ()  # what its descriptors are open on, and how many each
+    pid: int | None = None  # set when a run follows several processes
+
+
+class Finding(NamedTuple):
+    """One suspected bug: the sites that share its code."""
+
+    frames: tuple[Frame, ...]  # the shared code, led by the program's own function
+    sites: tuple[Site, ...]  # the most suspicious first
+    kind: Kind
+    verdict: Verdict
+    live_bytes: int
+    live_blocks: int
+    bytes_per_second: float
+    rate_error: float
+    blocks_per_second: float
+
+
+class Target(NamedTuple):
+    pid: int
+    command: str
+    host: str = ""
+    versions: tuple[tuple[str, str], ...] = ()  # such as ("kernel", "6.1.0"), ("leaktop", "0.1.0")
+
+
+class Memory(NamedTuple):
+    virtual_bytes: int
+    resident_bytes: int
+    anonymous_bytes: int  # the resident part that no file or shared memory backs
+    swap_bytes: int
+    headroom_bytes: int | None = None  # until the cgroup's limit or the host's memory is reached
+    limited_by: Literal["cgroup", "host"] | None = None
+    descriptors: int | None = None
+    descriptor_limit: int | None = None
+
+
+class Growth(NamedTuple):
+    """Where the resident growth since the attach went. The parts add up to `resident_bytes`."""
+
+    resident_bytes: int
+    explained_bytes: int  # by the listed sites
+    rest: tuple[tuple[str, int], ...]  # such as ("mapped files", 4096)
+    by_module: tuple[tuple[str, float], ...] = ()  # bytes a second, by the module of each site's lead
+    advice: str | None = None
+
+
+class Cost(NamedTuple):
+    """CPU seconds a second."""
+
+    added: float  # what tracing adds to the target
+    target: float  # what the target uses for itself
+    budget_percent: float | None
+
+
+class Suppressed(NamedTuple):
+    rule: str
+    sites: int
+    live_bytes: int
+    live_blocks: int
+
+
+class Snapshot(NamedTuple):
+    target: Target
+    engine: str
+    started: float  # Unix time of the attach
+    seconds: float  # since then
+    sites: Sequence[Site]  # the most suspicious first
+    findings: Sequence[Finding] = ()  # likewise
+    blind_spots: tuple[str, ...] = ()
+    memory: Memory | None = None
+    growth: Growth | None = None
+    cost: Cost | None = None
+    smallest_leak: float | None = None  # bytes a second that this run could have seen anywhere
+    scanned: float | None = None  # value of `seconds` at the last reachability scan
+    suppressed: tuple[Suppressed, ...] = ()
+    ended: str | None = None  # why, in the last snapshot of a run
+
+
+class Series(NamedTuple):
+    seconds: Sequence[float]
+    values: Sequence[float]
+
+
+class Block(NamedTuple):
+    """A recorded block. It stands for `weight` like it."""
+
+    address: int
+    size: int
+    age: float
+    weight: int
+
+
+class Source(Protocol):
+    """A run, live or recorded, as the views read it. Safe to call from any thread."""
+
+    def latest(self) -> Snapshot: ...
+
+    def history(self, site_id: int) -> Series:
+        """Live bytes over time; for descriptors, their number."""
+
+    def resident_history(self) -> Series: ...
+
+    def blocks(self, site_id: int) -> Sequence[Block]:
+        """Empty for a recording."""
+
+
+class LiveSource(Source, Protocol):
+    def request_scan(self) -> None:
+        """Start a reachability scan. A later snapshot carries its result."""
+
+    def scan_progress(self) -> float | None:
+        """From 0 to 1 while a scan runs."""

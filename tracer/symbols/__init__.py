@@ -1,0 +1,1 @@
+"""Names, source lines and inlined frames for addresses."""

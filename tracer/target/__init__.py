@@ -1,0 +1,1 @@
+"""The traced process: its identity, mappings, ELF files, and ptrace."""

@@ -1,0 +1,241 @@
+"""Reads what leaktop needs of an ELF file, trusting none of it.
+
+pyelftools reads the headers. Symbols and relocations run to hundreds of thousands, so numpy takes those.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import struct
+from collections.abc import Collection, Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from elftools.elf.elffile import ELFFile
+from numpy.typing import NDArray
+
+from tracer.errors import MalformedFile
+from tracer.text import decode
+
+_LARGEST_TABLE = 256 << 20
+_MOST_SEGMENTS = 256
+_MOST_SECTIONS = 4096
+_SYMBOL = np.dtype(
+    [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
+)
+_RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
+_DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 2, 4, 5, 6, 7, 8
+_DT_STRSZ, _DT_JMPREL, _DT_GNU_HASH = 10, 23, 0x6FFFFEF5
+_STT_GNU_IFUNC = 10
+
+
+class Segment(NamedTuple):
+    type: str
+    address: int
+    offset: int
+    file_size: int
+    memory_size: int
+    flags: int
+
+    @property
+    def executable(self) -> bool:
+        return bool(self.flags & 1)
+
+    @property
+    def writable(self) -> bool:
+        return bool(self.flags & 2)
+
+
+class Symbol(NamedTuple):
+    address: int
+    size: int
+    indirect: bool  # the address is that of a resolver, not of the function
+
+
+class Relocation(NamedTuple):
+    address: int
+    type: int
+    symbol: str
+    addend: int
+
+
+class SymbolTable(NamedTuple):
+    entries: NDArray[Any]
+    strings: bytes
+
+    def name(self, index: int) -> str:
+        start = int(self.entries["name"][index])
+        return decode(self.strings[start : start + 4096].partition(b"\0")[0])
+
+    def indices(self, names: Collection[str]) -> dict[int, str]:
+        """The entries that have one of these names. Linkers let names share their tails."""
+        wanted: dict[int, str] = {}
+        for name in names:
+            needle, at = name.encode() + b"\0", -1
+            while len(wanted) < 100_000 and (at := self.strings.find(needle, at + 1)) >= 0:
+                wanted[at] = name
+        offsets = self.entries["name"]
+        return {int(i): wanted[int(offsets[i])] for i in np.flatnonzero(np.isin(offsets, list(wanted)))}
+
+    def defined(self, names: Collection[str]) -> dict[str, Symbol]:
+        found = {}
+        for index, name in self.indices(names).items():
+            entry = self.entries[index]
+            if entry["section"]:
+                indirect = bool(entry["info"] & 15 == _STT_GNU_IFUNC)
+                found[name] = Symbol(int(entry["value"]), int(entry["size"]), indirect)
+        return found
+
+
+_NO_SYMBOLS = SymbolTable(np.zeros(0, _SYMBOL), b"")
+
+
+class Elf:
+    """Addresses are the file's own. Every method may raise MalformedFile."""
+
+    def __init__(self, stream: BinaryIO, name: str) -> None:
+        self.stream = stream
+        self.name = name
+        with self._parsing():
+            self._file: Any = ELFFile(stream)
+            header = self._file.header
+            if self._file.elfclass != 64 or header["e_machine"] != "EM_X86_64":
+                raise MalformedFile(f"{name} is not built for x86-64.")
+            self.entry: int = header["e_entry"]
+            self.segments = [
+                Segment(str(h.p_type), h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz, h.p_flags)
+                for h in self._headers("Phdr", "e_phoff", min(header["e_phnum"], _MOST_SEGMENTS))
+            ]
+        self.loads = [segment for segment in self.segments if segment.type == "PT_LOAD"]
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except MalformedFile:
+            raise
+        except Exception as error:  # pyelftools raises many kinds on damaged input
+            raise MalformedFile(f"{self.name} is not a well-formed ELF file.") from error
+
+    def _headers(self, kind: str, offset_field: str, count: int) -> list[Any]:
+        layout = getattr(self._file.structs, f"Elf_{kind}")
+        size = layout.sizeof()
+        table = self.read_at(self._file.header[offset_field], size * count)
+        return [layout.parse(table[i * size : (i + 1) * size]) for i in range(count)]
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        with self._parsing():
+            self.stream.seek(offset)
+            data = self.stream.read(size) if 0 <= size <= _LARGEST_TABLE else b""
+        if len(data) != size:
+            raise MalformedFile(f"{self.name} is truncated or has a table of impossible size.")
+        return data
+
+    def load_at(self, address: int) -> Segment:
+        for load in self.loads:
+            if 0 <= address - load.address < load.file_size:
+                return load
+        raise MalformedFile(f"{self.name} refers to an address that it does not contain.")
+
+    def file_offset(self, address: int) -> int:
+        load = self.load_at(address)
+        return address - load.address + load.offset
+
+    def read(self, address: int, size: int) -> bytes:
+        return self.read_at(self.file_offset(address), size) if size else b""
+
+    def segment(self, kind: str) -> Segment | None:
+        return next((segment for segment in self.segments if segment.type == kind), None)
+
+    @functools.cached_property
+    def _sections(self) -> list[Any]:
+        with self._parsing():
+            return self._headers("Shdr", "e_shoff", min(self._file.header["e_shnum"], _MOST_SECTIONS))
+
+    def section(self, name: str) -> Segment | None:
+        if not self._sections:
+            return None
+        with self._parsing():
+            table = self._sections[self._file.header["e_shstrndx"]]
+            names = self.read_at(table.sh_offset, table.sh_size)
+        for h in self._sections:
+            if names.startswith(name.encode() + b"\0", h.sh_name) and h.sh_type != "SHT_NOBITS":
+                return Segment(name, h.sh_addr, h.sh_offset, h.sh_size, h.sh_size, 0)
+        return None
+
+    @functools.cached_property
+    def build_id(self) -> str | None:
+        for segment in self.segments:
+            if segment.type != "PT_NOTE":
+                continue
+            notes, at = self.read_at(segment.offset, min(segment.file_size, 4096)), 0
+            while at + 12 <= len(notes):
+                name_size, size, kind = struct.unpack_from("<III", notes, at)
+                body = at + 12 + (name_size + 3) // 4 * 4
+                if kind == 3 and notes[at + 12 : body] == b"GNU\0" and 0 < size <= 64:
+                    return notes[body : body + size].hex()
+                at = body + (size + 3) // 4 * 4
+        return None
+
+    @functools.cached_property
+    def _dynamic(self) -> dict[int, int]:
+        segment = self.segment("PT_DYNAMIC")
+        table = self.read_at(segment.offset, min(segment.file_size, 1 << 16) // 16 * 16) if segment else b""
+        tags = {}
+        for tag, value in struct.iter_unpack("<QQ", table):
+            if tag == 0:
+                break
+            tags[tag] = value
+        return tags
+
+    def _array(self, address: int, dtype: Any, count: int) -> NDArray[Any]:
+        return np.frombuffer(self.read(address, count * np.dtype(dtype).itemsize), dtype)
+
+    def _relocation_table(self) -> NDArray[Any]:
+        tags = self._dynamic
+        return np.concatenate(
+            [
+                self._array(tags.get(start, 0), _RELOCATION, tags.get(size, 0) // _RELOCATION.itemsize)
+                for start, size in ((_DT_RELA, _DT_RELASZ), (_DT_JMPREL, _DT_PLTRELSZ))
+            ]
+        )
+
+    def _dynamic_symbol_count(self) -> int:
+        """Only the hash tables tell: the loader needs no count, and section headers may be stripped."""
+        tags = self._dynamic
+        if _DT_HASH in tags:
+            return int(self._array(tags[_DT_HASH], "<u4", 2)[1])
+        if _DT_GNU_HASH not in tags:
+            return 0
+        bucket_count, first, bloom_words = self._array(tags[_DT_GNU_HASH], "<u4", 3).tolist()
+        buckets = tags[_DT_GNU_HASH] + 16 + 8 * bloom_words
+        last = int(self._array(buckets, "<u4", bucket_count).max(initial=0))
+        if last < first:  # nothing is exported, and `first` need not cover the imports
+            return int(self._relocation_table()["symbol"].max(initial=0)) + 1
+        for index in range(last, last + 4096):
+            if self.read(buckets + 4 * (bucket_count + index - first), 1)[0] & 1:
+                return index + 1
+        raise MalformedFile(f"{self.name} has an endless hash chain.")
+
+    def dynamic_symbols(self) -> SymbolTable:
+        tags = self._dynamic
+        if _DT_SYMTAB not in tags:
+            return _NO_SYMBOLS
+        return SymbolTable(
+            self._array(tags[_DT_SYMTAB], _SYMBOL, self._dynamic_symbol_count()),
+            self.read(tags.get(_DT_STRTAB, 0), tags.get(_DT_STRSZ, 0)),
+        )
+
+    def static_symbols(self) -> SymbolTable:
+        table, strings = self.section(".symtab"), self.section(".strtab")
+        if not table or not strings:
+            return _NO_SYMBOLS
+        entries = self.read_at(table.offset, table.file_size // _SYMBOL.itemsize * _SYMBOL.itemsize)
+        return SymbolTable(np.frombuffer(entries, _SYMBOL), self.read_at(strings.offset, strings.file_size))
+
+    def relocations(self, symbols: dict[int, str]) -> list[Relocation]:
+        """The dynamic relocations against these entries of the dynamic symbol table."""
+        table = self._relocation_table()
+        chosen = table[np.isin(table["symbol"], list(symbols))].tolist()
+        return [Relocation(address, kind, symbols[index], addend) for address, kind, index, addend in chosen]

@@ -1,0 +1,48 @@
+"""Parses /proc/PID/maps."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tracer.text import decode
+
+PAGE = 4096
+# The gate's code is mapped from a memfd of this name, with its state right behind it.
+GATE_PATH = "/memfd:leaktop-gate"
+GATE_BYTES = 4 << 20
+_DELETED = " (deleted)"
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    device: str
+    inode: int
+    path: str  # empty if anonymous
+    deleted: bool
+
+    @property
+    def executable(self) -> bool:
+        return self.permissions[2] == "x"
+
+
+def parse_mapping(line: bytes) -> Mapping:
+    span, permissions, offset, device, inode, *name = line.split(None, 5)
+    start, end = span.split(b"-")
+    path = decode(name[0]) if name else ""
+    return Mapping(
+        int(start, 16),
+        int(end, 16),
+        permissions.decode(),
+        int(offset, 16),
+        device.decode(),
+        int(inode),
+        path.removesuffix(_DELETED),
+        path.endswith(_DELETED),
+    )
+
+
+def parse_maps(text: bytes) -> list[Mapping]:
+    return [parse_mapping(line) for line in text.split(b"\n") if line]

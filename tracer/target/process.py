@@ -1,0 +1,167 @@
+"""A handle on one process image that a reused pid or an exec cannot redirect."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import time
+from collections.abc import Iterator
+
+from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
+from tracer.target.maps import Mapping, parse_maps
+from tracer.text import decode
+
+_KERNEL_THREAD = 0x00200000
+
+
+def stat_fields(stat: bytes) -> list[bytes]:
+    """The fields of a stat file from the state on: field N of proc(5) is at N - 3."""
+    return stat.rpartition(b") ")[2].split()
+
+
+def status_fields(status: bytes) -> dict[str, str]:
+    pairs = (line.partition(":") for line in decode(status).split("\n"))
+    return {name: value.strip() for name, _, value in pairs}
+
+
+class Process:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._thread = pid
+        self._directory = self._memory = -1
+        try:
+            self._directory = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
+            stat = stat_fields(self._read("stat"))
+            if int(stat[6]) & _KERNEL_THREAD:
+                raise NoSuchTarget(
+                    f"Process {pid} is a kernel thread, which has no heap.",
+                    "Choose a user process; for the kernel's own memory, see slabtop or kmemleak.",
+                )
+            self.start_ticks = int(stat[19])
+            self.name = decode(self._read("comm").rstrip(b"\n"))
+            self.command = decode(self.read_file("cmdline").rstrip(b"\0").replace(b"\0", b" ")) or self.name
+            # This descriptor stays bound to the address space, so no write can land in a successor.
+            self._memory = os.open(f"task/{self.live_thread()}/mem", os.O_RDWR, dir_fd=self._directory)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, (FileNotFoundError, ProcessLookupError)):
+                raise NoSuchTarget(f"There is no process {pid}.") from None
+            if isinstance(error, PermissionError):
+                raise NotPermitted(f"Not permitted to inspect process {pid}.") from None
+            raise
+
+    def __enter__(self) -> Process:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for descriptor in (self._directory, self._memory):
+            if descriptor >= 0:
+                os.close(descriptor)
+        self._directory = self._memory = -1
+
+    def gone(self) -> TargetGone:
+        return TargetGone(f"Process {self.pid} has exited or replaced itself.")
+
+    @contextlib.contextmanager
+    def _while_alive(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, ProcessLookupError):
+            raise self.gone() from None
+
+    def _read(self, name: str) -> bytes:
+        with open(os.open(name, os.O_RDONLY, dir_fd=self._directory), "rb", buffering=0) as file:
+            return file.readall()
+
+    def threads(self) -> list[int]:
+        with self._while_alive():
+            tasks = os.open("task", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._directory)
+            try:
+                return [int(name) for name in os.listdir(tasks)]
+            finally:
+                os.close(tasks)
+
+    def thread_alive(self, thread: int) -> bool:
+        try:
+            stat = stat_fields(self._read(f"task/{thread}/stat"))
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+        return bool(stat) and stat[20] != b"0"  # an exiting thread has let go of its address space
+
+    def live_thread(self) -> int:
+        """The main thread or, once that has exited and its files are empty, the oldest other."""
+        if not self.thread_alive(self._thread):
+            survivor = next(filter(self.thread_alive, self.threads()), None)
+            if survivor is None:
+                raise self.gone()
+            self._thread = survivor
+        return self._thread
+
+    def path(self, name: str) -> str:
+        """The path of an entry of /proc/PID, such as `root` or `fd/3`."""
+        return f"/proc/{self.live_thread()}/{name}"
+
+    def read_file(self, name: str) -> bytes:
+        """The contents of a file of /proc/PID."""
+        while True:
+            thread = self.live_thread()
+            try:
+                content = self._read(f"task/{thread}/{name}")
+            except (FileNotFoundError, ProcessLookupError):
+                if self.thread_alive(thread):
+                    raise
+            else:
+                if self.thread_alive(thread):
+                    return content
+
+    def status(self) -> dict[str, str]:
+        return status_fields(self.read_file("status"))
+
+    def maps(self) -> list[Mapping]:
+        return parse_maps(self.read_file("maps"))
+
+    def mapped_file(self, mapping: Mapping) -> str:
+        """A path to the very file that is mapped, even if it is deleted or in another root."""
+        return self.path(f"map_files/{mapping.start:x}-{mapping.end:x}")
+
+    def cpu_seconds(self) -> float:
+        clock = ctypes.c_int()
+        if ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock)) == 0:
+            with contextlib.suppress(OSError):
+                return time.clock_gettime(clock.value)
+        raise self.gone()
+
+    @property
+    def memory_descriptor(self) -> int:
+        """/proc/PID/mem, for C helpers that read in bulk."""
+        return self._memory
+
+    def alive(self) -> bool:
+        """False after an exit and after an exec."""
+        try:
+            return os.pread(self._memory, 1, 0) != b""
+        except OSError:  # nothing is mapped at 0, but there is an address space
+            return True
+
+    def read(self, address: int, size: int) -> bytes:
+        """Memory of the target; short or empty where it is not mapped."""
+        try:
+            data = os.pread(self._memory, size, address)
+        except (OSError, OverflowError):
+            return b""
+        if size and not data:
+            raise self.gone()
+        return data
+
+    def read_word(self, address: int) -> int | None:
+        data = self.read(address, 8)
+        return int.from_bytes(data, "little") if len(data) == 8 else None
+
+    def write(self, address: int, data: bytes) -> None:
+        """Only for the gate's own pages. Anything else is written with the target stopped."""
+        if os.pwrite(self._memory, data, address) != len(data):
+            raise self.gone()

@@ -1,0 +1,32 @@
+"""Makes text and figures fit to print."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a target cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def decode(raw: bytes) -> str:
+    """Text from a target's bytes. Holds no surrogates, so it can be stored and encoded anywhere."""
+    return raw.decode("utf-8", "backslashreplace")
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(count) < 999.5:
+            break
+        count /= 1000
+    else:
+        unit = "TB"
+    return f"{count:.0f} {unit}" if unit == "B" or abs(count) >= 99.95 else f"{count:.1f} {unit}"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"

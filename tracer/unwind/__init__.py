@@ -1,0 +1,1 @@
+"""Unwind tables, compiled from .eh_frame for the recorder to walk."""

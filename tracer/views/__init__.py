@@ -1,0 +1,1 @@
+"""Everything that renders the model. Nothing here knows of BPF or ptrace."""
