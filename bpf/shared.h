@@ -1,0 +1,211 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Every layout that the recorder, the gate and the helpers share with Python.
+ * tracer/engine/layout.py mirrors it, and a test compares the two. */
+#pragma once
+
+/* ---- The gate's address range: code, then the journal, then state that a fork wipes ---- */
+
+#define GATE_BYTES 0x400000
+#define GATE_CODE_BYTES 0x10000
+#define GATE_STATE_OFFSET 0x30000
+
+#ifndef __ASSEMBLER__
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int s32;
+typedef long long s64;
+
+#define BUCKET_BITS 15
+#define BUCKETS (1 << BUCKET_BITS)
+#define SET_LINE_BITS 15
+#define SET_LINES (1 << SET_LINE_BITS)
+#define SET_WAYS 16
+#define MAX_SHIFT 26
+#define INNER_RANGES 32
+
+enum gate_mode {
+    GATE_OFF,
+    GATE_ON,
+    GATE_WATCHFUL, /* also looks at unsampled results, to notice blocks that were freed behind its back */
+};
+
+struct counter {
+    u32 calls;
+    u32 due; /* the call that must take the slow path */
+};
+
+/* A bucket's calls are cut into runs of 2^shift, and one call of each run is picked at random. */
+struct plan {
+    u32 pick;
+    u32 run_end;
+    u32 recorded; /* samples passed to the recorder, ever */
+    u8 shift;
+    u8 size_class;
+    u8 epoch;
+    u8 burst; /* picks at this shift, in this epoch */
+};
+
+struct gate_control {
+    u32 mode;
+    u32 token;  /* tells this run's probes from those of a run on a forked relative */
+    u32 epoch;  /* changes whenever leaktop renews the credit */
+    s32 credit; /* samples left; past zero they are thinned ever harder */
+};
+
+struct gate_state {
+    struct gate_control control;
+    u64 unused[6];
+    u64 random;
+    u64 file_opener; /* who last called fopen or fdopen */
+    u64 set_overflows;
+    u64 unused_too[5];
+    struct counter counters[BUCKETS];
+    struct plan plans[BUCKETS];
+    u8 wishes[BUCKETS]; /* leaktop's choice of shift */
+    u16 filter[SET_LINES];
+    u32 set[SET_LINES][SET_WAYS];
+};
+
+struct range {
+    u64 start;
+    u64 size;
+};
+
+/* Lives among the gate's code: read-only to the target, and kept across a fork. */
+struct gate_config {
+    u64 malloc;
+    u64 memalign;
+    u64 file_size;
+    struct range operator_new;
+    struct range inner[INNER_RANGES]; /* the allocator's own code, whose calls are nested ones */
+};
+
+/* Why the gate reports a free. */
+enum release {
+    RELEASE_FREE,
+    RELEASE_RESIZE, /* keep the block aside: the realloc may yet fail */
+    RELEASE_UNDO,   /* it did */
+    RELEASE_STALE,  /* the address was handed out again */
+};
+
+/* ---- Unwind tables ---- */
+
+enum rule {
+    RULE_NONE,
+    RULE_SP,        /* CFA = rsp + cfa_offset */
+    RULE_BP,        /* CFA = rbp + cfa_offset */
+    RULE_REALIGNED, /* CFA = *(rbp + cfa_offset), and rbp is saved at *rbp */
+    RULE_PLT,
+    RULE_SIGNAL,
+    RULE_END, /* the thread's first frame */
+};
+
+#define BP_UNCHANGED 0
+#define BP_LOST 0x7fff
+
+/* Holds from its address up to the next row's. */
+struct row {
+    u32 address;
+    s32 cfa_offset;
+    short bp_offset; /* from the CFA */
+    u16 rule;
+};
+
+#define MAX_MODULES 2048
+
+struct module {
+    u64 start;
+    u64 end;
+    u64 bias;
+    u32 first_row;
+    u32 rows;
+    u32 id;
+    u32 unused;
+};
+
+/* ---- The recorder ---- */
+
+#define MAX_FRAMES 256
+#define FRAME_MODULE_SHIFT 48 /* a frame is its module's id, then an address inside the call */
+
+struct settings {
+    u64 smallest;
+    u64 largest;
+    u32 token;
+    u32 block_capacity;
+    u32 generation; /* its lowest bit selects the half of the module table in use */
+    u32 module_count[2];
+    u32 allocator_count;
+    struct range allocator[INNER_RANGES]; /* for the audit: callers that bypass nothing */
+};
+
+struct tallies {
+    u64 probe_hits;
+    u64 probe_nanoseconds;
+    u64 live_samples;
+    u64 blocks_dropped;
+    u64 stacks_dropped;
+    u64 calls_dropped;
+    u64 audited;
+    u64 bypassed;
+    u64 bypasser; /* the return address of one such call */
+};
+
+struct block {
+    u64 stack;
+    u64 size;
+    u64 born; /* milliseconds of CLOCK_MONOTONIC */
+    u32 shift;
+    u32 bucket;
+};
+
+/* Squares of bytes outgrow 64 bits, so large terms are summed apart, in units of 2^VARIANCE_SHIFT. */
+#define VARIANCE_SHIFT 24
+struct flow {
+    u64 blocks;
+    u64 bytes;
+    u64 variance_small;
+    u64 variance_large;
+};
+
+struct stack_totals {
+    struct flow added;
+    struct flow removed;
+    u64 born; /* summed over the live blocks, weighted */
+    u32 live_samples;
+    u16 missed_free;
+    u16 bucket; /* of the latest sample */
+};
+
+enum stack_end {
+    STACK_COMPLETE,
+    STACK_TOO_DEEP,
+    STACK_NO_RULE,
+    STACK_UNREADABLE,
+    STACK_OPEN, /* still being walked */
+};
+
+/* How a function takes its arguments. */
+enum shape {
+    SHAPE_MALLOC,
+    SHAPE_CALLOC,
+    SHAPE_MEMALIGN,
+    SHAPE_POSIX_MEMALIGN,
+    SHAPE_REALLOC,
+    SHAPE_REALLOCARRAY,
+};
+
+/* Sent once for each new stack, cut off after its last frame. */
+struct stack_record {
+    u64 key;
+    u16 depth;
+    u16 end;
+    u16 shape;
+    u16 unused;
+    u64 frames[MAX_FRAMES];
+};
+
+#endif

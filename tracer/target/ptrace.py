@@ -1,0 +1,166 @@
+"""All that needs the target stopped. A helper process does it, in a session of its own and with a deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import struct
+import subprocess
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tracer.built import built
+from tracer.errors import EngineUnavailable
+from tracer.target.maps import PAGE
+from tracer.target.modules import Module
+from tracer.target.process import Process
+
+# How long the first threads may be held while the last one stops, on each try.
+_PATIENCE_SECONDS = (0.01, 0.02, 0.05, 0.05, 0.1, 0.1, 0.25, 0.25, 0.5, 1.0)
+_PATIENCE_PER_THREAD = 0.0001
+_STUB_BYTES = 384
+_REQUIRE_LOW_HALF, _SWAP, _SET = range(3)
+
+
+class CannotStop(EngineUnavailable):
+    """ptrace did not work. The target is as it was."""
+
+
+class Thread(NamedTuple):
+    tid: int
+    stack_pointer: int
+    thread_pointer: int
+    registers: tuple[int, ...]  # the words of the general and vector registers that could be pointers
+
+
+class Capture(NamedTuple):
+    threads: tuple[Thread, ...]
+    pause_seconds: float
+
+
+class Edit(NamedTuple):
+    address: int
+    old: int | None  # written only if it still holds this
+    new: int
+
+
+class _Answer(NamedTuple):
+    rows: list[list[int]]
+    pause_seconds: float
+
+
+def tracer_of(process: Process) -> int:
+    """The pid of whatever has the target under ptrace, or 0."""
+    return int(process.status().get("TracerPid", 0))
+
+
+def _explain(process: Process, what: str, number: int) -> CannotStop:
+    if what == "seize" and (debugger := tracer_of(process)):
+        return CannotStop(
+            f"Process {process.pid} is already being debugged, by process {debugger}.",
+            "Detach that debugger or tracer first.",
+        )
+    if what == "seize":
+        return CannotStop(
+            f"ptrace is not allowed on process {process.pid} ({os.strerror(number)}).",
+            "It takes CAP_SYS_PTRACE, kernel.yama.ptrace_scope below 3, and SELinux's deny_ptrace off.",
+        )
+    if what == "sandbox":
+        return CannotStop(
+            f"The target's seccomp filter may forbid system call {number}, which mapping the gate takes.",
+            "leaktop never lifts a sandbox. Use --engine uprobe.",
+        )
+    if what in ("slow", "busy"):
+        return CannotStop(
+            f"Process {process.pid} did not come to a safe stop: a thread waits in the kernel or loads a library.",
+            "Try again. If the process is frozen or waits for a dead file system, mend that first.",
+        )
+    if number == errno.EMFILE:
+        return CannotStop(
+            "The target has no file descriptor left, and mapping the gate takes one for a moment.",
+            f"Raise its limit with `prlimit --pid {process.pid} --nofile=N:`.",
+        )
+    if (what, number) == ("mmap", errno.ENOMEM):
+        return CannotStop(
+            "The target has no address space left for the gate.",
+            f"Raise its limit by 4 MiB with `prlimit --pid {process.pid} --as=BYTES:`.",
+        )
+    return CannotStop(f"The ptrace helper failed at `{what}`: {os.strerror(number)}.")
+
+
+def _ask(process: Process, operation: Sequence[object], files: Sequence[int] = ()) -> _Answer:
+    extra = _PATIENCE_PER_THREAD * len(process.threads())
+    for patience in _PATIENCE_SECONDS:
+        command = [built("leaktop-ptrace"), process.pid, process.memory_descriptor]
+        command += [int((patience + extra) * 1e6), *operation]
+        # Not subprocess.run: that would kill the helper if an exception came.
+        with subprocess.Popen(
+            [str(word) for word in command],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            pass_fds=[process.memory_descriptor, *files],
+            start_new_session=True,
+            text=True,
+        ) as helper:
+            *rows, last = [line.split() for line in helper.communicate()[0].splitlines()] or [[]]
+        if last[:1] == ["paused"]:
+            return _Answer([[int(word) for word in row[1:]] for row in rows], int(last[1]) / 1e6)
+        if not process.alive():
+            raise process.gone()
+        what, number = (last[1], int(last[2])) if last[:1] == ["failed"] else ("running", errno.EINTR)
+        if what not in ("slow", "busy", "gone"):
+            break
+        time.sleep(patience)
+    raise _explain(process, what, number)
+
+
+@contextlib.contextmanager
+def _as_file(content: bytes) -> Iterator[int]:
+    with open(os.memfd_create("leaktop"), "wb") as file:
+        file.write(content)
+        file.flush()
+        yield file.fileno()
+
+
+def capture_threads(process: Process) -> Capture:
+    answer = _ask(process, ["registers"])
+    threads = tuple(Thread(tid, stack, local, tuple(words)) for tid, stack, local, *words in answer.rows)
+    return Capture(threads, answer.pause_seconds)
+
+
+def write_words(process: Process, edits: Iterable[Edit], zero: int | None = None) -> tuple[set[int], float]:
+    """Write with every thread stopped, once the 32-bit word at `zero` is 0.
+
+    Gives the addresses that no longer held their old value, and the pause.
+    """
+    rows = [] if zero is None else [(_REQUIRE_LOW_HALF, zero, 0, 0)]
+    rows += [(_SET if old is None else _SWAP, address, old or 0, new) for address, old, new in edits]
+    with _as_file(b"".join(struct.pack("<4Q", *row) for row in rows)) as file:
+        answer = _ask(process, ["write", file], [file])
+    return {row[0] for row in answer.rows}, answer.pause_seconds
+
+
+def _spare_code(modules: Sequence[Module]) -> int:
+    """Executable padding between the end of a module's code and the end of that page."""
+    for module in modules:
+        for load in module.elf.loads:
+            end = module.bias + load.address + load.memory_size
+            page_end = -(-end // PAGE) * PAGE
+            start = page_end - _STUB_BYTES
+            unclaimed = not any(
+                other.address < page_end - module.bias and start - module.bias < other.address + other.memory_size
+                for other in module.elf.loads
+            )
+            code = module.code
+            if code.inode and code.permissions == "r-xp" and code.start <= start < code.end and unclaimed:
+                return start
+    raise CannotStop("None of the target's modules has padding to run the gate's loader from.")
+
+
+def map_gate(process: Process, image: bytes, lasting_modules: Sequence[Module]) -> tuple[int, float]:
+    """Map the gate's code and state. Gives their address, and the pause."""
+    with _as_file(image) as file:
+        answer = _ask(process, ["map", _spare_code(lasting_modules), file], [file])
+    return answer.rows[0][0], answer.pause_seconds
