@@ -1,0 +1,178 @@
+"""What a snapshot allows one to say, in sentences that every view shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from tracer.model import LEAKING, Finding, Site, Snapshot
+from tracer.text import format_bytes, format_duration, printable
+from tracer.views.figures import HOUR, Holder, format_rate, kind_of, plural, sites_of
+from tracer.views.names import own_frames
+
+_YEAR = 365 * 86400
+
+
+def as_finding(site: Site) -> Finding:
+    return Finding(
+        own_frames(site.stack),
+        (site,),
+        site.stack.kind,
+        site.verdict,
+        site.live_bytes,
+        site.live_blocks,
+        site.bytes_per_second,
+        site.rate_error,
+        site.blocks_per_second,
+    )
+
+
+def suspects(snapshot: Snapshot) -> list[Finding]:
+    """The findings that keep rising, and any rising site that none of them covers."""
+    found = [finding for finding in snapshot.findings if finding.verdict in LEAKING]
+    covered = {site.id for finding in found for site in finding.sites}
+    found += [
+        as_finding(site) for site in snapshot.sites if site.verdict in LEAKING and site.id not in covered
+    ]
+    return sorted(found, key=lambda finding: finding.verdict != "lost")
+
+
+def headline(snapshot: Snapshot, found: list[Finding]) -> str:
+    lost = [finding for finding in found if finding.verdict == "lost"]
+    growing = [finding for finding in found if finding.verdict == "growing"]
+    parts = [f"{plural(len(lost), 'leak')} ({_total_rate(lost)})"] if lost else []
+    if growing:
+        parts.append(f"{len(growing):,} growing, not proven to leak ({_total_rate(growing)})")
+    if parts:
+        return "; ".join(parts) + "."
+    if not snapshot.sites:
+        return "No verdict: no allocation was recorded."
+    undecided = sum(site.verdict == "undecided" for site in snapshot.sites)
+    if undecided == len(snapshot.sites):
+        return "No verdict yet: there is too little evidence."
+    doubts = [f"{undecided:,} of {plural(len(snapshot.sites), 'site')} undecided"] if undecided else []
+    if snapshot.blind_spots:
+        doubts.append(plural(len(snapshot.blind_spots), "blind spot"))
+    if snapshot.suppressed and (hidden := sum(rule.sites for rule in snapshot.suppressed)):
+        doubts.append(f"{plural(hidden, 'site')} suppressed")
+    if doubts:
+        return f"No growth found so far, but: {', '.join(doubts)}."
+    return f"No growth found in {plural(len(snapshot.sites), 'site')}."
+
+
+def _total_rate(found: list[Finding]) -> str:
+    in_bytes = [finding.bytes_per_second for finding in found if finding.kind != "fd"]
+    descriptors = [finding.blocks_per_second for finding in found if finding.kind == "fd"]
+    parts = [format_rate(sum(in_bytes))] if in_bytes else []
+    if descriptors:
+        parts.append(f"{sum(descriptors) * HOUR:+,.0f} descriptors/h")
+    return ", ".join(parts)
+
+
+def sensitivity(snapshot: Snapshot) -> str:
+    if snapshot.smallest_leak is None or not snapshot.smallest_leak < float("inf"):
+        return "How small a leak this run could have seen is not known."
+    where = "in what it traced" if snapshot.blind_spots else "anywhere"
+    return (
+        f"This run could have seen a leak of {format_bytes(snapshot.smallest_leak * HOUR)} an hour {where}; "
+        "a slower one, or one in code that did not run, may remain."
+    )
+
+
+def _holds_descriptors(finding: Finding) -> bool:
+    # fdopen and its like may wrap a descriptor that is already open, or none at all.
+    return finding.kind == "fd" or any(
+        site.stack.kind == "file" and (site.refers_to or site.stack.allocator.startswith("fopen"))
+        for site in finding.sites
+    )
+
+
+def _within(seconds: float) -> str:
+    return "more than a year" if seconds > _YEAR else f"about {format_duration(max(0, seconds))}"
+
+
+def forecasts(snapshot: Snapshot, found: list[Finding]) -> list[str]:
+    """When memory and descriptors run out, if the rates hold."""
+    memory, sentences = snapshot.memory, []
+    if memory is None:
+        return []
+    rate = sum(finding.bytes_per_second for finding in found)
+    if rate > 0 and memory.headroom_bytes is not None:
+        limit = (
+            "the cgroup's limit is reached" if memory.limited_by == "cgroup" else "the host's memory runs out"
+        )
+        mapped = ", if the mappings are filled" if any(finding.kind == "mmap" for finding in found) else ""
+        left = f"{format_bytes(memory.headroom_bytes)} left"
+        sentences.append(f"At this rate {limit} in {_within(memory.headroom_bytes / rate)}{mapped} ({left}).")
+    rate = sum(finding.blocks_per_second for finding in found if _holds_descriptors(finding))
+    if rate > 0 and memory.descriptors is not None and memory.descriptor_limit:
+        when = _within((memory.descriptor_limit - memory.descriptors) / rate)
+        sentences.append(
+            f"At this rate descriptors reach their limit of {memory.descriptor_limit:,} in {when} "
+            f"({memory.descriptors:,} open)."
+        )
+    return sentences
+
+
+def meaning(holder: Holder) -> str:
+    """What its verdict says, and no more."""
+    if holder.verdict == "lost":
+        return "It keeps rising, and nothing points to its blocks: a leak."
+    if holder.verdict == "steady":
+        return "It is not rising now."
+    if holder.verdict == "undecided":
+        return "There is too little evidence yet."
+    if kind_of(holder) in ("fd", "mmap"):
+        return "It keeps rising: a leak, or a pool that is still filling."
+    if any(site.reachability and site.reachability.held_bytes for site in sites_of(holder)):
+        return "It keeps rising but is still referenced: a cache that is filling, or a hoard."
+    return "It keeps rising; no scan has shown whether anything points to its blocks."
+
+
+def evidence(holder: Holder) -> list[str]:
+    """Sentences on its frees, its reachability and what it has open."""
+    sites, sentences = sites_of(holder), []
+    if allocated := sum(site.allocated_blocks for site in sites):
+        freed = sum(site.freed_blocks for site in sites)
+        verb = "freed" if kind_of(holder) == "heap" else "released"
+        sentences.append(f"{f'{freed:,}' if freed else 'None'} of {allocated:,} {verb}.")
+    if scans := [site.reachability for site in sites if site.reachability]:
+        direct = format_bytes(sum(scan.direct_bytes for scan in scans))
+        indirect = format_bytes(sum(scan.indirect_bytes for scan in scans))
+        held = format_bytes(sum(scan.held_bytes for scan in scans))
+        sentences.append(f"Scan: {direct} lost directly, {indirect} indirectly, {held} still referenced.")
+        if types := list(dict.fromkeys(scan.type for scan in scans if scan.type)):
+            sentences.append(f"Type: {printable(', '.join(types[:3]))}.")
+        if path := max(scans, key=lambda scan: (bool(scan.holder), scan.held_bytes)).holder:
+            sentences.append(f"Held by: {printable(' -> '.join(path))}.")
+    opened: Counter[str] = Counter()
+    for site in sites:
+        opened.update(dict(site.refers_to))
+    if opened:
+        listed = ", ".join(f"{printable(name)} ({count:,})" for name, count in opened.most_common(3))
+        sentences.append(f"Open on: {listed}{f' and {len(opened) - 3:,} more' if len(opened) > 3 else ''}.")
+    if pids := sorted({site.pid for site in sites if site.pid is not None}):
+        sentences.append(f"In pid {', '.join(map(str, pids[:5]))}{' and others' if len(pids) > 5 else ''}.")
+    return sentences
+
+
+def suppressions(snapshot: Snapshot) -> list[str]:
+    return [
+        f"{printable(rule.rule)}: {plural(rule.sites, 'site')}, "
+        f"{format_bytes(rule.live_bytes)} in {plural(rule.live_blocks, 'block')}"
+        for rule in snapshot.suppressed
+    ]
+
+
+def build_ids(found: list[Finding]) -> dict[str, str]:
+    """The module of each build id on these findings' stacks."""
+    return {
+        printable(frame.build_id): printable(frame.module)
+        for finding in found
+        for frame in (*finding.frames, *(finding.sites[0].stack.frames if finding.sites else ()))
+        if frame.build_id and frame.module
+    }
+
+
+def lost_bytes(snapshot: Snapshot) -> int:
+    scans = (site.reachability for site in snapshot.sites)
+    return sum(scan.direct_bytes + scan.indirect_bytes for scan in scans if scan)

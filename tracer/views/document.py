@@ -1,0 +1,170 @@
+"""The JSON of top, run and report. Scripts rely on these names: add to them, never change one."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import IO, Any
+
+from tracer.model import Cost, Finding, Frame, Growth, Memory, Reachability, Site, Snapshot, Target
+
+SCHEMA = 1
+Json = dict[str, Any]
+
+
+def document(snapshot: Snapshot) -> Json:
+    frame = cache(frame_document)  # stacks have most of their frames in common
+    return {
+        "schema": SCHEMA,
+        "target": target_document(snapshot.target),
+        "engine": snapshot.engine,
+        "started": _number(snapshot.started),
+        "seconds": _number(snapshot.seconds),
+        "ended": snapshot.ended,
+        "blind_spots": list(snapshot.blind_spots),
+        "smallest_leak_bytes_per_second": _number(snapshot.smallest_leak),
+        "scanned_at_seconds": _number(snapshot.scanned),
+        "memory": snapshot.memory and _memory(snapshot.memory),
+        "growth": snapshot.growth and _growth(snapshot.growth),
+        "cost": snapshot.cost and _cost(snapshot.cost),
+        "suppressed": [
+            {
+                "rule": rule.rule,
+                "sites": rule.sites,
+                "live_bytes": rule.live_bytes,
+                "live_blocks": rule.live_blocks,
+            }
+            for rule in snapshot.suppressed
+        ],
+        "findings": [_finding(finding, frame) for finding in snapshot.findings],
+        "sites": [site_document(site, frame) for site in snapshot.sites],
+    }
+
+
+def write_json(content: Json, stream: IO[str]) -> None:
+    """One list item a line, so that a large document is never in memory as text."""
+    encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
+    stream.write("{")
+    for position, (key, value) in enumerate(content.items()):
+        stream.write(f"{',' if position else ''}\n  {encode(key)}: ")
+        if isinstance(value, list) and value:
+            for index, item in enumerate(value):
+                stream.write(f"{',' if index else '['}\n    {encode(item)}")
+            stream.write("\n  ]")
+        else:
+            stream.write(encode(value))
+    stream.write("\n}\n")
+    stream.flush()
+
+
+def target_document(target: Target) -> Json:
+    return {
+        "pid": target.pid,
+        "command": target.command,
+        "host": target.host or None,
+        "versions": dict(target.versions),
+    }
+
+
+def frame_document(frame: Frame) -> Json:
+    return {
+        "function": frame.function,
+        "module": frame.module,
+        "offset": frame.offset,
+        "file": frame.file,
+        "line": frame.line,
+        "language": frame.language,
+        "inlined": frame.inlined,
+        "build_id": frame.build_id,
+        "symbol": frame.symbol,
+    }
+
+
+def site_document(site: Site, frame: Callable[[Frame], Json] = frame_document) -> Json:
+    stack = site.stack
+    return {
+        "id": site.id,
+        "kind": stack.kind,
+        "allocator": stack.allocator,
+        **_judgement(site, stack.kind == "fd"),
+        "live_bytes_error": _number(site.bytes_error),
+        "exact": site.exact,
+        "allocated_blocks": site.allocated_blocks,
+        "freed_blocks": site.freed_blocks,
+        "mean_age_seconds": _number(site.age),
+        "reachability": site.reachability and _reachability(site.reachability),
+        "refers_to": [{"name": name, "descriptors": count} for name, count in site.refers_to],
+        "pid": site.pid,
+        "stack_complete": stack.complete,
+        "lead_frame": stack.lead if stack.frames else None,
+        "frames": list(map(frame, stack.frames)),
+    }
+
+
+def _number(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _judgement(holder: Site | Finding, descriptors: bool) -> Json:
+    return {
+        "verdict": holder.verdict,
+        "live_bytes": holder.live_bytes,
+        "live_blocks": holder.live_blocks,
+        "bytes_per_second": _number(holder.bytes_per_second),
+        "bytes_per_second_error": None if descriptors else _number(holder.rate_error),
+        "blocks_per_second": _number(holder.blocks_per_second),
+        "blocks_per_second_error": _number(holder.rate_error) if descriptors else None,
+    }
+
+
+def _finding(finding: Finding, frame: Callable[[Frame], Json]) -> Json:
+    return {
+        "kind": finding.kind,
+        **_judgement(finding, finding.kind == "fd"),
+        "site_ids": [site.id for site in finding.sites],
+        "frames": list(map(frame, finding.frames)),
+    }
+
+
+def _reachability(scan: Reachability) -> Json:
+    return {
+        "directly_lost_bytes": scan.direct_bytes,
+        "indirectly_lost_bytes": scan.indirect_bytes,
+        "lost_blocks": scan.lost_blocks,
+        "held_bytes": scan.held_bytes,
+        "held_by": list(scan.holder),
+        "type": scan.type,
+    }
+
+
+def _memory(memory: Memory) -> Json:
+    return {
+        "virtual_bytes": memory.virtual_bytes,
+        "resident_bytes": memory.resident_bytes,
+        "anonymous_bytes": memory.anonymous_bytes,
+        "swap_bytes": memory.swap_bytes,
+        "headroom_bytes": memory.headroom_bytes,
+        "limited_by": memory.limited_by,
+        "descriptors": memory.descriptors,
+        "descriptor_limit": memory.descriptor_limit,
+    }
+
+
+def _growth(growth: Growth) -> Json:
+    return {
+        "resident_bytes": growth.resident_bytes,
+        "explained_bytes": growth.explained_bytes,
+        "rest": [{"name": name, "bytes": count} for name, count in growth.rest],
+        "by_module": [{"module": path, "bytes_per_second": _number(rate)} for path, rate in growth.by_module],
+        "advice": growth.advice,
+    }
+
+
+def _cost(cost: Cost) -> Json:
+    return {
+        "added_cores": _number(cost.added),
+        "target_cores": _number(cost.target),
+        "budget_percent": _number(cost.budget_percent),
+    }

@@ -1,0 +1,109 @@
+"""Words the figures of a site or a finding, the same way in every view."""
+
+from __future__ import annotations
+
+import math
+from typing import Union
+
+from tracer.model import Cost, Finding, Growth, Kind, Memory, Site
+from tracer.text import format_bytes, printable
+
+Holder = Union[Site, Finding]
+HOUR = 3600
+_UNITS: dict[Kind, str] = {"heap": "block", "file": "FILE", "fd": "descriptor", "mmap": "mapping"}
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
+
+
+def format_count(count: float) -> str:
+    """At most six characters."""
+    for suffix, size in (("G", 1e9), ("M", 1e6)):
+        if abs(count) >= 0.9995 * size:
+            return f"{count / size:.1f}{suffix}"
+    return f"{count / 1e3:.0f}k" if abs(count) >= 99_999.5 else f"{count:,.0f}"
+
+
+def format_change(count: float) -> str:
+    return "0 B" if abs(count) < 0.5 else ("+" if count > 0 else "") + format_bytes(count)
+
+
+def format_rate(bytes_per_second: float) -> str:
+    return format_change(bytes_per_second * HOUR) + "/h" if math.isfinite(bytes_per_second) else "?"
+
+
+def kind_of(holder: Holder) -> Kind:
+    return holder.stack.kind if isinstance(holder, Site) else holder.kind
+
+
+def sites_of(holder: Holder) -> tuple[Site, ...]:
+    return (holder,) if isinstance(holder, Site) else holder.sites
+
+
+def bytes_error_of(holder: Holder) -> float | None:
+    """None where every call was recorded."""
+    sites = sites_of(holder)
+    return None if all(site.exact for site in sites) else math.hypot(*(site.bytes_error for site in sites))
+
+
+def relative_error(error: float, value: float) -> str:
+    """Never 0%, which would pass for exact."""
+    return f"{min(999, max(1, 100 * error / abs(value))):.0f}%" if value and math.isfinite(error) else "?"
+
+
+def growth_of(holder: Holder) -> str:
+    if kind_of(holder) != "fd":
+        return format_rate(holder.bytes_per_second)
+    hourly = holder.blocks_per_second * HOUR
+    return f"{'+' if hourly >= 0.5 else ''}{format_count(hourly if abs(hourly) >= 0.5 else 0)} fd/h"
+
+
+def growth_with_error(holder: Holder) -> str:
+    rate = holder.blocks_per_second if kind_of(holder) == "fd" else holder.bytes_per_second
+    if not (rate and holder.rate_error):
+        return growth_of(holder)
+    return f"{growth_of(holder)} (+/-{relative_error(holder.rate_error, rate)})"
+
+
+def held_by(holder: Holder) -> str:
+    """Such as `14.2 kB in 30 FILEs`."""
+    kind, error = kind_of(holder), bytes_error_of(holder)
+    blocks = plural(holder.live_blocks, _UNITS[kind])
+    if kind == "fd":
+        return blocks
+    if error is None:
+        return f"{format_bytes(holder.live_bytes)} in {blocks}"
+    spread = f" (+/-{relative_error(error, holder.live_bytes)})" if holder.live_bytes else ""
+    return f"about {format_bytes(holder.live_bytes)}{spread} in {blocks}"
+
+
+def describe_memory(memory: Memory) -> str:
+    parts = [
+        f"resident {format_bytes(memory.resident_bytes)}",
+        f"virtual {format_bytes(memory.virtual_bytes)}",
+    ]
+    if memory.swap_bytes:
+        parts.append(f"swap {format_bytes(memory.swap_bytes)}")
+    if memory.descriptors is not None:
+        limit = f" of {memory.descriptor_limit:,}" if memory.descriptor_limit else ""
+        parts.append(f"descriptors {memory.descriptors:,}{limit}")
+    return ", ".join(parts)
+
+
+def cost_percent(cost: Cost) -> float | None:
+    """As a share of the target's own CPU time; None if it is too quiet for that to mean much."""
+    return 100 * cost.added / cost.target if cost.target >= 0.1 else None
+
+
+def describe_cost(cost: Cost) -> str:
+    budget = "no budget" if cost.budget_percent is None else f"budget {cost.budget_percent:g}%"
+    if (share := cost_percent(cost)) is None:
+        return f"cost {100 * cost.added:.2f}% of a core (quiet target; {budget})"
+    return f"cost {share:.1f}% of its CPU time ({budget})"
+
+
+def describe_growth(growth: Growth) -> str:
+    parts = [f"the sites {format_change(growth.explained_bytes)}"]
+    parts += [f"{printable(name)} {format_change(count)}" for name, count in growth.rest if count]
+    return f"resident {format_change(growth.resident_bytes)} since the attach: {', '.join(parts)}"

@@ -1,0 +1,99 @@
+"""Names frames for people. Every result is safe to print."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tracer.model import Frame, Stack
+from tracer.text import printable
+
+_NOISE = re.compile(r"\[abi:\w+\]| \[clone [^\]]*\]|\(anonymous namespace\)::|(?<=std::)__(?:cxx11|1)::")
+_RUST_HASH = re.compile(r"::h[0-9a-f]{16}$")
+# An operator's own brackets and spaces are part of its name, so it is one token.
+_TOKEN = re.compile(
+    r"\boperator(?: (?:new|delete)(?:\[\])?|\(\)|\[\]|<=>|->\*?|<<=?|>>=?|[<>]=?| [^()<>]+)|->|\w+|.",
+    re.DOTALL,
+)
+_CLOSERS = {"<": ">", "(": ")", "{": "}"}
+
+
+@lru_cache(maxsize=8192)
+def shorten(function: str) -> str:
+    """Drop the return type, parameters and template arguments: `std::vector<>::push_back`."""
+    name = _RUST_HASH.sub("", _NOISE.sub("", function))
+    if name.startswith("<"):  # Rust's <T as Trait>::method, or Python's <module>
+        return printable(name)
+    kept: list[str] = []
+    awaited: list[str] = []
+    for token in _TOKEN.findall(name):
+        if token in _CLOSERS:
+            if token == "{" and not awaited:
+                kept.append("{}")
+            elif token == "<" and not awaited:
+                kept.append("<>")
+            awaited.append(_CLOSERS[token])
+        elif not awaited:
+            kept.append("\0" if token == " " else token)
+        elif token == awaited[-1]:
+            awaited.pop()
+        elif awaited == ["}"] and kept[-1] == "{}":
+            kept[-1] = "{" + token + "}"
+    if awaited or "\0" in name:
+        return printable(name)
+    words = re.sub(r"(?:\0(?:const|volatile|&&?))+(?=::|$)", "", "".join(kept)).replace("\0<>", "<>")
+    # Only a template's name starts with its return type; "non-virtual thunk to f" stays whole.
+    short = words.rpartition("\0")[2] if words.endswith("<>") else words.replace("\0", " ")
+    if name.count("std::basic_string<") == name.count("std::basic_string<char,"):
+        short = short.replace("std::basic_string<>", "std::string")
+    return printable(short or name)
+
+
+def module_name(path: str | None) -> str:
+    return printable(path.rpartition("/")[2] or path) if path else "[unknown]"
+
+
+def _address(frame: Frame) -> str:
+    module = module_name(frame.module)
+    return module if frame.offset is None else f"{module}+{frame.offset:#x}"
+
+
+def frame_name(frame: Frame, short: bool = True) -> str:
+    if not frame.function:
+        return _address(frame)
+    return shorten(frame.function) if short and frame.language == "native" else printable(frame.function)
+
+
+def frame_place(frame: Frame, short: bool = True) -> str:
+    """Its file and line or, failing that, the address that addr2line turns into them."""
+    if not frame.file:
+        return _address(frame) if frame.function else ""
+    file = module_name(frame.file) if short else printable(frame.file)
+    return f"{file}:{frame.line}" if frame.line else file
+
+
+def frame_note(frame: Frame) -> str:
+    return "[python]" if frame.language == "python" else "[inlined]" if frame.inlined else ""
+
+
+def frame_line(frame: Frame, short: bool = True) -> str:
+    return "  ".join(filter(None, (frame_name(frame, short), frame_place(frame, short), frame_note(frame))))
+
+
+def own_frames(stack: Stack) -> tuple[Frame, ...]:
+    """From the program's own function outwards."""
+    return stack.frames[stack.lead :]
+
+
+def call_chain(frames: Sequence[Frame], width: int) -> str:
+    """`callee < caller < ...`, as far as fits. The first name is never cut."""
+    if not frames:
+        return "[no stack]"
+    chain = frame_name(frames[0])
+    for frame in frames[1:]:
+        longer = f"{chain} < {frame_name(frame)}"
+        if len(longer) > width:
+            break
+        chain = longer
+    return chain
