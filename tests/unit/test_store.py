@@ -1,0 +1,251 @@
+import os
+import random
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import sample_run
+from tests.support import ROOT
+from tracer.errors import LeaktopError
+from tracer.model import Frame, Suppressed
+from tracer.store import samples, schema, tables
+from tracer.store.recording import open_recording
+from tracer.store.writer import Writer, save
+
+
+def record(path, *snapshots, **options):
+    writer = Writer(path, **options)
+    for snapshot in snapshots[:-1]:
+        writer.add(snapshot)
+        writer.wait()
+    writer.close(snapshots[-1])
+    assert writer.problem is None
+    return path
+
+
+def listed(snapshot):
+    return snapshot._replace(sites=list(snapshot.sites), findings=list(snapshot.findings))
+
+
+def moment(seconds, *sites):
+    return sample_run.snapshot(seconds=float(seconds), sites=sites, findings=())
+
+
+def rising(seconds):
+    return moment(seconds, sample_run.site(7, "leak", live_bytes=100 * seconds, live_blocks=seconds))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "odd ?#% name.leaktop"
+
+
+@pytest.mark.parametrize(
+    "snapshot",
+    [
+        sample_run.snapshot(suppressed=(Suppressed("leak:x", 1, 2, 3),), ended="it exited"),
+        sample_run.hostile_snapshot(),
+        sample_run.snapshot(sites=(), findings=(), memory=None, growth=None, cost=None),
+        moment(1, sample_run.site(0, Frame(None, None, 2**64 - 1), pid=77, live_bytes=2**50)),
+    ],
+)
+def test_a_snapshot_comes_back_as_it_was(path, snapshot):
+    assert open_recording(record(path, snapshot)).latest() == listed(snapshot)
+    assert os.listdir(path.parent) == [path.name]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_numpy_numbers_are_stored_as_numbers(path):
+    site = sample_run.site(np.int64(3), "f", live_bytes=np.int64(9), exact=np.bool_(False))
+    assert open_recording(record(path, moment(1, site))).latest().sites == [site]
+
+
+def test_history_is_zero_while_a_site_holds_nothing_and_counts_descriptors(path):
+    site, sockets = sample_run.site(9, "f"), sample_run.SOCKETS
+    recording = open_recording(record(path, moment(1, site), moment(2), moment(3, site, sockets)))
+    assert list(recording.history(9).seconds) == [1, 2, 3]
+    assert recording.history(9).values == [1000, 0, 1000]
+    assert recording.history(sockets.id).values == [0, 0, 30]
+    assert recording.resident_history().values == [40_000_000] * 3
+
+
+def test_names_that_arrive_later_replace_the_addresses(path):
+    bare, named = sample_run.site(1, Frame(None, "/lib/x.so", 16)), sample_run.site(1, "named")
+    assert open_recording(record(path, moment(1, bare), moment(2, named))).latest().sites == [named]
+
+
+def test_the_file_is_never_more_than_eight_seconds_behind(path):
+    writer = Writer(path)
+    for seconds in [*range(1, 60), *range(5000, 5030)]:
+        writer.add(rising(seconds))
+        writer.wait()
+        assert seconds - open_recording(path).latest().seconds <= 8
+    writer.close()
+    assert open_recording(path).latest().seconds == 5029
+
+
+def test_a_reader_that_keeps_its_lock_delays_samples_but_loses_none(path, monkeypatch):
+    monkeypatch.setattr(tables, "_LOCK_PATIENCE", 0)
+    writer = Writer(path)
+    with closing(sqlite3.connect(path)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM samples").fetchall()
+        for seconds in (1, 2):
+            writer.add(rising(seconds))
+            writer.wait()
+        assert "locked" in writer.problem
+    writer.close(rising(3))
+    assert writer.problem is None
+    assert open_recording(path).latest() == listed(rising(3))
+    assert open_recording(path).history(7).values == [100, 200, 300]
+
+
+def test_a_file_is_replaced_only_when_asked_and_only_by_a_sample(path):
+    path.write_text("precious")
+    with pytest.raises(LeaktopError, match="exists"):
+        Writer(path)
+    Writer(path, overwrite=True).discard()
+    assert path.read_text() == "precious"
+    schema.journal_of(path).write_text("left by the old file")
+    record(path, rising(1), rising(2), overwrite=True)
+    assert open_recording(path).history(7).values == [100, 200]
+    assert os.listdir(path.parent) == [path.name]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "elsewhere")
+    os.mkfifo(tmp_path / "fifo")
+    for name in ("link", "fifo", "."):
+        with pytest.raises(LeaktopError, match="not a regular file"):
+            Writer(tmp_path / name, overwrite=True)
+    with pytest.raises(LeaktopError, match="No such file"):
+        Writer(tmp_path / "missing" / "file")
+    assert sorted(os.listdir(tmp_path)) == ["fifo", "link"]
+
+
+def test_discard_leaves_nothing(path):
+    Writer(path).discard()
+    assert not os.listdir(path.parent)
+
+
+def test_save_keeps_a_sources_history(path):
+    source = sample_run.Recorded(sample_run.snapshot())
+    save(source, path)
+    saved = open_recording(path)
+    assert saved.latest() == listed(source.latest())
+    for site in source.latest().sites:
+        assert saved.history(site.id).values == pytest.approx(source.history(site.id).values, abs=1)
+    assert saved.resident_history() == source.resident_history()
+
+
+KILLED_IN_MID_COMMIT = """
+import os, sqlite3, sys
+database = sqlite3.connect(sys.argv[1])
+database.execute("PRAGMA cache_size = 1")
+database.execute("DELETE FROM totals")
+database.execute("UPDATE samples SET sites = zeroblob(1000000)")
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_commit_that_was_cut_short_is_undone_without_touching_the_file(path):
+    record(path, rising(1), rising(2))
+    subprocess.run([sys.executable, "-c", KILLED_IN_MID_COMMIT, path], cwd=ROOT)
+    before = path.read_bytes()
+    assert len(before) > 1_000_000 and schema.journal_of(path).exists()
+    assert open_recording(path).history(7).values == [100, 200]
+    assert path.read_bytes() == before
+
+
+def change(path, statement):
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(statement)
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("PRAGMA user_version = 99", "newer leaktop: it has format 99"),
+        ("PRAGMA application_id = 5", "another program's SQLite"),
+        ("DROP TABLE sites", "damaged: no such table"),
+        ("DELETE FROM frames", "damaged: it refers to a missing entry"),
+        ("UPDATE totals SET live_bytes = 'many'", "damaged: totals.live_bytes"),
+        ("UPDATE totals SET verdict = 'fine'", "damaged: 'fine' is not one of"),
+        ("UPDATE samples SET summary = '{}'", "damaged"),
+        ("UPDATE samples SET sites = x'00'", "damaged"),
+        ("DELETE FROM samples", "holds no sample"),
+    ],
+)
+def test_a_bad_database_is_explained(path, statement, cause):
+    change(record(path, rising(1)), statement)
+    with pytest.raises(LeaktopError, match=cause):
+        open_recording(path).history(7)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b'{"schema": 1}', "it is JSON"),
+        (b"\x7fELF", "not an SQLite"),
+        (b"SQLite f", "cut short"),
+    ],
+)
+def test_a_foreign_file_is_explained(path, content, cause):
+    path.write_bytes(content)
+    with pytest.raises(LeaktopError, match=cause):
+        open_recording(path)
+
+
+def test_any_damage_gives_a_message_or_a_result(path):
+    whole = record(path, rising(1), sample_run.snapshot()).read_bytes()
+    for length in range(100, len(whole), 1500):
+        path.write_bytes(whole[:length])
+        with pytest.raises(LeaktopError, match="damaged"):
+            open_recording(path)
+    used = [place for place, byte in enumerate(whole) if byte]
+    chance, refused = random.Random(1), 0
+    for place in chance.sample(used, 400):
+        path.write_bytes(whole[:place] + chance.randbytes(1) + whole[place + 1 :])
+        try:
+            open_recording(path).history(1)
+        except LeaktopError:
+            refused += 1
+    assert refused > 100
+
+
+def test_a_later_release_reads_this_format(path, monkeypatch):
+    before = record(path, rising(1)).read_bytes()
+    monkeypatch.setattr(
+        schema, "MIGRATIONS", (*schema.MIGRATIONS, "UPDATE sites SET allocator = 'migrated';")
+    )
+    assert open_recording(path).latest().sites[0].stack.allocator == "migrated"
+    assert path.read_bytes() == before
+
+
+@given(st.dictionaries(st.integers(0, 2**31), st.integers(-(2**50), 2**50)))
+def test_packed_totals_come_back(held):
+    packed = samples.pack_sites({"id": list(held), "live_bytes": list(held.values())})
+    assert list(zip(*samples.unpack_sites(packed, "id", "live_bytes"))) == sorted(held.items())
+
+
+def test_thinning_covers_the_whole_run_and_keeps_the_recent_past_fine():
+    kept, end = {}, 20_000
+    for seconds in range(end + 1):
+        kept[seconds] = 1
+        for dropped in samples.surplus(kept, 200, 10**9):
+            del kept[dropped]
+    gaps = np.diff(list(kept))
+    assert (min(kept), max(kept), len(kept)) == (0, end, 200)
+    assert gaps.max() < end / 50 and (gaps[-5:] == 1).all()
+
+
+def test_thinning_keeps_to_its_bytes():
+    assert len(samples.surplus(dict.fromkeys(range(100), 10), 600, 500)) == 50

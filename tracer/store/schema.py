@@ -1,0 +1,89 @@
+"""The recording's tables, and how an older file is brought up to date. See docs/recordings.md."""
+
+from __future__ import annotations
+
+import sqlite3
+from pathlib import Path
+
+APPLICATION_ID = int.from_bytes(b"LKTP", "big")
+
+# Format N is what the first N scripts make, so a release changes the format by adding a script.
+# A reader runs those that an older file lacks on a copy of it. Never edit one that was released.
+MIGRATIONS = (
+    """
+    CREATE TABLE frames (
+        id INTEGER PRIMARY KEY,
+        function TEXT,
+        module TEXT,
+        offset INTEGER,
+        file TEXT,
+        line INTEGER,
+        language TEXT NOT NULL,
+        inlined INTEGER NOT NULL,
+        build_id TEXT,
+        symbol TEXT
+    );
+    CREATE TABLE sites (
+        id INTEGER PRIMARY KEY,
+        kind TEXT NOT NULL,
+        allocator TEXT NOT NULL,
+        frames TEXT NOT NULL,  -- JSON: ids of frames, innermost first
+        complete INTEGER NOT NULL,
+        lead INTEGER NOT NULL,  -- index into frames of the program's own function
+        pid INTEGER
+    );
+    CREATE TABLE samples (
+        seconds REAL NOT NULL UNIQUE,  -- since the attach
+        resident_bytes INTEGER,
+        summary TEXT,  -- JSON: target, memory figures, blind spots
+        sites BLOB NOT NULL  -- every site's totals, packed
+    );
+    CREATE TABLE totals (  -- as of the last sample
+        rank INTEGER PRIMARY KEY,
+        site INTEGER NOT NULL,
+        live_bytes INTEGER NOT NULL,
+        live_blocks INTEGER NOT NULL,
+        bytes_error REAL,
+        exact INTEGER NOT NULL,
+        allocated_blocks INTEGER NOT NULL,
+        freed_blocks INTEGER NOT NULL,
+        age REAL,
+        verdict TEXT NOT NULL,
+        bytes_per_second REAL,
+        rate_error REAL,
+        blocks_per_second REAL,
+        reachability TEXT,  -- JSON
+        refers_to TEXT  -- JSON
+    );
+    CREATE TABLE findings (  -- as of the last sample
+        rank INTEGER PRIMARY KEY,
+        frames TEXT NOT NULL,  -- JSON: ids of frames
+        sites TEXT NOT NULL,  -- JSON: ids of sites
+        kind TEXT NOT NULL,
+        verdict TEXT NOT NULL,
+        live_bytes INTEGER NOT NULL,
+        live_blocks INTEGER NOT NULL,
+        bytes_per_second REAL,
+        rate_error REAL,
+        blocks_per_second REAL
+    );
+    """,
+)
+
+
+def migrate(database: sqlite3.Connection, version: int) -> None:
+    """Bring a database from format `version` (0 if it is empty) to the present one."""
+    database.executescript(
+        f"""
+        BEGIN;
+        {"".join(MIGRATIONS[version:])}
+        PRAGMA application_id = {APPLICATION_ID};
+        PRAGMA user_version = {len(MIGRATIONS)};
+        COMMIT;
+        """
+    )
+
+
+def journal_of(path: Path) -> Path:
+    """Exists during a commit, and afterwards if that was cut short."""
+    return path.with_name(f"{path.name}-journal")
