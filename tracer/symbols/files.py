@@ -1,0 +1,151 @@
+"""Finds the separate debug files of a module. A file counts only if its build id or checksum matches."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from tracer.errors import MalformedFile
+from tracer.symbols.root import Root
+from tracer.symbols.sandbox import Job, Sandbox
+from tracer.target.elf import Elf
+
+_SYSTEM = "/usr/lib/debug"
+_LARGEST_CHECKSUMMED = 4 << 30
+_DOWNLOAD = Job("tracer.symbols.jobs.debuginfod", seconds=600, memory_bytes=512 << 20, keeps_user=True)
+
+
+class Wanted(NamedTuple):
+    path: str
+    build_id: str | None
+    link: str | None = None  # the file name in .gnu_debuglink
+    checksum: int | None = None
+
+
+def _link(elf: Elf, section_name: str) -> tuple[str, bytes] | None:
+    if not (section := elf.section(section_name)):
+        return None
+    name, _, rest = elf.read_at(section.offset, min(section.file_size, 4096)).partition(b"\0")
+    return os.fsdecode(name), rest
+
+
+def debug_file_of(elf: Elf) -> Wanted:
+    name, rest = _link(elf, ".gnu_debuglink") or (None, b"")
+    return Wanted(elf.name, elf.build_id, name, int.from_bytes(rest[-4:], "little") if rest else None)
+
+
+def supplement_of(elf: Elf) -> Wanted | None:
+    """What dwz has moved into a file that several modules share."""
+    link = _link(elf, ".gnu_debugaltlink")
+    return link and Wanted(os.path.join(os.path.dirname(elf.name), link[0]), link[1].hex())
+
+
+def has_dwarf(elf: Elf) -> bool:
+    return bool(elf.section(".debug_info") or elf.section(".zdebug_info"))
+
+
+def _build_id(elf: Elf) -> str | None:
+    """By section first: a supplement has no segments, and a debug file's may point elsewhere."""
+    note = elf.section(".note.gnu.build-id")
+    return elf.read_at(note.offset, min(note.file_size, 80))[16:].hex() if note else elf.build_id
+
+
+def _matches(elf: Elf, wanted: Wanted) -> bool:
+    if wanted.build_id:
+        return _build_id(elf) == wanted.build_id
+    if wanted.checksum is None or os.fstat(elf.stream.fileno()).st_size > _LARGEST_CHECKSUMMED:
+        return False
+    elf.stream.seek(0)
+    checksum = 0
+    while chunk := elf.stream.read(1 << 20):
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum == wanted.checksum
+
+
+class DebugFiles:
+    def __init__(self, root: str | None, directories: Sequence[str], complain: Callable[[str], None]) -> None:
+        self._host = Root("/")
+        self._roots = [self._host]
+        self._directories = [os.path.abspath(directory) for directory in directories]
+        self._complain = complain
+        self._downloads: dict[str, str | None] = {}
+        if root:
+            try:
+                self._roots.insert(0, Root(root))
+            except OSError as error:
+                complain(f"Debug files in the target's root cannot be read ({error.strerror}).")
+
+    def close(self) -> None:
+        for root in self._roots:
+            root.close()
+
+    @functools.cached_property
+    def _offered(self) -> dict[str, list[str]]:
+        """The user's files by name, so that a build tree or an unpacked package will do."""
+        paths = defaultdict(list)
+        for top in self._directories:
+            for directory, _, names in os.walk(top):
+                for name in names:
+                    paths[name].append(os.path.join(directory, name))
+        return paths
+
+    def _places(self, wanted: Wanted) -> Iterator[tuple[Root, str, bool]]:
+        """Where to look, and whether only the wanted file belongs there."""
+        name = os.path.basename(wanted.path)
+        names = [name, f"{name}.debug", wanted.link or ""]
+        if wanted.build_id and re.fullmatch("[0-9a-f]+", wanted.build_id):
+            head, tail = wanted.build_id[:2], f"{wanted.build_id[2:]}.debug"
+            names.append(tail)
+            for root in self._roots:
+                yield root, f"{_SYSTEM}/.build-id/{head}/{tail}", True
+            for top in self._directories:
+                yield self._host, f"{top}/{wanted.build_id}/debuginfo", True
+        for path in (*self._directories, *(path for each in names for path in self._offered.get(each, ()))):
+            yield self._host, path, False
+        root = self._roots[0]
+        path = root.inside(wanted.path)
+        if wanted.link:
+            directory = os.path.dirname(path)
+            for place in (directory, f"{directory}/.debug", _SYSTEM + directory):
+                yield root, f"{place}/{wanted.link}", wanted.link != name
+        yield root, path, False
+
+    def _open(self, root: Root, path: str, wanted: Wanted, expected: bool) -> Iterator[Elf]:
+        try:
+            stream = root.open(path)
+        except (OSError, ValueError):
+            return
+        with stream:
+            try:
+                if not _matches(elf := Elf(stream, path), wanted):
+                    raise MalformedFile(f"{path} belongs to another build.")
+            except MalformedFile as error:
+                if expected:
+                    self._complain(f"A debug file for {wanted.path} was not used: {error}")
+                return
+            yield elf
+
+    def _download(self, wanted: Wanted, sandbox: Sandbox) -> str | None:
+        if not wanted.build_id or not os.environ.get("DEBUGINFOD_URLS", "").strip():
+            return None
+        if wanted.build_id not in self._downloads:
+            [(path, error)] = sandbox.ask(_DOWNLOAD, [wanted.build_id]) or [(None, errno.ETIMEDOUT)]
+            self._downloads[wanted.build_id] = path
+            if error not in (0, errno.ENOENT):
+                self._complain(f"Some debug files could not be fetched by debuginfod ({os.strerror(error)}).")
+        return self._downloads[wanted.build_id]
+
+    def find(self, wanted: Wanted, downloader: Sandbox | None = None) -> Iterator[Elf]:
+        """Matching files, each open until the next is asked for. The network is tried last."""
+        for root, path, expected in self._places(wanted):
+            yield from self._open(root, path, wanted, expected)
+        if downloader and (fetched := self._download(wanted, downloader)):
+            with contextlib.suppress(OSError):
+                yield from self._open(self._host, os.path.abspath(fetched), wanted, True)

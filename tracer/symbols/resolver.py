@@ -1,0 +1,121 @@
+"""Names the addresses of one module, from whatever files describe it. All of this may block."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tracer.errors import MalformedFile
+from tracer.model import Frame
+from tracer.symbols.demangle import demangle
+from tracer.symbols.files import DebugFiles, Wanted, debug_file_of, has_dwarf, supplement_of
+from tracer.symbols.sandbox import Job, Sandbox
+from tracer.symbols.tables import CODE, covering, symbol_tables
+from tracer.target.elf import Elf
+
+_DWARF = Job("tracer.symbols.jobs.dwarf", seconds=60, memory_bytes=1 << 30)
+_MOST_BLIND_SPOTS = 50
+
+
+class Place(NamedTuple):
+    symbol: str | None
+    file: str | None = None
+    line: int | None = None
+
+
+class Resolver:
+    def __init__(self, root: str | None, debug_directories: Sequence[str]) -> None:
+        self._blind_spots: dict[str, None] = {}
+        self._unusable: set[tuple[str, str | None]] = set()
+        self._files = DebugFiles(root, debug_directories, self.complain)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def complain(self, sentence: str) -> None:
+        if len(self._blind_spots) >= _MOST_BLIND_SPOTS:
+            sentence = "More files have unusable symbols than are listed here."
+        self._blind_spots[sentence] = None
+
+    @property
+    def blind_spots(self) -> tuple[str, ...]:
+        return tuple(self._blind_spots)
+
+    def _damaged(self, why: object) -> None:
+        self.complain(f"Some frames lack names: {why}")
+
+    def _describing(self, module: Elf | Wanted, downloader: Sandbox | None) -> Iterator[Elf]:
+        if isinstance(module, Elf):
+            yield module
+            try:
+                module = debug_file_of(module)
+            except MalformedFile as error:
+                self._damaged(error)
+                return
+        yield from self._files.find(module, downloader)
+
+    def _look_up(self, elf: Elf, offsets: Collection[int], names: dict[int, str]) -> None:
+        for table in symbol_tables(elf, self._damaged):
+            missing = [offset for offset in offsets if offset not in names]
+            names.update((offset, name) for offset, (name, _) in covering(table, CODE, missing).items())
+            if len(names) == len(offsets):
+                return
+
+    def names(self, module: Elf, offsets: Collection[int]) -> dict[int, list[Place]]:
+        """Quickly, from the module's own symbol tables."""
+        names: dict[int, str] = {}
+        self._look_up(module, offsets, names)
+        return {offset: [Place(names.get(offset))] for offset in offsets}
+
+    def _read_dwarf(self, elf: Elf, offsets: Sequence[int], sandbox: Sandbox) -> dict[int, list[Place]]:
+        descriptor, shared = elf.stream.fileno(), None
+        if wanted := supplement_of(elf):
+            supplements = self._files.find(wanted, sandbox)
+            if not (supplement := next(supplements, None)):
+                raise MalformedFile(f"{elf.name} needs {wanted.path}, which was not found.")
+            shared = supplement.stream.fileno()
+        questions = [(descriptor, shared, offset) for offset in offsets]
+        answers = sandbox.ask(_DWARF, questions, [descriptor, shared or descriptor])
+        if len(answers) < len(questions) and not sandbox.closed:
+            raise MalformedFile(f"the DWARF in {elf.name} is damaged, or too large to read.")
+        return {offset: [Place(*place) for place in places] for offset, places in zip(offsets, answers)}
+
+    def details(
+        self, module: Elf | Wanted, offsets: Collection[int], sandbox: Sandbox
+    ) -> dict[int, list[Place]]:
+        """With lines and inlined functions, innermost first. Leaves out what nothing describes."""
+        names: dict[int, str] = {}
+        places: dict[int, list[Place]] = {}
+        for elf in itertools.islice(self._describing(module, sandbox), 8):
+            self._look_up(elf, offsets, names)
+            identity = elf.name, module.build_id
+            try:
+                if identity not in self._unusable and has_dwarf(elf):
+                    places = self._read_dwarf(elf, sorted(offsets), sandbox)
+                    if any(places.values()):
+                        break
+            except MalformedFile as error:
+                self._unusable.add(identity)
+                self.complain(f"Some frames lack source lines and inlined functions: {error}")
+        for offset, name in names.items():
+            *inlined, outermost = places.get(offset) or [Place(None)]
+            places[offset] = [*inlined, outermost._replace(symbol=name)]
+        return {offset: found for offset, found in places.items() if found}
+
+
+def to_frames(places: Mapping[Frame, Sequence[Place]], sandbox: Sandbox) -> dict[Frame, tuple[Frame, ...]]:
+    """Fills in bare frames, which have only a module, an offset and a build id."""
+    readable = demangle({each.symbol for found in places.values() for each in found if each.symbol}, sandbox)
+
+    def fill(bare: Frame, place: Place, inlined: bool) -> Frame:
+        function = readable[place.symbol] if place.symbol else None
+        symbol = place.symbol if place.symbol != function else None
+        return bare._replace(
+            function=function, file=place.file, line=place.line, inlined=inlined, symbol=symbol
+        )
+
+    return {
+        bare: tuple(fill(bare, place, depth < len(found)) for depth, place in enumerate(found, 1))
+        for bare, found in places.items()
+    }

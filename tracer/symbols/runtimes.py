@@ -1,0 +1,65 @@
+"""Tells the program's own code from the allocator and the language runtimes beneath it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+
+from tracer.model import Frame
+
+_MODULE = re.compile(
+    r"(?:^|/)(?:lib(?:c|m|dl|rt|pthread|stdc\+\+|c\+\+|c\+\+abi|gcc_s|unwind|jemalloc|tcmalloc\w*|mimalloc|std)"
+    r"|ld)(?:[-.][\w.-]*)?\.so[.\d]*$|^\[vdso\]$|^/memfd:leaktop-gate"
+)
+_SOURCE = re.compile(
+    r"/include/(?:[\w-]+/)?c\+\+/|/libstdc\+\+-v3/|/libcxx(?:abi)?/|^/usr/include/(?:[\w-]+/)?bits/"
+    r"|^/rustc/\w+/library/|/rust/deps/hashbrown"
+)
+_FUNCTION = re.compile(
+    r"(?:std|__gnu_cxx|__cxxabiv1|__rustc|tcmalloc)::"
+    r"|operator (?:new|delete)\b"
+    r"|(?:__cxa_|__rust_|__rdl_|__rg_|__libc_|_IO_|je_|_rjem_|tc_|_?mi_)\w+$"
+    r"|_*(?:[mcv]alloc|realloc|reallocarray|aligned_alloc|posix_memalign|memalign|strn?dup|v?asprintf"
+    r"|fd?open|fopen64|getline|getdelim)$"
+)
+# A C++ program may have namespaces of these names, but its functions have parameter lists.
+_RUST_FUNCTION = re.compile(r"(?:<&?(?:mut )?(?:[^:]* as )?)?(?:alloc|core|std|hashbrown)::")
+_RUST_OWN_TRAIT = re.compile(r"<.* as (?!(?:alloc|core|std|hashbrown)::)[^<>]*(?:<.*>)?>::\w+$")
+_INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)")
+
+
+def _qualified_name(function: str) -> str:
+    """Without the return type that a C++ template has: `std::string parse<int>()` is not in std."""
+    name = function.replace("(anonymous namespace)", "anonymous")
+    name, keyword, operator = re.sub(r"\boperator\b", "\0", name, count=1).partition("\0")
+    count = 1
+    while count:
+        name, count = _INNERMOST_BRACKETS.subn("", name)
+    if keyword:
+        return re.split(r"[ *&]", re.sub(r" const\b", "", name))[-1] + "operator" + operator
+    words = [word for word in re.sub(r" const\b", "", name).split() if word.strip("&*")]
+    return words[-1] if words else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_runtime(function: str | None, module: str | None, file: str | None) -> bool:
+    if (module and _MODULE.search(module)) or (file and _SOURCE.search(file)):
+        return True
+    if not function:
+        return False
+    is_cpp = function.endswith((")", " const", "&")) or bool(file and not file.endswith(".rs"))
+    if not is_cpp and _RUST_FUNCTION.match(function):
+        return not _RUST_OWN_TRAIT.match(function)
+    return not function.startswith("<") and bool(_FUNCTION.match(_qualified_name(function)))
+
+
+def in_runtime(frame: Frame) -> bool:
+    return frame.language == "native" and _in_runtime(frame.function, frame.module, frame.file)
+
+
+def lead_index(frames: Sequence[Frame]) -> int:
+    """The first frame that is the program's own; failing that, the first with a name."""
+    own = (index for index, frame in enumerate(frames) if not in_runtime(frame))
+    named = (index for index, frame in enumerate(frames) if frame.function)
+    return next(own, next(named, 0))

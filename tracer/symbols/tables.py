@@ -1,0 +1,93 @@
+"""Names addresses from ELF symbol tables: .dynsym, .symtab and MiniDebugInfo."""
+
+from __future__ import annotations
+
+import io
+import lzma
+from collections.abc import Callable, Collection, Iterator
+
+import numpy as np
+
+from tracer.errors import MalformedFile
+from tracer.target.elf import Elf, SymbolTable
+from tracer.target.modules import Module
+
+CODE = (0, 2, 10)  # untyped (from assembly), function, indirect function
+_DATA = (1,)
+_LARGEST_MINI_DEBUG_INFO = 64 << 20
+_MOST_OVERLAPPING = 64
+
+
+def reopen(module: Module) -> Elf:
+    """The module's file with a position of its own, which another thread can use. The caller closes it."""
+    if module.open_path is None:
+        assert isinstance(module.elf.stream, io.BytesIO)
+        return Elf(io.BytesIO(module.elf.stream.getvalue()), module.path)
+    return Elf(open(module.open_path, "rb", buffering=0), module.path)
+
+
+def _mini_debug_info(elf: Elf) -> SymbolTable | None:
+    section = elf.section(".gnu_debugdata")
+    if not section:
+        return None
+    unpacker = lzma.LZMADecompressor(memlimit=2 * _LARGEST_MINI_DEBUG_INFO)
+    try:
+        image = unpacker.decompress(elf.read_at(section.offset, section.file_size), _LARGEST_MINI_DEBUG_INFO)
+    except lzma.LZMAError:
+        image = b""
+    if not unpacker.eof:
+        raise MalformedFile(f"The MiniDebugInfo of {elf.name} is damaged or too large.")
+    return Elf(io.BytesIO(image), elf.name).static_symbols()
+
+
+def _exported(elf: Elf) -> SymbolTable | None:
+    """A debug file keeps the headers that lead to .dynsym, but not the table."""
+    return None if elf.section(".symtab") and not elf.section(".dynsym") else elf.dynamic_symbols()
+
+
+def symbol_tables(elf: Elf, complain: Callable[[str], None]) -> Iterator[SymbolTable]:
+    """Exported names come first, so that a function has the same name with and without debug files."""
+    for read in (_exported, Elf.static_symbols, _mini_debug_info):
+        try:
+            if table := read(elf):
+                yield table
+        except MalformedFile as error:
+            complain(str(error))
+
+
+def _plainest(name: str) -> tuple[int, int, str]:
+    return len(name) - len(name.lstrip("_")), len(name), name
+
+
+def covering(
+    table: SymbolTable, kinds: Collection[int], addresses: Collection[int]
+) -> dict[int, tuple[str, int]]:
+    """The symbol that each address lies inside, and how far in. A nearby symbol is no answer."""
+    entries = table.entries
+    usable = np.isin(entries["info"] & 15, list(kinds)) & (entries["section"] != 0) & (entries["size"] != 0)
+    indices = np.flatnonzero(usable)
+    indices = indices[np.argsort(entries["value"][indices], kind="stable")]
+    starts = entries["value"][indices]
+    ends = starts + entries["size"][indices]
+    furthest = np.maximum.accumulate(ends)
+    wanted = np.array([address for address in addresses if 0 <= address < 1 << 64], np.uint64)
+    firsts, lasts = furthest.searchsorted(wanted, "right"), starts.searchsorted(wanted, "right")
+    found = {}
+    for address, first, last in zip(wanted.tolist(), firsts.tolist(), lasts.tolist()):
+        inside = [i for i in range(max(first, last - _MOST_OVERLAPPING), last) if address < int(ends[i])]
+        aliases = [
+            name for i in inside if starts[i] == starts[inside[-1]] and (name := table.name(indices[i]))
+        ]
+        if aliases:
+            found[address] = min(aliases, key=_plainest), address - int(starts[inside[-1]])
+    return found
+
+
+def data_symbols(module: Module, addresses: Collection[int]) -> dict[int, tuple[str, int]]:
+    """The global or vtable that each ELF address lies inside, still mangled, and how far in."""
+    found: dict[int, tuple[str, int]] = {}
+    elf = reopen(module)
+    with elf.stream:
+        for table in symbol_tables(elf, lambda _: None):
+            found = covering(table, _DATA, addresses) | found
+    return found
