@@ -16,6 +16,11 @@ OUTPUT = ROOT / "tracer" / "_built"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 HOST = ["-target", "x86_64-linux-gnu.2.28", "-O2", "-s", "-D_GNU_SOURCE"]
 LIBRARY = [*HOST, "-shared", "-fPIC"]
+# As distributions build C++, but with line information. -fno-builtin keeps the needless allocations.
+DEMO = [
+    *("-target", "x86_64-linux-gnu.2.28", "-O2", "-g", "-fdebug-compilation-dir=.", "-fomit-frame-pointer"),
+    *("-fasynchronous-unwind-tables", "-fno-exceptions", "-fno-sized-deallocation", "-fno-builtin", "-fPIC"),
+]
 
 # What each part is built from, and how.
 PARTS: dict[str, tuple[list[str], list[str]]] = {
@@ -33,6 +38,15 @@ PARTS: dict[str, tuple[list[str], list[str]]] = {
     "leaktop-guard": (["native/guard/*.c"], HOST),
     "libcfi.so": (["native/cfi/*.c"], LIBRARY),
     "libheap.so": (["native/heap/*.c"], LIBRARY),
+    "link-only.so": (["native/demo/libstdc++.c"], [*LIBRARY, "-Wl,-soname,libstdc++.so.6"]),
+    "libdemo_utils.so": (
+        ["native/demo/query.cpp"],
+        [*DEMO, "-shared", "-Wl,-soname,libdemo_utils.so", "tracer/_built/link-only.so"],
+    ),
+    "leaktop-demo": (
+        ["native/demo/daemon.cpp"],
+        [*DEMO, "-pie", "-Wl,-rpath,$ORIGIN", "tracer/_built/libdemo_utils.so", "tracer/_built/link-only.so"],
+    ),
 }
 
 

@@ -1,0 +1,141 @@
+// A small daemon with two leaks, among three things that only look like leaks.
+// It prints "ready" once it runs, and ends when its standard input closes.
+
+#include "query.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+// The real thing is spread over many files, which keeps the compiler from merging its functions.
+#define SEPARATE __attribute__((noinline))
+
+enum {
+    TICK_MILLISECONDS = 10,
+    REQUESTS_PER_TICK = 1000,
+    TICKS_PER_QUERY = 5,
+    TICKS_PER_POLL = 50,
+    CACHED_SESSIONS = 300,
+    CONFIGURATION_BYTES = 2 << 20,
+    CONFIGURATION_DELAY_SECONDS = 4,
+};
+
+// Not a leak: it grows for three seconds, then drops an entry for each one it takes.
+class SessionCache {
+public:
+    SEPARATE void remember(unsigned id)
+    {
+        Session *&slot = sessions[id % CACHED_SESSIONS];
+        delete slot;
+        slot = new Session;
+        memset(slot->key, id, sizeof slot->key);
+    }
+
+private:
+    struct Session {
+        char key[2000];
+    };
+    Session *sessions[CACHED_SESSIONS] = {};
+};
+
+// Leak: every poll wraps the same descriptor in a new FILE, and none is ever closed.
+class LogReader {
+public:
+    explicit LogReader(int descriptor) : descriptor(descriptor) {}
+
+    SEPARATE void poll()
+    {
+        if (reopen())
+            polls++;
+    }
+
+private:
+    SEPARATE bool reopen()
+    {
+        log = fdopen(descriptor, "r");
+        return log != nullptr;
+    }
+
+    int descriptor;
+    FILE *log = nullptr;
+    long polls = 0;
+};
+
+class Daemon {
+public:
+    explicit Daemon(int log) : reader(log) {}
+
+    SEPARATE void run()
+    {
+        time_t started = time(nullptr);
+        for (unsigned tick = 0; waitForTick(); tick++) {
+            // Late, so that a tracer that attaches after "ready" sees it.
+            if (!configuration && time(nullptr) - started >= CONFIGURATION_DELAY_SECONDS)
+                loadConfiguration();
+            for (unsigned request = 0; request < REQUESTS_PER_TICK; request++)
+                handleRequest(request);
+            cache.remember(tick);
+            if (tick % TICKS_PER_QUERY == 0)
+                running += queue.query(tick);
+            if (tick % TICKS_PER_POLL == 0)
+                reader.poll();
+        }
+    }
+
+private:
+    struct Request {
+        char *body;
+        size_t length;
+    };
+
+    static bool waitForTick()
+    {
+        pollfd input = {STDIN_FILENO, POLLIN, 0};
+        char ignored[256];
+        return ::poll(&input, 1, TICK_MILLISECONDS) <= 0 || read(STDIN_FILENO, ignored, sizeof ignored) > 0;
+    }
+
+    // Not a leak: large and never freed, but allocated once.
+    SEPARATE void loadConfiguration()
+    {
+        configuration = static_cast<char *>(malloc(CONFIGURATION_BYTES));
+        if (configuration)
+            memset(configuration, '#', CONFIGURATION_BYTES);
+    }
+
+    // Not a leak: nearly all of the daemon's allocations, each freed at once.
+    SEPARATE void handleRequest(unsigned id)
+    {
+        Request *request = new Request;
+        request->length = 16 + id % 500;
+        request->body = static_cast<char *>(malloc(request->length));
+        if (request->body)
+            memset(request->body, id, request->length);
+        free(request->body);
+        delete request;
+    }
+
+    SessionCache cache;
+    LogReader reader;
+    QueueClient queue;
+    char *configuration = nullptr;
+    long running = 0;
+};
+
+int main()
+{
+    int log = open("/dev/null", O_RDONLY);
+    if (log < 0) {
+        perror("/dev/null");
+        return 1;
+    }
+    Daemon daemon(log);
+    puts("ready");
+    fflush(stdout);
+    daemon.run();
+    return 0;
+}
