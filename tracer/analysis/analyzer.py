@@ -1,0 +1,200 @@
+"""Turns the recorder's totals, tick by tick, into ranked sites and findings."""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress, count
+from types import MappingProxyType
+
+import numpy as np
+
+from tracer.analysis.columns import Floats, Indices, ratio, widened
+from tracer.analysis.findings import DESCRIPTOR_BYTES, finding_of, label_stacks, suspicion
+from tracer.analysis.lazy import Lazy
+from tracer.analysis.rise import SAMPLES_NEEDED, SHORTEST_SPAN
+from tracer.analysis.trend import GROWING, UNDECIDED, VERDICTS, Evidence, Judgement, Trend
+from tracer.engine.totals import Totals
+from tracer.model import Finding, Reachability, Series, Site, Stack
+
+_NO_SCAN: Mapping[int, Reachability] = MappingProxyType({})
+
+
+def smallest_leak(seconds: float, weight: float, size: float) -> float | None:
+    """Bytes a second at which a leak of `size`-byte blocks, sampled 1 in `weight`, has had its verdict.
+
+    None while the run is too short for any rise to count.
+    """
+    return SAMPLES_NEEDED * weight * size / seconds if seconds >= SHORTEST_SPAN else None
+
+
+class Analyzer:
+    """Only sites that have held something at a tick get a column in the trend; most never do."""
+
+    def __init__(self) -> None:
+        self._trend = Trend()
+        self._lock = threading.Lock()
+        self._seconds = 0.0
+        self._column_of = np.zeros(0, np.intp)  # by site id; -1 for none
+        self._ids = np.zeros(0, np.intp)  # this and the next four are by column
+        self._stacks: list[Stack] = []
+        self._is_descriptor = np.zeros(0, bool)
+        self._is_shown = np.zeros(0, bool)
+        self._freed: Floats = np.zeros(0)
+        self._filter: Callable[[Stack], bool] | None = None
+        self._allocated: Floats = np.zeros(0)  # this and the next are by site id
+        self._last_active: Floats = np.zeros(0)
+        self._labels: dict[int, int] = {}  # the finding of each leaking column
+
+    def update(
+        self,
+        seconds: float,
+        totals: Totals,
+        stacks: Sequence[Stack],
+        reachability: Mapping[int, Reachability] = _NO_SCAN,
+        shown: Callable[[Stack], bool] | None = None,
+    ) -> tuple[Sequence[Site], Sequence[Finding]]:
+        """Sites that hold something, and findings, each the most suspicious first."""
+        with self._lock:
+            self._seconds = max(seconds, self._seconds + 1e-6)
+            self._admit(totals)
+            self._follow_stacks(stacks, shown)
+            now = Totals._make(field[self._ids] for field in totals)
+            value = np.maximum(np.where(self._is_descriptor, now.live_blocks, now.live_bytes), 0)
+            self._trend.append(
+                self._seconds, value, now.live_blocks, now.freed_blocks - widened(self._freed, len(value))
+            )
+            self._freed = now.freed_blocks
+        variance = np.maximum(now.variance_added - now.variance_removed, 0) + ratio(value**2, now.live_blocks)
+        scan = self._scan_columns(reachability)
+        judged = self._trend.judge(
+            Evidence(value, now.live_blocks, now.live_samples, variance, ~now.frees_missed, *scan)
+        )
+        judged.verdict[now.frees_missed & (judged.verdict <= GROWING)] = UNDECIDED
+
+        order = self._ranked(now, judged)
+        tick = _Tick(self._ids, list(self._stacks), now, judged, dict(reachability))
+        sites = Lazy(len(order), lambda part: tick.sites(order[part]))
+        parts = self._parts(order[judged.verdict[order] <= GROWING], stacks)
+        findings = Lazy(len(parts), _once(lambda: [finding_of(tick.sites(part)) for part in parts]))
+        return sites, findings
+
+    def history(self, site_id: int) -> Series:
+        """Live bytes over time; for descriptors, their number."""
+        with self._lock:
+            column = int(self._column_of[site_id]) if 0 <= site_id < len(self._column_of) else -1
+            return self._trend.history.series(column if column >= 0 else None)
+
+    def _admit(self, totals: Totals) -> None:
+        rows = len(totals.live_blocks)
+        self._last_active = widened(self._last_active, rows)
+        self._last_active[totals.allocated_blocks != widened(self._allocated, rows)] = self._seconds
+        self._allocated = totals.allocated_blocks.copy()
+        self._column_of = widened(self._column_of, rows, -1)
+        new = np.flatnonzero((totals.live_blocks > 0) & (self._column_of < 0))
+        if len(new):
+            self._column_of[new] = len(self._ids) + np.arange(len(new))
+            self._ids = np.concatenate([self._ids, new])
+
+    def _follow_stacks(self, stacks: Sequence[Stack], shown: Callable[[Stack], bool] | None) -> None:
+        current = list(map(stacks.__getitem__, self._ids.tolist()))
+        changed = list(compress(count(), map(operator.is_not, current, self._stacks)))
+        if not self._labels.keys().isdisjoint(changed):
+            self._labels = {}
+        changed += range(len(self._stacks), len(current))
+        self._stacks = current
+        self._is_descriptor = widened(self._is_descriptor, len(current))
+        self._is_descriptor[changed] = [current[column].kind == "fd" for column in changed]
+        self._trend.families.assign(changed, [current[column] for column in changed])
+        if shown != self._filter:
+            self._filter, changed = shown, list(range(len(current)))
+        self._is_shown = widened(self._is_shown, len(current))
+        self._is_shown[changed] = [shown is None or shown(current[column]) for column in changed]
+
+    def _scan_columns(self, reachability: Mapping[int, Reachability]) -> Floats:
+        columns = np.zeros((3, len(self._ids)))
+        for site_id, found in reachability.items():
+            if found.lost_blocks and site_id < len(self._column_of) and self._column_of[site_id] >= 0:
+                lost_bytes = found.direct_bytes + found.indirect_bytes
+                columns[:, self._column_of[site_id]] = found.held_bytes, lost_bytes, found.lost_blocks
+        return columns
+
+    def _ranked(self, now: Totals, judged: Judgement) -> Indices:
+        """The columns to show, in the order of `findings.suspicion`."""
+        leaking = judged.verdict <= GROWING
+        columns = np.flatnonzero(self._is_shown & (leaking | (now.live_blocks > 0)))
+        rate = judged.rate * np.where(self._is_descriptor, DESCRIPTOR_BYTES, 1) * leaking
+        rank = np.minimum(judged.verdict, UNDECIDED)
+        return columns[np.lexsort((-now.live_bytes[columns], -rate[columns], rank[columns]))]
+
+    def _parts(self, leaking: Indices, stacks: Sequence[Stack]) -> list[Indices]:
+        """The columns of each finding."""
+        if not len(leaking):
+            return []
+        columns = leaking.tolist()
+        if self._labels.keys() != set(columns):
+            # Start-up code would make the event loop look like a minor branch.
+            since = min(float(self._trend.records.first_time[leaking].min()) + 2, self._seconds / 2)
+            context = [stacks[row] for row in np.flatnonzero(self._last_active >= since).tolist()]
+            self._labels = dict(zip(columns, label_stacks([self._stacks[each] for each in columns], context)))
+        labels = np.array([self._labels[column] for column in columns])
+        order = np.argsort(labels, kind="stable")
+        return np.split(leaking[order], np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+def _once(build: Callable[[], list[Finding]]) -> Callable[[slice], list[Finding]]:
+    built: list[Finding] = []
+
+    def part_of(part: slice) -> list[Finding]:
+        built[:] = built or sorted(build(), key=suspicion)
+        return built[part]
+
+    return part_of
+
+
+class _Tick:
+    """One update's columns, which later updates leave alone."""
+
+    def __init__(
+        self,
+        ids: Indices,
+        stacks: list[Stack],
+        now: Totals,
+        judged: Judgement,
+        reachability: Mapping[int, Reachability],
+    ) -> None:
+        self._ids, self._stacks, self._now, self._judged = ids, stacks, now, judged
+        self._reachability = reachability
+
+    def sites(self, columns: Indices) -> list[Site]:
+        now, judged = self._now, self._judged
+        stacks = [self._stacks[column] for column in columns.tolist()]
+        ids = self._ids[columns].tolist()
+
+        def whole(field: Floats) -> list[int]:
+            numbers: list[int] = np.rint(np.maximum(field[columns], 0)).astype(np.int64).tolist()
+            return numbers
+
+        variance = np.maximum(now.variance_added[columns] - now.variance_removed[columns], 0)
+        has_bytes = np.array([stack.kind != "fd" for stack in stacks])
+        return list(
+            map(
+                Site,
+                ids,
+                stacks,
+                whole(now.live_bytes),
+                whole(now.live_blocks),
+                (np.sqrt(variance) * has_bytes).tolist(),
+                now.exact[columns].tolist(),
+                whole(now.allocated_blocks),
+                whole(now.freed_blocks),
+                [None if math.isnan(age) else age for age in now.mean_age[columns].tolist()],
+                [VERDICTS[verdict] for verdict in judged.verdict[columns].tolist()],
+                (judged.rate[columns] * has_bytes).tolist(),
+                judged.error[columns].tolist(),
+                judged.block_rate[columns].tolist(),
+                map(self._reachability.get, ids),
+            )
+        )

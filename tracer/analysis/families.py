@@ -1,0 +1,50 @@
+"""Sites that allocate from the same place, so that a leak spread over many stacks can be judged as one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+
+from tracer.analysis.columns import Flags, Floats, Indices, widened
+from tracer.model import Frame, Stack
+
+DEPTHS = (1, 2, 4)  # innermost frames shared; the deeper ones see past wrappers
+
+
+def place(frame: Frame) -> Hashable:
+    """One call instruction, or one line of Python."""
+    return (
+        (frame.module, frame.offset) if frame.offset is not None else (frame.file, frame.function, frame.line)
+    )
+
+
+class Families:
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self.of = np.zeros((len(DEPTHS), 0), np.intp)  # each column's family at each depth
+
+    def assign(self, columns: Sequence[int], stacks: Sequence[Stack]) -> None:
+        self.of = widened(self.of, max(columns, default=-1) + 1)
+        numbers = self._numbers
+        for column, stack in zip(columns, stacks):
+            calls = (place(frame) for frame in stack.frames[stack.lead :] if not frame.inlined)
+            places = tuple(islice(calls, DEPTHS[-1])) or (column,)  # without frames, it has no relatives
+            self.of[:, column] = [
+                numbers.setdefault((stack.kind, depth, places[:depth]), len(numbers)) for depth in DEPTHS
+            ]
+
+    def totals(self, level: int, amounts: Floats | Flags) -> Floats:
+        """For each column, the sum over its family."""
+        sums: Floats = np.bincount(self.of[level], amounts)[self.of[level]].astype(float)
+        return sums
+
+    def batches(self, level: int, members: Flags, size: int) -> Iterator[tuple[Indices, Indices]]:
+        """Columns in order of family, and where each family starts. No family is split."""
+        columns = np.flatnonzero(members)
+        columns = columns[np.argsort(self.of[level, columns], kind="stable")]
+        starts = np.flatnonzero(np.diff(self.of[level, columns], prepend=-1))
+        cuts = [*starts[np.unique(starts // size, return_index=True)[1]].tolist(), len(columns)]
+        for begin, end in zip(cuts, cuts[1:]):
+            yield columns[begin:end], starts[(starts >= begin) & (starts < end)] - begin

@@ -1,0 +1,155 @@
+"""Groups leaking sites into findings, by the code that they share."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+from tracer.analysis.families import place
+from tracer.model import LEAKING, Finding, Frame, Site, Stack
+
+_REACH = 10  # frames from the program's own function within which two stacks must meet
+_CONTEXT = 1000  # stacks that are enough to tell the trunk from a branch
+_TRUNK_SHARE = 0.4
+_MANY_CALLERS = 5
+_WRAPPER_NAME = re.compile(
+    r"(?i)[\w:]*(alloc|strn?dup|memdup)\d?(_?(n|array|or_die|checked))?(\(|$)|(\S+ )?std::"
+)
+
+
+def group(sites: Iterable[Site], context: Sequence[Stack] = ()) -> list[Finding]:
+    """The findings among `sites`, the most suspicious first. `context` is the program's other stacks."""
+    every = list(sites)
+    leaking = [site for site in every if site.verdict in LEAKING]
+    stacks = [site.stack for site in leaking]
+    parts: dict[Hashable, list[Site]] = defaultdict(list)
+    for site, label in zip(leaking, label_stacks(stacks, context or [site.stack for site in every])):
+        parts[label, site.pid].append(site)
+    return sorted(map(finding_of, parts.values()), key=suspicion)
+
+
+def suspicion(item: Site | Finding) -> tuple[int, float, int]:
+    """A sort key. A descriptor counts as a page: there are few to run out of."""
+    kind = item.kind if isinstance(item, Finding) else item.stack.kind
+    rate = item.blocks_per_second * DESCRIPTOR_BYTES if kind == "fd" else item.bytes_per_second
+    rank = LEAKING.index(item.verdict) if item.verdict in LEAKING else len(LEAKING)
+    return rank, -rate if item.verdict in LEAKING else 0, -item.live_bytes
+
+
+DESCRIPTOR_BYTES = 4096
+
+
+def finding_of(sites: Iterable[Site]) -> Finding:
+    ranked = tuple(sorted(sites, key=suspicion))
+    return Finding(
+        frames=_shared_frames([site.stack for site in ranked]),
+        sites=ranked,
+        kind=ranked[0].stack.kind,
+        verdict=ranked[0].verdict,
+        live_bytes=sum(site.live_bytes for site in ranked),
+        live_blocks=sum(site.live_blocks for site in ranked),
+        bytes_per_second=sum(site.bytes_per_second for site in ranked),
+        rate_error=combined_error(ranked),
+        blocks_per_second=sum(site.blocks_per_second for site in ranked),
+    )
+
+
+def combined_error(sites: Iterable[Site]) -> float:
+    """One call leaks at several places at once, but reaches each place by only one of its routes."""
+    variances: dict[Hashable, float] = defaultdict(float)
+    for site in sites:
+        frames, lead = site.stack.frames, site.stack.lead
+        variances[place(frames[lead]) if lead < len(frames) else None] += site.rate_error**2
+    return sum(map(math.sqrt, variances.values()))
+
+
+def label_stacks(leaking: Sequence[Stack], context: Sequence[Stack]) -> list[int]:
+    """A number for each leaking stack, the same for those that belong to one bug."""
+    known = set(map(id, leaking))
+    others = [stack for stack in _some(context) if id(stack) not in known]
+    wrappers = _wrappers(_some(leaking), others)
+    trunk = _trunk([*_some(context)] or _some(leaking))
+    parents = list(range(len(leaking)))
+
+    def root(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = index = parents[parents[index]]
+        return index
+
+    first_with: dict[Hashable, int] = {}
+    for index, stack in enumerate(leaking):
+        for tie in _ties(stack, wrappers, trunk):
+            parents[root(index)] = root(first_with.setdefault((stack.kind, tie), index))
+    return [root(index) for index in range(len(leaking))]
+
+
+def _some(stacks: Sequence[Stack]) -> Sequence[Stack]:
+    return stacks[:: len(stacks) // _CONTEXT + 1]
+
+
+def _function(frame: Frame) -> Hashable:
+    return (frame.module, frame.function) if frame.function and frame.language == "native" else place(frame)
+
+
+def _ties(stack: Stack, wrappers: set[Hashable], trunk: set[Hashable]) -> Iterable[Hashable]:
+    """Stacks that have any of these in common are one finding."""
+    frames = stack.frames[stack.lead :]
+    if not frames:
+        return
+    origin = next(
+        (index for index, frame in enumerate(frames[:_REACH]) if _function(frame) not in wrappers), 0
+    )
+    yield place(frames[origin])
+    for index in range(origin, min(origin + _REACH, len(frames))):
+        function = _function(frames[index])
+        if index == origin and len(frames) - index > 1 and function not in trunk:
+            yield function
+        if function in trunk:
+            break
+        if index + 1 < len(frames):
+            yield function, place(frames[index + 1])
+    line = next((frame for frame in frames if frame.language == "python"), None)
+    if line:
+        yield place(line)
+
+
+def _wrappers(leaking: Sequence[Stack], others: Sequence[Stack]) -> set[Hashable]:
+    """Functions that allocate for their callers. That two leaks go through one says nothing."""
+    guilty, innocent = _callers(leaking), _callers(others)
+    wrappers = set()
+    for function, callers in guilty.items():
+        name = function[1] if isinstance(function, tuple) else None
+        by_name = isinstance(name, str) and _WRAPPER_NAME.match(name)
+        if len(callers) < _MANY_CALLERS and (by_name or len(innocent.get(function, set()) - callers) >= 2):
+            wrappers.add(function)
+    return wrappers
+
+
+def _callers(stacks: Sequence[Stack]) -> dict[Hashable, set[Hashable]]:
+    callers: dict[Hashable, set[Hashable]] = defaultdict(set)
+    for stack in stacks:
+        functions = [_function(frame) for frame in stack.frames[stack.lead : stack.lead + _REACH]]
+        for function, caller in zip(functions, functions[1:]):
+            callers[function].add(caller)
+    return callers
+
+
+def _trunk(stacks: Sequence[Stack]) -> set[Hashable]:
+    """main, event loops and dispatchers: the functions that much of the program runs under."""
+    counts = Counter(function for stack in stacks for function in set(map(_function, stack.frames)))
+    return {function for function, count in counts.items() if count > _TRUNK_SHARE * len(stacks)}
+
+
+def _shared_frames(stacks: Sequence[Stack]) -> tuple[Frame, ...]:
+    """The innermost run of the first stack's frames whose functions are in all the others."""
+    frames = stacks[0].frames[stacks[0].lead :]
+    common = set(map(_function, frames))
+    for stack in _some(stacks)[1:]:
+        common.intersection_update(map(_function, stack.frames))
+    shared = [_function(frame) in common for frame in frames]
+    if True not in shared:
+        return frames
+    start = shared.index(True)
+    return frames[start : [*shared, False].index(False, start)]

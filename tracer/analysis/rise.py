@@ -1,0 +1,169 @@
+"""Decides whether a total keeps rising. docs/verdicts.md gives the reasons for each rule.
+
+A span of the recent past is cut into windows, and each window is reduced to its floor: what the site held
+throughout it. Spans of every length are tried, so that fast, slow and late leaks each meet one that suits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tracer.analysis.columns import Flags, Floats, Indices, ratio
+from tracer.analysis.history import Past
+
+SHORTEST_SPAN = 16.0  # seconds; any shorter, and the rise after an attach passes for a leak
+SAMPLES_NEEDED = 15  # recorded blocks by which a steady leak has its verdict
+WINDOWS = 12
+_FLOOR_SAMPLES = 11  # those of SAMPLES_NEEDED that lie between the first floor and the last
+_SHORTEST_STALL = 5.0
+_MEMORY = 16  # spans for which earlier highs and falls count against a site
+_SIGMAS = 5.0  # thousands of sites are each tried at every tick
+
+
+class Rise(NamedTuple):
+    rising: Flags
+    rate: Floats
+    error: Floats
+    block_rate: Floats
+    gain: Floats  # over the span that the rate is from
+
+
+class _Span(NamedTuple):
+    start: int  # a slot
+    windows: Indices  # the first slot of each, counted from `start`
+
+
+class Scale(NamedTuple):
+    """How much a change of each total means."""
+
+    samples_per_block: Floats
+    chance: Floats  # how far it would wander, were its samples to come and go independently
+
+    def only(self, columns: Indices) -> Scale:
+        return Scale(self.samples_per_block[columns], self.chance[columns])
+
+
+def no_rise(count: int) -> Rise:
+    return Rise(np.zeros(count, bool), *np.zeros((4, count)))
+
+
+def find_rise(past: Past, scale: Scale, was_rising: Flags) -> Rise:
+    best = no_rise(len(was_rising))
+    fell = past.low[1:] < past.high[:-1]
+    last_fall = np.where(fell, past.last[1:, None], -np.inf).max(axis=0, initial=-np.inf)
+    for span in _spans(past):
+        # Most sites are ruled out here, for far less than their windows would cost.
+        begin = past.first[span.start]
+        memory = begin - _MEMORY * (past.last[-1] - begin)
+        never_fell = last_fall < memory
+        before = past.high[np.searchsorted(past.last, memory) : span.start].max(axis=0, initial=0)
+        floor = past.low[span.start + span.windows[-1] :].min(axis=0)
+        start = past.low[span.start : span.start + span.windows[1]].min(axis=0)
+        fresh = floor - np.maximum(start, before)  # to fill up again to an earlier level is what queues do
+        hopeful = (fresh > np.where(never_fell, 0, _SIGMAS * scale.chance)) | (was_rising & (floor > start))
+        columns = np.flatnonzero(hopeful)
+        if not len(columns):
+            continue
+        some = past if hopeful.all() else past.only(columns)
+        found = _judge(
+            some, span, scale.only(columns), fresh[columns], never_fell[columns], was_rising[columns]
+        )
+        # A longer span gives the better rate, unless a jump or a change of pace has spoilt it.
+        spoilt = ratio(found.error, found.rate) > 2 * ratio(best.error, best.rate)[columns] + 0.02
+        better = found.rising & ~(spoilt & best.rising[columns])
+        for kept, new in zip(best, found):
+            kept[columns[better]] = new[better]
+    return best
+
+
+def _spans(past: Past) -> Iterator[_Span]:
+    """Shortest first. The last is the whole history."""
+    now, length, previous = past.last[-1], SHORTEST_SPAN, -1
+    while previous != 0 and now - past.first[0] >= SHORTEST_SPAN:
+        start = max(int(np.searchsorted(past.first, now - length, "right")) - 1, 0)
+        first = past.first[start:]
+        edges = first[0] + (now - first[0]) * np.arange(WINDOWS) / WINDOWS
+        windows = np.unique(np.abs(first[:, None] - edges).argmin(axis=0))
+        if start != previous and len(windows) >= 4:
+            yield _Span(start, windows)
+        previous, length = start, length * 2
+
+
+def _by_window(combine: np.ufunc, rows: Floats, windows: Indices) -> Floats:
+    # ufunc.reduceat does this too, but many times more slowly along the first axis.
+    bounds = [*windows.tolist(), len(rows)]
+    return np.array([combine.reduce(rows[start:end]) for start, end in zip(bounds, bounds[1:])])
+
+
+def _judge(
+    past: Past, span: _Span, scale: Scale, fresh: Floats, never_fell: Flags, was_rising: Flags
+) -> Rise:
+    start, windows = span
+    times = past.first[start + windows]
+    floors = _by_window(np.minimum, past.low[start:], windows)
+    blocks = _by_window(np.minimum, past.blocks[start:], windows)
+    steps = floors[1:] - floors[:-1]
+    gain = floors[-1] - floors[0]
+    last = len(steps)
+
+    thirds = floors[[0, round(last / 3), round(2 * last / 3), last]]
+    throughout = (thirds[1:] > thirds[:-1]).all(axis=0)
+    samples = (blocks[-1] - blocks[0]) * scale.samples_per_block * ratio(fresh, gain)
+    swells = (steps > 0).all(axis=0) & (last >= 8)  # one block that realloc extends
+    clean = never_fell & ((samples > _FLOOR_SAMPLES - 0.5) | swells)
+    noise = np.sqrt(2 * np.square(np.minimum(steps, 0)).sum(axis=0))
+    beats_noise = fresh > _SIGMAS * np.maximum(noise, scale.chance)
+    settling = _settling(past, span, floors, blocks, scale.samples_per_block)
+    begins = throughout & (clean | beats_noise) & ~settling
+    goes_on = (
+        was_rising & (gain > 2 * noise) & (floors[-1] > floors[last // 2]) & (floors[last // 2] > floors[0])
+    )
+
+    rate, error, block_rate = _rate(times, floors, blocks)
+    rising = begins | goes_on
+    columns = np.flatnonzero(rising)
+    if len(columns):
+        since = start + windows[len(windows) // 4]
+        rising[columns] = ~_stalled(past.last[since:], past.high[since:, columns], rate[columns])
+    return Rise(rising, rate, error, block_rate, gain)
+
+
+def _settling(past: Past, span: _Span, floors: Floats, blocks: Floats, samples_per_block: Floats) -> Flags:
+    """Frees are catching up with allocations, as they do after an attach."""
+    times = past.first[span.start + span.windows]
+    half = len(times) // 2
+    middle = span.start + span.windows[half]
+    early_time, late_time = times[half] - times[0], past.last[-1] - times[half]
+    early_frees = past.freed[span.start + 1 : middle + 1].sum(axis=0) * (late_time / early_time)
+    late_frees = past.freed[middle + 1 :].sum(axis=0)
+    early_pace = (floors[half] - floors[0]) / early_time
+    late_pace = (floors[-1] - floors[half]) / (times[-1] - times[half])
+    extra = late_frees - early_frees
+    catching_up = (extra > 0.1 * (blocks[-1] - blocks[half])) & (
+        extra * samples_per_block > np.sqrt((early_frees + late_frees) * samples_per_block)
+    )
+    settling: Flags = (late_frees > 0) & ((late_pace < 0.7 * early_pace) | catching_up)
+    return settling
+
+
+def _stalled(times: Floats, highs: Floats, rate: Floats) -> Flags:
+    """It has lagged behind a third of its pace for much longer than in any pause that it made up for."""
+    behind = times[:, None] - ratio(np.maximum.accumulate(highs) - highs[0], rate / 3)
+    lag = behind - np.minimum.accumulate(behind)
+    made_up = np.logical_or.accumulate(lag[::-1] <= 0)[::-1]
+    stalled: Flags = lag[-1] > _SHORTEST_STALL + 3 * (lag * made_up).max(axis=0)
+    return stalled
+
+
+def _rate(times: Floats, floors: Floats, blocks: Floats) -> tuple[Floats, Floats, Floats]:
+    """The slope from end to end. Totals wander, so its error comes from the steps, not from a fit."""
+    steps, widths = floors[1:] - floors[:-1], np.diff(times)[:, None]
+    length = times[-1] - times[0]
+    rate = (floors[-1] - floors[0]) / length
+    scatter = np.square(steps - rate * widths).sum(axis=0) / (1 - np.square(widths / length).sum())
+    block_gain = blocks[-1] - blocks[0]
+    rounding = np.square(ratio(floors[-1] - floors[0], block_gain)) / 6
+    return rate, np.sqrt(scatter + rounding) / length, block_gain / length

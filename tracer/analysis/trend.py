@@ -1,0 +1,169 @@
+"""Gives every site that has held something a verdict and a rate."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tracer.analysis.columns import Flags, Floats, Indices, ratio, widened
+from tracer.analysis.families import DEPTHS, Families
+from tracer.analysis.history import History
+from tracer.analysis.records import Records
+from tracer.analysis.rise import SAMPLES_NEEDED, SHORTEST_SPAN, Rise, Scale, find_rise, no_rise
+from tracer.model import Verdict
+
+VERDICTS: tuple[Verdict, ...] = ("lost", "growing", "undecided", "steady")  # the most suspicious first
+LOST, GROWING, UNDECIDED, STEADY = range(4)
+_BATCH = 4096  # columns judged at once, which bounds the scratch memory
+_FAMILY_INTERVAL = 3.0  # seconds; families are the dearest part, and change slowly
+_START_UP = 2.5
+
+
+class Evidence(NamedTuple):
+    """The present state, a column a site."""
+
+    value: Floats  # bytes, or descriptors
+    blocks: Floats
+    samples: Floats
+    variance: Floats  # the sum of the squares of what each sample stands for
+    trusted: Flags  # its frees are seen
+    held_value: Floats  # this and the next two are from the last scan, and zero without one
+    lost_value: Floats
+    lost_blocks: Floats
+
+
+class Judgement(NamedTuple):
+    verdict: Indices  # into VERDICTS
+    rate: Floats
+    error: Floats
+    block_rate: Floats
+
+
+class Trend:
+    def __init__(self) -> None:
+        self.history = History()
+        self.records = Records()
+        self.families = Families()
+        self._now = 0.0
+        self._rising = np.zeros(0, bool)
+        self._spread = no_rise(0)
+        self._spread_time = -np.inf
+
+    def append(self, seconds: float, value: Floats, blocks: Floats, freed: Floats) -> None:
+        """`freed` counts the blocks freed since the previous call."""
+        self.history.append(seconds, value, blocks, freed)
+        self.records.update(self._now, seconds, value, blocks)
+        self._now = seconds
+
+    def judge(self, now: Evidence) -> Judgement:
+        samples_per_block = ratio(now.samples, now.blocks)
+        rise = self._own_rise(now, samples_per_block)
+        self._add_doubling(rise, now)
+        self._add_spread(rise, now)
+        lost = self._lost(rise, now, samples_per_block)
+
+        records = self.records
+        one_off = (records.count <= 1) & (now.lost_blocks > 0)
+        verdict = np.where(records.at_rest(self._now) | one_off, STEADY, UNDECIDED)
+        verdict[rise.rising] = GROWING
+        verdict[lost] = LOST
+        rate, error = self._plain_rate(now, verdict)
+        return Judgement(
+            verdict,
+            np.where(rise.rising, rise.rate, rate),
+            np.where(rise.rising, rise.error, error),
+            np.where(rise.rising, rise.block_rate, rate * ratio(now.blocks, now.value)),
+        )
+
+    def _own_rise(self, now: Evidence, samples_per_block: Floats) -> Rise:
+        rise = no_rise(len(now.value))
+        was_rising = widened(self._rising, len(now.value))
+        scale = Scale(samples_per_block, np.sqrt(now.variance))
+        enough = (now.samples >= SAMPLES_NEEDED * 2 / 3) | (self.records.count >= SAMPLES_NEEDED * 2 / 3)
+        candidates = np.flatnonzero(now.trusted & enough & (now.value > 0))
+        for start in range(0, len(candidates), _BATCH):
+            columns = candidates[start : start + _BATCH]
+            found = find_rise(self.history.past(columns), scale.only(columns), was_rising[columns])
+            for field, part in zip(rise, found):
+                field[columns] = part
+        self._rising = rise.rising.copy()
+        return rise
+
+    def _add_doubling(self, rise: Rise, now: Evidence) -> None:
+        doubling = self.records.doubling(self._now) & now.trusted & ~rise.rising
+        if doubling.any():
+            rise.rising[doubling] = True
+            rise.rate[doubling] = self.records.doubling_rate()[doubling]
+            rise.error[doubling] = rise.rate[doubling] / 4  # its contents cannot be seen, only its moves
+            rise.gain[doubling] = now.value[doubling]
+
+    def _add_spread(self, rise: Rise, now: Evidence) -> None:
+        if self._now - self._spread_time >= _FAMILY_INTERVAL:
+            self._spread, self._spread_time = self._family_rise(now, ~rise.rising), self._now
+        spread = Rise(*(widened(field, len(now.value)) for field in self._spread))  # type: ignore[arg-type]
+        joins = spread.rising & ~rise.rising & now.trusted & (now.value > 0)
+        for field, part in zip(rise, spread):
+            field[joins] = part[joins]
+
+    def _family_rise(self, now: Evidence, unexplained: Flags) -> Rise:
+        """Judge the sum of the sites that are too thin to judge alone, and share its rate among them."""
+        rise = no_rise(len(now.value))
+        was_rising = widened(self._spread.rising, len(now.value))
+        # Members that hold nothing count too: a sum of those that happen to hold something always rises.
+        thin = now.trusted & unexplained & (now.samples < 2 * SAMPLES_NEEDED)
+        for level in range(len(DEPTHS)):
+            members = thin & ~rise.rising
+            members &= self.families.totals(level, now.samples * members) >= SAMPLES_NEEDED
+            members &= self.families.totals(level, members & (now.value > 0)) >= 2
+            for columns, starts in self.families.batches(level, members, _BATCH):
+                past = self.history.past(columns)
+                value, blocks, variance = (
+                    np.add.reduceat(field[columns], starts) for field in (now.value, now.blocks, now.variance)
+                )
+                # Members differ in weight, and a sum is only as certain as its heaviest samples.
+                # One-offs trickle in from many stacks too, so a family needs twice the samples.
+                scale = Scale(ratio(ratio(value**2, variance), blocks) / 2, np.sqrt(variance))
+                found = find_rise(
+                    past.summed(starts), scale, np.logical_or.reduceat(was_rising[columns], starts)
+                )
+                family = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(columns)))
+                kept = past.low[-2:].min(axis=0) - past.low[0]
+                kept = np.where(found.rising[family], np.maximum(kept, 0), 0)
+                share = ratio(kept, np.add.reduceat(kept, starts)[family])
+                rise.rising[columns] = kept > 0
+                rise.rate[columns] = found.rate[family] * share
+                rise.error[columns] = found.error[family] * np.sqrt(share)
+                rise.block_rate[columns] = found.block_rate[family] * share
+                rise.gain[columns] = found.gain[family] * share
+        return rise
+
+    def _lost(self, rise: Rise, now: Evidence, samples_per_block: Floats) -> Flags:
+        """A scan is proof enough for a site that lost blocks repeatedly, however short or fitful its rise."""
+        candidate = now.trusted & (now.lost_blocks > 0) & (now.value > 0)
+        if not candidate.any():
+            return candidate
+        records = self.records
+        patience = np.maximum(
+            10 * (records.last_time - records.first_time), np.where(records.last_time > _START_UP, 60, 10)
+        )
+        recent = candidate & (rise.rising | (self._now - records.last_time <= patience))
+        samples = now.lost_blocks * samples_per_block * recent
+        repeatedly = (now.lost_blocks >= 3) & (samples > 1.5)
+        # A few lost blocks do not explain the rise of a site that holds on to the rest.
+        explains = ~rise.rising | (now.lost_value >= 0.1 * rise.gain) | (now.lost_value >= now.held_value)
+        lost = recent & explains & repeatedly
+        together = self.families.totals(0, samples) >= SAMPLES_NEEDED
+        beside_one = self.families.totals(len(DEPTHS) - 1, lost) > 0
+        flags: Flags = lost | (recent & explains & (together | beside_one))
+        return flags
+
+    def _plain_rate(self, now: Evidence, verdict: Indices) -> tuple[Floats, Floats]:
+        """Without a rise to measure: the recent slope of a steady site, else the mean since it began."""
+        then, earlier = self.history.values_since(self._now - SHORTEST_SPAN / 2, len(now.value))
+        steady, records = verdict == STEADY, self.records
+        change = np.where(steady, now.value.astype(earlier.dtype) - earlier, now.value)
+        end = np.where(verdict == LOST, records.last_time, self._now)
+        seconds = np.where(steady, self._now - then, end - records.began)
+        steps = np.where(steady, 1, np.maximum(records.count, 1))
+        return ratio(change, seconds), ratio(np.abs(change) / np.sqrt(steps), seconds)
