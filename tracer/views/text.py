@@ -10,7 +10,7 @@ from tracer.model import Finding, Site, Snapshot, Stack
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures, names
 
-_WIDTH = 100
+_WIDTH = 78  # of sentences: what a mail and a small terminal take
 _SUMMARY_FINDINGS = 3
 _SUMMARY_FRAMES = 14
 

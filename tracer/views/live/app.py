@@ -1,0 +1,293 @@
+"""The interactive view of a run, live or recorded."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from typing import ClassVar, cast
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from tracer.errors import LeaktopError
+from tracer.model import LiveSource, Source
+from tracer.text import format_duration, printable
+from tracer.views.live import look, pages, table
+from tracer.views.live.detail import Detail, read_blocks
+from tracer.views.live.header import Header
+from tracer.views.live.rows import ORDERS, TABS, Listing, Row
+from tracer.views.live.terminal import TerminalApp
+from tracer.views.live.trends import Trends
+from tracer.views.live.widgets import MOVES, Canvas, Cursor, Prompt
+
+_SHARE_OF_A_CORE = 0.015  # a refresh that costs more is done less often,
+_LONGEST_WAIT = 5.0  # but at least this often
+
+
+def show(
+    source: Source | LiveSource, save: Callable[[str], None] | None = None, interval: float = 1.0
+) -> None:
+    """Returns when the user quits or a live run ends."""
+    LiveView(source, save, interval).take_terminal()
+
+
+class LiveView(TerminalApp[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *MOVES,
+        *(Binding(str(number + 1), f"tab({number})") for number in range(len(TABS))),
+        Binding("tab", "next_tab(1)", priority=True),
+        Binding("shift+tab", "next_tab(-1)", priority=True),
+        Binding("right,l", "unfold"),
+        Binding("left,h", "fold"),
+        Binding("enter", "details"),
+        Binding("escape", "escape"),
+        Binding("q", "leave"),
+        Binding("o", "order"),
+        Binding("slash", "filter", priority=True),
+        Binding("b", "baseline"),
+        Binding("p,space", "pause"),
+        Binding("e", "expand"),
+        Binding("s", "scan"),
+        Binding("w", "save", priority=True),
+        Binding("i", "summary"),
+        Binding("question_mark,f1", "help"),
+    ]
+
+    def __init__(
+        self, source: Source, save: Callable[[str], None] | None = None, interval: float = 1.0
+    ) -> None:
+        super().__init__()
+        self._source = source
+        self._live = cast(LiveSource, source) if hasattr(source, "request_scan") else None
+        self._save = save
+        self._interval = interval
+        self._listing = Listing()
+        self._trends = Trends(source)
+        self._cursor = Cursor()
+        self._page: Callable[[int], list[Text]] | None = None
+        self._page_top = 0
+        self._paused = False
+        self._short = True
+        self._message = ""
+        self._scan_progress: float | None = None
+        self._next_refresh = 0.0
+        self._canvas = Canvas(self._draw)
+        self._prompt = Prompt()
+        self._take_snapshot()
+
+    def compose(self) -> ComposeResult:
+        yield self._canvas
+        yield self._prompt
+
+    def on_mount(self) -> None:
+        if self._live:
+            self.set_interval(min(self._interval, 0.5), self.poll)
+
+    def poll(self) -> None:
+        latest = self._source.latest()
+        if latest.ended is not None or self._live is None:
+            return self.exit()
+        progress, self._scan_progress = self._scan_progress, self._live.scan_progress()
+        now, before = time.monotonic(), time.thread_time()
+        if latest is not self._snapshot and not self._paused and now >= self._next_refresh:
+            self._take_snapshot()
+            self._canvas.redraw()
+            wait = min(_LONGEST_WAIT, (time.thread_time() - before) / _SHARE_OF_A_CORE)
+            self._next_refresh = now + 0.9 * max(self._interval, wait)
+        elif progress != self._scan_progress:
+            self._canvas.redraw()
+        return None
+
+    def _take_snapshot(self) -> None:
+        self._snapshot = self._source.latest()
+        self._header = Header(self._snapshot)
+        self._trends.advance(self._snapshot.seconds)
+        self._relist()
+
+    def _selected(self) -> Row | None:
+        return self._listing[self._cursor.index] if self._cursor.index < len(self._listing) else None
+
+    def _relist(self) -> None:
+        """The cursor stays with its row as the rows change places; at the top it stays at the top."""
+        row = self._selected() if self._cursor.index or self._page else None
+        self._listing.update(self._snapshot)
+        if row and (index := self._listing.find(row.key)) is not None:
+            self._cursor.index = index
+
+    def _draw(self, width: int, height: int) -> list[Text]:
+        room = height - 1
+        lines = self._draw_rows(width, room) if self._page is None else self._page(width)
+        if self._page:
+            self._page_top = max(0, min(self._page_top, len(lines) - room))
+            lines = lines[self._page_top :]
+        return [*(lines + [Text()] * room)[:room], self._footer(width, more=len(lines) > room)]
+
+    def _draw_rows(self, width: int, height: int) -> list[Text]:
+        listing, header = self._listing, self._header.lines(self._trends, width, height)
+        room = height - len(header) - 2
+        detail_room = room // 2 if room >= 10 else 0
+        window = self._cursor.window(len(listing), room - detail_room)
+        rows = [
+            table.row_line(
+                listing[index], listing, self._trends, width, index == self._cursor.index, self._short
+            )
+            for index in window
+        ]
+        if not rows:
+            rows = [Text("Nothing matches the filter." if listing.filter else "No allocation recorded yet.")]
+        if detail_room and (row := self._selected()):
+            rows += [Text()] * (room - detail_room - len(rows))
+            rows += Detail(row, self._trends, self._short).preview(width, detail_room)
+        return [
+            *header,
+            table.tabs(listing, self._cursor.index, width),
+            table.headings(listing, width),
+            *rows,
+        ]
+
+    def _footer(self, width: int, more: bool) -> Text:
+        listing, progress = self._listing, self._scan_progress
+        states = [
+            "PAUSED" if self._paused else "",
+            "" if progress is None else f"scanning {progress:.0%}",
+            "" if listing.baseline is None else f"baseline at {format_duration(listing.baseline)}",
+            f"filter: {printable(look.elide(listing.filter, 20))}" if listing.filter else "",
+        ]
+        state = " · ".join(filter(None, states))
+        right = Text.assemble((f" {state} " if state else "", "bold reverse"))
+        if self._page:
+            hints = [
+                ("Esc", "back"),
+                ("↑↓", "scroll: more below" if more else "scroll"),
+                ("e", "expand names"),
+            ]
+        else:
+            hints = [("?", "help"), ("q", "quit"), ("Enter", "details"), *[("s", "scan")] * bool(self._live)]
+            hints += [("/", "filter"), ("o", "order"), ("→", "unfold"), ("b", "baseline"), ("p", "pause")]
+            hints += [("i", "summary"), *[("w", "save")] * bool(self._save), ("e", "expand")]
+        left = (
+            Text(self._message, "bold") if self._message else look.key_hints(width - len(right) - 1, *hints)
+        )
+        left.rstrip()
+        return look.spread(left, right, width)
+
+    def _changed(self, message: str = "", relist: bool = False) -> None:
+        self._message = printable(message)
+        if relist:
+            self._relist()
+        self._canvas.redraw()
+
+    def _from_the_top(self) -> None:
+        self._cursor.index, self._page = 0, None
+        self._changed(relist=True)
+
+    def _open(self, page: Callable[[int], list[Text]]) -> None:
+        self._page, self._page_top = None if self._page else page, 0
+        self._changed()
+
+    def action_move(self, direction: int, by: str) -> None:
+        if self._page:
+            self._page_top += direction * {"line": 1, "page": self.size.height - 2, "all": 10**9}[by]
+        else:
+            self._cursor.move(direction, by)
+        self._changed()
+
+    def action_tab(self, number: int) -> None:
+        self._listing.tab = TABS[number]
+        self._from_the_top()
+
+    def action_next_tab(self, step: int) -> None:
+        self.action_tab((TABS.index(self._listing.tab) + step) % len(TABS))
+
+    def action_unfold(self) -> None:
+        if (row := self._selected()) and row.folds:
+            self._listing.unfold(row)
+            self._changed(relist=True)
+
+    def action_fold(self) -> None:
+        if row := self._selected():
+            key = row.key if row.key in self._listing.unfolded else row.key[:-1]
+            if key and (index := self._listing.find(key)) is not None:
+                self._listing.unfolded.discard(key)
+                self._cursor.index = index
+                self._changed(relist=True)
+
+    def action_details(self) -> None:
+        if row := self._selected():
+            blocks = [] if self._page else read_blocks(row, self._source)
+            self._open(
+                lambda width: Detail(self._selected() or row, self._trends, self._short).page(width, blocks)
+            )
+
+    def action_help(self) -> None:
+        self._open(pages.help_page)
+
+    def action_summary(self) -> None:
+        self._open(lambda width: pages.summary_page(self._snapshot, width))
+
+    def action_escape(self) -> None:
+        if self._page:
+            self._open(self._page)
+        else:
+            self._set_filter("")
+
+    def action_leave(self) -> None:
+        """As in a pager, q leaves a page first: a run of days should not end by a slip."""
+        if self._page:
+            self._open(self._page)
+        else:
+            self.exit()
+
+    def action_order(self) -> None:
+        self._listing.order = ORDERS[(ORDERS.index(self._listing.order) + 1) % len(ORDERS)]
+        self._from_the_top()
+
+    def action_filter(self) -> None:
+        self._prompt.ask("Filter:", self._listing.filter, self._set_filter, as_typed=True)
+
+    def _set_filter(self, text: str) -> None:
+        if text != self._listing.filter:
+            self._listing.filter = text
+            self._from_the_top()
+
+    def action_baseline(self) -> None:
+        if self._live is None:
+            return self._changed("For part of a recording, use `leaktop report --since`.")
+        self._listing.toggle_baseline(self._snapshot)
+        return self._changed(relist=True)
+
+    def action_pause(self) -> None:
+        self._paused = not self._paused
+        self._changed()
+
+    def action_expand(self) -> None:
+        self._short = not self._short
+        self._changed()
+
+    def action_scan(self) -> None:
+        if self._live is None:
+            return self._changed("A recording cannot be scanned: that needs the running process.")
+        self._live.request_scan()
+        self._scan_progress = self._live.scan_progress() or 0
+        return self._changed()
+
+    def action_save(self) -> None:
+        if (save := self._save) is None:
+            return self._changed("There is nothing new to save.")
+        name = f"leaktop-{self._snapshot.target.pid}-{time.strftime('%Y%m%d-%H%M%S')}.db"
+        return self._prompt.ask("Save as:", name, lambda path: self._start_saving(save, path))
+
+    def _start_saving(self, save: Callable[[str], None], path: str) -> None:
+        async def write() -> None:
+            try:
+                await asyncio.to_thread(save, os.path.expanduser(path))
+                self._changed(f"Saved {path}")
+            except (LeaktopError, OSError) as error:
+                self._changed(f"Not saved: {error}")
+
+        if path:
+            self._changed(f"Saving {path}…")
+            self.run_worker(write())

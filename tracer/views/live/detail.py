@@ -1,0 +1,156 @@
+"""Draws one row in full: its evidence, history, sizes, ages and stack."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from rich.text import Text
+
+from tracer.model import Block, Site, Source, Stack
+from tracer.text import format_bytes, format_duration, printable
+from tracer.views import conclusions, figures, names
+from tracer.views.live import look
+from tracer.views.live.rows import Row
+from tracer.views.live.trends import Trends, leading_sites
+from tracer.views.live.widgets import wrap
+
+_TWO_COLUMNS = 110
+_MOST_STACKS = 20
+_AGES = ((10, "under 10 s"), (60, "to 1 min"), (600, "to 10 min"), (3600, "to 1 h"), (86400, "to a day"))
+
+
+class Detail(NamedTuple):
+    row: Row
+    trends: Trends
+    short: bool  # names
+
+    def preview(self, width: int, height: int) -> list[Text]:
+        """What fits under the rows."""
+        stack = figures.sites_of(self.row.holder)[0].stack
+        room = height - 1
+        if width < _TWO_COLUMNS:
+            facts = self._facts(width)[: room // 2]
+            return [self._rule(width), *_cut(facts + wrap(self._chain(stack), width), room)]
+        half = width * 2 // 5
+        left = self._facts(half)
+        left = _cut(left + self._history(half, min(6, room - len(left) - 1)), room)
+        right = _cut(self._stack(stack, width - half - 3, room), room)
+        for line in left:
+            line.truncate(half, pad=True)
+        pairs = zip_longest(left, right)
+        return [
+            self._rule(width),
+            *(Text.assemble(a or " " * half, (" │ ", "dim"), b or "") for a, b in pairs),
+        ]
+
+    def page(self, width: int, blocks: Sequence[Block]) -> list[Text]:
+        lines = [self._rule(width), *self._facts(width), Text(), *self._history(min(width, 100), 4)]
+        for fact in _census(blocks):
+            lines += wrap(fact, width)
+        sites = figures.sites_of(self.row.holder)
+        for number, site in enumerate(sites[:_MOST_STACKS], 1):
+            lines += [Text(), *([_stack_heading(number, len(sites), site)] if len(sites) > 1 else [])]
+            lines += self._stack(site.stack, width, None)
+        if len(sites) > _MOST_STACKS:
+            lines += [Text(), Text("Unfold the row (→) to see its other stacks.")]
+        return lines
+
+    def _rule(self, width: int) -> Text:
+        holder = self.row.holder
+        frames = names.own_frames(holder.stack) if isinstance(holder, Site) else holder.frames
+        title, place = self.row.label or "[no stack]", ""
+        if frames:
+            frame = frames[-1 if self.row.label else 0]
+            title = names.frame_name(frame)
+            place = names.frame_place(frame) + (
+                f" in {names.module_name(frame.module)}" * bool(frame.file and frame.module)
+            )
+        line = Text.assemble(("── ", "dim"), (title, "bold"), f" {place} " if place else " ")
+        return line.append("─" * (width - line.cell_len), "dim")
+
+    def _facts(self, width: int) -> list[Text]:
+        holder = self.row.holder
+        count = len(figures.sites_of(holder))
+        stacks = f" from {count:,} stacks" if count > 1 else ""
+        meaning = conclusions.meaning(holder)
+        if self.row.label is not None and count > 1:
+            meaning = "The verdict is the gravest among them."
+        facts = Text.assemble(
+            (holder.verdict, look.VERDICTS[holder.verdict]),
+            f" {figures.growth_with_error(holder)}, {figures.held_by(holder)}{stacks}. ",
+            " ".join([meaning, *conclusions.evidence(holder)]),
+        )
+        return wrap(facts, width)
+
+    def _history(self, width: int, height: int) -> list[Text]:
+        holder = self.row.holder
+        if height < 1 or width < 20:
+            return []
+        values = self.trends.of(holder, width - 8)
+        peak = (figures.format_count if figures.kind_of(holder) == "fd" else format_bytes)(max(values))
+        axis = [peak, *[""] * (height - 2), "0"]
+        style = look.VERDICTS[holder.verdict].replace("bold ", "") or "dim"
+        lines = [
+            Text.assemble((f"{mark:>7} ", "dim"), (bars, style))
+            for mark, bars in zip(axis, look.chart(values, height))
+        ]
+        drawn = len(leading_sites(holder))
+        part = f" of its {drawn} leading stacks" if drawn < len(figures.sites_of(holder)) else ""
+        return [*lines, Text(f"{'':8}the last {format_duration(self.trends.span())}{part}", "dim")]
+
+    def _chain(self, stack: Stack) -> Text:
+        chain = Text.assemble((printable(stack.allocator), "dim"))
+        if stack.lead:
+            chain.append(" < …", "dim")
+        for index, frame in enumerate(names.own_frames(stack)):
+            chain.append(" < ", "dim").append(names.frame_name(frame, self.short), "" if index else "bold")
+            if frame.language == "python":
+                chain.append(f" ({names.frame_place(frame)})")
+        return chain if stack.complete else chain.append(" < (incomplete)", "dim")
+
+    def _stack(self, stack: Stack, width: int, room: int | None) -> list[Text]:
+        lines = [Text(printable(stack.allocator), "dim")]
+        first = stack.lead if room is not None and stack.lead > 2 else 0
+        if first:
+            lines.append(Text(f"… {first} frames of the runtime", "dim"))
+        for index, frame in list(enumerate(stack.frames))[first : room and first + room]:
+            style = "dim" if index < stack.lead else "bold" if index == stack.lead else ""
+            place = f"  {names.frame_place(frame, self.short)} {names.frame_note(frame)}".rstrip()
+            line = Text.assemble((names.frame_name(frame, self.short), style), (place, "dim"))
+            lines += wrap(line, width) if line.cell_len > width else [line]
+        if not stack.complete:
+            lines.append(Text("(the stack could not be followed to the thread's start)", "dim"))
+        return lines
+
+
+def read_blocks(row: Row, source: Source) -> list[Block]:
+    """Those of a row's stacks, unless there are so many that a part would mislead."""
+    sites = figures.sites_of(row.holder)
+    return [block for site in sites for block in source.blocks(site.id)] if len(sites) <= _MOST_STACKS else []
+
+
+def _cut(lines: list[Text], room: int) -> list[Text]:
+    return lines if len(lines) <= room else [*lines[: room - 1], Text("… Enter shows the rest", "dim")]
+
+
+def _stack_heading(number: int, count: int, site: Site) -> Text:
+    return Text(
+        f"Stack {number} of {count:,}: {figures.held_by(site)}, {figures.growth_of(site)}", "underline"
+    )
+
+
+def _census(blocks: Sequence[Block]) -> list[Text]:
+    sizes: Counter[int] = Counter()
+    ages: Counter[str] = Counter()
+    for block in sorted(blocks, key=lambda block: block.age):
+        sizes[block.size] += block.weight
+        ages[next((name for limit, name in _AGES if block.age < limit), "older")] += block.weight
+    by_size = [f"{count:,} of {size:,} B" for size, count in sizes.most_common(6) if size]
+    if len(sizes) > 6:
+        by_size.append(f"others from {format_bytes(min(sizes))} to {format_bytes(max(sizes))}")
+    by_age = [f"{count:,} {name}" for name, count in ages.items()]
+    parts = (("Sizes: ", by_size), ("Ages:  ", by_age))
+    return [Text.assemble((heading, "bold"), ", ".join(items)) for heading, items in parts if items]

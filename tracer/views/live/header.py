@@ -1,0 +1,84 @@
+"""Draws what is above the rows: the target, the cost, the conclusion and the blind spots."""
+
+from __future__ import annotations
+
+from rich.text import Text
+
+from tracer.model import Cost, Growth, Snapshot
+from tracer.text import format_bytes, format_duration, printable
+from tracer.views import conclusions, figures
+from tracer.views.live import look
+from tracer.views.live.trends import Trends
+
+
+class Header:
+    """Reads the sites once a snapshot, not at every key."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._found = conclusions.suspects(snapshot)
+        self._headline = conclusions.headline(snapshot, self._found)
+
+    def lines(self, trends: Trends, width: int, height: int) -> list[Text]:
+        snapshot, found = self._snapshot, self._found
+        lines = [self._title(width), *self._memory(trends, width)]
+        lines.append(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"))
+        notes = conclusions.forecasts(snapshot, found)
+        if snapshot.growth and snapshot.growth.advice:
+            notes.append(printable(snapshot.growth.advice))
+        lines += [Text(note) for note in notes[: height // 12]]
+        lines += self._blind_spots(width, max(1, height // 15))
+        for line in lines:
+            line.truncate(width, overflow="ellipsis")
+        return lines
+
+    def _title(self, width: int) -> Text:
+        snapshot = self._snapshot
+        target = snapshot.target
+        left = Text.assemble((f"{target.pid} ", "dim"), (printable(target.command[:width]), "bold"))
+        right = Text(f"{format_duration(snapshot.seconds)} · {printable(snapshot.engine)}")
+        if snapshot.cost:
+            right.append(" · ").append_text(_cost(snapshot.cost))
+        return look.spread(left, right, width)
+
+    def _memory(self, trends: Trends, width: int) -> list[Text]:
+        memory, growth = self._snapshot.memory, self._snapshot.growth
+        lines = []
+        if memory:
+            history = trends.resident(8 if width < 110 else 20)
+            floor = min(*history, 0.95 * max(history))  # a change of a few pages should look flat
+            line = Text.assemble("resident ", (format_bytes(memory.resident_bytes), "bold"), " ")
+            line.append(look.sparkline(value - floor for value in history), "dim")
+            lines.append(line.append(" " + figures.describe_memory(memory).partition(", ")[2]))
+        if growth:
+            lines.append(_growth(growth))
+        return lines
+
+    def _blind_spots(self, width: int, most: int) -> list[Text]:
+        spots = self._snapshot.blind_spots
+        lines = [Text(f"! blind spot: {printable(spot)}", look.WARNING) for spot in spots[:most]]
+        if len(spots) > most or any(line.cell_len > width for line in lines):
+            more = f"+{len(spots) - most} more, " if len(spots) > most else ""
+            lines[-1] = look.spread(lines[-1], Text(f"({more}key i)", look.WARNING), width)
+            lines[-1].style = look.WARNING
+        return lines
+
+
+def _cost(cost: Cost) -> Text:
+    share, budget = figures.cost_percent(cost), cost.budget_percent
+    limit = "no budget" if budget is None else f"budget {budget:g}%"
+    if share is None:
+        return Text(f"cost {100 * cost.added:.2f}% of a core ({limit})")
+    over = budget is not None and round(share, 1) > budget
+    return Text(f"cost {share:.1f}% ({'over ' if over else ''}{limit})", look.WARNING if over else "")
+
+
+def _growth(growth: Growth) -> Text:
+    line = Text.assemble("change ", (figures.format_change(growth.resident_bytes), "bold"), " = sites ")
+    line.append(figures.format_change(growth.explained_bytes))
+    if 0 <= growth.explained_bytes <= growth.resident_bytes > 0:
+        line.append(f" ({100 * growth.explained_bytes / growth.resident_bytes:.0f}%)")
+    for name, count in sorted(growth.rest, key=lambda part: -abs(part[1])):
+        if count:
+            line.append(f", {printable(name)} {figures.format_change(count)}")
+    return line

@@ -1,0 +1,95 @@
+"""Draws the rows."""
+
+from __future__ import annotations
+
+from rich.text import Text
+
+from tracer.model import LEAKING, Site
+from tracer.text import format_bytes
+from tracer.views import figures, names
+from tracer.views.live import look
+from tracer.views.live.rows import TABS, Listing, Row, age_of
+from tracer.views.live.trends import Trends
+
+_SUBJECTS = {"Modules": "MODULE", "Callers": "FUNCTION"}
+
+
+def _trend_width(width: int) -> int:
+    return 0 if width < 72 else 6 if width < 110 else 12
+
+
+def short_age(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, length in (("s", 1), ("m", 60), ("h", 3600)):
+        if seconds < 99.5 * length:
+            return f"{seconds / length:.0f}{unit}"
+    return f"{seconds / 86400:.0f}d"
+
+
+def tabs(listing: Listing, position: int, width: int) -> Text:
+    left = Text()
+    for number, tab in enumerate(TABS, 1):
+        left.append(f" {number} {tab} ", "bold reverse" if tab == listing.tab else "")
+    right = f"by {listing.order} · {min(position + 1, len(listing)):,}/{len(listing):,}"
+    return look.spread(left, Text(right, "dim"), width)
+
+
+def headings(listing: Listing, width: int) -> Text:
+    live = "LIVE" if listing.baseline is None else "CHANGE"
+    trend = f"{'TREND':<{_trend_width(width)}} " if _trend_width(width) else ""
+    subject = _SUBJECTS.get(listing.tab, "FUNCTION < CALLERS")
+    line = f"{'VERDICT':<9}{live:>8}{'':<4} {'BLOCKS':>6} {'GROWTH':>11} AGE {trend} {subject}"
+    return Text(line, "bold underline")
+
+
+def _error(holder: figures.Holder) -> str:
+    if (error := figures.bytes_error_of(holder)) is None or not holder.live_bytes:
+        return ""
+    share = figures.relative_error(error, holder.live_bytes)
+    return "±" + (share if len(share) <= 3 else "big")
+
+
+def row_line(row: Row, listing: Listing, trends: Trends, width: int, selected: bool, short: bool) -> Text:
+    holder = row.holder
+    size, blocks = listing.amounts(holder)
+    changes = listing.baseline is not None
+    live = (
+        "-" if figures.kind_of(holder) == "fd" else (figures.format_change if changes else format_bytes)(size)
+    )
+    count = ("+" if changes and blocks > 0 else "") + figures.format_count(blocks)
+    # Only a rate that is evidence of something stands out.
+    rising = look.VERDICTS[holder.verdict] if holder.verdict in LEAKING else "dim"
+    line = Text.assemble(
+        (f"{holder.verdict:<9}", look.VERDICTS[holder.verdict]),
+        f"{live:>8}",
+        (f"{'±' if changes and _error(holder) else _error(holder):<4}", "dim"),
+        f"{count:>7}",
+        (f"{figures.growth_of(holder):>12}", rising),
+        f" {short_age(age_of(holder)):>3} ",
+    )
+    if cells := _trend_width(width):
+        line.append(look.sparkline(trends.of(holder, cells)) + " ", rising)
+    marker = ("▾" if row.key in listing.unfolded else "▸") if row.folds else " "
+    line.append(" " * min(row.indent, 8) + marker)
+    line.append_text(_subject(row, width - len(line), short))
+    return Text(line.plain, "bold reverse") if selected else line
+
+
+def _subject(row: Row, width: int, short: bool) -> Text:
+    holder = row.holder
+    if row.label is not None:
+        return Text(look.elide(row.label, width))
+    frames = names.own_frames(holder.stack) if isinstance(holder, Site) else holder.frames
+    kind = figures.kind_of(holder)
+    tag = "" if kind == "heap" else f"[{kind}] "
+    lead = names.frame_name(frames[0], short) if frames else "[no stack]"
+    callers = "".join(f" < {names.frame_name(frame)}" for frame in frames[1 : 2 + width // 8])
+    stacks = f" ({len(holder.sites):,} stacks)" if row.folds and not isinstance(holder, Site) else ""
+    subject = Text.assemble(
+        tag,
+        (look.elide(lead, width - len(tag)) if short else lead, "bold" if holder.verdict in LEAKING else ""),
+        (stacks + callers, "dim"),
+    )
+    subject.truncate(max(1, width), overflow="ellipsis")
+    return subject
