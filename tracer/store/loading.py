@@ -15,8 +15,6 @@ from typing import Any, NamedTuple
 from tracer.errors import LeaktopError
 from tracer.store import schema
 
-_SQLITE_MAGIC = b"SQLite format 3\0"
-_HEADER_BYTES = 100
 _LOCK_PATIENCE = 30.0  # seconds to wait for a commit
 _VALUE_TYPES: dict[str, set[type]] = {"INTEGER": {int}, "REAL": {float}, "TEXT": {str}, "BLOB": {bytes}}
 
@@ -72,15 +70,15 @@ def _check_header(path: Path) -> None:
     if not stat.S_ISREG(path.stat().st_mode):
         raise BadRecording(f"{path} is not a regular file")
     with path.open("rb") as file:
-        header = file.read(_HEADER_BYTES)
+        header = file.read(schema.HEADER_BYTES)
     if not header:
         raise BadRecording(f"{path} is empty")
-    if not _SQLITE_MAGIC.startswith(header[: len(_SQLITE_MAGIC)]):
+    if not schema.SQLITE_MAGIC.startswith(header[: len(schema.SQLITE_MAGIC)]):
         kind = {b"{": "JSON", b"\x1f": "compressed"}.get(header[:1], "not an SQLite file")
         raise BadRecording(f"{path} is not a recording: it is {kind}")
-    if len(header) < _HEADER_BYTES:
+    if len(header) < schema.HEADER_BYTES:
         raise DamagedRecording(f"{path} is damaged: it is cut short")
-    if int.from_bytes(header[68:72], "big") != schema.APPLICATION_ID:
+    if not schema.is_recording(header):
         raise BadRecording(f"{path} is not a recording: it is another program's SQLite database")
 
 

@@ -19,6 +19,7 @@ from tracer.store.tables import MOST_SAMPLES, Tables
 
 COMMIT_INTERVAL = 6.0  # with a snapshot a second and a slow disk, a kill still loses under 10 s
 _SAMPLES_OF_A_SHORT_RUN = 60  # until samples are a commit apart
+_SITES_A_SECOND = 500  # that samples between commits may cost
 _MOST_WAITING = 64  # samples kept in memory while the file cannot be written
 _MOST_WAITING_BYTES = 4_000_000
 
@@ -61,7 +62,8 @@ class Writer:
             return
         self.wait()
         commit = snapshot.seconds - self._committed >= min(COMMIT_INTERVAL, snapshot.seconds / 2)
-        if commit or snapshot.seconds - self._sampled >= snapshot.seconds / _SAMPLES_OF_A_SHORT_RUN:
+        spacing = max(snapshot.seconds / _SAMPLES_OF_A_SHORT_RUN, len(snapshot.sites) / _SITES_A_SECOND)
+        if commit or snapshot.seconds - self._sampled >= spacing:
             self._job = self._thread.submit(self._record, snapshot, commit)
 
     def wait(self) -> None:

@@ -1,0 +1,140 @@
+"""Each export, read by the program that it is meant for."""
+
+import json
+import re
+import socket
+import subprocess
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from tests import sample_run
+from tests.support import PATIENCE, ROOT, require_tool, wait_until
+from tracer.views.exports import classad, pprof, prometheus
+
+CONTRIB = ROOT / "contrib"
+RULES = CONTRIB / "prometheus" / "leaktop.rules.yml"
+
+
+def run(*command, **options):
+    require_tool(command[0])
+    done = subprocess.run(command, capture_output=True, text=True, timeout=3 * PATIENCE, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def test_pprof_reads_the_profile(tmp_path):
+    (path := tmp_path / "heap.pb.gz").write_bytes(pprof.render(sample_run.snapshot(blind_spots=("Dark.",))))
+
+    def report(*options):
+        return run("go", "tool", "pprof", "-nodefraction=0", *options, path)
+
+    top = report("-top", "-unit=B", "-lines")
+    assert "Type: inuse_space" in top and "of 11061000B total" in top and "Blind spot: Dark." in top
+    assert re.search(r" 60000B .* Digest::load /src/digest.cpp:69\n", top)
+    assert re.search(r"_M_realloc_insert.* \(inline\)", top)
+    assert "60000B" in report("-top", "-unit=B", "-tagfocus=verdict=lost")
+    assert "of 30 total" in report("-top", "-sample_index=descriptors")
+    assert "of 631 total" in report("-top", "-inuse_objects")
+
+
+@pytest.mark.parametrize("snapshot", [sample_run.snapshot(), sample_run.hostile_snapshot()])
+def test_promtool_has_no_complaint(snapshot):
+    assert run("promtool", "check", "metrics", input=prometheus.render(snapshot).decode()) == ""
+
+
+def test_the_alerts_fire_on_a_leak_and_not_on_a_stale_file(tmp_path):
+    place = {"kind": "heap", "function": "load", "module": "x.so"}
+
+    def host(name, updated):
+        site = ",".join(f'{key}="{value}"' for key, value in place.items())
+        values = {
+            f'site_leak_bytes_per_second{{process="{name}",{site},verdict="lost"}}': "1000x90",
+            f'leak_bytes_per_second{{process="{name}",verdict="lost"}}': "1000x90",
+            f'headroom_bytes{{process="{name}"}}': "7200000x90",
+            f'attached{{process="{name}"}}': "1x90",
+            f'update_time_seconds{{process="{name}"}}': updated,
+        }
+        return [{"series": f"leaktop_{series}", "values": value} for series, value in values.items()]
+
+    def alert(name, summary, **labels):
+        expected = {"exp_labels": labels, "exp_annotations": {"summary": summary}}
+        return {"eval_time": "80m", "alertname": name, "exp_alerts": [expected]}
+
+    stalled = "leaktop no longer reports on stale, and did not end in order"
+    alerts = [
+        alert(
+            "MemoryLeak", "live grows by 3.6MB an hour in load", process="live", severity="warning", **place
+        ),
+        alert(
+            "LeakExhaustsMemory", "live runs out of memory in 2h 0m 0s", process="live", severity="critical"
+        ),
+        alert("LeaktopStalled", stalled, process="stale", severity="warning"),
+    ]
+    inputs = [*host("live", "0+60x90"), *host("stale", "0x90")]
+    plan = {
+        "rule_files": [str(RULES)],
+        "tests": [{"interval": "1m", "input_series": inputs, "alert_rule_test": alerts}],
+    }
+    (tmp_path / "plan.yml").write_text(json.dumps(plan))
+    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "plan.yml")
+    exposition = prometheus.render(sample_run.snapshot()).decode()
+    assert all(f"\n{name}{{" in exposition for name in re.findall(r"leaktop_\w+", RULES.read_text()))
+
+
+def test_prometheus_scrapes_the_exporter(tmp_path, start):
+    require_tool("prometheus")
+    exporter = prometheus.Exporter(listen="0")
+    exporter.add(sample_run.snapshot())
+    job = {
+        "job_name": "leaktop",
+        "static_configs": [{"targets": [urllib.parse.urlparse(exporter.url).netloc]}],
+    }
+    settings = {"global": {"scrape_interval": "1s"}, "rule_files": [str(RULES)], "scrape_configs": [job]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps(settings))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    options = ("--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}")
+    server = start("prometheus", *options, "--log.level=error", ready=False, cwd=tmp_path)
+    query = urllib.parse.quote('leaktop_site_leak_bytes_per_second{verdict="lost"} > 0')
+
+    def answer():
+        assert server.poll() is None
+        try:
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(f"http://{address}/api/v1/query?query={query}") as reply:
+                return json.load(reply)["data"]["result"]
+        except OSError:
+            return None
+
+    try:
+        (leak,) = wait_until(answer, "a scrape")
+    finally:
+        exporter.close()
+    assert (leak["metric"]["function"], leak["value"][1]) == ("Digest::load", "1000")
+
+
+def test_systemd_accepts_the_unit():
+    unit = CONTRIB / "systemd" / "leaktop@.service"
+    assert "leaktop" not in run("systemd-analyze", "verify", unit)
+
+
+def test_condor_status_shows_what_the_cron_job_prints(lab):
+    settings = (CONTRIB / "htcondor" / "50-leaktop.conf").read_text().replace("/run/", "/pool/work/")
+    knobs = [line for line in settings.splitlines() if not line.startswith("#")]
+    lab.start(*knobs, "SCHEDD_CRON_LEAKTOP_PERIOD=1s", "SCHEDD_INTERVAL=1", "SCHEDD_MIN_INTERVAL=1")
+    path = lab.directory / "root" / "pool" / "work" / "leaktop-schedd.ad"
+
+    def shown():
+        columns = ("LeaktopVerdict", "LeaktopBytesPerHour", "LeaktopTopFunction")
+        return lab.schedd("run", "condor_status", "-schedd", "-af", *columns).strip()
+
+    odd = sample_run.site(1, 'a"b\\ $(X)', verdict="growing", bytes_per_second=1.0)
+    for snapshot, expected in (
+        (sample_run.snapshot(), "lost 10800000 Digest::load"),
+        (sample_run.snapshot(sites=(odd,), findings=()), "growing 3600 a?b? $"),
+        (sample_run.snapshot(sites=(sample_run.TABLE,), findings=()), "steady 0 undefined"),
+    ):
+        path.write_bytes(classad.render(snapshot))
+        wait_until(lambda expected=expected: shown() == expected, expected)

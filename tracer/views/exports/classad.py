@@ -1,0 +1,53 @@
+"""A ClassAd, for an HTCondor cron job to merge into its daemon's own."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from tracer.model import Snapshot
+from tracer.text import printable
+from tracer.views.conclusions import suspects
+from tracer.views.exports.common import as_lines, function_and_module, overall_verdict, process_name
+from tracer.views.figures import HOUR
+from tracer.views.names import call_chain
+
+_CHAIN_WIDTH = 200
+
+
+def render(snapshot: Snapshot) -> bytes:
+    """Every attribute every time: a daemon keeps the last value of one that is left out."""
+    found = suspects(snapshot)
+    verdict = overall_verdict(snapshot, found)
+    function, module = function_and_module(found[0].frames) if found else (None, None)
+
+    def hourly(rates: list[float]) -> int | None:
+        return round(HOUR * sum(rates)) if verdict != "undecided" else None
+
+    smallest = snapshot.smallest_leak
+    attributes = {
+        "Process": process_name(snapshot),
+        "Pid": snapshot.target.pid,
+        "Attached": snapshot.ended is None,
+        "Updated": int(snapshot.started + snapshot.seconds),
+        "Seconds": int(snapshot.seconds),
+        "Verdict": verdict,
+        "Findings": len(found),
+        "BytesPerHour": hourly([finding.bytes_per_second for finding in found]),
+        "LostBytesPerHour": hourly([f.bytes_per_second for f in found if f.verdict == "lost"]),
+        "DescriptorsPerHour": hourly([f.blocks_per_second for f in found if f.kind == "fd"]),
+        "TopFunction": function,
+        "TopModule": module,
+        "TopStack": call_chain(found[0].frames, _CHAIN_WIDTH)[: 2 * _CHAIN_WIDTH] if found else None,
+        "ResidentBytes": snapshot.memory.resident_bytes if snapshot.memory else None,
+        "SmallestBytesPerHour": round(smallest * HOUR) if smallest and math.isfinite(smallest) else None,
+        "BlindSpots": len(snapshot.blind_spots),
+    }
+    return as_lines([f"Leaktop{name} = {_literal(value)}" for name, value in attributes.items()])
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, str):
+        # Old and new ClassAds escape these two differently, and HTCondor reads both kinds.
+        return '"' + re.sub(r'["\\]', "?", printable(value)) + '"'
+    return "undefined" if value is None else str(value).lower()

@@ -1,0 +1,55 @@
+"""What several formats share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracer.model import Finding, Frame, Site, Snapshot, Stack, Verdict
+from tracer.text import printable
+from tracer.views.conclusions import suspects
+from tracer.views.figures import HOUR
+from tracer.views.names import frame_name, module_name
+
+_LONGEST_LABEL = 200
+
+
+def whole_stack(stack: Stack) -> tuple[Frame, ...]:
+    """From the allocator outwards. A stack that was cut short must not pass for one with a root."""
+    root = () if stack.complete else (Frame("[incomplete stack]", None, None),)
+    return (Frame(stack.allocator, None, None), *stack.frames, *root)
+
+
+def hourly_growth(snapshot: Snapshot) -> dict[int, int]:
+    """Bytes an hour, by id, of the sites that belong to a finding that keeps rising."""
+    rising = (site for finding in suspects(snapshot) for site in finding.sites if site.bytes_per_second > 0)
+    return {site.id: round(site.bytes_per_second * HOUR) for site in rising}
+
+
+def memory_blocks(site: Site) -> int:
+    return 0 if site.stack.kind == "fd" else site.live_blocks
+
+
+def descriptors(site: Site) -> int:
+    return site.live_blocks if site.stack.kind == "fd" else 0
+
+
+def overall_verdict(snapshot: Snapshot, found: Sequence[Finding]) -> Verdict:
+    if found:
+        return found[0].verdict
+    return "steady" if any(site.verdict == "steady" for site in snapshot.sites) else "undecided"
+
+
+def process_name(snapshot: Snapshot) -> str:
+    """Without its arguments, which may hold secrets and differ from host to host."""
+    return printable(snapshot.target.command.partition(" ")[0].rpartition("/")[2])[:_LONGEST_LABEL]
+
+
+def function_and_module(frames: Sequence[Frame]) -> tuple[str, str]:
+    """Of the first frame, short enough for a label."""
+    if not frames:
+        return "[no stack]", ""
+    return frame_name(frames[0])[:_LONGEST_LABEL], module_name(frames[0].module)[:_LONGEST_LABEL]
+
+
+def as_lines(lines: Sequence[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()

@@ -1,0 +1,33 @@
+"""The one table from a --format name to what renders it."""
+
+from __future__ import annotations
+
+import importlib
+import io
+
+from tracer.model import Source
+
+_EXPORTS = ("valgrind", "memleak", "folded", "speedscope", "pprof", "classad", "prometheus")
+FORMATS = ("text", "json", "html", *_EXPORTS)
+BINARY = ("pprof",)  # not for a terminal
+WITHOUT_BLIND_SPOTS = ("memleak", "folded", "speedscope", "classad", "prometheus")  # no room for sentences
+
+
+def render(name: str, source: Source) -> bytes:
+    """Each renderer is imported only when it is used."""
+    if name == "text":
+        from tracer.views.text import render_report
+
+        return f"{render_report(source.latest())}\n".encode()
+    if name == "json":
+        from tracer.views.document import document, write_json
+
+        with io.TextIOWrapper(buffer := io.BytesIO(), "utf-8") as stream:
+            write_json(document(source.latest()), stream)
+            return buffer.getvalue()
+    if name == "html":
+        from tracer.views.html import render_html
+
+        return render_html(source).encode()
+    exported: bytes = importlib.import_module(f"tracer.views.exports.{name}").render(source.latest())
+    return exported
