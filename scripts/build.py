@@ -1,15 +1,16 @@
 #!/usr/bin/env python3
-"""Compiles bpf/ and native/ into tracer/_built, with warnings as errors.
-
-Usage: build.py [NAME...]
-"""
+"""Compiles bpf/ and native/ into tracer/_built, with warnings as errors."""
 
 from __future__ import annotations
 
+import argparse
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+from build_charts import build_charts
+from building import libbpf
 
 ROOT = Path(__file__).resolve().parent.parent
 OUTPUT = ROOT / "tracer" / "_built"
@@ -22,10 +23,13 @@ DEMO = [
     *("-fasynchronous-unwind-tables", "-fno-exceptions", "-fno-sized-deallocation", "-fno-builtin", "-fPIC"),
 ]
 
-# What each part is built from, and how.
+# What each part is built from, and how. A flag that starts with {built}/ names an earlier part.
 PARTS: dict[str, tuple[list[str], list[str]]] = {
     # Linux 5.10 rejects the atomics of later BPF versions.
-    "recorder.bpf.o": (["bpf/recorder.bpf.c"], ["-target", "bpfel-freestanding", "-mcpu=v2", "-O2", "-g", "-c"]),
+    "recorder.bpf.o": (
+        ["bpf/recorder.bpf.c"],
+        ["-target", "bpfel-freestanding", "-mcpu=v2", "-O2", "-g", "-c"],
+    ),
     "gate.so": (
         ["native/gate/*.c"],
         [
@@ -41,25 +45,55 @@ PARTS: dict[str, tuple[list[str], list[str]]] = {
     "link-only.so": (["native/demo/libstdc++.c"], [*LIBRARY, "-Wl,-soname,libstdc++.so.6"]),
     "libdemo_utils.so": (
         ["native/demo/query.cpp"],
-        [*DEMO, "-shared", "-Wl,-soname,libdemo_utils.so", "tracer/_built/link-only.so"],
+        [*DEMO, "-shared", "-Wl,-soname,libdemo_utils.so", "{built}/link-only.so"],
     ),
     "leaktop-demo": (
         ["native/demo/daemon.cpp"],
-        [*DEMO, "-pie", "-Wl,-rpath,$ORIGIN", "tracer/_built/libdemo_utils.so", "tracer/_built/link-only.so"],
+        [*DEMO, "-pie", "-Wl,-rpath,$ORIGIN", "{built}/libdemo_utils.so", "{built}/link-only.so"],
     ),
 }
 
 
-def compile_part(name: str) -> None:
+def compile_part(name: str, output: Path) -> None:
     patterns, flags = PARTS[name]
     sources = [str(path.relative_to(ROOT)) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
-    OUTPUT.mkdir(exist_ok=True)
-    partial = OUTPUT / f"partial-{name}"
-    command = [sys.executable, "-m", "ziglang", "cc", *WARNINGS, *flags, "-Ibpf", *sources, "-o", str(partial)]
-    subprocess.run(command, cwd=ROOT, check=True)
-    os.replace(partial, OUTPUT / name)
+    flags = [flag.replace("{built}", str(output)) for flag in flags]
+    partial = output / f"partial-{name}"
+    command = [
+        sys.executable,
+        "-m",
+        "ziglang",
+        "cc",
+        *WARNINGS,
+        *flags,
+        "-Ibpf",
+        *sources,
+        "-o",
+        str(partial),
+    ]
+    if subprocess.run(command, cwd=ROOT).returncode:
+        raise SystemExit(f"{name} did not compile.")
+    os.replace(partial, output / name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--into", type=Path, default=OUTPUT, metavar="DIRECTORY")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(PARTS)} and libbpf.so")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - {*PARTS, "libbpf.so"}:
+        parser.error(f"there is no part {min(unknown)}")
+    output = arguments.into.resolve()
+    output.mkdir(parents=True, exist_ok=True)
+    for name in arguments.names or PARTS:
+        if name in PARTS:
+            compile_part(name, output)
+    if not arguments.names:
+        build_charts(output)
+    # It takes longer than all the rest, and no edit here changes it.
+    if "libbpf.so" in arguments.names or not (arguments.names or (output / "libbpf.so").exists()):
+        libbpf.provide(output)
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        compile_part(part)
+    main()
