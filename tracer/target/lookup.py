@@ -75,7 +75,7 @@ def _describe(pid: int) -> Candidate | None:
     return Candidate(pid, decode(name), decode(command), int(fields[21]) * PAGE, int(fields[1]))
 
 
-def _other_processes() -> list[Candidate]:
+def other_processes() -> list[Candidate]:
     """Every process but leaktop and the sudo or shell that started it."""
     pids = sorted(int(entry) for entry in os.listdir("/proc") if entry.isdigit())
     table = {pid: process for pid in pids if (process := _describe(pid))}
@@ -147,7 +147,7 @@ def _listing(processes: list[Candidate]) -> str:
 def find_pid(target: str) -> int:
     if target.isascii() and target.isdigit() and len(target) < 20:
         return _by_number(int(target))
-    processes = _other_processes()
+    processes = other_processes()
     matches = _without_workers(_by_name(target, processes) or _by_unit(target, processes))
     if len(matches) == 1:
         return matches[0].pid
@@ -162,7 +162,7 @@ def find_pid(target: str) -> int:
 
 def candidates(largest: int = 15) -> list[Candidate]:
     """HTCondor's daemons, then the largest other processes; each group by resident size."""
-    running = [process for process in _other_processes() if process.resident_bytes]
+    running = [process for process in other_processes() if process.resident_bytes]
     running.sort(key=lambda process: -process.resident_bytes)
     names = {process.pid: process.name for process in running}
     daemons = [each for each in running if each.htcondor and names.get(each.parent) != each.name]
