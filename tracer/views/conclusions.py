@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 
 from tracer.model import LEAKING, Finding, Site, Snapshot
 from tracer.text import format_bytes, format_duration, printable
+from tracer.views import figures
 from tracer.views.figures import HOUR, Holder, format_rate, kind_of, plural, sites_of
 from tracer.views.names import own_frames
 
@@ -163,16 +165,57 @@ def suppressions(snapshot: Snapshot) -> list[str]:
     ]
 
 
-def build_ids(found: list[Finding]) -> dict[str, str]:
-    """The module of each build id on these findings' stacks."""
-    return {
-        printable(frame.build_id): printable(frame.module)
-        for finding in found
-        for frame in (*finding.frames, *(finding.sites[0].stack.frames if finding.sites else ()))
-        if frame.build_id and frame.module
-    }
+def build_ids(found: list[Finding]) -> list[str]:
+    """Of the modules on these findings' stacks."""
+    frames = (frame for finding in found for site in finding.sites[:8] for frame in site.stack.frames)
+    pairs = dict.fromkeys(
+        (frame.build_id, frame.module) for frame in frames if frame.build_id and frame.module
+    )
+    return [printable(f"{build_id}  {module}") for build_id, module in pairs]
 
 
-def lost_bytes(snapshot: Snapshot) -> int:
-    scans = (site.reachability for site in snapshot.sites)
-    return sum(scan.direct_bytes + scan.indirect_bytes for scan in scans if scan)
+def account(finding: Finding) -> str:
+    stacks = f", from {len(finding.sites):,} stacks" if len(finding.sites) > 1 else ""
+    return " ".join([f"Holds {figures.held_by(finding)}{stacks}.", meaning(finding), *evidence(finding)])
+
+
+def outlook(snapshot: Snapshot, found: list[Finding]) -> list[str]:
+    """What follows the headline."""
+    sentences = forecasts(snapshot, found)
+    if not found:
+        sentences.append(sensitivity(snapshot))
+        scans = (site.reachability for site in snapshot.sites)
+        if lost := sum(scan.direct_bytes + scan.indirect_bytes for scan in scans if scan):
+            sentences.append(
+                f"The scan found {format_bytes(lost)} lost at sites that are not seen to keep rising."
+            )
+    elif snapshot.scanned is None and any(finding.kind in ("heap", "file") for finding in found):
+        sentences.append(
+            "Reachability was not checked: --scan tells a leak from a cache that is still filling."
+        )
+    if snapshot.growth and snapshot.growth.advice:
+        sentences.append(printable(snapshot.growth.advice))
+    return sentences
+
+
+def title(snapshot: Snapshot) -> str:
+    target = snapshot.target
+    command = target.command if len(target.command) <= 80 else target.command[:77] + "..."
+    host = f" on {target.host}" if target.host else ""
+    how = f"{format_duration(snapshot.seconds)} with the {snapshot.engine} engine"
+    return printable(f"{command} (pid {target.pid}{host}), {how}")
+
+
+def state(snapshot: Snapshot) -> list[str]:
+    return [
+        *([figures.describe_memory(snapshot.memory)] if snapshot.memory else []),
+        *([figures.describe_growth(snapshot.growth)] if snapshot.growth else []),
+        *([figures.describe_cost(snapshot.cost)] if snapshot.cost else []),
+    ]
+
+
+def run_facts(snapshot: Snapshot) -> list[str]:
+    started = time.strftime("started %Y-%m-%d %H:%M:%S UTC", time.gmtime(snapshot.started))
+    ended = f"; ended: {snapshot.ended}" if snapshot.ended else ""
+    versions = ", ".join(" ".join(pair) for pair in snapshot.target.versions)
+    return [printable(fact) for fact in (started + ended, *state(snapshot), versions) if fact]

@@ -52,11 +52,15 @@ def relative_error(error: float, value: float) -> str:
     return f"{min(999, max(1, 100 * error / abs(value))):.0f}%" if value and math.isfinite(error) else "?"
 
 
-def growth_of(holder: Holder) -> str:
-    if kind_of(holder) != "fd":
-        return format_rate(holder.bytes_per_second)
-    hourly = holder.blocks_per_second * HOUR
+def format_descriptor_rate(per_second: float) -> str:
+    hourly = per_second * HOUR
     return f"{'+' if hourly >= 0.5 else ''}{format_count(hourly if abs(hourly) >= 0.5 else 0)} fd/h"
+
+
+def growth_of(holder: Holder) -> str:
+    if kind_of(holder) == "fd":
+        return format_descriptor_rate(holder.blocks_per_second)
+    return format_rate(holder.bytes_per_second)
 
 
 def growth_with_error(holder: Holder) -> str:

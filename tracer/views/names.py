@@ -17,6 +17,7 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _CLOSERS = {"<": ">", "(": ")", "{": "}"}
+CUT_SHORT = "(the stack could not be followed to the thread's start)"
 
 
 @lru_cache(maxsize=8192)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import textwrap
-import time
 from collections.abc import Iterable, Sequence
 
 from tracer.model import Finding, Site, Snapshot, Stack
@@ -17,7 +16,7 @@ _SUMMARY_FRAMES = 14
 
 def render_table(snapshot: Snapshot, rows: int = 15) -> str:
     found = conclusions.suspects(snapshot)
-    lines = [_title(snapshot), *_state(snapshot), conclusions.headline(snapshot, found)]
+    lines = [conclusions.title(snapshot), *conclusions.state(snapshot), conclusions.headline(snapshot, found)]
     lines += [f"blind spot: {printable(spot)}" for spot in snapshot.blind_spots]
     return "\n".join([*lines, *_table(snapshot.sites, rows)])
 
@@ -70,22 +69,6 @@ def _section(heading: str, lines: Iterable[str]) -> list[str]:
     return [f"{heading}:", *body] if body else []
 
 
-def _title(snapshot: Snapshot) -> str:
-    target = snapshot.target
-    command = printable(target.command if len(target.command) <= 80 else target.command[:77] + "...")
-    host = f" on {printable(target.host)}" if target.host else ""
-    how = f"{format_duration(snapshot.seconds)} with the {printable(snapshot.engine)} engine"
-    return f"{command} (pid {target.pid}{host}), {how}"
-
-
-def _state(snapshot: Snapshot) -> list[str]:
-    return [
-        *([figures.describe_memory(snapshot.memory)] if snapshot.memory else []),
-        *([figures.describe_growth(snapshot.growth)] if snapshot.growth else []),
-        *([figures.describe_cost(snapshot.cost)] if snapshot.cost else []),
-    ]
-
-
 def _table(sites: Sequence[Site], rows: int) -> list[str]:
     layout = "{:<9} {:>8} {:>5} {:>7} {:>11} {:>7}  {}"
     lines = [layout.format("VERDICT", "LIVE", "+/-", "BLOCKS", "GROWTH", "AGE", "FUNCTION < CALLERS")]
@@ -110,32 +93,18 @@ def _table(sites: Sequence[Site], rows: int) -> list[str]:
 
 
 def _opening(snapshot: Snapshot, found: list[Finding]) -> list[str]:
-    sentences = [conclusions.headline(snapshot, found), *conclusions.forecasts(snapshot, found)]
-    if not found:
-        sentences.append(conclusions.sensitivity(snapshot))
-        if snapshot.scanned is not None and (lost := conclusions.lost_bytes(snapshot)):
-            sentences.append(
-                f"The scan found {format_bytes(lost)} lost at sites that are not seen to keep rising."
-            )
-    elif snapshot.scanned is None and any(finding.kind in ("heap", "file") for finding in found):
-        sentences.append(
-            "Reachability was not checked: --scan tells a leak from a cache that is still filling."
-        )
-    if snapshot.growth and snapshot.growth.advice:
-        sentences.append(printable(snapshot.growth.advice))
-    return [f"leaktop: {_title(snapshot)}", *(line for sentence in sentences for line in _wrap(sentence))]
+    sentences = [conclusions.headline(snapshot, found), *conclusions.outlook(snapshot, found)]
+    return [f"leaktop: {conclusions.title(snapshot)}", *(line for text in sentences for line in _wrap(text))]
 
 
 def _finding(number: int, finding: Finding, frames: int | None) -> list[str]:
     lead = names.call_chain(finding.frames[:1], _WIDTH)
     module = finding.frames[0].module if finding.frames and finding.frames[0].function else None
     where = f" in {names.module_name(module)}" if module else ""
-    stacks = f", from {len(finding.sites):,} stacks" if len(finding.sites) > 1 else ""
     lines = [f"{number}. {finding.verdict.upper()} {figures.growth_with_error(finding)}: {lead}{where}"]
-    facts = [f"Holds {figures.held_by(finding)}{stacks}.", conclusions.meaning(finding)]
-    lines += _wrap(" ".join([*facts, *conclusions.evidence(finding)]), "   ", "   ")
+    lines += _wrap(conclusions.account(finding), "   ", "   ")
     if finding.sites:
-        if stacks:
+        if len(finding.sites) > 1:
             lines.append("   Its leading stack:")
         lines += [f"     {line}" for line in _stack(finding.sites[0].stack, frames)]
     return lines
@@ -155,7 +124,7 @@ def _stack(stack: Stack, limit: int | None) -> list[str]:
             skipped += 1
     if skipped:
         lines.append(f"... {figures.plural(skipped, 'more frame')}")
-    return lines if stack.complete else [*lines, "(the stack could not be followed to the thread's start)"]
+    return lines if stack.complete else [*lines, names.CUT_SHORT]
 
 
 def _others(found: list[Finding]) -> list[str]:
@@ -169,15 +138,11 @@ def _others(found: list[Finding]) -> list[str]:
 
 
 def _closing(snapshot: Snapshot, shown: list[Finding]) -> list[list[str]]:
-    run = [f"started {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(snapshot.started))}"]
-    if snapshot.ended:
-        run[0] += f"; ended: {printable(snapshot.ended)}"
-    run += [line for fact in _state(snapshot) for line in _wrap(fact, "", "  ")]
-    run += _wrap(printable(", ".join(" ".join(pair) for pair in snapshot.target.versions)), "", "  ")
+    run = (line for fact in conclusions.run_facts(snapshot) for line in _wrap(fact, "", "  "))
     spots = (line for spot in snapshot.blind_spots for line in _wrap(printable(spot), "- ", "  "))
     return [
         _section("Blind spots", spots),
         _section("Suppressed", conclusions.suppressions(snapshot)),
         _section("Run", run),
-        _section("Build ids", ("  ".join(pair) for pair in conclusions.build_ids(shown).items())),
+        _section("Build ids", conclusions.build_ids(shown)),
     ]

@@ -122,7 +122,7 @@ class Detail(NamedTuple):
             line = Text.assemble((names.frame_name(frame, self.short), style), (place, "dim"))
             lines += wrap(line, width) if line.cell_len > width else [line]
         if not stack.complete:
-            lines.append(Text("(the stack could not be followed to the thread's start)", "dim"))
+            lines.append(Text(names.CUT_SHORT, "dim"))
         return lines
 
 

@@ -44,7 +44,6 @@ class Listing:
         self.baseline: float | None = None  # the run's seconds when it was set
         self.unfolded: set[Key] = set()
         self._at_baseline: dict[int, tuple[int, int]] = {}
-        self._shared_verdicts: dict[int, Verdict] = {}
         self._items: list[Row | Site] = []  # a site becomes a row only once it is looked at
 
     def __len__(self) -> int:
@@ -89,11 +88,10 @@ class Listing:
             self._items = self._sorted(sites)
         elif self.tab == "Findings":
             self._items = self._with_members(self._findings(snapshot, sites))
+        elif self.tab == "Modules":
+            self._items = self._with_members(self._modules(sites))
         else:
-            # A thin leak is growing as a whole, though each of its stacks may be undecided.
-            self._shared_verdicts = {site.id: one.verdict for one in snapshot.findings for site in one.sites}
-            modules = self.tab == "Modules"
-            self._items = self._with_members(self._modules(sites)) if modules else list(self._callers(sites))
+            self._items = list(self._callers(sites))
 
     def _matching(self, sites: Sequence[Site]) -> Sequence[Site]:
         if not (wanted := self.filter.casefold()):
@@ -147,9 +145,8 @@ class Listing:
     def _modules(self, sites: Sequence[Site]) -> Iterator[Row]:
         groups: dict[str | None, list[Site]] = defaultdict(list)
         for site in sites:
-            frames = site.stack.frames
-            lead = frames[site.stack.lead] if frames else None
-            groups[lead and (lead.module or lead.file)].append(site)
+            frames, lead = site.stack.frames, site.stack.lead
+            groups[(frames[lead].module or frames[lead].file) if lead < len(frames) else None].append(site)
         for path, members in groups.items():
             yield Row((path,), self._group(members, ()), names.module_name(path), folds=True)
 
@@ -183,13 +180,11 @@ class Listing:
     def _group(self, sites: list[Site], frames: tuple[Frame, ...]) -> Finding:
         """Totals, with the gravest verdict among the sites."""
         in_bytes = [site for site in sites if site.stack.kind != "fd"]
-        verdicts = {site.verdict for site in sites}
-        verdicts.update(self._shared_verdicts.get(site.id, "steady") for site in sites)
         return Finding(
             frames,
             tuple(sites),
             "fd" if not in_bytes else in_bytes[0].stack.kind if len(sites) == 1 else "heap",
-            min(verdicts, key=_SEVERITY.__getitem__),
+            min({site.verdict for site in sites}, key=_SEVERITY.__getitem__),
             sum(site.live_bytes for site in sites),
             sum(site.live_blocks for site in sites),
             sum(site.bytes_per_second for site in sites),

@@ -1,0 +1,125 @@
+"""The data that report.js draws. It names frames as text; the script escapes them for its library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tracer.model import LEAKING, Frame, Site, Snapshot, Source
+from tracer.text import printable
+from tracer.views import conclusions, names
+from tracer.views.document import Json
+from tracer.views.figures import HOUR
+from tracer.views.history import Values, moments, total_at
+
+_POINTS = 240
+_LAYERS = 8
+_MOST_BOXES = 100_000
+_MEASURES = (("Growth of what keeps rising", "B/h"), ("Live bytes", "B"), ("Open descriptors", "descriptors"))
+
+
+def _whole(values: Values) -> list[int]:
+    return [round(value) for value in np.nan_to_num(values).tolist()]
+
+
+def timeline(source: Source, title: str = "") -> Json:
+    """The findings, then the largest other sites, then all the rest."""
+    snapshot, resident = source.latest(), source.resident_history()
+    clock = source.history(snapshot.sites[0].id) if snapshot.sites and not len(resident.seconds) else resident
+    seconds = moments(clock, snapshot.seconds, _POINTS)
+
+    def layer(name: str, sites: Iterable[Site], verdict: str | None = None) -> Json:
+        values = total_at(seconds, (source.history(site.id) for site in sites))
+        return {"name": name, "verdict": verdict, "values": _whole(values)}
+
+    layers: list[Json] = []
+    descriptors: list[Json] = []
+    drawn: set[int] = set()
+    for number, finding in enumerate(conclusions.suspects(snapshot), 1):
+        if len(panel := descriptors if finding.kind == "fd" else layers) < _LAYERS:
+            panel.append(
+                layer(f"{number}. {names.call_chain(finding.frames, 0)}", finding.sites, finding.verdict)
+            )
+            drawn.update(site.id for site in finding.sites)
+    rest = [site for site in snapshot.sites if site.id not in drawn and site.stack.kind != "fd"]
+    rest.sort(key=lambda site: -site.live_bytes)
+    room = _LAYERS - len(layers)
+    layers += [layer(names.call_chain(names.own_frames(site.stack), 0), [site]) for site in rest[:room]]
+    if others := rest[room:]:
+        layers.append(layer(f"{len(others):,} other sites", others, "other"))
+    return {
+        "title": title,
+        "seconds": seconds.round(2).tolist(),
+        "layers": layers,
+        "descriptors": descriptors,
+        "resident": _whole(total_at(seconds, [resident])) if len(resident.seconds) else None,
+    }
+
+
+def _amounts(site: Site) -> tuple[float, float, float]:
+    """One for each measure."""
+    if site.stack.kind == "fd":
+        return 0, 0, site.live_blocks
+    rising = site.verdict in LEAKING and 0 < site.bytes_per_second < math.inf
+    return site.bytes_per_second * HOUR if rising else 0, max(0, site.live_bytes), 0
+
+
+class _Tree:
+    """Boxes by name, outermost first. A parent always comes before its children."""
+
+    def __init__(self, runs: int) -> None:
+        self._columns = runs * len(_MEASURES)
+        self._with_modules = runs == 1  # a library's name changes with its version
+        self.labels: dict[tuple[str, str], int] = {("all", ""): 0}
+        self.boxes = [[-1, 0, 0, *[0] * self._columns]]  # parent, label, gravity, and its own amounts
+        self._children: dict[tuple[int, int], int] = {}
+        self._frame_labels: dict[Frame, int] = {}
+
+    def _label(self, name: str, module: str = "") -> int:
+        return self.labels.setdefault((name, module), len(self.labels))
+
+    def _frame_label(self, frame: Frame) -> int:
+        if frame not in self._frame_labels:
+            name = names.frame_name(frame)
+            if frame.language == "python":
+                self._frame_labels[frame] = self._label(f"{name} ({names.frame_place(frame)})", "Python")
+            else:
+                module = names.module_name(frame.module) if self._with_modules else ""
+                self._frame_labels[frame] = self._label(name, module)
+        return self._frame_labels[frame]
+
+    def add(self, site: Site, run: int) -> None:
+        stack = site.stack
+        path = [*map(self._frame_label, reversed(stack.frames)), self._label(printable(stack.allocator))]
+        if not stack.complete:
+            path.insert(0, self._label("[incomplete stacks]"))
+        box = 0
+        for label in path:
+            full = len(self.boxes) >= _MOST_BOXES and (box, label) not in self._children
+            key = (box, self._label("[smaller stacks]") if full else label)
+            if key not in self._children:
+                self._children[key] = len(self.boxes)
+                self.boxes.append([*key, 0, *[0] * self._columns])
+            box = self._children[key]
+            if full:
+                break
+        row = self.boxes[box]
+        row[2] = max(row[2], {"lost": 2, "growing": 1}.get(site.verdict, 0))
+        for measure, amount in enumerate(_amounts(site)):
+            row[3 + run * len(_MEASURES) + measure] += round(amount)
+
+
+def flame(snapshots: Sequence[Snapshot]) -> Json:
+    """Of one run, or of two to compare."""
+    tree = _Tree(len(snapshots))
+    sites = [(site, run) for run, snapshot in enumerate(snapshots) for site in snapshot.sites]
+    for site, run in sorted(sites, key=lambda pair: (pair[0].verdict not in LEAKING, -pair[0].live_bytes)):
+        tree.add(site, run)
+    return {
+        "runs": len(snapshots),
+        "measures": [{"name": name, "unit": unit} for name, unit in _MEASURES],
+        "labels": list(tree.labels),
+        "boxes": tree.boxes,
+    }

@@ -1,0 +1,110 @@
+"""The report on one run."""
+
+from __future__ import annotations
+
+from xml.etree.ElementTree import Element
+
+from tracer.model import Finding, Site, Snapshot, Source
+from tracer.text import format_bytes, format_duration, printable
+from tracer.views import conclusions, figures, names
+from tracer.views.html import charts
+from tracer.views.html.page import badge, bullets, chart_sections, frame_list, render_page, table, tag
+
+_MOST_FINDINGS = 30
+_MOST_STACKS = 8
+_MOST_SITES = 25
+
+
+def render_html(source: Source) -> str:
+    snapshot = source.latest()
+    found = conclusions.suspects(snapshot)
+    body = [
+        *_opening(snapshot, found),
+        *(_finding(number, finding) for number, finding in enumerate(found[:_MOST_FINDINGS], 1)),
+        *_left_out(len(found) - _MOST_FINDINGS, "more finding"),
+        *chart_sections(),
+        *_sites(snapshot),
+        *_run(snapshot, found),
+    ]
+    data = {"timelines": [charts.timeline(source)], "flame": charts.flame([snapshot])}
+    return render_page(f"leaktop: {printable(snapshot.target.command[:80])}", body, data)
+
+
+def _left_out(count: int, what: str) -> list[Element]:
+    return (
+        [tag("p", f"And {figures.plural(count, what)}: --format json has all.", class_="faint")]
+        if count > 0
+        else []
+    )
+
+
+def _opening(snapshot: Snapshot, found: list[Finding]) -> list[Element]:
+    return [
+        tag("p", f"leaktop · {conclusions.title(snapshot)}", class_="faint"),
+        tag("h1", conclusions.headline(snapshot, found)),
+        *(tag("p", sentence) for sentence in conclusions.outlook(snapshot, found)),
+        *bullets("Blind spots", [printable(spot) for spot in snapshot.blind_spots], "warning"),
+    ]
+
+
+def _stack(site: Site) -> Element:
+    stack = site.stack
+    return frame_list(
+        stack.frames, stack.lead, printable(stack.allocator), "" if stack.complete else names.CUT_SHORT
+    )
+
+
+def _finding(number: int, finding: Finding) -> Element:
+    name = tag("code", names.call_chain(finding.frames, 0))
+    rate = tag("span", figures.growth_with_error(finding).replace("+/-", "±"), class_="rate")
+    card = tag(
+        "section",
+        tag("h3", f"{number}. ", badge(finding.verdict), " ", name, rate),
+        class_=f"card {finding.verdict}",
+    )
+    card.append(tag("p", conclusions.account(finding).replace("+/-", "±")))
+    for index, site in enumerate(finding.sites[:_MOST_STACKS]):
+        chain = tag("code", names.call_chain(names.own_frames(site.stack), 90))
+        card.append(
+            details := tag("details", tag("summary", f"{figures.growth_of(site)} ", chain), _stack(site))
+        )
+        if (number, index) == (1, 0):
+            details.set("open", "")
+    card.extend(_left_out(len(finding.sites) - _MOST_STACKS, "more stack"))
+    return card
+
+
+def _sites(snapshot: Snapshot) -> list[Element]:
+    rows: list[list[Element | str]] = [
+        [
+            badge(site.verdict),
+            "" if site.stack.kind == "fd" else format_bytes(site.live_bytes),
+            "" if site.exact else "±" + figures.relative_error(site.bytes_error, site.live_bytes),
+            f"{site.live_blocks:,}",
+            figures.growth_of(site),
+            "" if site.age is None else format_duration(site.age),
+            tag(
+                "details",
+                tag("summary", tag("code", names.call_chain(names.own_frames(site.stack), 70))),
+                _stack(site),
+            ),
+        ]
+        for site in snapshot.sites[:_MOST_SITES]
+    ]
+    return [
+        tag("h2", "Sites"),
+        table(("Verdict", "Live", "", "Blocks", "Growth", "Age", "Function and callers"), rows, "sites"),
+        *_left_out(len(snapshot.sites) - _MOST_SITES, "more site"),
+    ]
+
+
+def _run(snapshot: Snapshot, found: list[Finding]) -> list[Element]:
+    by_module = snapshot.growth.by_module[:10] if snapshot.growth else ()
+    modules = [f"{figures.format_rate(rate)} {names.module_name(path)}" for path, rate in by_module]
+    return [
+        tag("h2", "About this run"),
+        *bullets("Run", conclusions.run_facts(snapshot), "facts"),
+        *bullets("Growth by module", modules, "facts"),
+        *bullets("Suppressed", conclusions.suppressions(snapshot), "facts"),
+        *bullets("Build ids", conclusions.build_ids(found[:_MOST_FINDINGS]), "facts"),
+    ]
