@@ -17,7 +17,7 @@ from tracer.model import Site, Snapshot, Source
 from tracer.store.samples import Sample, past_samples, surplus, take_sample
 from tracer.store.tables import MOST_SAMPLES, Tables
 
-COMMIT_INTERVAL = 6.0  # with a snapshot a second and a slow disk, a kill still loses under 10 s
+COMMIT_INTERVAL = 7.5  # with a snapshot a second and a slow disk, a kill still loses under 10 s
 _SAMPLES_OF_A_SHORT_RUN = 60  # until samples are a commit apart
 _SITES_A_SECOND = 500  # that samples between commits may cost
 _MOST_WAITING = 64  # samples kept in memory while the file cannot be written

@@ -1,0 +1,135 @@
+"""leaktop report: read a recording."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+from tracer.cli.output import deliver
+from tracer.cli.values import DURATION, LEAK_FOUND
+from tracer.model import LEAKING, Snapshot
+from tracer.text import printable
+from tracer.views import formats
+
+_SUPPRESSION_FORMATS = {"lsan-suppressions": "lsan", "valgrind-suppressions": "valgrind"}
+
+
+class _Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in newer click
+    name = "time"
+
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> datetime | float:
+        text = str(value).strip()
+        try:
+            if "-" in text[1:]:
+                moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
+                moment.timestamp()  # fails for a year that the system cannot convert
+                return moment
+            if text.rstrip("smhd") == "0":
+                return 0.0
+            seconds = DURATION.convert(text.removeprefix("-"), param, ctx)
+        except (ValueError, OverflowError, click.BadParameter):
+            self.fail(f"{value!r} is not a time; try 2h, -30m or '2030-01-31 14:00'.", param, ctx)
+        return -seconds if text.startswith("-") else seconds
+
+
+@click.command("report")
+@click.argument("file", type=click.Path(readable=False, path_type=Path))
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice([*formats.FORMATS, *_SUPPRESSION_FORMATS]),
+    default="text",
+    metavar="NAME",
+    help=f"One of {', '.join([*formats.FORMATS, *_SUPPRESSION_FORMATS])}.",
+)
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
+@click.option("-i", "--interactive", is_flag=True, help="Browse the recording as in the live view.")
+@click.option(
+    "--since", type=_Moment(), help="Judge from here: 2h after the attach, -2h before the end, or a date."
+)
+@click.option("--until", type=_Moment(), help="Judge up to here, and show what was held then.")
+@click.option("--module", metavar="TEXT", help="Only stacks through a module whose name contains TEXT.")
+@click.option(
+    "--suppressions",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Hide what this LeakSanitizer or valgrind file matches. May be repeated.",
+)
+@click.option(
+    "--debug-dir",
+    "debug_directories",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False),
+    help="Name frames again from the debug files here, found by build id. May be repeated.",
+)
+@click.option("--fail-on-leak", is_flag=True, help="Exit 3 if a site is lost or growing.")
+def command(
+    file: Path,
+    format_name: str,
+    output: Path | None,
+    interactive: bool,
+    since: datetime | float | None,
+    until: datetime | float | None,
+    module: str | None,
+    suppressions: tuple[Path, ...],
+    debug_directories: tuple[str, ...],
+    fail_on_leak: bool,
+) -> None:
+    """Read a recording, even one that is still being written. Needs no root.
+
+    \b
+    Example:
+      leaktop report schedd.leaktop --since -1d
+      leaktop report schedd.leaktop --format pprof -o heap.pb.gz
+    """
+    from tracer.store.recording import open_recording
+
+    if interactive and (output or format_name != "text"):
+        raise click.UsageError("--interactive takes neither --format nor -o.")
+    if interactive and not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise click.UsageError("--interactive needs a terminal.")
+    if format_name in formats.BINARY and not output and sys.stdout.isatty():
+        raise click.UsageError(f"{format_name} is binary; add -o FILE.")
+    recording = open_recording(file, since, until)
+    snapshot = _refined(recording.latest(), debug_directories, module, suppressions)
+    if snapshot.ended is None and until is None:
+        click.echo("note: the run had not ended: it is still being recorded, or leaktop was killed", err=True)
+    if interactive:
+        from tracer.views.live.app import show
+
+        show(recording.showing(snapshot))
+    elif format_name in _SUPPRESSION_FORMATS:
+        from tracer.analysis.suppressions import write
+
+        deliver(write(snapshot, _SUPPRESSION_FORMATS[format_name]).encode(), output)
+    else:
+        deliver(formats.render(format_name, recording.showing(snapshot)), output)
+    if format_name in (*formats.WITHOUT_BLIND_SPOTS, *_SUPPRESSION_FORMATS):
+        for spot in snapshot.blind_spots:
+            click.echo(f"blind spot: {printable(spot)}", err=True)
+    if fail_on_leak and any(site.verdict in LEAKING for site in snapshot.sites):
+        sys.exit(LEAK_FOUND)
+
+
+def _refined(
+    snapshot: Snapshot, debug_directories: Sequence[str], module: str | None, suppressions: Sequence[Path]
+) -> Snapshot:
+    """Names come first, since suppressions match them."""
+    from tracer.store.refine import renamed, through_module
+
+    if debug_directories:
+        snapshot = renamed(snapshot, debug_directories)
+    if module:
+        snapshot = through_module(snapshot, module)
+    if suppressions:
+        from tracer.analysis.suppressions import load
+
+        snapshot = load(suppressions).apply(snapshot)
+    return snapshot

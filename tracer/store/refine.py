@@ -1,0 +1,35 @@
+"""Changes to a recorded snapshot that a reader may ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracer.analysis.findings import finding_of, suspicion
+from tracer.model import Site, Snapshot
+
+
+def renamed(snapshot: Snapshot, debug_directories: Sequence[str]) -> Snapshot:
+    """With the names and lines that this machine's debug files add."""
+    from tracer.symbols.rename import rename
+
+    renaming = rename({frame for site in snapshot.sites for frame in site.stack.frames}, debug_directories)
+    sites = [site._replace(stack=renaming.stack(site.stack)) for site in snapshot.sites]
+    spots = list(renaming.blind_spots)
+    if sites == list(snapshot.sites):
+        spots.append(f"No debug file in {', '.join(debug_directories)} added a name or a line.")
+    return _with_sites(snapshot, sites, spots)
+
+
+def through_module(snapshot: Snapshot, text: str) -> Snapshot:
+    sites = [site for site in snapshot.sites if any(text in (f.module or "") for f in site.stack.frames)]
+    return _with_sites(snapshot, sites, [] if sites else [f"No recorded stack passes through {text!r}."])
+
+
+def _with_sites(snapshot: Snapshot, sites: list[Site], blind_spots: list[str]) -> Snapshot:
+    by_id = {site.id: site for site in sites}
+    members = ([by_id[site.id] for site in found.sites if site.id in by_id] for found in snapshot.findings)
+    return snapshot._replace(
+        sites=sites,
+        findings=sorted((finding_of(group) for group in members if group), key=suspicion),
+        blind_spots=tuple(dict.fromkeys([*snapshot.blind_spots, *blind_spots])),
+    )
