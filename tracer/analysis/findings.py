@@ -9,14 +9,14 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from tracer.analysis.families import place
 from tracer.model import LEAKING, Finding, Frame, Site, Stack
+from tracer.symbols.runtimes import in_runtime
 
+DESCRIPTOR_BYTES = 4096
 _REACH = 10  # frames from the program's own function within which two stacks must meet
 _CONTEXT = 1000  # stacks that are enough to tell the trunk from a branch
 _TRUNK_SHARE = 0.4
 _MANY_CALLERS = 5
-_WRAPPER_NAME = re.compile(
-    r"(?i)[\w:]*(alloc|strn?dup|memdup)\d?(_?(n|array|or_die|checked))?(\(|$)|(\S+ )?std::"
-)
+_WRAPPER_NAME = re.compile(r"(?i)[\w:]*(alloc|strn?dup|memdup)\d?(_?(n|array|or_die|checked))?(\(|$)")
 
 
 def group(sites: Iterable[Site], context: Sequence[Stack] = ()) -> list[Finding]:
@@ -36,9 +36,6 @@ def suspicion(item: Site | Finding) -> tuple[int, float, int]:
     rate = item.blocks_per_second * DESCRIPTOR_BYTES if kind == "fd" else item.bytes_per_second
     rank = LEAKING.index(item.verdict) if item.verdict in LEAKING else len(LEAKING)
     return rank, -rate if item.verdict in LEAKING else 0, -item.live_bytes
-
-
-DESCRIPTOR_BYTES = 4096
 
 
 def finding_of(sites: Iterable[Site]) -> Finding:
@@ -118,13 +115,21 @@ def _ties(stack: Stack, wrappers: set[Hashable], trunk: set[Hashable]) -> Iterab
 def _wrappers(leaking: Sequence[Stack], others: Sequence[Stack]) -> set[Hashable]:
     """Functions that allocate for their callers. That two leaks go through one says nothing."""
     guilty, innocent = _callers(leaking), _callers(others)
-    wrappers = set()
-    for function, callers in guilty.items():
-        name = function[1] if isinstance(function, tuple) else None
-        by_name = isinstance(name, str) and _WRAPPER_NAME.match(name)
-        if len(callers) < _MANY_CALLERS and (by_name or len(innocent.get(function, set()) - callers) >= 2):
-            wrappers.add(function)
-    return wrappers
+    named = {
+        _function(frame)
+        for stack in leaking
+        for frame in stack.frames[stack.lead : stack.lead + _REACH]
+        if is_named_like_a_wrapper(frame)
+    }
+    return named | {
+        function
+        for function, callers in guilty.items()
+        if len(callers) < _MANY_CALLERS and len(innocent.get(function, set()) - callers) >= 2
+    }
+
+
+def is_named_like_a_wrapper(frame: Frame) -> bool:
+    return bool(frame.function and _WRAPPER_NAME.match(frame.function)) or in_runtime(frame)
 
 
 def _callers(stacks: Sequence[Stack]) -> dict[Hashable, set[Hashable]]:

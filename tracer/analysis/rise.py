@@ -110,7 +110,7 @@ def _judge(
     last = len(steps)
 
     thirds = floors[[0, round(last / 3), round(2 * last / 3), last]]
-    throughout = (thirds[1:] > thirds[:-1]).all(axis=0)
+    throughout = (thirds[1:] > thirds[:-1]).all(axis=0) & ((steps > 0).sum(axis=0) >= min(4, last))
     samples = (blocks[-1] - blocks[0]) * scale.samples_per_block * ratio(fresh, gain)
     swells = (steps > 0).all(axis=0) & (last >= 8)  # one block that realloc extends
     clean = never_fell & ((samples > _FLOOR_SAMPLES - 0.5) | swells)

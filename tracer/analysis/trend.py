@@ -45,7 +45,8 @@ class Trend:
         self.history = History()
         self.records = Records()
         self.families = Families()
-        self._now = 0.0
+        self._now = self._judged = 0.0
+        self._variance: Floats = np.zeros(0)
         self._rising = np.zeros(0, bool)
         self._spread = no_rise(0)
         self._spread_time = -np.inf
@@ -79,7 +80,11 @@ class Trend:
     def _own_rise(self, now: Evidence, samples_per_block: Floats) -> Rise:
         rise = no_rise(len(now.value))
         was_rising = widened(self._rising, len(now.value))
-        scale = Scale(samples_per_block, np.sqrt(now.variance))
+        # Heavy samples that are gone still shaped the floors that they were in.
+        fading = 0.5 ** ((self._now - self._judged) / SHORTEST_SPAN)
+        self._variance = np.maximum(now.variance, fading * widened(self._variance, len(now.value)))
+        self._judged = self._now
+        scale = Scale(samples_per_block, np.sqrt(self._variance))
         enough = (now.samples >= SAMPLES_NEEDED * 2 / 3) | (self.records.count >= SAMPLES_NEEDED * 2 / 3)
         candidates = np.flatnonzero(now.trusted & enough & (now.value > 0))
         for start in range(0, len(candidates), _BATCH):

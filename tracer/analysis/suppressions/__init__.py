@@ -1,0 +1,107 @@
+"""Hides the leaks that LeakSanitizer's or valgrind's suppression files name, and writes such files."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tracer.analysis.findings import finding_of, suspicion
+from tracer.analysis.suppressions import lsan, valgrind
+from tracer.analysis.suppressions.lines import read_lines
+from tracer.model import LEAKING, Finding, Site, Snapshot, Stack, Suppressed
+
+WRITERS = {"lsan": lsan.write, "valgrind": valgrind.write}
+
+
+class _Matches(NamedTuple):
+    stack: Stack
+    sanitizer_rule: str | None
+    valgrind_rules: list[valgrind.Rule]
+
+
+class Suppressions:
+    def __init__(self, sanitizer_rules: Sequence[lsan.Rule], valgrind_rules: Sequence[valgrind.Rule]) -> None:
+        self._sanitizer_rules = sanitizer_rules
+        self._valgrind_rules = valgrind_rules
+        self._by_name: dict[str, str | None] = {}
+        self._by_site: dict[int, _Matches] = {}
+
+    def apply(self, snapshot: Snapshot) -> Snapshot:
+        """The snapshot without the suppressed sites, and with what each rule hid."""
+        if not (self._sanitizer_rules or self._valgrind_rules):
+            return snapshot
+        rules = {site.id: rule for site in snapshot.sites if (rule := self._rule_for(site))}
+        if not rules:
+            return snapshot
+        findings = []
+        for finding in snapshot.findings:
+            rules.update(self._lost_with_their_owner(finding, rules))
+            if rest := [site for site in finding.sites if site.id not in rules]:
+                findings.append(finding if len(rest) == len(finding.sites) else finding_of(rest))
+        hidden: dict[str, list[Site]] = defaultdict(list)
+        for site in snapshot.sites:
+            if site.id in rules:
+                hidden[rules[site.id]].append(site)
+        amounts = [
+            Suppressed(rule, len(sites), sum(s.live_bytes for s in sites), sum(s.live_blocks for s in sites))
+            for rule, sites in hidden.items()
+        ]
+        return snapshot._replace(
+            sites=[site for site in snapshot.sites if site.id not in rules],
+            findings=sorted(findings, key=suspicion),
+            suppressed=tuple(sorted([*snapshot.suppressed, *amounts], key=lambda each: -each.live_bytes)),
+        )
+
+    def _rule_for(self, site: Site) -> str | None:
+        matches = self._by_site.get(site.id)
+        if matches is None or matches.stack is not site.stack:
+            matches = self._by_site[site.id] = self._match(site.stack)
+        covering = (rule.name for rule in matches.valgrind_rules if rule.covers(site))
+        return matches.sanitizer_rule or next(covering, None)
+
+    def _match(self, stack: Stack) -> _Matches:
+        sanitizer_rule = next(filter(None, map(self._sanitizer_rule, lsan.names_in(stack))), None)
+        views = valgrind.views_of(stack)
+        return _Matches(
+            stack, sanitizer_rule, [r for r in self._valgrind_rules if any(map(r.matches, views))]
+        )
+
+    def _sanitizer_rule(self, name: str) -> str | None:
+        if name not in self._by_name:
+            self._by_name[name] = next(
+                (rule.name for rule in self._sanitizer_rules if rule.matches(name)), None
+            )
+        return self._by_name[name]
+
+    def _lost_with_their_owner(self, finding: Finding, rules: dict[int, str]) -> dict[int, str]:
+        """LeakSanitizer also hides the blocks that only suppressed blocks point to."""
+        scanned = [(site.id, site.reachability) for site in finding.sites if site.reachability]
+        owners = [self._by_site[number].sanitizer_rule for number, scan in scanned if scan.direct_bytes]
+        if not owners or not all(owners):
+            return {}
+        return {number: rules.get(number) or str(owners[0]) for number, scan in scanned if scan.lost_blocks}
+
+
+def load(paths: Iterable[str | os.PathLike[str]]) -> Suppressions:
+    """Each file's format is told from its content."""
+    sanitizer_rules: list[lsan.Rule] = []
+    valgrind_rules: list[valgrind.Rule] = []
+    for path in paths:
+        lines = read_lines(Path(path))
+        if any(line.text == "{" for line in lines):
+            valgrind_rules += valgrind.parse(lines)
+        else:
+            sanitizer_rules += lsan.parse(lines)
+    return Suppressions(sanitizer_rules, valgrind_rules)
+
+
+def write(snapshot: Snapshot, tool: str) -> str:
+    """Rules for every site that leaks or has lost a block. `tool` is a key of WRITERS."""
+    return WRITERS[tool](
+        site
+        for site in snapshot.sites
+        if site.verdict in LEAKING or (site.reachability and site.reachability.lost_blocks)
+    )
