@@ -65,6 +65,9 @@ private:
     long polls = 0;
 };
 
+SessionCache sessionCache;
+char *configuration;
+
 class Daemon {
 public:
     explicit Daemon(int log) : reader(log) {}
@@ -78,7 +81,7 @@ public:
                 loadConfiguration();
             for (unsigned request = 0; request < REQUESTS_PER_TICK; request++)
                 handleRequest(request);
-            cache.remember(tick);
+            sessionCache.remember(tick);
             if (tick % TICKS_PER_QUERY == 0)
                 running += queue.query(tick);
             if (tick % TICKS_PER_POLL == 0)
@@ -119,10 +122,8 @@ private:
         delete request;
     }
 
-    SessionCache cache;
     LogReader reader;
     QueueClient queue;
-    char *configuration = nullptr;
     long running = 0;
 };
 

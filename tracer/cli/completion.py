@@ -7,7 +7,7 @@ import re
 import click
 
 
-def complete_target(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+def complete_target(_context: click.Context, _parameter: object, typed: str) -> list[str]:
     """Names of running processes, or their pids once a digit is typed."""
     from tracer.target.lookup import other_processes
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from tracer.symbols.sandbox import Job, Sandbox
+from tracer.symbols.jobs.worker import Job
+from tracer.symbols.sandbox import Sandbox
 
 # A few hundred bytes of symbol can expand without end.
-_JOB = Job("tracer.symbols.jobs.demangling", seconds=10, memory_bytes=128 << 20)
+_JOB = Job("tracer.symbols.jobs.demangling", seconds=60, memory_bytes=128 << 20, cpu_seconds_each=0.5)
 _MOST_FAILURES = 3
 # What compilers and linkers append to a function's pieces and versions. It changes from build to build.
 _SUFFIX = re.compile(r"(\.(cold|isra|part|constprop|lto_priv|llvm|localalias|__uniq|\d+))*(@.*)?$")

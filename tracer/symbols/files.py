@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.errors import MalformedFile
+from tracer.symbols.jobs.worker import Job
 from tracer.symbols.root import Root
-from tracer.symbols.sandbox import Job, Sandbox
+from tracer.symbols.sandbox import Sandbox
 from tracer.target.elf import Elf
 
 _SYSTEM = "/usr/lib/debug"

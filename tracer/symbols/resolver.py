@@ -10,7 +10,8 @@ from tracer.errors import MalformedFile
 from tracer.model import Frame
 from tracer.symbols.demangle import demangle
 from tracer.symbols.files import DebugFiles, Wanted, debug_file_of, has_dwarf, supplement_of
-from tracer.symbols.sandbox import Job, Sandbox
+from tracer.symbols.jobs.worker import Job
+from tracer.symbols.sandbox import Sandbox
 from tracer.symbols.tables import CODE, covering, symbol_tables
 from tracer.target.elf import Elf
 

@@ -19,7 +19,8 @@ _SOURCE = re.compile(
 _FUNCTION = re.compile(
     r"(?:std|__gnu_cxx|__cxxabiv1|__rustc|tcmalloc)::"
     r"|operator (?:new|delete)\b"
-    r"|(?:__cxa_|__rust_|__rdl_|__rg_|__libc_|_IO_|je_|_rjem_|tc_|_?mi_)\w+$"
+    r"|(?:__cxa_|__rust_|__rdl_|__rg_|__libc_|_IO_|_rjem_)\w+$"
+    r"|_?(?:je|tc|mi)_\w*(?:alloc|new|memalign)\w*$"
     r"|_*(?:[mcv]alloc|realloc|reallocarray|aligned_alloc|posix_memalign|memalign|strn?dup|v?asprintf"
     r"|fd?open|fopen64|getline|getdelim)$"
 )

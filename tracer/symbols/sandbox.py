@@ -1,34 +1,21 @@
-"""Runs C libraries on a target's data in a short-lived process, where a crash or a hang costs nothing.
-
-A job is a module with `answer(question)`. It loads its libraries on import, before privileges are dropped.
-"""
+"""Runs C libraries on a target's data in a short-lived process, where a crash or a hang costs nothing."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import importlib
 import json
 import os
-import resource
-import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-_NOBODY = 65534
-_PR_SET_PDEATHSIG = 1
+from tracer.symbols.jobs.worker import Job
+
 _LARGEST_OUTPUT = 64 << 20
-_START = "import sys; sys.path[:] = sys.argv[2:]; import tracer.symbols.sandbox as it; it.serve(sys.argv[1])"
-
-
-class Job(NamedTuple):
-    module: str
-    seconds: float
-    memory_bytes: int
-    keeps_user: bool = False  # it writes to the user's cache
+_START = "import sys; sys.path[:] = sys.argv[1:]; from tracer.symbols.jobs.worker import serve; serve()"
 
 
 class Sandbox:
@@ -42,11 +29,12 @@ class Sandbox:
 
     def ask(self, job: Job, questions: Sequence[Any], descriptors: Sequence[int] = ()) -> list[Any]:
         """The answers, in order. There are fewer if the worker crashed or reached a limit."""
+        began = time.monotonic()
         with self._lock:
             if self.closed or not questions:
                 return []
             worker = self._worker = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START, job.module, *sys.path],
+                [sys.executable, "-I", "-S", "-c", _START, *sys.path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -61,7 +49,7 @@ class Sandbox:
         worker.kill()
         worker.wait()
         replies = [json.loads(line) for line in lines]
-        self.cpu_seconds += replies[-1][1] if replies else 0
+        self.cpu_seconds += replies[-1][1] if len(replies) == len(questions) else time.monotonic() - began
         return [answer for answer, _ in replies]
 
     def close(self) -> None:
@@ -69,32 +57,3 @@ class Sandbox:
             self.closed = True
             if self._worker:
                 self._worker.kill()
-
-
-def _confine(job: Job, parent: int) -> None:
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")
-    with contextlib.suppress(ValueError):  # it is lower already
-        resource.setrlimit(resource.RLIMIT_DATA, (job.memory_bytes, job.memory_bytes))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if not job.keeps_user:
-        with contextlib.suppress(OSError):  # not root, or root of a namespace with no other user
-            os.setgroups([])
-            os.setgid(_NOBODY)
-            os.setuid(_NOBODY)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # last, since a change of user clears it
-    if os.getppid() != parent:
-        sys.exit()
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    signal.setitimer(signal.ITIMER_REAL, job.seconds)
-
-
-def serve(module: str) -> None:
-    parent, limits, questions = json.load(sys.stdin)
-    answer = importlib.import_module(module).answer
-    with open(os.dup(1), "w") as replies:
-        os.dup2(2, 1)  # libraries print
-        _confine(Job(*limits), parent)
-        for question in questions:
-            print(json.dumps([answer(question), sum(os.times()[:2])]), file=replies, flush=True)

@@ -25,11 +25,17 @@ _Batch = dict[Module, set[int]]
 class _Stage:
     """A thread that works through batches. `changed` guards all but the work itself."""
 
-    def __init__(self, changed: threading.Condition, work: Callable[[_Batch, Sandbox], None]) -> None:
+    def __init__(
+        self,
+        changed: threading.Condition,
+        work: Callable[[_Batch, Sandbox], None],
+        complain: Callable[[str], None],
+    ) -> None:
         self.sandbox = Sandbox()
         self.hurried = False
         self._changed = changed
         self._work = work
+        self._complain = complain
         self._waiting: _Batch = {}
         self._busy = False
         self._paid_until = -_ALLOWANCE_SECONDS / _SHARE_OF_A_CORE
@@ -58,7 +64,10 @@ class _Stage:
     def _run(self) -> None:
         while batch := self._next_batch():
             before = time.thread_time() + self.sandbox.cpu_seconds
-            self._work(batch, self.sandbox)
+            try:
+                self._work(batch, self.sandbox)
+            except Exception as error:  # such as no memory or descriptor left; later batches may succeed
+                self._complain(f"Some frames could not be named: {error!r}.")
             batch.clear()  # an unloaded module's file should not stay open
             cost = time.thread_time() + self.sandbox.cpu_seconds - before
             earliest = time.monotonic() - _ALLOWANCE_SECONDS / _SHARE_OF_A_CORE
@@ -72,8 +81,8 @@ class Symbolizer:
         self._resolver = Resolver(root, debug_directories)
         self._changed = threading.Condition()
         self._resolved: dict[tuple[Module, int], tuple[Frame, ...]] = {}
-        self._names = _Stage(self._changed, self._name)
-        self._details = _Stage(self._changed, self._detail)
+        self._names = _Stage(self._changed, self._name, self._resolver.complain)
+        self._details = _Stage(self._changed, self._detail, self._resolver.complain)
         self._stages = (self._names, self._details)
 
     @property
@@ -90,7 +99,7 @@ class Symbolizer:
         with self._changed:
             if wait > 0:
                 self._hurry(True)
-                self._changed.wait_for(lambda: all(stage.idle for stage in self._stages), wait)
+                self._changed.wait_for(lambda: self.idle, wait)
                 self._hurry(False)
             resolved, self._resolved = self._resolved, {}
         return resolved

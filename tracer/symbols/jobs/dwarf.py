@@ -94,7 +94,7 @@ def _units(descriptor: int, supplement: int | None) -> _Index:
         _set_supplement(dwarf, _begin(supplement, 0))
     index, offset, following, header = _Index(), 0, c_uint64(), c_size_t()
     while (status := _next_unit(dwarf, offset, byref(following), byref(header), None, None, None)) == 0:
-        if not _at_offset(dwarf, offset + header.value, byref(unit := _Record())):
+        if not _at_offset(dwarf, offset + header.value, byref(unit := _Record())) or _tag(byref(unit)) <= 0:
             raise ValueError("a unit is damaged")
         index.add(unit)
         offset = following.value
@@ -111,7 +111,8 @@ def _functions_of(unit: bytes) -> _Index:
         index.add(entry.contents)
         return 0
 
-    _functions(unit, _Visitor(visit), None, 0)
+    if _functions(unit, _Visitor(visit), None, 0) < 0:
+        raise ValueError("the list of functions is damaged")
     return index
 
 
@@ -173,6 +174,8 @@ def answer(question: tuple[int, int | None, int]) -> list[tuple[str | None, str 
     unit = _units(descriptor, supplement).at(address)
     if not unit:
         return []
+    if _files(unit, byref(c_void_p()), None) != 0:
+        raise ValueError("the line table is damaged")
     row, row_line = _row_at(unit, address), c_int()
     _row_line(row, byref(row_line))
     file, line = _path(unit, _row_file(row, None, None)), row_line.value or None
