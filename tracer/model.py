@@ -123,6 +123,20 @@ class Suppressed(NamedTuple):
     live_blocks: int
 
 
+class BlockGroup(NamedTuple):
+    """Heap blocks of one type and size, as a scan counted them."""
+
+    type: str | None  # a C++ class or "FILE"
+    size: int  # usable bytes of each: malloc does not keep the size that was asked for
+    blocks: int
+    indirect_blocks: int = 0  # of lost blocks: those that only other lost blocks point to
+    origin: int | None = None  # the id of a traced site that makes such blocks
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.blocks
+
+
 class Snapshot(NamedTuple):
     target: Target
     engine: str
@@ -138,6 +152,7 @@ class Snapshot(NamedTuple):
     scanned: float | None = None  # value of `seconds` at the last reachability scan
     suppressed: tuple[Suppressed, ...] = ()
     ended: str | None = None  # why, in the last snapshot of a run
+    lost_earlier: tuple[BlockGroup, ...] = ()  # lost, but not traced; the largest first
 
 
 class Series(NamedTuple):

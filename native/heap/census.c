@@ -1,0 +1,95 @@
+// Counts blocks by size and type, and bytes by whether they are resident.
+#include "internal.h"
+
+#include <stdlib.h>
+
+enum { SIZE_BITS = 47, MOST_TAGS = (1 << (64 - SIZE_BITS)) - 1 };
+
+static bool is_constant(const struct heap *heap, uint64_t address)
+{
+	const struct range *range = heap->setup.constants;
+	for (uint64_t count = heap->setup.constant_count; count > 1; count -= count / 2)
+		if (range[count / 2].start <= address)
+			range += count / 2;
+	return heap->setup.constant_count && address - range->start < range->end - range->start;
+}
+
+static uint64_t tag_of(struct heap *heap, struct chunk chunk)
+{
+	if (is_file(heap, chunk))
+		return TAG_FILE;
+	uint64_t word = reader_word(&heap->reader, chunk.address + HEADER);
+	if (word % 8 || !is_constant(heap, word))
+		return 0;
+	return heap->tags.count < MOST_TAGS || table_get(&heap->tags, word) ? word : 0;
+}
+
+// Numbers keys from 1, in the order in which they turn up. 0 when memory runs out.
+static uint64_t number_of(struct heap *heap, struct table *table, uint64_t key)
+{
+	uint64_t *number = checked(heap, table_put(table, key));
+	if (number && !*number)
+		*number = table->count;
+	return number ? *number : 0;
+}
+
+static struct group *group_of(struct heap *heap, uint64_t tag, uint64_t size)
+{
+	uint64_t tag_number = tag ? number_of(heap, &heap->tags, tag) : 0;
+	uint64_t number = number_of(heap, &heap->group_numbers, tag_number << SIZE_BITS | size);
+	if (heap->reader.failure)
+		return NULL;
+	if (number > heap->group_room) {
+		struct group *groups = checked(heap, realloc(heap->groups, 2 * number * sizeof *groups));
+		if (!groups)
+			return NULL;
+		heap->groups = groups;
+		heap->group_room = 2 * number;
+	}
+	if (number > heap->group_count)
+		heap->groups[heap->group_count++] = (struct group){.tag = tag, .size = size};
+	return &heap->groups[number - 1];
+}
+
+void count_block(struct heap *heap, struct chunk chunk, enum state state)
+{
+	struct group *group = group_of(heap, tag_of(heap, chunk), block_size(chunk));
+	if (!group)
+		return;
+	++*(state == HELD ? &group->held : state == DIRECT ? &group->direct : &group->indirect);
+	if (!group->example || state != HELD)
+		group->example = chunk.address + HEADER;
+}
+
+const struct group *heap_groups(const struct heap *heap, uint64_t *count)
+{
+	*count = heap->group_count;
+	return heap->groups;
+}
+
+static uint64_t resident_bytes(struct reader *reader, uint64_t address, uint64_t end)
+{
+	uint64_t bytes = 0;
+	while ((address = reader_skip(reader, address, end)) < end) {
+		uint64_t next = MIN((address | (PAGE - 1)) + 1, end);
+		bytes += next - address;
+		address = next;
+	}
+	return bytes;
+}
+
+void heap_usage(struct heap *heap, struct usage *usage)
+{
+	struct reader *reader = &heap->reader;
+	*usage = (struct usage){.blocks = heap->blocks};
+	reader_filter(reader, (struct filter){.skip_swapped = true});
+	for (uint64_t start = 0; (start = bits_next(heap->starts, start, heap->granules)) != NONE; start++) {
+		struct chunk chunk = chunk_at(heap, start);
+		uint64_t block = chunk.address + HEADER, end = MIN(block + block_size(chunk), chunk.region->end);
+		reader->ahead = chunk.region->end;
+		bool used = bit(heap->used, start);
+		*(used ? &usage->used_bytes : &usage->free_bytes) += end - block;
+		*(used ? &usage->used_resident_bytes : &usage->free_resident_bytes) += resident_bytes(reader, block, end);
+	}
+	reader_filter(reader, (struct filter){0});
+}

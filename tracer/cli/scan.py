@@ -1,0 +1,103 @@
+"""leaktop scan"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import click
+
+from tracer.cli.completion import complete_target
+from tracer.cli.values import LEAK_FOUND
+
+_CONTENT_BYTES = 64
+
+
+def stop_on_signals() -> threading.Event:
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stop.set())
+    return stop
+
+
+class _Progress:
+    """On standard error, once a scan has taken a second: in place on a terminal, else every ten seconds."""
+
+    def __init__(self) -> None:
+        self._terminal = sys.stderr.isatty()
+        self._due = time.monotonic() + 1
+
+    def show(self, share: float) -> None:
+        if share == 1:
+            self.clear()
+        elif time.monotonic() >= self._due:
+            self._due = time.monotonic() + (0.2 if self._terminal else 10)
+            click.echo("\r" * self._terminal + f"scanning: {share:.0%}", err=True, nl=not self._terminal)
+
+    def clear(self) -> None:
+        if self._terminal:
+            click.echo("\r\033[K", err=True, nl=False)
+
+
+@click.command("scan")
+@click.argument("target", shell_complete=complete_target)
+@click.option("--format", "output_format", type=click.Choice(["text", "json"]), default="text")
+@click.option("--rows", type=click.IntRange(1), default=15, show_default=True, help="Groups in each table.")
+@click.option(
+    "--contents", is_flag=True, help="Show the start of one block of each lost group. It may be secret."
+)
+@click.option("--swap-in", is_flag=True, help="Scan even if that brings much of the target back from swap.")
+@click.option("--fail-on-leak", is_flag=True, help="Exit 3 if anything is lost, and 1 if that is not known.")
+def command(
+    target: str, output_format: str, rows: int, contents: bool, swap_in: bool, fail_on_leak: bool
+) -> None:
+    """List what is lost already, however long ago it was allocated.
+
+    It reads glibc's heap while TARGET runs, and pauses it only to read registers. Nothing is traced.
+
+    \b
+    Example:
+      sudo leaktop scan condor_schedd
+    """
+    from tracer.analysis.heap import scan_heap
+    from tracer.errors import LeaktopError
+    from tracer.footprint import ScanReport
+    from tracer.model import Target
+    from tracer.target.lookup import find_pid
+    from tracer.target.modules import Modules
+    from tracer.target.process import Process
+    from tracer.views.document import write_json
+    from tracer.views.scan import render_scan, scan_document
+
+    stop, progress, began = stop_on_signals(), _Progress(), time.monotonic()
+    with Process(find_pid(target)) as process:
+        try:
+            scan = scan_heap(process, Modules(process).loaded, progress.show, stop.is_set, swap_in=swap_in)
+        finally:
+            progress.clear()
+        census, samples = scan.census, {}
+        if census and contents:
+            for group in census.lost:
+                address = census.lost_examples[group.type, group.size]
+                samples[group] = process.read(address, min(group.size, _CONTENT_BYTES))
+    report = ScanReport(
+        Target(process.pid, process.command, os.uname().nodename),
+        scan.blind_spots,
+        census.live if census else None,
+        census.lost if census and scan.checked else None,
+        time.monotonic() - began,
+        scan.passes,
+        scan.longest_pause,
+        samples,
+    )
+    if output_format == "json":
+        write_json(scan_document(report), sys.stdout)
+    else:
+        click.echo(render_scan(report, rows))
+    if fail_on_leak and report.lost is None:
+        raise LeaktopError("Whether anything is lost is not known.", scan.blind_spots[0])
+    if fail_on_leak and report.lost:
+        sys.exit(LEAK_FOUND)

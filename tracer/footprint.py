@@ -1,0 +1,73 @@
+"""The results of `scan` and `mem`, as their views know them. Text from the target is not yet escaped."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tracer.model import BlockGroup, Target
+
+
+class ScanReport(NamedTuple):
+    target: Target
+    blind_spots: tuple[str, ...]
+    live: tuple[BlockGroup, ...] | None  # with the lost blocks; None if the heap could not be walked
+    lost: tuple[BlockGroup, ...] | None  # None if reachability was not checked
+    seconds: float
+    passes: int
+    longest_pause: float
+    contents: Mapping[BlockGroup, bytes]  # the start of one block of each lost group, if asked for
+
+
+class Breakdown(NamedTuple):
+    """Resident bytes by what they hold. They add up to the process's resident bytes."""
+
+    heap_in_use: int
+    heap_free: int
+    heap_overhead: int
+    python_arenas: int
+    anonymous: int  # the rest of it; the heap too, if that could not be walked
+    stacks: int
+    shared: int
+    files: tuple[tuple[str, int], ...]  # by path, the largest first
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(size for _, size in self.files)
+
+    @property
+    def total(self) -> int:
+        heap = self.heap_in_use + self.heap_free + self.heap_overhead
+        return heap + self.python_arenas + self.anonymous + self.stacks + self.shared + self.file_bytes
+
+
+class Trend(NamedTuple):
+    """Of anonymous memory, resident or swapped. A fork or another process's mapping does not change that."""
+
+    bytes_per_second: float
+    change_bytes: int
+    seconds: float
+    growing: bool  # it rose throughout, not in one step
+
+
+class Footprint(NamedTuple):
+    pid: int
+    name: str
+    command: str
+    parent: int
+    virtual_bytes: int
+    resident_bytes: int
+    private_bytes: int  # resident, and mapped by no other process
+    proportional_bytes: int  # each shared page divided among the processes that map it
+    swap_bytes: int
+    heap_in_use_bytes: int | None = None
+    heap_free_bytes: int | None = None
+    breakdown: Breakdown | None = None
+    trend: Trend | None = None
+
+
+class MemoryReport(NamedTuple):
+    processes: tuple[Footprint, ...]  # those that grow first, then by private bytes
+    seconds: float | None = None  # for how long they were watched
+    blind_spots: tuple[str, ...] = ()
+    ended: str | None = None  # why, if that was early
