@@ -15,7 +15,7 @@ from tracer.model import (
     Target,
 )
 
-HOSTILE = "\x1b]0;owned\x07[red]x[/] </script><img src=x onerror=alert(1)>\u202e\n"
+HOSTILE = "\x1b]0;owned\x07[red]x[/] </script><img src=x onerror=alert(1)>\u202e\n("
 LIBRARY = "/usr/lib/libqueue.so"
 PUSH_BACK = "void std::vector<Job, std::allocator<Job> >::_M_realloc_insert<Job const&>(Job*, Job const&)"
 

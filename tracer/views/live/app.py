@@ -91,15 +91,18 @@ class LiveView(TerminalApp[None]):
         if latest.ended is not None or self._live is None:
             return self.exit()
         progress, self._scan_progress = self._scan_progress, self._live.scan_progress()
-        now, before = time.monotonic(), time.thread_time()
-        if latest is not self._snapshot and not self._paused and now >= self._next_refresh:
-            self._take_snapshot()
-            self._canvas.redraw()
-            wait = min(_LONGEST_WAIT, (time.thread_time() - before) / _SHARE_OF_A_CORE)
-            self._next_refresh = now + 0.9 * max(self._interval, wait)
+        if latest is not self._snapshot and not self._paused and time.monotonic() >= self._next_refresh:
+            self.refresh_now()
         elif progress != self._scan_progress:
             self._canvas.redraw()
         return None
+
+    def refresh_now(self) -> None:
+        now, before = time.monotonic(), time.thread_time()
+        self._take_snapshot()
+        self._canvas.redraw()
+        wait = min(_LONGEST_WAIT, (time.thread_time() - before) / _SHARE_OF_A_CORE)
+        self._next_refresh = now + 0.9 * max(self._interval, wait)
 
     def _take_snapshot(self) -> None:
         self._snapshot = self._source.latest()

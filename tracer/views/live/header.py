@@ -9,6 +9,7 @@ from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures
 from tracer.views.live import look
 from tracer.views.live.trends import Trends
+from tracer.views.live.widgets import wrap
 
 
 class Header:
@@ -22,7 +23,7 @@ class Header:
     def lines(self, trends: Trends, width: int, height: int) -> list[Text]:
         snapshot, found = self._snapshot, self._found
         lines = [self._title(width), *self._memory(trends, width)]
-        lines.append(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"))
+        lines += wrap(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"), width)[:2]
         notes = conclusions.forecasts(snapshot, found)
         if snapshot.growth and snapshot.growth.advice:
             notes.append(printable(snapshot.growth.advice))

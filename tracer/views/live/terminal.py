@@ -36,6 +36,13 @@ class _Driver(LinuxDriver):
         self._file = _Output()  # type: ignore[assignment]
         super().start_application_mode()  # type: ignore[no-untyped-call]
 
+    def _get_terminal_size(self) -> tuple[int, int]:
+        """Textual would believe an exported COLUMNS, even after a resize."""
+        with contextlib.suppress(OSError):
+            columns, lines = os.get_terminal_size(_Output().fileno())
+            return columns or 80, lines or 24
+        return 80, 24
+
     def _sigcont_application(self, *_: object) -> None:
         if self._must_signal_resume:  # after a plain SIGSTOP, resuming would start a second reader
             super()._sigcont_application()
@@ -68,6 +75,10 @@ class TerminalApp(App[Result]):
         # The terminal's own colours suit its background, whether that is light or dark.
         super().__init__(driver_class=_Driver, ansi_color=True)
         self.theme = "ansi-dark"
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """While a prompt is open, keys are text."""
+        return self.focused is None or action in ("quit", "suspend_process")
 
     def action_repaint(self) -> None:
         self.screen.refresh(layout=True)
