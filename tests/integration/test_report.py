@@ -145,6 +145,6 @@ def test_thirty_days_stay_within_the_limits(tmp_path, monkeypatch):
     assert path.stat().st_size < 50e6 / 20
     seconds, held = open_recording(path).history(0)
     assert seconds[0] < DAY / 10 and seconds[-1] == 30 * DAY and 300 < len(seconds) < 900
-    assert held == [int(LEAK_RATE * moment) for moment in seconds]
+    assert list(held) == [int(LEAK_RATE * moment) for moment in seconds]
     (leak,) = open_recording(path, since=10 * DAY, until=20 * DAY).latest().findings
     assert leak.bytes_per_second == pytest.approx(LEAK_RATE, rel=0.02)

@@ -1,8 +1,11 @@
 import os
 import random
+import re
 import sqlite3
 import subprocess
 import sys
+import textwrap
+import zlib
 from contextlib import closing
 
 import numpy as np
@@ -13,7 +16,7 @@ from hypothesis import strategies as st
 from tests import sample_run
 from tests.support import ROOT
 from tracer.errors import LeaktopError
-from tracer.model import Frame, Suppressed
+from tracer.model import BlockGroup, Finding, Frame, Site, Stack, Suppressed
 from tracer.store import samples, schema, tables
 from tracer.store.recording import open_recording
 from tracer.store.writer import Writer, save
@@ -50,6 +53,7 @@ def path(tmp_path):
     "snapshot",
     [
         sample_run.snapshot(suppressed=(Suppressed("leak:x", 1, 2, 3),), ended="it exited"),
+        sample_run.snapshot(lost_earlier=(BlockGroup("FILE", 472, 3),)),
         sample_run.hostile_snapshot(),
         sample_run.snapshot(sites=(), findings=(), memory=None, growth=None, cost=None),
         moment(1, sample_run.site(0, Frame(None, None, 2**64 - 1), pid=77, live_bytes=2**50)),
@@ -70,8 +74,8 @@ def test_history_is_zero_while_a_site_holds_nothing_and_counts_descriptors(path)
     site, sockets = sample_run.site(9, "f"), sample_run.SOCKETS
     recording = open_recording(record(path, moment(1, site), moment(2), moment(3, site, sockets)))
     assert list(recording.history(9).seconds) == [1, 2, 3]
-    assert recording.history(9).values == [1000, 0, 1000]
-    assert recording.history(sockets.id).values == [0, 0, 30]
+    assert list(recording.history(9).values) == [1000, 0, 1000]
+    assert list(recording.history(sockets.id).values) == [0, 0, 30]
     assert recording.resident_history().values == [40_000_000] * 3
 
 
@@ -103,7 +107,7 @@ def test_a_reader_that_keeps_its_lock_delays_samples_but_loses_none(path, monkey
     writer.close(rising(3))
     assert writer.problem is None
     assert open_recording(path).latest() == listed(rising(3))
-    assert open_recording(path).history(7).values == [100, 200, 300]
+    assert list(open_recording(path).history(7).values) == [100, 200, 300]
 
 
 def test_a_file_is_replaced_only_when_asked_and_only_by_a_sample(path):
@@ -114,7 +118,7 @@ def test_a_file_is_replaced_only_when_asked_and_only_by_a_sample(path):
     assert path.read_text() == "precious"
     schema.journal_of(path).write_text("left by the old file")
     record(path, rising(1), rising(2), overwrite=True)
-    assert open_recording(path).history(7).values == [100, 200]
+    assert list(open_recording(path).history(7).values) == [100, 200]
     assert os.listdir(path.parent) == [path.name]
     assert path.stat().st_mode & 0o777 == 0o600
 
@@ -141,7 +145,7 @@ def test_save_keeps_a_sources_history(path):
     saved = open_recording(path)
     assert saved.latest() == listed(source.latest())
     for site in source.latest().sites:
-        assert saved.history(site.id).values == pytest.approx(source.history(site.id).values, abs=1)
+        assert list(saved.history(site.id).values) == pytest.approx(source.history(site.id).values, abs=1)
     assert saved.resident_history() == source.resident_history()
 
 
@@ -160,7 +164,7 @@ def test_a_commit_that_was_cut_short_is_undone_without_touching_the_file(path):
     subprocess.run([sys.executable, "-c", KILLED_IN_MID_COMMIT, path], cwd=ROOT)
     before = path.read_bytes()
     assert len(before) > 1_000_000 and schema.journal_of(path).exists()
-    assert open_recording(path).history(7).values == [100, 200]
+    assert list(open_recording(path).history(7).values) == [100, 200]
     assert path.read_bytes() == before
 
 
@@ -249,3 +253,27 @@ def test_thinning_covers_the_whole_run_and_keeps_the_recent_past_fine():
 
 def test_thinning_keeps_to_its_bytes():
     assert len(samples.surplus(dict.fromkeys(range(100), 10), 600, 500)) == 50
+
+
+def test_every_field_of_the_model_has_a_column(path):
+    with closing(sqlite3.connect(record(path, rising(1)))) as database:
+
+        def columns(*tables):
+            return {row[1] for table in tables for row in database.execute(f"PRAGMA table_info({table})")}
+
+        assert {*Frame._fields} <= columns("frames")
+        assert {*Site._fields, *Stack._fields} - {"stack"} <= columns("sites", "totals")
+        assert {*Finding._fields} <= columns("findings")
+
+
+def test_the_documented_recipe_unpacks_a_sample():
+    recipe = re.search(
+        r"\n(    data = zlib.*?)\n\n", (ROOT / "docs" / "recordings.md").read_text(), re.DOTALL
+    )
+    names = {
+        "blob": samples.pack_sites({"id": [900, 4], "live_bytes": [2**40, 7]}),
+        "zlib": zlib,
+        "numpy": np,
+    }
+    exec(textwrap.dedent(recipe[1]), names)
+    assert (list(names["ids"]), list(names["live_bytes"])) == ([4, 900], [7, 2**40])

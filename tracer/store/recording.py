@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from array import array
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
@@ -41,7 +42,7 @@ class Recording:
 
     def history(self, site_id: int) -> Series:
         rows, held = self._histories
-        return Series(self._seconds, held[rows.get(site_id, -1)].tolist())
+        return Series(self._seconds, array("d", held[rows.get(site_id, -1)].tobytes()))
 
     def resident_history(self) -> Series:
         known = [(s.seconds, s.resident_bytes) for s in self._samples if s.resident_bytes is not None]

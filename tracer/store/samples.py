@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tracer.model import Cost, Growth, Memory, Snapshot, Source, Suppressed, Target, Verdict
+from tracer.model import BlockGroup, Cost, Growth, Memory, Snapshot, Source, Suppressed, Target, Verdict
 
 COLUMNS = ("id", "live_bytes", "live_blocks", "bytes_error", "allocated_blocks", "exact", "verdict")
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -78,19 +78,25 @@ def pack_sites(columns: Mapping[str, ArrayLike]) -> bytes:
     for name, values in columns.items():
         table[COLUMNS.index(name)] = np.ceil(np.nan_to_num(np.asarray(values)[order], posinf=2**62))
     table[0] = np.diff(table[0], prepend=0)
-    # Bytes of equal significance side by side: most are zero, and compress to almost nothing.
-    planes = table.view(np.uint8).reshape(len(COLUMNS), len(order), _WIDTH).transpose(0, 2, 1)
+    # Bytes of equal significance side by side compress well, and the highest are not needed at all.
+    widths = [(int(column.view("<u8").max(initial=1)).bit_length() + 7) // 8 for column in table]
+    planes = (column.view(np.uint8).reshape(-1, _WIDTH).T[:width] for column, width in zip(table, widths))
     compressor = zlib.compressobj(strategy=zlib.Z_RLE)
-    return compressor.compress(planes.tobytes()) + compressor.flush()
+    return compressor.compress(bytes(widths) + b"".join(p.tobytes() for p in planes)) + compressor.flush()
 
 
 def unpack_sites(packed: bytes, *names: str) -> list[NDArray[np.int64]]:
     """The named columns, in the order of the sites' ids."""
-    planes = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(len(COLUMNS), _WIDTH, -1)
+    data = zlib.decompress(packed)
+    widths = data[: len(COLUMNS)]
+    planes = np.frombuffer(data, np.uint8, offset=len(COLUMNS)).reshape(sum(widths), -1)
     columns = []
-    for name in names:
-        values = np.stack(list(planes[COLUMNS.index(name)]), axis=1).view("<i8").ravel()
-        columns.append(values.cumsum() if name == "id" else values)
+    for index in map(COLUMNS.index, names):
+        values = np.zeros((planes.shape[1], _WIDTH), np.uint8)
+        for place in range(widths[index]):
+            values[:, place] = planes[sum(widths[:index]) + place]
+        column = values.view("<i8").ravel()
+        columns.append(column if index else column.cumsum())
     return columns
 
 
@@ -109,6 +115,7 @@ def unpack_summary(summary: str) -> Snapshot:
         growth=from_json(Growth, snapshot.growth),
         cost=from_json(Cost, snapshot.cost),
         suppressed=tuple(from_json(Suppressed, entry) for entry in snapshot.suppressed),
+        lost_earlier=tuple(from_json(BlockGroup, group) for group in snapshot.lost_earlier),
     )
 
 
