@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from itertools import takewhile
 
 from tracer.model import LEAKING, Finding, Site, Snapshot
 from tracer.text import format_bytes, format_duration, printable
@@ -32,9 +33,8 @@ def suspects(snapshot: Snapshot) -> list[Finding]:
     """The findings that keep rising, and any rising site that none of them covers."""
     found = [finding for finding in snapshot.findings if finding.verdict in LEAKING]
     covered = {site.id for finding in found for site in finding.sites}
-    found += [
-        as_finding(site) for site in snapshot.sites if site.verdict in LEAKING and site.id not in covered
-    ]
+    rising = takewhile(lambda site: site.verdict in LEAKING, snapshot.sites)
+    found += [as_finding(site) for site in rising if site.id not in covered]
     return sorted(found, key=lambda finding: finding.verdict != "lost")
 
 

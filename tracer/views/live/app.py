@@ -23,7 +23,7 @@ from tracer.views.live.terminal import TerminalApp
 from tracer.views.live.trends import Trends
 from tracer.views.live.widgets import MOVES, Canvas, Cursor, Prompt
 
-_SHARE_OF_A_CORE = 0.015  # a refresh that costs more is done less often,
+_SHARE_OF_A_CORE = 0.008  # a refresh that costs more is done less often,
 _LONGEST_WAIT = 5.0  # but at least this often
 
 

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import chain, islice
 from typing import NamedTuple
 
 from tracer.model import Finding, Frame, Site, Snapshot, Verdict
@@ -44,17 +45,21 @@ class Listing:
         self.baseline: float | None = None  # the run's seconds when it was set
         self.unfolded: set[Key] = set()
         self._at_baseline: dict[int, tuple[int, int]] = {}
-        self._items: list[Row | Site] = []  # a site becomes a row only once it is looked at
+        # The rows are these, then the snapshot's sites from `_skipped` on, which are built only when read.
+        self._items: list[Row | Site] = []
+        self._sites: Sequence[Site] = ()
+        self._skipped = 0
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._items) + len(self._sites) - self._skipped
 
     def __getitem__(self, index: int) -> Row:
-        item = self._items[index]
+        beyond = index - len(self._items)
+        item = self._items[index] if beyond < 0 else self._sites[self._skipped + beyond]
         return Row((item.id,), item) if isinstance(item, Site) else item
 
     def find(self, key: Key) -> int | None:
-        for index, item in enumerate(self._items):
+        for index, item in enumerate(chain(self._items, islice(self._sites, self._skipped, None))):
             if item.id == key[0] if isinstance(item, Site) else item.key == key:
                 return index
         return None
@@ -84,10 +89,17 @@ class Listing:
 
     def update(self, snapshot: Snapshot) -> None:
         sites = self._matching(snapshot.sites)
+        ranked = self.order == "suspicion"
+        self._sites, self._skipped = (), 0
         if self.tab == "Stacks":
-            self._items = self._sorted(sites)
+            self._items, self._sites = ([], sites) if ranked else (self._sorted(sites), ())
         elif self.tab == "Findings":
-            self._items = self._with_members(self._findings(snapshot, sites))
+            rows = self._findings(snapshot, sites)
+            covered = {site.id for row in rows for site in sites_of(row.holder)}
+            if ranked and covered == {site.id for site in islice(sites, len(covered))}:
+                self._items, self._sites, self._skipped = self._with_members(rows), sites, len(covered)
+            else:
+                self._items = self._with_members([*rows, *(site for site in sites if site.id not in covered)])
         elif self.tab == "Modules":
             self._items = self._with_members(self._modules(sites))
         else:
@@ -122,16 +134,14 @@ class Listing:
             return (age_of(holder) or 0,)
         return self.amounts(holder)[:: 1 if self.order == "live" else -1]
 
-    def _findings(self, snapshot: Snapshot, sites: Sequence[Site]) -> Iterator[Row | Site]:
-        """The findings, then every site that is in none."""
+    def _findings(self, snapshot: Snapshot, sites: Sequence[Site]) -> list[Row]:
         shown = {site.id for site in sites} if self.filter else None
-        covered: set[int] = set()
-        for finding in snapshot.findings:
-            members = [site.id for site in finding.sites]
-            if members and (shown is None or not shown.isdisjoint(members)):
-                covered.update(members)
-                yield Row((min(members),), finding, folds=len(members) > 1)
-        yield from (site for site in sites if site.id not in covered)
+        members = ((finding, [site.id for site in finding.sites]) for finding in snapshot.findings)
+        return [
+            Row((min(ids),), finding, folds=len(ids) > 1)
+            for finding, ids in members
+            if ids and (shown is None or not shown.isdisjoint(ids))
+        ]
 
     def _with_members(self, groups: Iterable[Row | Site]) -> list[Row | Site]:
         items: list[Row | Site] = []
