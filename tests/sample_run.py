@@ -2,6 +2,7 @@
 
 from tracer.model import (
     Block,
+    BlockGroup,
     Cost,
     Finding,
     Frame,
@@ -12,6 +13,7 @@ from tracer.model import (
     Site,
     Snapshot,
     Stack,
+    Suppressed,
     Target,
 )
 
@@ -112,6 +114,8 @@ def hostile_snapshot():
         sites=(bad,),
         findings=(finding(bad),),
         blind_spots=(HOSTILE,),
+        lost_earlier=(BlockGroup(HOSTILE, 8, 1, origin=1),),
+        suppressed=(Suppressed(HOSTILE, 1, 1, 1),),
         growth=Growth(2, 1, ((HOSTILE, 1),), ((HOSTILE, 1.0),), HOSTILE),
     )
 

@@ -5,7 +5,8 @@ import math
 import pytest
 
 from tests import sample_run as run
-from tracer.model import Frame, Reachability, Suppressed
+from tests.support import ROOT
+from tracer.model import BlockGroup, Frame, Reachability, Suppressed
 from tracer.views.document import document, write_json
 from tracer.views.text import render_report, render_summary, render_table
 
@@ -102,6 +103,28 @@ def test_a_clean_run_says_how_small_a_leak_it_could_have_seen():
 )
 def test_a_run_with_doubts_is_never_called_clean(changes, doubt):
     assert doubt in summary(run.TABLE, **changes)
+
+
+def test_what_was_lost_before_the_attach_is_told_with_its_likely_origin():
+    groups = (BlockGroup(None, 4104, 200, origin=1), BlockGroup("FILE", 472, 3))
+    text = summary(lost_earlier=groups)
+    assert (
+        "822 kB lost before" in text
+        and "200 x 4,104 B, likely from Digest::load 1.4 kB: 3 x 472 B FILE" in text
+    )
+    assert "but: 822 kB lost before" in summary(run.TABLE, lost_earlier=groups)
+    assert written(run.snapshot(lost_earlier=groups))["lost_earlier"][0]["bytes"] == 820_800
+
+
+def test_every_field_of_the_document_is_documented():
+    def fields(value):
+        if isinstance(value, dict):
+            return {*value, *fields([item for key, item in value.items() if key != "versions"])}
+        return {name for item in value for name in fields(item)} if isinstance(value, list) else set()
+
+    full = run.snapshot(lost_earlier=(BlockGroup(None, 8, 1),), suppressed=(Suppressed("x", 1, 1, 1),))
+    manual = (ROOT / "docs" / "json.md").read_text("utf-8")
+    assert {name for name in fields(document(full)) if f"`{name}`" not in manual} == set()
 
 
 def test_the_summary_stays_short_but_keeps_the_python_line():

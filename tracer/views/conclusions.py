@@ -10,7 +10,7 @@ from tracer.model import LEAKING, Finding, Site, Snapshot
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
 from tracer.views.figures import HOUR, Holder, format_rate, kind_of, plural, sites_of
-from tracer.views.names import own_frames
+from tracer.views.names import call_chain, own_frames
 
 _YEAR = 365 * 86400
 
@@ -54,6 +54,8 @@ def headline(snapshot: Snapshot, found: list[Finding]) -> str:
     doubts = [f"{undecided:,} of {plural(len(snapshot.sites), 'site')} undecided"] if undecided else []
     if snapshot.blind_spots:
         doubts.append(plural(len(snapshot.blind_spots), "blind spot"))
+    if snapshot.lost_earlier:
+        doubts.append(lost_earlier(snapshot, 0)[0])
     if snapshot.suppressed and (hidden := sum(rule.sites for rule in snapshot.suppressed)):
         doubts.append(f"{plural(hidden, 'site')} suppressed")
     if doubts:
@@ -196,6 +198,24 @@ def outlook(snapshot: Snapshot, found: list[Finding]) -> list[str]:
     if snapshot.growth and snapshot.growth.advice:
         sentences.append(printable(snapshot.growth.advice))
     return sentences
+
+
+def lost_earlier(snapshot: Snapshot, most: int) -> tuple[str, list[str]]:
+    """A heading, and the largest groups."""
+    groups = snapshot.lost_earlier
+    origins = {group.origin for group in groups[:most]} - {None}
+    stacks = {site.id: site.stack for site in snapshot.sites if site.id in origins} if origins else {}
+    lines = []
+    for group in groups[:most]:
+        line = (
+            f"{format_bytes(group.bytes)}: {group.blocks:,} x {group.size:,} B {printable(group.type or '')}"
+        )
+        if group.origin in stacks:
+            line = f"{line.rstrip()}, likely from {call_chain(own_frames(stacks[group.origin]), 0)}"
+        lines.append(line.rstrip())
+    if groups[most:]:
+        lines.append(f"and {plural(len(groups) - most, 'smaller group')}")
+    return f"{format_bytes(sum(group.bytes for group in groups))} lost before the attach, or untraced", lines
 
 
 def title(snapshot: Snapshot) -> str:

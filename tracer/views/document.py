@@ -8,7 +8,18 @@ from collections.abc import Callable
 from functools import cache
 from typing import IO, Any
 
-from tracer.model import Cost, Finding, Frame, Growth, Memory, Reachability, Site, Snapshot, Target
+from tracer.model import (
+    BlockGroup,
+    Cost,
+    Finding,
+    Frame,
+    Growth,
+    Memory,
+    Reachability,
+    Site,
+    Snapshot,
+    Target,
+)
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -38,6 +49,7 @@ def document(snapshot: Snapshot) -> Json:
             }
             for rule in snapshot.suppressed
         ],
+        "lost_earlier": [_lost_group(group) for group in snapshot.lost_earlier],
         "findings": [_finding(finding, frame) for finding in snapshot.findings],
         "sites": [site_document(site, frame) for site in snapshot.sites],
     }
@@ -149,6 +161,17 @@ def _reachability(scan: Reachability) -> Json:
         "held_bytes": scan.held_bytes,
         "held_by": list(scan.holder),
         "type": scan.type,
+    }
+
+
+def _lost_group(group: BlockGroup) -> Json:
+    return {
+        "type": group.type,
+        "size": group.size,
+        "bytes": group.bytes,
+        "blocks": group.blocks,
+        "indirect_blocks": group.indirect_blocks,
+        "likely_site_id": group.origin,
     }
 
 

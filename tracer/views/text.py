@@ -141,6 +141,7 @@ def _closing(snapshot: Snapshot, shown: list[Finding]) -> list[list[str]]:
     run = (line for fact in conclusions.run_facts(snapshot) for line in _wrap(fact, "", "  "))
     spots = (line for spot in snapshot.blind_spots for line in _wrap(printable(spot), "- ", "  "))
     return [
+        _section(*conclusions.lost_earlier(snapshot, 5)),
         _section("Blind spots", spots),
         _section("Suppressed", conclusions.suppressions(snapshot)),
         _section("Run", run),

@@ -22,6 +22,7 @@ def render_html(source: Source) -> str:
         *_opening(snapshot, found),
         *(_finding(number, finding) for number, finding in enumerate(found[:_MOST_FINDINGS], 1)),
         *_left_out(len(found) - _MOST_FINDINGS, "more finding"),
+        *bullets(*conclusions.lost_earlier(snapshot, 15), "facts"),
         *chart_sections(),
         *_sites(snapshot),
         *_run(snapshot, found),

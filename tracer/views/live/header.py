@@ -25,6 +25,8 @@ class Header:
         lines = [self._title(width), *self._memory(trends, width)]
         lines += wrap(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"), width)[:2]
         notes = conclusions.forecasts(snapshot, found)
+        if snapshot.lost_earlier:
+            notes.append(f"{conclusions.lost_earlier(snapshot, 0)[0]} (key i).")
         if snapshot.growth and snapshot.growth.advice:
             notes.append(printable(snapshot.growth.advice))
         lines += [Text(note) for note in notes[: height // 12]]
