@@ -15,8 +15,10 @@ import pytest
 from tests.support import PATIENCE, PROGRAMS, ROOT, require_tool, wait_until
 from tracer.model import Frame, Stack
 from tracer.symbols import resolver
+from tracer.symbols.jobs.worker import Job
 from tracer.symbols.rename import rename
 from tracer.symbols.runtimes import lead_index
+from tracer.symbols.sandbox import Sandbox
 from tracer.symbols.symbolizer import Symbolizer
 from tracer.symbols.tables import data_symbols
 from tracer.target.elf import Elf
@@ -123,13 +125,19 @@ def watch(root, start):
         each.symbolizer.close()
 
 
-@pytest.mark.parametrize("flags", [(), ("-gdwarf-4",), ("-gz",), ("-no-pie",)])
+@pytest.mark.parametrize("flags", [(), ("-gdwarf-4",), ("-gz",), ("-no-pie",), ("-flto",)])
 def test_dwarf_gives_lines_and_inlined_functions(program, watch, flags):
     target = watch(path := program(*flags))
     frames = target.frames()
     assert outline(frames) == WHOLE
     assert {(frame.file, frame.module) for frame in frames} == {(str(SOURCE), str(path))}
     assert frames[-1].symbol == "_ZN5queue6submitEi" and frames[-1].build_id
+    assert not target.blind_spots
+
+
+def test_split_dwarf_gives_a_line(program, watch):
+    target = watch(program("-gsplit-dwarf"))
+    assert outline(target.frames()) == [("queue::submit(int)", line_of("reserve"), False)]
     assert not target.blind_spots
 
 
@@ -265,9 +273,16 @@ def status(pid):
         return {}
 
 
-@pytest.mark.parametrize("limit", [{"seconds": 1e-6}, {"memory_bytes": 1 << 20}])
-def test_dwarf_beyond_a_limit_leaves_the_names(program, watch, monkeypatch, limit):
-    monkeypatch.setattr(resolver, "_DWARF", resolver._DWARF._replace(**limit))
+@pytest.mark.parametrize("excess", ["bytearray(1 << 30)", "os.abort()", "sum(range(1 << 60))"])
+def test_a_worker_is_unprivileged_and_its_answers_outlive_it(root, tmp_path, monkeypatch, excess):
+    (tmp_path / "job.py").write_text("import os\ndef answer(code): return bool(eval(code))")
+    monkeypatch.syspath_prepend(tmp_path)
+    job = Job("job", PATIENCE, memory_bytes=100 << 20, cpu_seconds_each=0.3)
+    assert Sandbox().ask(job, ["os.getuid() and os.getgid()", excess, "1"]) == [True]
+
+
+def test_dwarf_beyond_its_deadline_leaves_the_names(program, watch, monkeypatch):
+    monkeypatch.setattr(resolver, "_DWARF", resolver._DWARF._replace(seconds=1e-6))
     target = watch(program("-gz"))
     assert outline(target.frames()) == NAME_ONLY
     assert "too large" in target.blind_spots

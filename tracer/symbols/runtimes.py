@@ -30,7 +30,7 @@ _RUST_OWN_TRAIT = re.compile(r"<.* as (?!(?:alloc|core|std|hashbrown)::)[^<>]*(?
 _INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)")
 
 
-def _qualified_name(function: str) -> str:
+def qualified_name(function: str) -> str:
     """Without the return type that a C++ template has: `std::string parse<int>()` is not in std."""
     name = function.replace("(anonymous namespace)", "anonymous")
     name, keyword, operator = re.sub(r"\boperator\b", "\0", name, count=1).partition("\0")
@@ -52,7 +52,7 @@ def _in_runtime(function: str | None, module: str | None, file: str | None) -> b
     is_cpp = function.endswith((")", " const", "&")) or bool(file and not file.endswith(".rs"))
     if not is_cpp and _RUST_FUNCTION.match(function):
         return not _RUST_OWN_TRAIT.match(function)
-    return not function.startswith("<") and bool(_FUNCTION.match(_qualified_name(function)))
+    return not function.startswith("<") and bool(_FUNCTION.match(qualified_name(function)))
 
 
 def in_runtime(frame: Frame) -> bool:

@@ -15,7 +15,7 @@ from tracer.text import decode
 
 _NAME, _COMP_DIR, _ABSTRACT_ORIGIN, _SPECIFICATION = 0x03, 0x1B, 0x31, 0x47
 _CALL_FILE, _CALL_LINE, _LINKAGE_NAME, _OLD_LINKAGE_NAME = 0x58, 0x59, 0x6E, 0x2007
-_INLINED_CALL, _FUNCTION, _NAMESPACE = 0x1D, 0x2E, 0x39
+_COMPILATION_UNIT, _INLINED_CALL, _FUNCTION, _NAMESPACE = 0x11, 0x1D, 0x2E, 0x39
 _BLOCKS = (_INLINED_CALL, 0x0B, 0x25, 0x32)  # also lexical, catch and try blocks
 _NAMED_SCOPES = (_NAMESPACE, _FUNCTION, 0x02, 0x13, 0x17)  # also classes, structures and unions
 _DEEPEST = 200
@@ -111,7 +111,8 @@ def _functions_of(unit: bytes) -> _Index:
         index.add(entry.contents)
         return 0
 
-    if _functions(unit, _Visitor(visit), None, 0) < 0:
+    # A skeleton unit has only lines: its functions are in a .dwo file.
+    if _tag(unit) == _COMPILATION_UNIT and _functions(unit, _Visitor(visit), None, 0) < 0:
         raise ValueError("the list of functions is damaged")
     return index
 
