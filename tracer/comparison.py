@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from tracer.model import Frame, Kind, Target, Verdict
+from tracer.model import Frame, Kind, Suppressed, Target, Verdict
 
 # "unconfirmed": it leaks in OLD, and NEW cannot show whether it still does.
 Change = Literal["new", "faster", "unchanged", "slower", "unconfirmed", "fixed"]
@@ -19,6 +19,7 @@ class Run(NamedTuple):
     seconds: float
     blind_spots: tuple[str, ...] = ()
     smallest_leak: float | None = None
+    suppressed: tuple[Suppressed, ...] = ()
 
 
 class Side(NamedTuple):

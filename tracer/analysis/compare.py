@@ -47,7 +47,7 @@ def compare(old_path: str, old: Snapshot, new_path: str, new: Snapshot) -> Compa
 
 
 def _run(path: str, run: Snapshot) -> Run:
-    return Run(path, run.target, run.started, run.seconds, run.blind_spots, run.smallest_leak)
+    return Run(path, run.target, run.started, run.seconds, run.blind_spots, run.smallest_leak, run.suppressed)
 
 
 def _order(difference: Difference) -> tuple[int, float]:

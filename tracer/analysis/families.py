@@ -20,20 +20,22 @@ def place(frame: Frame) -> Hashable:
     )
 
 
+def _keys(stack: Stack, column: int) -> list[int]:
+    calls = (place(frame) for frame in stack.frames[stack.lead :] if not frame.inlined)
+    places = tuple(islice(calls, DEPTHS[-1])) or (column,)  # without frames, it has no relatives
+    return [hash((stack.kind, places[:depth])) for depth in DEPTHS]
+
+
 class Families:
     def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
+        self._keys = np.zeros((len(DEPTHS), 0), np.int64)
         self.of = np.zeros((len(DEPTHS), 0), np.intp)  # each column's family at each depth
 
     def assign(self, columns: Sequence[int], stacks: Sequence[Stack]) -> None:
-        self.of = widened(self.of, max(columns, default=-1) + 1)
-        numbers = self._numbers
-        for column, stack in zip(columns, stacks):
-            calls = (place(frame) for frame in stack.frames[stack.lead :] if not frame.inlined)
-            places = tuple(islice(calls, DEPTHS[-1])) or (column,)  # without frames, it has no relatives
-            self.of[:, column] = [
-                numbers.setdefault((stack.kind, depth, places[:depth]), len(numbers)) for depth in DEPTHS
-            ]
+        if columns:
+            self._keys = widened(self._keys, max(columns) + 1)
+            self._keys[:, columns] = np.transpose(list(map(_keys, stacks, columns)))
+            self.of = np.array([np.unique(keys, return_inverse=True)[1] for keys in self._keys])
 
     def totals(self, level: int, amounts: Floats | Flags) -> Floats:
         """For each column, the sum over its family."""

@@ -101,7 +101,7 @@ def _ties(stack: Stack, wrappers: set[Hashable], trunk: set[Hashable]) -> Iterab
     yield place(frames[origin])
     for index in range(origin, min(origin + _REACH, len(frames))):
         function = _function(frames[index])
-        if index == origin and len(frames) - index > 1 and function not in trunk:
+        if index == origin and frames[index].function != "main":
             yield function
         if function in trunk:
             break
@@ -119,7 +119,7 @@ def _wrappers(leaking: Sequence[Stack], others: Sequence[Stack]) -> set[Hashable
         _function(frame)
         for stack in leaking
         for frame in stack.frames[stack.lead : stack.lead + _REACH]
-        if is_named_like_a_wrapper(frame)
+        if is_named_like_a_wrapper(frame) and len(guilty.get(_function(frame), ())) < 4 * _MANY_CALLERS
     }
     return named | {
         function
@@ -142,9 +142,17 @@ def _callers(stacks: Sequence[Stack]) -> dict[Hashable, set[Hashable]]:
 
 
 def _trunk(stacks: Sequence[Stack]) -> set[Hashable]:
-    """main, event loops and dispatchers: the functions that much of the program runs under."""
-    counts = Counter(function for stack in stacks for function in set(map(_function, stack.frames)))
-    return {function for function, count in counts.items() if count > _TRUNK_SHARE * len(stacks)}
+    """main, event loops and dispatchers: the functions that much of one thread's work runs under."""
+    threads: dict[Hashable, list[Stack]] = defaultdict(list)
+    for stack in stacks:
+        if stack.complete:
+            entry = next((frame for frame in reversed(stack.frames) if not in_runtime(frame)), None)
+            threads[entry and _function(entry)].append(stack)
+    trunk = set()
+    for part in [stacks, *threads.values()]:
+        counts = Counter(function for stack in part for function in set(map(_function, stack.frames)))
+        trunk |= {function for function, count in counts.items() if count > _TRUNK_SHARE * len(part)}
+    return trunk
 
 
 def _shared_frames(stacks: Sequence[Stack]) -> tuple[Frame, ...]:

@@ -109,13 +109,14 @@ def _judge(
     gain = floors[-1] - floors[0]
     last = len(steps)
 
-    thirds = floors[[0, round(last / 3), round(2 * last / 3), last]]
-    throughout = (thirds[1:] > thirds[:-1]).all(axis=0) & ((steps > 0).sum(axis=0) >= min(4, last))
+    least_third = np.diff(floors[[0, round(last / 3), round(2 * last / 3), last]], axis=0).min(axis=0)
+    throughout = (least_third > 0) & ((steps > 0).sum(axis=0) >= min(4, last))
     samples = (blocks[-1] - blocks[0]) * scale.samples_per_block * ratio(fresh, gain)
     swells = (steps > 0).all(axis=0) & (last >= 8)  # one block that realloc extends
     clean = never_fell & ((samples > _FLOOR_SAMPLES - 0.5) | swells)
     noise = np.sqrt(2 * np.square(np.minimum(steps, 0)).sum(axis=0))
-    beats_noise = fresh > _SIGMAS * np.maximum(noise, scale.chance)
+    wander = np.maximum(noise, scale.chance)
+    beats_noise = (fresh > _SIGMAS * wander) & (least_third > 0.7 * wander)  # not one step amid noise
     settling = _settling(past, span, floors, blocks, scale.samples_per_block)
     begins = throughout & (clean | beats_noise) & ~settling
     goes_on = (

@@ -121,6 +121,7 @@ class Trend:
             members = thin & ~rise.rising
             members &= self.families.totals(level, now.samples * members) >= SAMPLES_NEEDED
             members &= self.families.totals(level, members & (now.value > 0)) >= 2
+            members &= self.families.totals(level, members & (self.records.last_time > self._now / 2)) > 0
             for columns, starts in self.families.batches(level, members, _BATCH):
                 past = self.history.past(columns)
                 value, blocks, variance = (

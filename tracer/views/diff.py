@@ -18,11 +18,14 @@ def render_diff(comparison: Comparison) -> str:
     runs = (("OLD", comparison.old), ("NEW", comparison.new))
     paragraphs = [[_describe_run(name, run) for name, run in runs], _headline(comparison)]
     paragraphs += map(_difference, comparison.differences)
-    paragraphs += [
-        [f"Blind spots of {name}:", *(f"  - {printable(spot)}" for spot in run.blind_spots)]
-        for name, run in runs
-        if run.blind_spots
-    ]
+    for name, run in runs:
+        hidden = [f"{rule.rule}: {format_bytes(rule.live_bytes)}" for rule in run.suppressed]
+        for title, items in (
+            (f"Blind spots of {name}:", run.blind_spots),
+            (f"Suppressed in {name}:", hidden),
+        ):
+            if items:
+                paragraphs.append([title, *(f"  - {printable(item)}" for item in items)])
     return "\n\n".join(map("\n".join, paragraphs))
 
 
@@ -94,6 +97,7 @@ def _run_document(run: Run) -> Json:
         "seconds": run.seconds,
         "blind_spots": list(run.blind_spots),
         "smallest_leak_bytes_per_second": _finite(run.smallest_leak),
+        "suppressed": [rule._asdict() for rule in run.suppressed],
     }
 
 

@@ -1,0 +1,83 @@
+import pytest
+
+from tests.simulation import stack_of
+from tracer.analysis.findings import group
+from tracer.model import Frame, Site
+
+LOOP = ("dispatch", "loop", "main")
+OTHERS = [stack_of(f"work{index}", f"handler{index % 4}", *LOOP) for index in range(40)]
+
+
+def grouped(*stacks, context=OTHERS):
+    sites = [
+        Site(index, stack, 1000, 10, verdict="growing", bytes_per_second=100 - index / 100, rate_error=3)
+        for index, stack in enumerate(stacks)
+    ]
+    return group(sites, [*stacks, *context])
+
+
+def members(findings):
+    return [[site.id for site in finding.sites] for finding in findings]
+
+
+def test_stacks_that_share_a_middle_part_are_one_finding_led_by_it():
+    inner = [
+        ("insert+1", "parse", "load", "set_factory+1"),
+        ("insert+2", "parse", "load", "set_factory+1"),
+        ("consume+1", "init", "create", "set_factory+2"),
+        ("reserve", "consume+2", "init", "create", "set_factory+2"),
+    ]
+    routes = [("request", "direct", *LOOP), ("request", "deferred", *LOOP)]
+    (finding,) = grouped(*(stack_of(*start, *route) for start in inner for route in routes))
+    assert [frame.function for frame in finding.frames] == ["set_factory", "request"]
+    assert finding.live_bytes == 8000 and finding.rate_error == pytest.approx(4 * 3 * 2**0.5)
+
+
+@pytest.mark.parametrize("context", [OTHERS, []])
+def test_leaks_that_share_only_the_event_loop_stay_apart(context):
+    assert members(grouped(stack_of("a", *LOOP), stack_of("b", *LOOP), context=context)) == [[0], [1]]
+
+
+def test_a_thread_of_its_own_does_not_tie_its_leaks_together():
+    thread = ("poll_loop", "worker")
+    assert len(grouped(stack_of("a", *thread), stack_of("b", *thread))) == 2
+
+
+def test_kinds_never_merge():
+    assert len(grouped(stack_of("reopen", *LOOP), stack_of("reopen", *LOOP, kind="file"))) == 2
+
+
+@pytest.mark.parametrize("wrapper, users", [("xmalloc", 0), ("make_buffer", 3)])
+def test_leaks_that_share_only_a_wrapper_stay_apart(wrapper, users):
+    context = [*OTHERS, *(stack_of(wrapper, f"user{index}", *LOOP) for index in range(users))]
+    assert len(grouped(stack_of(wrapper, "a", *LOOP), stack_of(wrapper, "b", *LOOP), context=context)) == 2
+
+
+@pytest.mark.parametrize("function", ["remember", "xstrdup"])
+def test_a_function_that_leaks_for_many_callers_is_one_finding(function):
+    (finding,) = grouped(*(stack_of(function, f"caller{index}", *LOOP) for index in range(50)), context=[])
+    assert [frame.function for frame in finding.frames] == [function]
+
+
+def test_two_leaks_in_one_function_are_one_finding_even_in_a_small_program():
+    assert len(grouped(stack_of("query+1", *LOOP), stack_of("query+2", *LOOP), context=[])) == 1
+
+
+def test_recursion_is_one_finding():
+    assert (
+        len(grouped(*(stack_of("walk", *["walk+1"] * depth, *LOOP) for depth in range(30)), context=[])) == 1
+    )
+
+
+def test_one_line_of_python_is_one_finding():
+    def called_from(line, *functions):
+        stack = stack_of(*functions, "cfunction_call")
+        python = Frame("poll", None, None, "watch.py", line, "python")
+        return stack._replace(frames=(*stack.frames, python, *stack_of("Py_RunMain").frames))
+
+    found = grouped(called_from(7, "parse"), called_from(7, "init"), called_from(9, "locate"), context=[])
+    assert members(found) == [[0, 1], [2]]
+
+
+def test_stacks_without_frames_are_findings_of_their_own():
+    assert members(grouped(stack_of(), stack_of())) == [[0], [1]]

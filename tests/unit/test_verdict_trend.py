@@ -1,0 +1,256 @@
+import numpy as np
+import pytest
+
+from tests.simulation import (
+    Samples,
+    blocks,
+    joined,
+    poisson,
+    stack_of,
+    steady_program,
+    thinned,
+    ticks,
+    totals_at,
+    watch,
+)
+from tracer.analysis.analyzer import Analyzer, smallest_leak
+from tracer.analysis.replay import judge_range
+from tracer.model import LEAKING, Reachability, Series, Site
+
+END = 150
+
+
+def random():
+    return np.random.default_rng(1)
+
+
+def course(samples, times=None):
+    """The site at each tick when it held something."""
+    times = ticks(random(), END) if times is None else times
+    return {time: sites[0] for time, sites, _ in watch(times, [samples]) if sites}
+
+
+def alarms(judged):
+    return [time for time, site in judged.items() if site.verdict in LEAKING]
+
+
+def last(judged):
+    return judged[max(judged)]
+
+
+def every(gap, start=0.0, end=END):
+    return np.arange(start, end, gap)
+
+
+def sawtooth(period, kept_one_in):
+    born = every(period / 100)
+    kept = np.arange(len(born)) % kept_one_in == 0
+    return blocks(born, np.where(kept, np.inf, (born // period + 1) * period - born))
+
+
+def buffer(age, factor):
+    """Filled at 1,000 B/s since `age` seconds before the attach."""
+    moves = age * factor ** np.arange(20.0)
+    return Samples(moves[:-1] - age + 0.5, moves[1:] - age + 0.5, 1000 * moves[1:], np.ones(19))
+
+
+def queue(period):
+    born = every(0.05)
+    return blocks(born[born % period < period / 2], period / 2)
+
+
+LEAKS = {  # samples, the time by which it must be growing for good, bytes a second
+    "line": (blocks(every(0.1)), 20, 1000),
+    "a block a second": (blocks(every(1, 0.5)), 20, 100),
+    "a block in five seconds": (blocks(every(5, 1)), 72, 20),
+    "late start": (blocks(every(0.1, 60)), 80, 1000),
+    "sampled": (thinned(random(), blocks(every(0.01)), 64), 20, 10_000),
+    "heavy early samples": (joined(blocks([1.5, 3], weight=256), blocks(every(0.05, 3))), 20, 2000),
+    "after a large one-off": (joined(blocks([2.5], size=10**7), blocks(every(0.1))), 20, 1000),
+    "staircase": (blocks(np.repeat(every(5, 2), 50)), 25, 1000),
+    "slow staircase": (blocks(np.repeat(every(15, 2), 50)), 70, 333),
+    "sawtooth": (sawtooth(4, 5), 45, 500),
+    "slow sawtooth": (sawtooth(10, 5), 75, 200),
+    "buffer that doubles": (buffer(4, 2), 20, 1000),
+    "buffer that grows by half": (buffer(8, 1.5), 25, 1000),
+    "buffer that realloc extends": (blocks(every(0.5), 0.5, 50 * np.arange(1, 2 * END + 1)), 20, 100),
+    "error path": (joined(blocks(every(1)), blocks(poisson(random(), 1000, END), 0.001)), 45, 100),
+    "beside a pool": (joined(blocks(every(0.2)), blocks(poisson(random(), 100, END), 1)), 40, 500),
+}
+
+
+@pytest.mark.parametrize("shape", LEAKS)
+def test_a_leak_is_growing_in_time_and_stays_so(shape):
+    samples, due, rate = LEAKS[shape]
+    judged = course(samples)
+    assert {site.verdict for time, site in judged.items() if time >= due - 1} == {"growing"}
+    assert last(judged).bytes_per_second == pytest.approx(rate, rel=0.15)
+    assert abs(last(judged).bytes_per_second - rate) <= 3 * last(judged).rate_error
+
+
+HARMLESS = {
+    "start-up": blocks(every(0.01, 0, 4)),
+    "one-off": blocks([30.0] * 500),
+    "three one-offs": blocks([2.0, 9.0, 15.0], size=10**6),
+    "rise after the attach": blocks(every(0.01), 12),
+    "slow rise after the attach": blocks(every(0.01), random().exponential(15, 100 * END)),
+    "queue": queue(20),
+    "step amid noise": joined(blocks(poisson(random(), 50, END), 1), blocks([70.0] * 2000)),
+    "table that doubled at start-up": Samples(
+        *np.array([[0, 1, 2, 4], [1, 2, 4, 999], [1, 2, 4, 8], [1] * 4])
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", HARMLESS)
+def test_what_only_looks_like_a_leak_raises_no_alarm(shape):
+    judged = course(HARMLESS[shape])
+    assert alarms(judged) == []
+    assert last(judged).verdict == "steady"
+
+
+@pytest.mark.parametrize("weight", [1, 8])
+def test_a_cache_stops_growing_soon_after_it_is_full(weight):
+    judged = course(thinned(random(), blocks(poisson(random(), 100, END), 60), weight))
+    assert min(alarms(judged)) < 20 and 60 < max(alarms(judged)) < 70
+    assert last(judged).verdict == "steady"
+
+
+def test_a_slow_queue_is_suspected_only_the_first_time_it_fills():
+    assert 16 < max(alarms(course(queue(50)))) < 32
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_thousands_of_steady_sites_raise_no_alarm(seed):
+    generator = np.random.default_rng(seed)
+    program = steady_program(generator, 60, longest_life=3)
+    assert [time for time, _, findings in watch(ticks(generator, 60), *program) if findings] == []
+
+
+def test_stated_errors_of_rates_cover_the_truth_as_often_as_they_claim():
+    generator = random()
+    *_, (_, sites, _) = watch(ticks(generator, 60), [blocks(poisson(generator, 3, 60)) for _ in range(500)])
+    off = np.array([abs(site.bytes_per_second - 300) / site.rate_error for site in sites])
+    assert 0.6 < np.mean(off < 1) < 0.8 and np.mean(off < 2) > 0.9
+
+
+def spread(life):
+    generator = random()
+    sites = [blocks(poisson(generator, 0.005, 40), life) for _ in range(1000)]
+    stacks = [stack_of("remember", f"caller{index}", "main") for index in range(1000)]
+    return list(
+        watch(ticks(generator, 40), [*sites, blocks([1.0])], [*stacks, stack_of("configure", "main")])
+    )
+
+
+def test_a_leak_spread_over_a_thousand_stacks_is_one_finding():
+    for _, _, (finding,) in spread(np.inf)[19:]:
+        assert finding.verdict == "growing" and finding.frames[0].function == "remember"
+        assert finding.bytes_per_second == pytest.approx(500, rel=0.3)
+        assert 1000 not in [site.id for site in finding.sites]
+
+
+def test_short_lived_blocks_spread_over_a_thousand_stacks_are_no_finding():
+    assert not any(findings for _, _, findings in spread(8))
+
+
+def test_a_block_an_hour_is_found_in_a_run_with_long_gaps():
+    times = np.cumsum(random().choice([1, 1, 1, 1800], 400))
+    judged = course(blocks(every(3600, end=times[-1])), times)
+    assert min(alarms(judged)) < 15 * 3600 and last(judged).verdict == "growing"
+    assert last(judged).bytes_per_second == pytest.approx(100 / 3600, rel=0.05)
+
+
+def scanned(samples, seconds, lost, held=0):
+    scan = {0: Reachability(100 * lost, 0, lost, 100 * held)}
+    *_, (_, (site,), _) = watch(np.append(np.arange(1.0, seconds), seconds), [samples], last_scan=scan)
+    return site.verdict
+
+
+def test_lost_needs_a_rise_and_a_scan_that_explains_it():
+    leak = blocks(every(0.1, end=30))
+    assert scanned(leak, 30, lost=300) == "lost"
+    assert scanned(leak, 30, lost=0, held=300) == "growing"
+    assert scanned(leak, 30, lost=4, held=296) == "growing"
+    assert scanned(blocks([0.1] * 50), 30, lost=50) == "steady"
+
+
+def test_a_short_program_that_loses_blocks_repeatedly_is_lost_but_a_one_off_is_not():
+    assert scanned(blocks(every(0.01, end=0.2)), 0.3, lost=20) == "lost"
+    assert scanned(blocks([0.1]), 0.3, lost=1) == "steady"
+
+
+def test_a_leak_that_stopped_with_its_load_is_lost_and_outranks_a_faster_cache():
+    sites = [blocks(every(0.01), size=1000), blocks(every(0.1, 5, 10))]
+    scan = {0: Reachability(0, 0, 0, 10**6), 1: Reachability(5000, 0, 50, 0)}
+    *_, (_, _, findings) = watch(np.arange(1.0, 40), sites, last_scan=scan)
+    assert [(finding.sites[0].id, finding.verdict) for finding in findings] == [(1, "lost"), (0, "growing")]
+    assert findings[0].bytes_per_second == pytest.approx(1000, rel=0.25)
+
+
+def run(sites, stacks, change=lambda totals: totals, **options):
+    analyzer, times = Analyzer(), np.arange(1.0, 30)
+    for time, totals in zip(times, totals_at(times, sites)):
+        result = analyzer.update(time, change(totals), stacks, **options)
+    return analyzer, *result
+
+
+def test_a_rise_proves_nothing_where_frees_are_missed():
+    _, (site,), findings = run(
+        [blocks(every(0.1))],
+        [stack_of("copy", "main")],
+        lambda totals: totals._replace(frees_missed=np.ones(1, bool)),
+        reachability={0: Reachability(29_000, 0, 290, 0)},
+    )
+    assert site.verdict == "undecided" and not findings
+
+
+def test_descriptors_are_judged_by_their_number():
+    analyzer, (site,), _ = run([blocks(every(0.5, 0.25), size=0)], [stack_of("dial", "main", kind="fd")])
+    assert (site.verdict, site.bytes_per_second, site.blocks_per_second) == ("growing", 0, 2)
+    assert analyzer.history(0).values[:3] == [2, 4, 6]
+
+
+def test_empty_and_filtered_sites_are_left_out():
+    stacks = [stack_of("a", "main", module="libone"), stack_of("b", "main"), stack_of("c", module="libone")]
+    sites = [blocks(every(0.1)), blocks(every(0.1)), blocks([1.5], 2)]
+    _, sites, findings = run(sites, stacks, shown=lambda stack: stack.frames[0].module == "libone")
+    assert [site.id for site in sites] == [0] and len(findings) == 1
+
+
+def test_a_result_is_not_changed_by_later_updates_and_names_arrive_late():
+    analyzer, times, stacks = Analyzer(), [1.0, 2.0], [stack_of("", "main")]
+    first, second = totals_at(times, [blocks(every(0.1, 0.05))])
+    early, _ = analyzer.update(1.0, first, stacks)
+    stacks[0] = stack_of("named", "main")
+    late, _ = analyzer.update(2.0, second, stacks)
+    assert [(s.live_blocks, s.stack.frames[0].function) for s in (*early, *late)] == [(10, ""), (20, "named")]
+
+
+def test_history_is_bounded_and_holds_real_points():
+    analyzer, times = Analyzer(), np.arange(1.0, 400)
+    for time, totals in zip(times, totals_at(times, [blocks(every(1, 0.5, 1000))])):
+        analyzer.update(time, totals, [stack_of("main")])
+    seconds, values = analyzer.history(0)
+    assert len(seconds) <= 64 and seconds[0] < 80 and list(seconds[-5:]) == list(times[-5:])
+    assert values == [100 * time for time in seconds]
+
+
+def test_the_smallest_leak_is_one_that_is_found():
+    rate = smallest_leak(120, weight=32, size=100)
+    assert (
+        last(course(thinned(random(), blocks(every(100 / rate)), 32), np.arange(1.0, 121))).verdict
+        == "growing"
+    )
+    assert smallest_leak(5, 1, 100) is None
+
+
+@pytest.mark.parametrize("start, end, verdict, rate", [(0, 3000, "growing", 10), (4000, 7000, "steady", 0)])
+def test_a_recorded_range_is_judged_by_itself(start, end, verdict, rate):
+    seconds = np.arange(0.0, 7000, 20)
+    series = Series(seconds, 10 * np.minimum(seconds, 3500))
+    held = 10 * min(end, 3500)
+    site = Site(7, stack_of("fill", "main"), held, held // 100, verdict="steady")
+    (again,), findings = judge_range([site], {7: series}.get, start, end)
+    assert (again.verdict, again.bytes_per_second) == (verdict, pytest.approx(rate))
+    assert len(findings) == (verdict == "growing")
