@@ -25,6 +25,8 @@ typedef long long s64;
 #define SET_WAYS 16
 #define MAX_SHIFT 26
 #define INNER_RANGES 32
+#define WISH_FAVOURED 0x80 /* the bucket is thinned last when credit runs out */
+#define NO_BUCKET 0xffff
 
 enum gate_mode {
     GATE_OFF,
@@ -89,6 +91,7 @@ enum release {
     RELEASE_RESIZE, /* keep the block aside: the realloc may yet fail */
     RELEASE_UNDO,   /* it did */
     RELEASE_STALE,  /* the address was handed out again */
+    RELEASE_ECHO,   /* nothing: it directly follows another probe, so that the trap can be timed */
 };
 
 /* ---- Unwind tables ---- */
@@ -103,16 +106,19 @@ enum rule {
     RULE_END, /* the thread's first frame */
 };
 
-#define BP_UNCHANGED 0
-#define BP_LOST 0x7fff
-
 /* Holds from its address up to the next row's. */
 struct row {
     u32 address;
-    s32 cfa_offset;
-    short bp_offset; /* from the CFA */
-    u16 rule;
+    u32 recipe;
 };
+
+/* A recipe holds the CFA's offset, how far below the CFA rbp is saved (both in words), and the rule. */
+#define RECIPE(rule, bp_slot, cfa_words) ((u32)(cfa_words) << 11 | (bp_slot) << 3 | (rule))
+#define RECIPE_RULE(recipe) ((recipe) & 7)
+#define RECIPE_BP_SLOT(recipe) ((recipe) >> 3 & 255)
+#define RECIPE_CFA_OFFSET(recipe) ((s64)((s32)(recipe) >> 11) * 8)
+#define BP_UNCHANGED 0
+#define BP_LOST 255
 
 #define MAX_MODULES 2048
 
@@ -129,6 +135,7 @@ struct module {
 /* ---- The recorder ---- */
 
 #define MAX_FRAMES 256
+#define CROWDING_STEPS 13
 #define FRAME_MODULE_SHIFT 48 /* a frame is its module's id, then an address inside the call */
 
 struct settings {
@@ -138,20 +145,32 @@ struct settings {
     u32 block_capacity;
     u32 generation; /* its lowest bit selects the half of the module table in use */
     u32 module_count[2];
-    u32 allocator_count;
-    struct range allocator[INNER_RANGES]; /* for the audit: callers that bypass nothing */
+    struct range allocator[INNER_RANGES]; /* callers that bypass nothing; for the audit */
 };
 
+/* leaktop-guard takes the probes away when the hits pass the limit. */
+struct allowance {
+    u64 hits;
+    u64 limit;
+};
+
+#define TRAP_TIMES 32
+
 struct tallies {
-    u64 probe_hits;
-    u64 probe_nanoseconds;
+    struct allowance recording;
+    struct allowance audit;
+    u64 probe_nanoseconds; /* spent in the recorder */
+    u64 last_return;
     u64 live_samples;
     u64 blocks_dropped;
     u64 stacks_dropped;
     u64 calls_dropped;
-    u64 audited;
-    u64 bypassed;
-    u64 bypasser; /* the return address of one such call */
+    u64 missed_frees;
+    u64 bypassed; /* calls that the audit saw pass the gate by */
+    u64 bypasser; /* the return address of one */
+    u32 trap_nanoseconds[TRAP_TIMES];
+    u32 surviving_samples[BUCKETS];
+    u64 surviving_blocks[BUCKETS]; /* weighted */
 };
 
 struct block {
@@ -176,8 +195,8 @@ struct stack_totals {
     struct flow removed;
     u64 born; /* summed over the live blocks, weighted */
     u32 live_samples;
-    u16 missed_free;
-    u16 bucket; /* of the latest sample */
+    u32 missed_frees;
+    u64 bucket; /* of the latest sample */
 };
 
 enum stack_end {
@@ -207,5 +226,18 @@ struct stack_record {
     u16 unused;
     u64 frames[MAX_FRAMES];
 };
+
+/* ---- Holding a launched command ---- */
+
+struct hold {
+    u64 namespace_device; /* leaktop's pid namespace, which `pid` is in */
+    u64 namespace_inode;
+    u32 pid;
+    u32 wanted; /* a bit for each hold_reason */
+    u32 reason;
+    u32 unused;
+};
+
+enum hold_reason { HOLD_NONE, HOLD_EXEC, HOLD_LOADER, HOLD_EXIT };
 
 #endif

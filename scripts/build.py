@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parent.parent
 OUTPUT = ROOT / "tracer" / "_built"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 HOST = ["-target", "x86_64-linux-gnu.2.28", "-O2", "-s", "-D_GNU_SOURCE"]
+# Linux 5.10 rejects the atomics of later BPF versions.
+BPF = ["-target", "bpfel-freestanding", "-mcpu=v2", "-O2", "-g", "-c"]
 LIBRARY = [*HOST, "-shared", "-fPIC"]
 # As distributions build C++, but with line information. -fno-builtin keeps the needless allocations.
 DEMO = [
@@ -25,11 +27,8 @@ DEMO = [
 
 # What each part is built from, and how. A flag that starts with {built}/ names an earlier part.
 PARTS: dict[str, tuple[list[str], list[str]]] = {
-    # Linux 5.10 rejects the atomics of later BPF versions.
-    "recorder.bpf.o": (
-        ["bpf/recorder.bpf.c"],
-        ["-target", "bpfel-freestanding", "-mcpu=v2", "-O2", "-g", "-c"],
-    ),
+    "recorder.bpf.o": (["bpf/recorder.bpf.c"], BPF),
+    "hold.bpf.o": (["bpf/hold.bpf.c"], BPF),
     "gate.so": (
         ["native/gate/*.c"],
         [

@@ -90,7 +90,9 @@ class Lab:
 
     def _run(self, script, *arguments):
         command = [self.scripts / script, *map(str, arguments)]
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=5 * PATIENCE).stdout
+        return subprocess.run(
+            command, check=True, stdout=subprocess.PIPE, text=True, timeout=5 * PATIENCE
+        ).stdout
 
     def schedd(self, *arguments):
         return self._run("schedd", *arguments)

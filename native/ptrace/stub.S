@@ -72,13 +72,10 @@ stub_code:
 
 .Lname:
     .asciz "leaktop-gate"
-    .balign 8
+    .org stub_code + 288 /* 384 bytes in all: the padding that tracer/target/ptrace.py looks for */
 stub_saved:
 .Lsaved:
     .zero 96            /* struct saved */
 stub_end:
-    .if stub_end - stub_code > 384
-    .error "the stub has outgrown the padding that tracer/target/ptrace.py looks for"
-    .endif
 
     .section .note.GNU-stack, "", @progbits

@@ -7,8 +7,10 @@ import os
 import sys
 
 import click
+from click.shell_completion import CompletionItem
 
 from tracer import __version__
+from tracer.cli.completion import complete_target
 from tracer.errors import LeaktopError
 from tracer.text import printable
 
@@ -27,9 +29,13 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         own = (*COMMANDS, "-h", "--help", "--version")
-        if not ctx.resilient_parsing and (not args or args[0] not in own):
+        if (args[0] not in own) if args else not ctx.resilient_parsing:
             args = ["top", *args]
         return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        targets = complete_target(ctx, None, incomplete) if incomplete else []
+        return super().shell_complete(ctx, incomplete) + [CompletionItem(word) for word in targets]
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

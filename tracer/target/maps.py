@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from tracer.text import decode
@@ -11,6 +12,7 @@ PAGE = 4096
 GATE_PATH = "/memfd:leaktop-gate"
 GATE_BYTES = 4 << 20
 _DELETED = " (deleted)"
+_EXECUTABLE = re.compile(rb"^[^ ]+ ..x.*", re.MULTILINE)
 
 
 class Mapping(NamedTuple):
@@ -46,3 +48,7 @@ def parse_mapping(line: bytes) -> Mapping:
 
 def parse_maps(text: bytes) -> list[Mapping]:
     return [parse_mapping(line) for line in text.split(b"\n") if line]
+
+
+def parse_executable_maps(text: bytes) -> list[Mapping]:
+    return [parse_mapping(line) for line in _EXECUTABLE.findall(text)]

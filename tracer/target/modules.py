@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from tracer.errors import MalformedFile
 from tracer.target.elf import Elf
-from tracer.target.maps import PAGE, Mapping
+from tracer.target.maps import GATE_PATH, PAGE, Mapping
 from tracer.target.process import Process
 
 
@@ -45,12 +45,12 @@ class Module:
         return f"/proc/{os.getpid()}/fd/{self.elf.stream.fileno()}" if self.code.inode else None
 
 
-def _open_regular(path: str, inode: int) -> BinaryIO:
+def _open_regular(path: str) -> BinaryIO:
     # Look before opening: a mapped device could block, or act on being opened.
     handle = os.open(path, os.O_PATH)
     try:
         if not stat.S_ISREG(os.fstat(handle).st_mode):
-            raise OSError(f"inode {inode} is not a regular file")
+            raise OSError("not a regular file")
         return open(f"/proc/self/fd/{handle}", "rb", buffering=0)
     finally:
         os.close(handle)
@@ -62,7 +62,7 @@ def open_module(process: Process, code: Mapping) -> Module:
         stream = io.BytesIO(process.read(code.start, code.end - code.start))
     else:
         try:
-            stream = _open_regular(process.mapped_file(code), code.inode)
+            stream = _open_regular(process.mapped_file(code))
         except OSError as error:
             raise MalformedFile(f"{code.path} cannot be read ({error.strerror or error}).") from None
     try:
@@ -91,8 +91,8 @@ class Modules:
         """Whether the list has changed."""
         known: dict[Mapping, Module | None] = {}
         loaded: list[Module] = []
-        for code in self._process.maps():
-            if not code.executable or not (code.inode or code.path == "[vdso]"):
+        for code in self._process.executable_maps():
+            if code.path == GATE_PATH or not (code.inode or code.path == "[vdso]"):
                 continue
             if loaded and code.inode == loaded[-1].code.inode and code.start < loaded[-1].end:
                 continue
@@ -107,7 +107,7 @@ class Modules:
         try:
             return open_module(self._process, code)
         except MalformedFile as error:
-            if code in self._process.maps():  # or else it was caught in the middle of a dlopen or dlclose
+            if code in self._process.executable_maps():  # or else a dlopen or dlclose was under way
                 self.unreadable[code.path] = str(error)
             return None
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
-from tracer.target.maps import Mapping, parse_maps
+from tracer.target.maps import Mapping, parse_executable_maps, parse_maps
 from tracer.text import decode
 
 _KERNEL_THREAD = 0x00200000
@@ -123,6 +123,9 @@ class Process:
 
     def maps(self) -> list[Mapping]:
         return parse_maps(self.read_file("maps"))
+
+    def executable_maps(self) -> list[Mapping]:
+        return parse_executable_maps(self.read_file("maps"))
 
     def mapped_file(self, mapping: Mapping) -> str:
         """A path to the very file that is mapped, even if it is deleted or in another root."""

@@ -1,4 +1,4 @@
-"""All that needs the target stopped. A helper process does it, in a session of its own and with a deadline."""
+"""All that needs the target stopped. A helper process does it, in its own session, with a deadline."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
         )
     if what in ("slow", "busy"):
         return CannotStop(
-            f"Process {process.pid} did not come to a safe stop: a thread waits in the kernel or loads a library.",
+            f"Process {process.pid} did not stop safely: a thread waits in the kernel, or loads a library.",
             "Try again. If the process is frozen or waits for a dead file system, mend that first.",
         )
     if number == errno.EMFILE:
@@ -150,7 +150,8 @@ def _spare_code(modules: Sequence[Module]) -> int:
             page_end = -(-end // PAGE) * PAGE
             start = page_end - _STUB_BYTES
             unclaimed = not any(
-                other.address < page_end - module.bias and start - module.bias < other.address + other.memory_size
+                other.address < page_end - module.bias
+                and start - module.bias < other.address + other.memory_size
                 for other in module.elf.loads
             )
             code = module.code

@@ -1,0 +1,158 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* The outstanding blocks by address, and the totals by stack. Whatever does not fit is counted. */
+#pragma once
+
+#include "unwind.h"
+
+#define UNKNOWN_STACK 0 /* Python makes its entry */
+
+struct resizing {
+    u64 address;
+    struct block block;
+};
+
+MAP(tallies, MAP_ARRAY, u32, struct tallies, 1, MAPPABLE);
+/* Preallocated: before Linux 6.1, allocating in a probe draws a kernel warning. */
+MAP(blocks, MAP_HASH, u64, struct block, 1, 0);
+MAP(stacks, MAP_HASH, u64, struct stack_totals, 1, 0);
+MAP(resizing, MAP_LRU_HASH, u32, struct resizing, 4096, 0);
+RING(new_stacks, 4 << 20);
+
+/* The key of the caller's stack. Its frames go to Python the first time that it is seen. */
+SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
+{
+    u32 thread = process_and_thread();
+    struct walk *walk = unwind(thread, return_address, sp, bp, shape);
+    if (!walk)
+        return UNKNOWN_STACK;
+    u64 key = walk->record.key, depth = walk->record.depth;
+    OPAQUE(depth);
+    if (depth <= MAX_FRAMES && !map_lookup(&stacks, &key)) {
+        struct stack_totals blank = {0};
+        u64 size = __builtin_offsetof(struct stack_record, frames) + 8 * depth;
+        if (!ring_output(&new_stacks, &walk->record, size, NO_WAKEUP))
+            map_update(&stacks, &key, &blank, INSERT_ONLY);
+        if (!map_lookup(&stacks, &key))
+            key = UNKNOWN_STACK;
+    }
+    map_delete(&walks, &thread);
+    return key;
+}
+
+INLINE void add_to_flow(struct flow *flow, const struct block *block)
+{
+    u64 bytes = block->size << block->shift, others = bytes - block->size;
+    ADD(flow->blocks, 1ull << block->shift);
+    ADD(flow->bytes, bytes);
+    if (bytes >> (VARIANCE_SHIFT - 2))
+        ADD(flow->variance_large, (bytes >> VARIANCE_SHIFT / 2) * (others >> VARIANCE_SHIFT / 2));
+    else if (others)
+        ADD(flow->variance_small, bytes * others);
+}
+
+INLINE void account(struct tallies *tally, const struct block *block, s64 sign, int missed_free)
+{
+    struct stack_totals *totals = map_lookup(&stacks, &block->stack);
+    u64 bucket = block->bucket;
+    if (!totals)
+        return;
+    add_to_flow(sign > 0 ? &totals->added : &totals->removed, block);
+    ADD(totals->born, sign * (block->born << block->shift));
+    ADD(totals->live_samples, sign);
+    ADD(tally->live_samples, sign);
+    if (sign > 0)
+        totals->bucket = bucket;
+    if (missed_free) {
+        ADD(totals->missed_frees, 1);
+        ADD(tally->missed_frees, 1);
+    }
+    OPAQUE(bucket);
+    if (bucket < BUCKETS) {
+        ADD(tally->surviving_samples[bucket], sign);
+        ADD(tally->surviving_blocks[bucket], sign * (1ull << block->shift));
+    }
+}
+
+SEPARATE int release_block(u64 address, u32 why)
+{
+    struct tallies *tally = element(&tallies, 0);
+    struct block *found = map_lookup(&blocks, &address);
+    if (!tally || !found)
+        return 0;
+    struct resizing old = {address, *found};
+    if (map_delete(&blocks, &address))
+        return 0;
+    account(tally, &old.block, -1, why == RELEASE_STALE);
+    if (why == RELEASE_RESIZE) {
+        u32 thread = process_and_thread();
+        map_update(&resizing, &thread, &old, INSERT_OR_REPLACE);
+    }
+    return 1;
+}
+
+INLINE void keep_block(struct tallies *tally, u64 address, const struct block *block)
+{
+    int error = map_update(&blocks, &address, block, INSERT_ONLY);
+    if (error == -EEXIST) {
+        release_block(address, RELEASE_STALE);
+        error = map_update(&blocks, &address, block, INSERT_ONLY);
+    }
+    if (error)
+        ADD(tally->blocks_dropped, 1);
+    else
+        account(tally, block, 1, 0);
+}
+
+SEPARATE int undo_resize(u64 address)
+{
+    u32 thread = process_and_thread();
+    struct tallies *tally = element(&tallies, 0);
+    struct resizing *old = map_lookup(&resizing, &thread);
+    if (tally && old && old->address == address) {
+        keep_block(tally, address, &old->block);
+        old->address = 0;
+    }
+    return 0;
+}
+
+/* Past half full, the table takes ever fewer samples from the stacks that hold the most. Weights then grow
+ * with a stack's total, so its relative error stays put and the table fills only logarithmically.
+ * For the gate Python does the same, before the trap. */
+SEPARATE int shift_for_crowding(u64 stack)
+{
+    struct tallies *tally = element(&tallies, 0);
+    struct settings *now = element(&settings, 0);
+    struct stack_totals *totals = map_lookup(&stacks, &stack);
+    if (!tally || !now || !totals || 2 * tally->live_samples <= now->block_capacity)
+        return 0;
+    u64 crowding = (2 * tally->live_samples - now->block_capacity) * CROWDING_STEPS / now->block_capacity;
+    u64 weight = (totals->added.blocks - totals->removed.blocks) << (crowding & 63) >> CROWDING_STEPS;
+    int shift = 0;
+    while (shift < MAX_SHIFT && weight >> (shift + 1))
+        shift++;
+    return shift;
+}
+
+INLINE void record_block(struct tallies *tally, u64 address, struct block *block)
+{
+    if (block->stack == UNKNOWN_STACK)
+        ADD(tally->stacks_dropped, 1);
+    block->born = nanoseconds() / 1000000;
+    keep_block(tally, address, block);
+}
+
+INLINE int is_wanted(const struct settings *now, u64 size) { return size >= now->smallest && size <= now->largest; }
+
+INLINE void note_trap(struct tallies *tally, u64 began, u64 ended)
+{
+    tally->trap_nanoseconds[random_word() % TRAP_TIMES] = ended - began;
+}
+
+/* Every program that the target waits for ends with this. */
+INLINE int charge(struct tallies *tally, u64 began)
+{
+    u64 ended = tally->last_return = nanoseconds();
+    ADD(tally->recording.hits, 1);
+    ADD(tally->probe_nanoseconds, ended - began);
+    return 0;
+}

@@ -1,0 +1,137 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* The recorder's entry points: two for the gate, the rest for the allocator's own functions. */
+#include "ledger.h"
+
+char licence[] SECTION("license") = "Dual MIT/GPL";
+
+#define BEGIN \
+    u64 began = nanoseconds(); \
+    struct tallies *tally = element(&tallies, 0); \
+    struct settings *now = element(&settings, 0); \
+    if (!tally || !now) \
+    return 0
+
+/* ---- The gate ---- */
+
+PROBE(gate_allocated)
+{
+    BEGIN;
+    u64 frame[2], details = ARGUMENT_4(registers), frame_address = ARGUMENT_5(registers);
+    struct block block = {.size = ARGUMENT_3(registers), .shift = details & 63, .bucket = (u32)details >> 16};
+    if (ARGUMENT_1(registers) != now->token)
+        return 0;
+    if (is_wanted(now, block.size)) {
+        read_user(frame, sizeof frame, frame_address);
+        block.stack = identify_stack(frame[1], frame_address + sizeof frame, frame[0], details >> 8 & 255);
+        record_block(tally, ARGUMENT_2(registers), &block);
+    }
+    return charge(tally, began);
+}
+
+PROBE(gate_released)
+{
+    BEGIN;
+    u32 why = ARGUMENT_3(registers);
+    if (ARGUMENT_1(registers) != now->token)
+        return 0;
+    if (why == RELEASE_ECHO)
+        note_trap(tally, tally->last_return, began);
+    else if (why == RELEASE_UNDO)
+        undo_resize(ARGUMENT_2(registers));
+    else
+        release_block(ARGUMENT_2(registers), why);
+    return charge(tally, began);
+}
+
+/* On the real malloc, for a moment, while the gate makes every call from its own code. */
+PROBE(audit_call)
+{
+    struct tallies *tally = element(&tallies, 0);
+    struct settings *now = element(&settings, 0);
+    u64 caller;
+    if (!tally || !now || read_user(&caller, 8, registers->sp))
+        return 0;
+    ADD(tally->audit.hits, 1);
+    for (u32 i = 0; i < INNER_RANGES; i++)
+        if (caller - now->allocator[i].start < now->allocator[i].size)
+            return 0;
+    tally->bypasser = caller;
+    ADD(tally->bypassed, 1);
+    return 0;
+}
+
+/* ---- The allocator's functions ---- */
+
+#define DEEPEST_NESTING 16384
+#define LONGEST_CALL 1000000000
+
+/* The outermost allocator call that a thread is in. */
+struct call {
+    u64 sp;
+    u64 began;
+    u64 size;
+    u64 operand; /* the block being resized, or where posix_memalign puts its result */
+    u64 shape;
+};
+MAP(calls, MAP_HASH, u32, struct call, 16384, 0);
+
+INLINE int enter(struct pt_regs *registers, enum shape shape, u64 size, u64 operand)
+{
+    BEGIN;
+    u32 thread = process_and_thread();
+    struct call call = {.sp = registers->sp, .size = size, .shape = shape}, *outer = map_lookup(&calls, &thread);
+    /* The bounds let go of a call that a longjmp has left. */
+    if (outer && outer->sp - call.sp < DEEPEST_NESTING && began - outer->began < LONGEST_CALL)
+        return charge(tally, began);
+    if (shape == SHAPE_POSIX_MEMALIGN || (operand && release_block(operand, RELEASE_RESIZE)))
+        call.operand = operand;
+    call.began = nanoseconds();
+    if (map_update(&calls, &thread, &call, INSERT_OR_REPLACE))
+        ADD(tally->calls_dropped, 1);
+    return charge(tally, began);
+}
+
+#define A ARGUMENT_1(registers)
+#define B ARGUMENT_2(registers)
+#define C ARGUMENT_3(registers)
+PROBE(enter_malloc) { return enter(registers, SHAPE_MALLOC, A, 0); }
+PROBE(enter_calloc) { return enter(registers, SHAPE_CALLOC, A * B, 0); }
+PROBE(enter_memalign) { return enter(registers, SHAPE_MEMALIGN, B, 0); }
+PROBE(enter_posix_memalign) { return enter(registers, SHAPE_POSIX_MEMALIGN, C, A); }
+PROBE(enter_realloc) { return enter(registers, SHAPE_REALLOC, B, A); }
+PROBE(enter_reallocarray) { return enter(registers, SHAPE_REALLOCARRAY, (B | C) >> 32 && B && C ? -1 : B * C, A); }
+
+PROBE(enter_free)
+{
+    BEGIN;
+    release_block(A, RELEASE_FREE);
+    return charge(tally, began);
+}
+
+PROBE(leave)
+{
+    BEGIN;
+    u32 thread = process_and_thread();
+    struct call *found = map_lookup(&calls, &thread);
+    if (!found || found->sp + 8 != registers->sp)
+        return charge(tally, began);
+    struct call call = *found;
+    map_delete(&calls, &thread);
+    note_trap(tally, call.began, began);
+
+    u64 address = RESULT(registers);
+    if (call.shape == SHAPE_POSIX_MEMALIGN) {
+        int error = address;
+        read_user(&address, 8, error ? 0 : call.operand); /* zero if it fails */
+    } else if (!address && call.operand && call.size) {
+        undo_resize(call.operand);
+    }
+    if (address && is_wanted(now, call.size)) {
+        struct block block = {.size = call.size, .bucket = NO_BUCKET};
+        block.stack = identify_stack(registers->ip, registers->sp, registers->bp, call.shape);
+        block.shift = shift_for_crowding(block.stack) & 31;
+        if (!(random_word() & ((1u << block.shift) - 1)))
+            record_block(tally, address, &block);
+    }
+    return charge(tally, began);
+}

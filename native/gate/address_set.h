@@ -1,0 +1,67 @@
+/* The addresses of the recorded blocks: a lock-free set, behind a filter small enough to stay cached. */
+#pragma once
+
+#include "state.h"
+
+/* Multiplying by an odd number permutes 47-bit addresses, so a line and a tag identify one exactly. */
+struct place {
+    u32 line;
+    u32 tag;
+};
+
+INLINE struct place place_of(u64 address)
+{
+    u64 hash = address * GOLDEN;
+    return (struct place){hash >> 32 & (SET_LINES - 1), (u32)hash | 1};
+}
+
+INLINE u32 filter_bit(u32 tag) { return tag >> 28; }
+
+INLINE bool may_be_recorded(u64 address)
+{
+    struct place place = place_of(address);
+    return state->filter[place.line] >> filter_bit(place.tag) & 1;
+}
+
+INLINE bool replace_tag(u32 line, u32 old, u32 new)
+{
+    for (u32 *way = state->set[line]; way < state->set[line] + SET_WAYS; way++)
+        if (ONCE(*way) == old && __sync_bool_compare_and_swap(way, old, new))
+            return true;
+    return false;
+}
+
+INLINE bool bit_is_needed(struct place place)
+{
+    for (int way = 0; way < SET_WAYS; way++) {
+        u32 tag = ONCE(state->set[place.line][way]);
+        if (tag && filter_bit(tag) == filter_bit(place.tag))
+            return true;
+    }
+    return false;
+}
+
+static bool remember(u64 address)
+{
+    struct place place = place_of(address);
+    if (!replace_tag(place.line, place.tag, place.tag) && !replace_tag(place.line, 0, place.tag)) {
+        __atomic_fetch_add(&state->set_overflows, 1, __ATOMIC_RELAXED);
+        return false;
+    }
+    __atomic_fetch_or(&state->filter[place.line], 1 << filter_bit(place.tag), __ATOMIC_SEQ_CST);
+    return true;
+}
+
+static bool forget(u64 address)
+{
+    struct place place = place_of(address);
+    if (!may_be_recorded(address) || !replace_tag(place.line, place.tag, 0))
+        return false;
+    if (!bit_is_needed(place)) {
+        u16 bit = 1 << filter_bit(place.tag);
+        __atomic_fetch_and(&state->filter[place.line], (u16)~bit, __ATOMIC_SEQ_CST);
+        if (bit_is_needed(place)) /* another thread came in between */
+            __atomic_fetch_or(&state->filter[place.line], bit, __ATOMIC_SEQ_CST);
+    }
+    return true;
+}

@@ -1,0 +1,35 @@
+/* Every function that leaktop hooks, by how it takes its arguments. Both engines use this one list:
+ * Python reads it back from the names of the gate's symbols. */
+
+#define STANDARD_FUNCTIONS(X) \
+    X(MALLOC, malloc) X(MALLOC, valloc) X(MALLOC, pvalloc) X(CALLOC, calloc) \
+    X(MEMALIGN, memalign) X(MEMALIGN, aligned_alloc) X(POSIX_MEMALIGN, posix_memalign) \
+    X(REALLOC, realloc) X(REALLOCARRAY, reallocarray) \
+    X(FREE, free) X(FREE, cfree) X(FREE, free_sized) X(FREE, free_aligned_sized) \
+    X(OPEN, fopen) X(OPEN, fopen64) X(OPEN, fdopen)
+
+/* w is the scalar form of new and a the array form; likewise l and a of delete. */
+#define OPERATORS(X, n, d) \
+    X(NEW, _Zn##n##m) X(NEW_ALIGNED, _Zn##n##mSt11align_val_t) \
+    X(MALLOC, _Zn##n##mRKSt9nothrow_t) X(MALLOC, _Zn##n##mSt11align_val_tRKSt9nothrow_t) \
+    X(FREE, _Zd##d##Pv) X(FREE, _Zd##d##Pvm) X(FREE, _Zd##d##PvRKSt9nothrow_t) \
+    X(FREE, _Zd##d##PvSt11align_val_t) X(FREE, _Zd##d##PvmSt11align_val_t) \
+    X(FREE, _Zd##d##PvSt11align_val_tRKSt9nothrow_t)
+
+#define JEMALLOC_FUNCTIONS(X) X(MALLOC, mallocx) X(REALLOC, rallocx) X(FREE, dallocx) X(FREE, sdallocx)
+
+#define TCMALLOC_FUNCTIONS(X) \
+    X(MALLOC, tc_malloc) X(MALLOC, tc_malloc_skip_new_handler) X(CALLOC, tc_calloc) X(REALLOC, tc_realloc) \
+    X(MEMALIGN, tc_memalign) X(POSIX_MEMALIGN, tc_posix_memalign) X(NEW, tc_new) X(NEW, tc_newarray) \
+    X(FREE, tc_free) X(FREE, tc_free_sized) X(FREE, tc_delete) X(FREE, tc_delete_sized) \
+    X(FREE, tc_deletearray) X(FREE, tc_deletearray_sized)
+
+#define MIMALLOC_FUNCTIONS(X) \
+    X(MALLOC, mi_malloc) X(MALLOC, mi_zalloc) X(MALLOC, mi_malloc_small) X(MALLOC, mi_malloc_aligned) \
+    X(MALLOC, mi_zalloc_aligned) X(CALLOC, mi_calloc) X(CALLOC, mi_mallocn) X(REALLOC, mi_realloc) \
+    X(REALLOC, mi_realloc_aligned) X(NEW, mi_new) \
+    X(FREE, mi_free) X(FREE, mi_free_size) X(FREE, mi_free_aligned) X(FREE, mi_free_size_aligned)
+
+#define FUNCTIONS(X) \
+    STANDARD_FUNCTIONS(X) OPERATORS(X, w, l) OPERATORS(X, a, a) \
+    JEMALLOC_FUNCTIONS(X) TCMALLOC_FUNCTIONS(X) MIMALLOC_FUNCTIONS(X)

@@ -1,0 +1,157 @@
+/* The gate: what the target's GOT slots point at while it is traced.
+ *
+ * It takes no lock, makes no system call, allocates nothing and needs no relocation. Most calls leave by
+ * a tail jump. The rest pass a one-byte no-op, on which leaktop has a uprobe; without leaktop, that is
+ * all they do. No function that can throw or be cancelled is ever called with a gate frame on the stack. */
+#include "address_set.h"
+#include "functions.h"
+#include "sampler.h"
+
+/* One signature for all, so that any function's arguments pass through in their registers. */
+typedef u64 function(u64 a, u64 b, u64 c, u64 real, u64 bucket);
+#define PARAMETERS u64 a, u64 b, u64 c, u64 real, u64 bucket
+#define JUMP __attribute__((musttail)) return
+#define SLOW_PATH static __attribute__((noinline))
+#define CALLER ((u64)__builtin_return_address(0))
+#define FRAME ((const u64 *)__builtin_frame_address(0)) /* the caller's rbp, then the return address */
+
+EXPORTED struct gate_config config;
+
+/* The recorder reads their arguments from the registers. */
+EXPORTED void probe_allocated(u64 token, u64 address, u64 size, u64 details, const u64 *frame);
+EXPORTED void probe_released(u64 token, u64 address, enum release why);
+__asm__(".text\n.globl probe_allocated, probe_released\n.protected probe_allocated, probe_released\n"
+        "probe_allocated: nop; ret\nprobe_released: nop; ret");
+
+static bool is_nested(u64 caller)
+{
+    for (const struct range *range = config.inner; range < config.inner + INNER_RANGES && range->size; range++)
+        if (caller - range->start < range->size)
+            return true;
+    return false;
+}
+
+/* Comes before the real free: afterwards another thread could own the address. */
+INLINE bool report_release(u64 address, enum release why)
+{
+    if (ONCE(state->control.mode) == GATE_OFF || !forget(address))
+        return false;
+    probe_released(state->control.token, address, why);
+    return true;
+}
+
+static void report_allocation(u64 address, u64 size, enum shape shape, u32 bucket, const u64 *frame)
+{
+    if (!address || is_nested(frame[1]))
+        return;
+    int shift = choose(bucket, size);
+    if (shift == SKIP) {
+        report_release(address, RELEASE_STALE);
+    } else if (remember(address)) {
+        spend_credit(bucket);
+        probe_allocated(state->control.token, address, size, bucket << 16 | shape << 8 | shift, frame);
+        if (!random_bits(5))
+            probe_released(state->control.token, 0, RELEASE_ECHO);
+    }
+}
+
+INLINE u64 call(u64 real, u64 a, u64 b, u64 c) { return ((function *)real)(a, b, c, 0, 0); }
+
+#define SLOW_ALLOCATION(shape, size) \
+    SLOW_PATH u64 slow_##shape(PARAMETERS) \
+    { \
+        u64 address = call(real, a, b, c); \
+        report_allocation(address, size, SHAPE_##shape, bucket, FRAME); \
+        return address; \
+    }
+SLOW_ALLOCATION(MALLOC, a)
+SLOW_ALLOCATION(CALLOC, a * b)
+SLOW_ALLOCATION(MEMALIGN, b)
+
+SLOW_PATH u64 slow_POSIX_MEMALIGN(PARAMETERS)
+{
+    u64 error = call(real, a, b, c);
+    report_allocation((int)error ? 0 : *(u64 *)a, c, SHAPE_POSIX_MEMALIGN, bucket, FRAME);
+    return error;
+}
+
+#define SLOW_RESIZE(shape, size, frees) \
+    SLOW_PATH u64 slow_##shape(PARAMETERS) \
+    { \
+        bool was_recorded = report_release(a, RELEASE_RESIZE); \
+        u64 address = call(real, a, b, c); \
+        if (was_recorded && !address && !(frees) && remember(a)) \
+            probe_released(state->control.token, a, RELEASE_UNDO); \
+        report_allocation(address, size, SHAPE_##shape, bucket, FRAME); \
+        return address; \
+    }
+SLOW_RESIZE(REALLOC, b, !b)
+SLOW_RESIZE(REALLOCARRAY, b * c, !b || !c)
+
+/* Does what operator new would do first. Only on failure is the real one needed, and it may throw. */
+#define SLOW_NEW(name, shape, attempt) \
+    SLOW_PATH u64 slow_##name(PARAMETERS) \
+    { \
+        u64 size = a ? a : 1, address = attempt; \
+        if (!address) \
+            JUMP((function *)real)(a, b, c, real, bucket); \
+        report_allocation(address, a, shape, bucket, FRAME); \
+        return address; \
+    }
+SLOW_NEW(NEW, SHAPE_MALLOC, call(config.malloc, size, 0, 0))
+SLOW_NEW(NEW_ALIGNED, SHAPE_MEMALIGN, (b & (b - 1)) || !b ? 0 : call(config.memalign, b, size, 0))
+
+SLOW_PATH u64 slow_FREE(PARAMETERS)
+{
+    report_release(a, RELEASE_FREE);
+    JUMP((function *)real)(a, b, c, real, bucket);
+}
+
+INLINE bool is_due(u64 caller, u64 size, u64 *bucket)
+{
+    u32 mode = ONCE(state->control.mode);
+    if (unlikely(mode == GATE_OFF))
+        return false;
+    *bucket = bucket_of(caller, size);
+    return count_call(*bucket) || mode == GATE_WATCHFUL;
+}
+
+/* operator new has been counted already, by its own caller. A FILE is counted by its opener. */
+INLINE bool is_malloc_due(u64 caller, u64 size, u64 *bucket)
+{
+    if (caller - config.operator_new.start < config.operator_new.size)
+        return false;
+    if (unlikely(size == config.file_size))
+        caller += state->file_opener;
+    return is_due(caller, size, bucket);
+}
+
+INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
+{
+    *bucket = 0;
+    return is_due(caller, size, bucket) || (may_be_recorded(address) && state->control.mode != GATE_OFF);
+}
+
+#define TAKES_SLOW_PATH_MALLOC is_malloc_due(CALLER, a, &bucket)
+#define TAKES_SLOW_PATH_NEW is_due(CALLER, a, &bucket)
+#define TAKES_SLOW_PATH_NEW_ALIGNED is_due(CALLER, a, &bucket)
+#define TAKES_SLOW_PATH_CALLOC is_due(CALLER, a * b, &bucket)
+#define TAKES_SLOW_PATH_MEMALIGN is_due(CALLER, b, &bucket)
+#define TAKES_SLOW_PATH_POSIX_MEMALIGN is_due(CALLER, c, &bucket)
+#define TAKES_SLOW_PATH_REALLOC is_resize_due(CALLER, a, b, &bucket)
+#define TAKES_SLOW_PATH_REALLOCARRAY is_resize_due(CALLER, a, b * c, &bucket)
+#define TAKES_SLOW_PATH_FREE may_be_recorded(a)
+/* fopen can be cancelled, so it is never called from here. The malloc beneath it records the FILE. */
+#define TAKES_SLOW_PATH_OPEN (state->file_opener = CALLER, false)
+#define slow_OPEN slow_FREE
+
+#define HOOK(shape, name) \
+    EXPORTED u64 real_##name; \
+    EXPORTED __attribute__((aligned(64))) u64 hook_##shape##__##name(PARAMETERS) \
+    { \
+        if (unlikely(TAKES_SLOW_PATH_##shape)) \
+            JUMP slow_##shape(a, b, c, real_##name, bucket); \
+        __asm__("" : "=r"(bucket)); /* whatever the register holds */ \
+        JUMP((function *)real_##name)(a, b, c, real, bucket); \
+    }
+FUNCTIONS(HOOK)

@@ -1,0 +1,129 @@
+/* leaktop-guard TALLIES_FD ALLOWANCE THREAD (PROGRAM_FD entry|return|tracepoint PATH OFFSET)...
+ *
+ * Owns a set of probes. A probe slows the target for as long as its descriptor is open, and a suspended
+ * leaktop would keep it open; so they live here, in another session.
+ * They go when standard input closes. With an ALLOWANCE (an index into struct tallies; -1 for none), they also
+ * go when it is used up or leaktop is suspended. THREAD is one of the target's, or -1 for any process.
+ * Prints "ready" or "failed ERRNO", and later "spent" or "suspended". */
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/bpf.h>
+#include <linux/perf_event.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "shared.h"
+
+#define MOST_PROBES 256
+#define WORDS_A_PROBE 4
+
+static int events[MOST_PROBES], event_count;
+
+static int open_tracepoint(int program, const char *name)
+{
+    union bpf_attr attributes;
+    memset(&attributes, 0, sizeof attributes);
+    attributes.raw_tracepoint.name = (uintptr_t)name;
+    attributes.raw_tracepoint.prog_fd = program;
+    int link = syscall(SYS_bpf, BPF_RAW_TRACEPOINT_OPEN, &attributes, sizeof attributes);
+    if (link >= 0)
+        events[event_count++] = link;
+    return link < 0 ? -1 : 0;
+}
+
+static int open_probe(int type, pid_t thread, char **words)
+{
+    if (!strcmp(words[1], "tracepoint"))
+        return open_tracepoint(atoi(words[0]), words[2]);
+    struct perf_event_attr attributes = {
+        .size = sizeof attributes,
+        .type = type,
+        .config = !strcmp(words[1], "return"),
+        .config1 = (uintptr_t)words[2],
+        .config2 = strtoull(words[3], NULL, 10),
+        .sample_period = 1,
+    };
+    /* The program runs on every CPU, whichever the event is on. */
+    int event = syscall(SYS_perf_event_open, &attributes, thread, thread < 0 ? 0 : -1, -1, 0);
+    if (event < 0)
+        return -1;
+    events[event_count++] = event;
+    return ioctl(event, PERF_EVENT_IOC_SET_BPF, atoi(words[0]));
+}
+
+static void *close_event(void *event)
+{
+    close(*(int *)event);
+    return NULL;
+}
+
+/* Each close waits for the kernel's grace periods. The last probes are the hottest, so they go first. */
+static _Noreturn void finish(const char *why, int number)
+{
+    pthread_t closers[MOST_PROBES];
+    int started = 0;
+    dprintf(STDOUT_FILENO, "%s %d\n", why, number);
+    while (event_count--)
+        started += pthread_create(&closers[started], NULL, close_event, &events[event_count]) == 0;
+    while (started--)
+        pthread_join(closers[started], NULL);
+    exit(0);
+}
+
+static ssize_t read_text(int file, char *text, size_t size)
+{
+    ssize_t length = pread(file, text, size - 1, 0);
+    text[length < 0 ? 0 : length] = 0;
+    return length;
+}
+
+static bool is_suspended(int stat_file)
+{
+    char stat[128];
+    read_text(stat_file, stat, sizeof stat);
+    const char *name_end = strrchr(stat, ')');
+    return name_end && !strncmp(name_end, ") T", 3);
+}
+
+int main(int argc, char **argv)
+{
+    signal(SIGPIPE, SIG_IGN);
+    if (argc < 4 || (argc - 4) % WORDS_A_PROBE || argc > 4 + WORDS_A_PROBE * MOST_PROBES)
+        finish("failed", EINVAL);
+    int index = atoi(argv[2]);
+    const volatile struct allowance *allowances =
+        index < 0 ? NULL : mmap(NULL, 4096, PROT_READ, MAP_SHARED, atoi(argv[1]), 0);
+    char text[64];
+    snprintf(text, sizeof text, "/proc/%d/stat", getppid());
+    int parent = open(text, O_RDONLY), type = open("/sys/bus/event_source/devices/uprobe/type", O_RDONLY);
+    if (allowances == MAP_FAILED || parent < 0 || type < 0 || read_text(type, text, sizeof text) < 0)
+        finish("failed", errno);
+    setpriority(PRIO_PROCESS, 0, -20);
+
+    for (char **words = argv + 4; *words; words += WORDS_A_PROBE)
+        if (open_probe(atoi(text), atoi(argv[3]), words) != 0)
+            finish("failed", errno);
+    dprintf(STDOUT_FILENO, "ready\n");
+
+    /* Look often at first, when the rate of hits is still unknown. */
+    for (int looks = 0;; looks += looks < 100) {
+        struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+        if (poll(&input, 1, index < 0 ? -1 : 1 + looks / 5) > 0)
+            finish("closed", 0);
+        if (index >= 0 && allowances[index].hits > allowances[index].limit)
+            finish("spent", 0);
+        if (index >= 0 && is_suspended(parent))
+            finish("suspended", 0);
+    }
+}

@@ -1,0 +1,42 @@
+"""leaktop demo"""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+from typing import Any
+
+import click
+
+from tracer.built import built
+from tracer.cli.options import Options, tracing_options, view_options
+from tracer.cli.tracing import trace
+from tracer.errors import LeaktopError
+
+
+@click.command("demo")
+@view_options
+@tracing_options
+def command(**given: Any) -> None:
+    """Start a small leaking daemon, and attach to it.
+
+    Beside heavy churn, a bounded cache and a one-off, it leaks a FILE at every poll and objects in a library.
+
+    \b
+    Example:
+      sudo leaktop demo --duration 30s
+    """
+    with contextlib.ExitStack() as stack:
+
+        def start() -> int:
+            # It exits when its input closes. In its own session, it outlasts a Ctrl-C for the last scan.
+            pipe = subprocess.PIPE
+            daemon = subprocess.Popen(
+                [built("leaktop-demo")], stdin=pipe, stdout=pipe, start_new_session=True
+            )
+            stack.enter_context(daemon)
+            if not daemon.stdout or daemon.stdout.readline() != b"ready\n":
+                raise LeaktopError("The demo daemon did not start.", "It needs libstdc++.so.6; install that.")
+            return daemon.pid
+
+        trace(start, Options(**given)._replace(scan=True))

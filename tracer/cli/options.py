@@ -1,0 +1,89 @@
+"""The options of the commands that trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import click
+
+from tracer.cli.values import DURATION, PERCENT
+from tracer.views.formats import FORMATS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class Options(NamedTuple):
+    duration: float | None = None
+    engine: Literal["auto", "gate", "uprobe"] = "auto"
+    budget: float | None = None
+    module: str | None = None
+    scan: bool = False
+    follow: bool = False
+    suppressions: tuple[Path, ...] = ()
+    fail_on_leak: bool = False
+    format_name: str = "text"
+    output: Path | None = None
+    force: bool = False
+    textfile: Path | None = None
+    listen: str | None = None
+    classad: Path | None = None
+    batch: bool = False
+    interval: float | None = 1.0  # None for no view at all
+
+
+def _all_of(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+tracing_options = _all_of(
+    click.option("-d", "--duration", type=DURATION, help="Stop after this long: 90s, 15m, 12h, 7d."),
+    click.option(
+        "--engine",
+        type=click.Choice(["auto", "gate", "uprobe"]),
+        default="auto",
+        help="gate samples, and is cheap; uprobe is exact, and slow on a busy target. auto prefers the gate.",
+    ),
+    click.option(
+        "--budget",
+        type=PERCENT,
+        metavar="PERCENT",
+        help="The most CPU time to add, as a share of the target's own. Default 2; uprobe has none.",
+    ),
+    click.option("--module", metavar="TEXT", help="Only stacks through a module whose name contains TEXT."),
+    click.option("--scan", is_flag=True, help="Check reachability before the final result."),
+    click.option("--follow", is_flag=True, help="Trace children too, and go on after an exec or a restart."),
+    click.option(
+        "--suppressions",
+        multiple=True,
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="Hide what this LeakSanitizer or valgrind file matches. May be repeated.",
+    ),
+    click.option("--fail-on-leak", is_flag=True, help="Exit 3 if a site is lost or growing."),
+    click.option(
+        "--format",
+        "format_name",
+        type=click.Choice(FORMATS),
+        default="text",
+        metavar="NAME",
+        help=f"Of the final result: {', '.join(FORMATS)}. Only text has a live view.",
+    ),
+    click.option("-o", "--output", type=_FILE, help="Write a recording, for `report` and `diff`."),
+    click.option("--force", is_flag=True, help="Let -o replace a file."),
+    click.option("--textfile", type=_FILE, help="Keep Prometheus metrics in this file, for node_exporter."),
+    click.option("--listen", metavar="[HOST:]PORT", help="Serve Prometheus metrics; on loopback by default."),
+    click.option("--classad", type=_FILE, help="Keep a ClassAd in this file, for an HTCondor cron job."),
+)
+
+view_options = _all_of(
+    click.option("-b", "--batch", is_flag=True, help="Plain text at each interval, as without a terminal."),
+    click.option("--interval", type=DURATION, default=1.0, help="Between refreshes. Default 1s."),
+)

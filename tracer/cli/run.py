@@ -1,0 +1,55 @@
+"""leaktop run"""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tracer.cli.options import Options, tracing_options, view_options
+from tracer.cli.tracing import has_live_view, trace
+
+if TYPE_CHECKING:
+    from tracer.engine.launch import Launch
+
+
+@contextlib.contextmanager
+def launched(words: Sequence[str], options: Options) -> Iterator[Launch]:
+    """The command, with its output kept apart from the live view and from a result that is not text."""
+    from tracer.engine.launch import Launch
+
+    with contextlib.ExitStack() as stack:
+        streams: dict[str, Any] = {} if options.format_name == "text" else {"stdout": sys.stderr}
+        if has_live_view(options):
+            log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="leaktop-output-", delete=False))
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            click.echo(f"the command's output goes to {log.name}", err=True)
+        launch = Launch(words, **streams)
+        try:
+            yield launch
+        finally:
+            if (status := launch.close()) > 0:
+                click.echo(f"the command exited with status {status}", err=True)
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+@view_options
+@tracing_options
+def command(words: tuple[str, ...], **given: Any) -> None:
+    """Run a command, traced from its first allocation, and check reachability at its end.
+
+    The command is ended when the run is. With --fail-on-leak, this is a regression test.
+
+    \b
+    Example:
+      sudo leaktop run --fail-on-leak -- python3 read_log.py
+    """
+    options = Options(**given)._replace(scan=True)
+    with contextlib.ExitStack() as stack:
+        trace(lambda: stack.enter_context(launched(words, options)), options)

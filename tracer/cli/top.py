@@ -1,0 +1,47 @@
+"""leaktop top"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from tracer.cli.completion import complete_target
+from tracer.cli.options import Options, tracing_options, view_options
+from tracer.cli.tracing import has_live_view, require_root, trace
+from tracer.target.lookup import candidates, find_pid
+from tracer.text import format_bytes, printable
+
+
+def _choose(options: Options) -> int | None:
+    if not has_live_view(options):
+        rows = [
+            f"{each.pid:>8} {format_bytes(each.resident_bytes):>8}  {each.name}" for each in candidates(8)
+        ]
+        raise click.UsageError("\n".join(["Give a TARGET, such as one of these:", *map(printable, rows)]))
+    require_root()
+    from tracer.views.live.choice import Choice
+    from tracer.views.live.picker import pick
+
+    return pick(lambda: [Choice(each.pid, each.command, each.resident_bytes) for each in candidates()])
+
+
+@click.command("top")
+@click.argument("target", required=False, shell_complete=complete_target)
+@view_options
+@tracing_options
+def command(target: str | None, **given: Any) -> None:
+    """Attach to a running process, and show live which stacks hold unfreed memory.
+
+    TARGET is a pid, a process name or a systemd unit. Without it, choose from a list.
+
+    \b
+    Example:
+      sudo leaktop top condor_schedd
+      sudo leaktop top 4242 --duration 10m --scan --format json
+    """
+    options = Options(**given)
+    if target is not None:
+        trace(lambda: find_pid(target), options)
+    elif pid := _choose(options):
+        trace(lambda: pid, options)

@@ -1,0 +1,78 @@
+"""Looks for calls that reach malloc without passing the gate, with a uprobe that lasts a few hundred hits."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from tracer.engine import layout
+from tracer.engine.exports import Exports
+from tracer.engine.guard import Guard, Probe
+from tracer.engine.recorder import Recorder
+from tracer.engine.x86 import cheap_probe_offset
+from tracer.errors import EngineUnavailable, MalformedFile
+from tracer.target.modules import Modules
+from tracer.target.process import Process
+
+_HITS = 200
+_LONGEST_SECONDS = 10
+_EVERY_SECONDS = 300
+
+
+class Audit:
+    def __init__(self, process: Process, modules: Modules, recorder: Recorder) -> None:
+        self.blind_spot: str | None = None
+        self.wants_watchful_gate = False  # so that every call through the gate comes from the gate's code
+        self._process, self._modules, self._recorder = process, modules, recorder
+        self._guard: Guard | None = None
+        self._closing: list[Guard] = []
+        self._next = time.monotonic()
+
+    def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]]) -> None:
+        if self._guard:
+            self._judge()
+            if self._guard.gave_up() or time.monotonic() > self._next:
+                self._finish()
+        elif self.wants_watchful_gate:  # since the last step, so no thread is still on its way past
+            self._begin(allocator, innocent)
+        elif time.monotonic() > self._next:
+            self.close()
+            self.wants_watchful_gate = True
+
+    def _begin(self, allocator: Exports, innocent: Sequence[tuple[int, int]]) -> None:
+        recorder, module = self._recorder, allocator.module
+        recorder.settings["allocator"][0, : len(innocent)] = innocent[: layout.INNER_RANGES]
+        recorder.tallies["audit"] = (0, _HITS)
+        recorder.tallies["bypassed"] = 0
+        self._next = time.monotonic() + _LONGEST_SECONDS
+        try:
+            offset = cheap_probe_offset(module.elf, allocator.dynamic["malloc"].address)
+            probe = Probe("audit_call", module.open_path or "", offset)
+            self._guard = Guard(recorder.bpf, [probe], self._process.live_thread(), "audit")
+        except (EngineUnavailable, MalformedFile) as error:
+            self.blind_spot = f"Calls that bypass the gate could not be looked for. {error}"
+            self._finish()
+
+    def _judge(self) -> None:
+        tallies = self._recorder.tallies
+        if bypassed := int(tallies["bypassed"]):
+            caller = int(tallies["bypasser"]) - 1
+            module = self._modules.at(caller)
+            place = f"{module.name}+{caller - module.bias:#x}" if module else "generated code"
+            self.blind_spot = (
+                f"In a spot check, {bypassed} of {int(tallies['audit']['hits'])} calls to malloc "
+                f"bypassed the gate, one from {place}. Their blocks are not seen; --engine uprobe sees them."
+            )
+
+    def _finish(self) -> None:
+        if self._guard:
+            self._guard.release()
+            self._closing.append(self._guard)
+        self._guard, self.wants_watchful_gate = None, False
+        self._next = time.monotonic() + _EVERY_SECONDS
+
+    def close(self) -> None:
+        if self._guard:
+            self._finish()
+        while self._closing:
+            self._closing.pop().close()

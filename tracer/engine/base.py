@@ -1,0 +1,95 @@
+"""What the two engines have in common."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import time
+from typing import ClassVar, NamedTuple
+
+from tracer.engine.budget import Budget
+from tracer.engine.exports import ExportsCache
+from tracer.engine.recorder import Capacity, Recorder
+from tracer.engine.totals import Totals
+from tracer.errors import LeaktopError
+from tracer.target.modules import Modules
+from tracer.target.process import Process
+
+_LOOKING_SHARE = 0.001  # of a core
+ALL_SIZES = (0, (1 << 64) - 1)
+GATE_PROGRAMS = ("gate_allocated", "gate_released", "audit_call")
+ALLOCATOR_PROGRAMS = (
+    *("enter_malloc", "enter_calloc", "enter_memalign", "enter_posix_memalign"),
+    *("enter_realloc", "enter_reallocarray", "enter_free", "leave"),
+)
+
+
+class EngineStopped(LeaktopError):
+    """Recording has ended early. What was recorded until shortly before still holds."""
+
+
+class Subject(NamedTuple):
+    process: Process
+    modules: Modules
+    exports: ExportsCache
+
+
+class Engine(abc.ABC):
+    """`start` may fail at any point; `close` then undoes however much of it was done."""
+
+    name: ClassVar[str]
+    capacity: ClassVar[Capacity]
+    unused_programs: ClassVar[tuple[str, ...]]
+
+    def __init__(self, subject: Subject, budget_percent: float | None, sizes: tuple[int, int]) -> None:
+        self.process, self.modules, self.exports = subject
+        self.pause_seconds = 0.0  # the longest that the target was held
+        self.notices: list[str] = []  # for the user, who takes them away
+        self._undo = contextlib.ExitStack()
+        self.recorder = Recorder(self.modules, self.exports, self.capacity, sizes, self.unused_programs)
+        self._undo.callback(self.recorder.close)
+        self.budget = Budget(self.process, self.recorder.tallies, budget_percent)
+        self._code_size, self._next_look = "", 0.0
+
+    @abc.abstractmethod
+    def start(self) -> None: ...
+
+    @abc.abstractmethod
+    def steer(self) -> None:
+        """Keep within the budget. To be called about twice a second."""
+
+    @abc.abstractmethod
+    def _follow_modules(self, changed: bool) -> None: ...
+
+    def _look(self) -> bool:
+        # One library may replace another of the same size. A huge map is slow to read, so it is read rarely.
+        began = time.thread_time()
+        changed = self.modules.refresh()
+        self._next_look = time.monotonic() + max(
+            1, (time.thread_time() - began) / _LOOKING_SHARE * (not changed)
+        )
+        return changed
+
+    def watch(self) -> None:
+        """Notice libraries coming and going, and take in new stacks. Cheap enough for ten times a second."""
+        code_size = self.process.read_file("status").partition(b"VmLib:")[2][:16].decode()
+        changed = (code_size != self._code_size or time.monotonic() > self._next_look) and self._look()
+        self._code_size = code_size
+        if changed:
+            self.recorder.publish_modules()
+        self.recorder.collect_stacks()
+        self._follow_modules(changed)
+
+    def totals(self) -> Totals:
+        return self.recorder.totals(None)
+
+    def heaviest_sample(self) -> tuple[int, int]:
+        """The weight and size of the sample that now stands for the most bytes."""
+        return 1, 0
+
+    def blind_spots(self) -> list[str]:
+        damaged = (exports.problem for exports in self.exports.values() if exports.problem)
+        return self.recorder.blind_spots() + [f"{problem} Its calls may not be seen." for problem in damaged]
+
+    def close(self) -> None:
+        self._undo.close()

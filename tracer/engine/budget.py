@@ -1,0 +1,76 @@
+"""Measures what tracing costs the target, and says how much more it may."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from tracer.model import Cost
+from tracer.target.process import Process
+
+DEFAULT_PERCENT = 2.0
+QUIET_ALLOWANCE = 0.002  # of one core, whatever the target uses
+_SMOOTHING_SECONDS = 4.0
+_SAVED_SECONDS = 5.0  # how much unspent allowance a burst may draw on
+_FIRST_HIT_SECONDS = 5e-6  # until hits have been timed
+# A trap is timed with warm caches, and it also evicts the target's own lines. See docs/performance.md.
+_COLD_TRAP_FACTOR = 1.5
+# Even if merely passing the gate costs more than the budget, sampling keeps this share of it.
+_SAMPLING_SHARE_AT_LEAST = 1 / 3
+
+
+class Budget:
+    """Every figure is in seconds of CPU time."""
+
+    def __init__(self, process: Process, tallies: Any, percent: float | None) -> None:
+        self.percent = percent
+        self.hit_seconds = _FIRST_HIT_SECONDS
+        self.allowance = QUIET_ALLOWANCE  # for probes, a second
+        self.credit = QUIET_ALLOWANCE * _SAVED_SECONDS
+        self._process, self._tallies = process, tallies
+        self._at, self._cpu = time.monotonic(), process.cpu_seconds()
+        self._hits = self._in_recorder = 0
+        # Sums that fade with time.
+        self._elapsed = self._added = self._own = self._earned = 0.0
+        self._recent_hits, self._recent_probing = 1.0, _FIRST_HIT_SECONDS
+
+    @property
+    def most_credit(self) -> float:
+        return self.allowance * _SAVED_SECONDS
+
+    def update(self, passing: float = 0.0) -> float:
+        """Settle up, given what passing the gate has cost meanwhile. Gives the time since the last update."""
+        now, cpu = time.monotonic(), self._process.cpu_seconds()
+        hits, in_recorder = int(self._tallies["recording"]["hits"]), int(self._tallies["probe_nanoseconds"])
+        traps = self._tallies["trap_nanoseconds"]
+        timed = np.sort(traps[traps > 0])
+        trap = (
+            _COLD_TRAP_FACTOR * int(timed[(len(timed) - 1) // 2]) / 1e9 if len(timed) else _FIRST_HIT_SECONDS
+        )
+        elapsed, used = max(now - self._at, 1e-6), cpu - self._cpu
+        probing = (hits - self._hits) * trap + (in_recorder - self._in_recorder) / 1e9
+        own = max(used - probing - passing, 0.0)
+        allowed = max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * elapsed)
+        earned = max(allowed - passing, allowed * _SAMPLING_SHARE_AT_LEAST)
+
+        fade = math.exp(-elapsed / _SMOOTHING_SECONDS)
+        self._elapsed = self._elapsed * fade + elapsed
+        self._added = self._added * fade + probing + passing
+        self._own = self._own * fade + own
+        self._earned = self._earned * fade + earned
+        if hits > self._hits:
+            self._recent_hits = self._recent_hits * fade + hits - self._hits
+            self._recent_probing = self._recent_probing * fade + probing
+        self.hit_seconds = self._recent_probing / self._recent_hits
+        self.allowance = self._earned / self._elapsed
+        self.credit = min(self.credit + earned - probing, self.most_credit)
+        self._at, self._cpu, self._hits, self._in_recorder = now, cpu, hits, in_recorder
+        return elapsed
+
+    def cost(self) -> Cost | None:
+        if not self._elapsed:
+            return None
+        return Cost(self._added / self._elapsed, self._own / self._elapsed, self.percent)

@@ -1,0 +1,86 @@
+"""Tells from a stack which function the program called, and cuts off the frames inside that function."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+from tracer.engine.exports import ExportsCache
+from tracer.engine.image import gate_image
+from tracer.errors import MalformedFile
+from tracer.model import Kind
+from tracer.target.modules import Module
+
+_DEEPEST_WRAPPING = 4  # nothrow new[], nothrow new, new, malloc
+_ENDBR64, _BND = b"\xf3\x0f\x1e\xfa", b"\xf2"
+
+
+class Location(NamedTuple):
+    module: Module | None
+    offset: int  # in the module's file, inside the call instruction
+
+
+class RawStack(NamedTuple):
+    kind: Kind
+    allocator: str
+    frames: tuple[Location, ...]
+    complete: bool
+
+
+def _readable(function: str) -> str:
+    if function.startswith("_Zn"):
+        return "operator new[]" if function.startswith("_Zna") else "operator new"
+    return "fopen" if function == "fopen64" else function
+
+
+class Callers:
+    """Reads the call instruction, as tail jumps and stripped symbols hide the callee from the stack."""
+
+    def __init__(self, exports: ExportsCache) -> None:
+        self._exports = exports
+        self._callees: dict[Location, str | None] = {}
+
+    def _decode(self, module: Module, after: int) -> str | None:
+        exports = self._exports[module]
+        call = module.elf.read(after - 6, 6)
+        target = after + struct.unpack("<i", call[2:])[0]
+        if call[1] == 0xE8:
+            code = module.elf.read(target, 11)
+            jump = code.removeprefix(_ENDBR64).removeprefix(_BND)
+            if not jump.startswith(b"\xff\x25"):  # no PLT entry, but the function itself
+                defined = exports.dynamic if exports.family else exports.defined
+                return next((name for name, symbol in defined.items() if symbol.address == target), None)
+            target += len(code) - len(jump) + 6 + struct.unpack_from("<i", jump, 2)[0]
+        elif call[:2] != b"\xff\x15":
+            return None
+        return next(
+            (relocation.symbol for relocation in exports.relocations if relocation.address == target), None
+        )
+
+    def _callee(self, frame: Location) -> str | None:
+        """The allocating function that this frame calls, if it calls one."""
+        if frame not in self._callees:
+            try:
+                name = self._decode(frame.module, frame.offset + 1) if frame.module else None
+            except MalformedFile:
+                name = None
+            self._callees[frame] = name if gate_image().shapes.get(name or "", "FREE") != "FREE" else None
+        return self._callees[frame]
+
+    def _wrapper_around(self, frame: Location) -> str | None:
+        if not frame.module or not (exports := self._exports[frame.module]).family:
+            return None
+        inside = (name for name, at in exports.dynamic.items() if 0 <= frame.offset - at.address < at.size)
+        return next((name for name in inside if name in gate_image().shapes), None)
+
+    def attribute(self, frames: tuple[Location, ...], shape: str, complete: bool) -> RawStack:
+        function, first = shape.lower(), 0
+        for index, frame in enumerate(frames[:_DEEPEST_WRAPPING]):
+            if callee := self._callee(frame):
+                function, first = callee, index
+            elif index and (wrapper := self._wrapper_around(frames[index - 1])):  # called through a pointer
+                function, first = wrapper, index
+            elif not frame.module or not self._exports[frame.module].family:
+                break  # the program's own code: whoever called that, it did the allocating
+        kind: Kind = "file" if gate_image().shapes[function] == "OPEN" else "heap"
+        return RawStack(kind, _readable(function), frames[first:], complete)

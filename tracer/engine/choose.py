@@ -1,0 +1,48 @@
+"""Starts the engine that was asked for or, under `auto`, the best that works."""
+
+from __future__ import annotations
+
+import time
+from typing import Literal
+
+from tracer.engine.base import Engine, EngineStopped, Subject
+from tracer.engine.budget import DEFAULT_PERCENT
+from tracer.engine.gate import GateEngine
+from tracer.engine.uprobes import UprobeEngine
+from tracer.errors import EngineUnavailable
+
+EngineChoice = Literal["auto", "gate", "uprobe"]
+_TRIAL_SECONDS = 0.3
+
+
+def _started(engine: Engine, trial_seconds: float = 0) -> Engine:
+    try:
+        engine.start()
+        if trial_seconds:
+            time.sleep(trial_seconds)
+            engine.steer()
+    except BaseException:
+        engine.close()
+        raise
+    return engine
+
+
+def start_engine(
+    subject: Subject, choice: EngineChoice, percent: float | None, sizes: tuple[int, int]
+) -> Engine:
+    if choice == "uprobe":
+        return _started(UprobeEngine(subject, percent, sizes))
+    percent = percent or DEFAULT_PERCENT
+    try:
+        return _started(GateEngine(subject, percent, sizes))
+    except EngineUnavailable as error:
+        if choice == "gate":
+            raise
+        no_gate = error
+    try:
+        engine = _started(UprobeEngine(subject, percent, sizes), _TRIAL_SECONDS)
+    except (EngineUnavailable, EngineStopped) as error:
+        remedies = dict.fromkeys(filter(None, (vars(no_gate).get("remedy"), error.remedy)))
+        raise EngineUnavailable(f"{no_gate} {error}", " ".join(remedies)) from None
+    engine.notices.append(f"using the uprobe engine. {no_gate}")
+    return engine

@@ -1,0 +1,156 @@
+"""The gate engine: samples inside the target, so that only a few calls pay for a trap."""
+
+from __future__ import annotations
+
+import secrets
+import struct
+import time
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.engine import layout
+from tracer.engine.audit import Audit
+from tracer.engine.base import ALLOCATOR_PROGRAMS, Engine, EngineStopped
+from tracer.engine.detach import NotDetached, detach_gate
+from tracer.engine.guard import ANY_PROCESS, Guard, Probe
+from tracer.engine.image import gate_image
+from tracer.engine.patcher import Patcher
+from tracer.engine.policy import Policy
+from tracer.engine.recorder import Capacity
+from tracer.engine.totals import Totals
+from tracer.errors import TargetGone
+from tracer.target.maps import PAGE
+
+_HITS_A_SAMPLE = 2  # its allocation and its free
+_WATCHFUL_SECONDS = 30
+_LATE_SECONDS = 5
+# What a malloc and its free pay to pass the gate unsampled: with its tables cached, and with many buckets
+# in use. See docs/performance.md.
+_PASSING_SECONDS_CACHED, _PASSING_SECONDS_SCATTERED = 3e-9, 8e-9
+_SCATTERED_BUCKETS = 1000
+
+
+class GateEngine(Engine):
+    name = "gate"
+    capacity = Capacity(blocks=1 << 18, stacks=1 << 17)
+    unused_programs = ALLOCATOR_PROGRAMS
+
+    def start(self) -> None:
+        self._policy = Policy()
+        self._epoch = self._missed_frees = self._overflows = 0
+        self._watchful_until = self._unsteered_seconds = 0.0
+        self._superseded = False
+        self._patcher = patcher = Patcher(self.process, self.modules, self.exports)
+        self._state = patcher.gate.start + layout.GATE_STATE_OFFSET
+        self._reset()
+
+        path, offsets = self.process.mapped_file(patcher.gate), gate_image().offsets
+        probes = [
+            Probe(f"gate_{event}", path, offsets[f"probe_{event}"]) for event in ("released", "allocated")
+        ]
+        # The file is the target's alone. A filter by pid would miss its vfork children.
+        self._guard = Guard(self.recorder.bpf, probes, ANY_PROCESS)
+        self._undo.callback(self._guard.close)
+        self._audit = Audit(self.process, self.modules, self.recorder)
+        self._undo.callback(self._audit.close)
+        self._undo.callback(self._detach)
+        patcher.patch()
+        self.pause_seconds = patcher.pause_seconds
+        self._renew_credit()
+
+    def _detach(self) -> None:
+        if self._superseded:
+            return
+        try:
+            self.notices.append(f"detached: {detach_gate(self._patcher.subject)}")
+        except TargetGone:
+            pass
+        except NotDetached as error:
+            self.notices.append(f"warning: {error} {error.remedy}")
+
+    def _address(self, field: str) -> int:
+        return self._state + layout.offset_of(layout.GATE_STATE, field)
+
+    def _read(self, field: str) -> NDArray[Any]:
+        dtype = layout.GATE_STATE[field]
+        data = self.process.read(self._address(field), dtype.itemsize)
+        if len(data) < dtype.itemsize:
+            raise EngineStopped("The target has unmapped the gate.")
+        return np.frombuffer(data, dtype.base)
+
+    def _reset(self) -> None:
+        """Clear what an earlier run left, the mode first, without touching pages that it never used."""
+        state = self.process.read(self._state, layout.GATE_STATE.itemsize)
+        for start in range(0, len(state), PAGE):
+            if not bytes(PAGE).startswith(state[start : start + PAGE]):
+                self.process.write(self._state + start, bytes(PAGE))
+        self.process.write(self._address("random"), secrets.token_bytes(8))
+
+    def _renew_credit(self) -> None:
+        self._epoch += 1
+        watchful = self._audit.wants_watchful_gate or time.monotonic() < self._watchful_until
+        credit = int(self.budget.credit / (_HITS_A_SAMPLE * self.budget.hit_seconds))
+        mode = layout.GATE_WATCHFUL if watchful else layout.GATE_ON
+        # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
+        self.process.write(
+            self._state + 4, struct.pack("<IIi", self.recorder.token, self._epoch, max(credit, 16))
+        )
+        self.process.write(self._state, struct.pack("<I", mode))
+
+    def _follow_modules(self, changed: bool) -> None:
+        if changed:  # until its slots are patched, a new library frees unseen
+            self._watchful_until = time.monotonic() + _WATCHFUL_SECONDS
+        if changed or self._patcher.waiting:
+            self._patcher.repatch()
+
+    def steer(self) -> None:
+        if self._read("control")["token"][0] != self.recorder.token:
+            self._superseded = True
+            raise EngineStopped("Another leaktop has taken over the gate.")
+        if self._guard.gave_up():
+            raise EngineStopped("The helper that held the probes was killed.")
+        policy, budget, tallies = self._policy, self.budget, self.recorder.tallies
+        counters, plans = self._read("counters"), self._read("plans")
+        scatter = min(policy.active_buckets / _SCATTERED_BUCKETS, 1)
+        passing = _PASSING_SECONDS_CACHED + scatter * (_PASSING_SECONDS_SCATTERED - _PASSING_SECONDS_CACHED)
+        elapsed = budget.update(policy.new_calls(counters) * passing)
+        if elapsed > _LATE_SECONDS:
+            self._unsteered_seconds += elapsed
+        policy.observe(elapsed, counters, plans, tallies)
+
+        # Spend less than is earned while the credit is low, so that bursts find some.
+        thrift = min(max(0.3 + 0.7 * budget.credit / budget.most_credit, 0.1), 1)
+        samples = thrift * budget.allowance / (_HITS_A_SAMPLE * budget.hit_seconds)
+        wishes = policy.wishes(plans, tallies, samples, int(tallies["live_samples"]) / self.capacity.blocks)
+        self.process.write(self._address("wishes"), wishes.tobytes())
+
+        if (missed := int(tallies["missed_frees"])) > self._missed_frees:
+            self._missed_frees, self._watchful_until = missed, time.monotonic() + _WATCHFUL_SECONDS
+        self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers())
+        self._renew_credit()
+        due = self._address("counters") + layout.offset_of(layout.COUNTER, "due")
+        for bucket in policy.overdue(counters, plans, wishes).tolist():
+            self.process.write(due + bucket * layout.COUNTER.itemsize, counters["calls"][bucket].tobytes())
+        self._overflows = int(self._read("set_overflows")[0])
+        self._patcher.verify()
+
+    def totals(self) -> Totals:
+        return self.recorder.totals(self._policy.thinned)
+
+    def heaviest_sample(self) -> tuple[int, int]:
+        return self._policy.heaviest_sample
+
+    def blind_spots(self) -> list[str]:
+        spots = super().blind_spots() + self._patcher.blind_spots()
+        if self._audit.blind_spot:
+            spots.append(self._audit.blind_spot)
+        if self._overflows:
+            spots.append(f"The gate's address set was full: {self._overflows:,} samples were dropped.")
+        if self._unsteered_seconds:
+            spots.append(
+                f"leaktop was suspended or starved for {self._unsteered_seconds:.0f} s. "
+                "The gate sampled less and less meanwhile, so figures for that time are rough."
+            )
+        return spots

@@ -1,0 +1,83 @@
+"""A set of probes, kept by a helper process that takes them away whatever becomes of leaktop."""
+
+from __future__ import annotations
+
+import os
+import select
+import subprocess
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from tracer.built import built
+from tracer.engine import layout
+from tracer.engine.libbpf import BpfObject
+from tracer.errors import EngineUnavailable
+
+ANY_PROCESS = -1
+_CLOSING_SECONDS = 10
+
+
+class Probe(NamedTuple):
+    program: str
+    path: str  # or a raw tracepoint's name
+    offset: int = 0  # in the file
+    kind: Literal["entry", "return", "tracepoint"] = "entry"
+
+
+class Guard:
+    """Probes are placed in the order given and removed in reverse, so the hottest should come last."""
+
+    def __init__(
+        self,
+        bpf: BpfObject,
+        probes: Sequence[Probe],
+        thread: int,
+        allowance: Literal["recording", "audit"] | None = None,
+    ) -> None:
+        programs = {probe.program: bpf.program_descriptor(probe.program) for probe in probes}
+        tallies, index = -1, -1
+        if allowance:
+            tallies = bpf.map_descriptor("tallies")
+            index = layout.offset_of(layout.TALLIES, allowance) // layout.ALLOWANCE.itemsize
+        command: list[object] = [built("leaktop-guard"), tallies, index, thread]
+        for probe in probes:
+            command += [programs[probe.program], probe.kind, probe.path, probe.offset]
+        self._helper = subprocess.Popen(
+            [str(word) for word in command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            pass_fds=[descriptor for descriptor in (tallies, *programs.values()) if descriptor >= 0],
+            start_new_session=True,
+        )
+        self._gave_up: str | None = None
+        answer = self._answer()
+        if answer != ["ready"]:
+            self.close()
+            cause = os.strerror(int(answer[1])) if answer[0] == "failed" else "the helper died"
+            raise EngineUnavailable(f"Cannot place uprobes: {cause}.")
+
+    def _answer(self) -> list[str]:
+        assert self._helper.stdout
+        return self._helper.stdout.readline().decode().split() or ["killed"]
+
+    def gave_up(self) -> str | None:
+        """Why the probes are gone: "spent", "suspended" or "killed"."""
+        assert self._helper.stdout
+        if not self._gave_up and select.select([self._helper.stdout], [], [], 0)[0]:
+            self._gave_up = self._answer()[0]
+        return self._gave_up
+
+    def release(self) -> None:
+        """Start taking the probes away."""
+        assert self._helper.stdin
+        self._helper.stdin.close()
+
+    def close(self) -> None:
+        assert self._helper.stdout
+        self.release()
+        try:
+            self._helper.wait(_CLOSING_SECONDS)
+        except subprocess.TimeoutExpired:  # someone has stopped it
+            self._helper.kill()
+        self._helper.stdout.close()

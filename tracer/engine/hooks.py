@@ -1,0 +1,94 @@
+"""Decides which functions the gate stands in for, and finds the real ones as the loader would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tracer.engine import layout
+from tracer.engine.exports import Exports, is_operator, is_wrapper
+from tracer.engine.image import gate_image
+from tracer.errors import EngineUnavailable
+
+_FILE_BYTES = {"glibc": 472, "musl": 1264}
+_C_LIBRARIES = ("glibc", "musl")
+
+
+class Hook(NamedTuple):
+    definition: int  # what the loader binds the name to
+    real: int  # what the gate passes calls on to
+    contested: bool  # other modules define it too
+
+
+class Hooks:
+    def __init__(self, linked: Sequence[Exports]) -> None:
+        self._definers = {
+            function: found
+            for function in gate_image().shapes
+            if (found := [exports for exports in linked if function in exports.dynamic])
+        }
+        if "malloc" not in self._definers:
+            raise EngineUnavailable("The target loads no library that defines malloc.")
+        self.allocator = self._definers["malloc"][0]
+        self._libc = next((exports for exports in linked if exports.family in _C_LIBRARIES), None)
+        self.by_function = {
+            function: self._hook(function) for function in self._definers if self._fits(function)
+        }
+
+    def _fits(self, function: str) -> bool:
+        definer, shape = self._definers[function][0], gate_image().shapes[function]
+        if definer.dynamic[function].indirect or is_wrapper(function, definer):
+            return False
+        if not is_operator(function) and shape != "NEW":
+            return True
+        # The gate answers a sampled new with malloc. That is only right where new is known to do the same.
+        if definer.family == "c++":
+            return shape != "FREE" and self._first(_scalar(function)) is definer
+        checks_pairs = "debug" in definer.module.name
+        return definer is self.allocator and definer.family is not None and not checks_pairs
+
+    def _first(self, function: str) -> Exports | None:
+        return self._definers[function][0] if function in self._definers else None
+
+    def _hook(self, function: str) -> Hook:
+        definer, *others = self._definers[function]
+        # The runtime's new[] jumps to new through a slot, and would be counted twice.
+        real = _scalar(function) if definer.family == "c++" else function
+        return Hook(definer.span(function)[0], definer.span(real)[0], bool(others))
+
+    def allocator_ranges(self) -> list[tuple[int, int]]:
+        """Code whose calls to the allocator are part of an outer one."""
+        ranges = set()
+        for function in self.by_function:
+            definer = self._definers[function][0]
+            if is_operator(function) and definer.family == "c++":
+                continue
+            if definer is self.allocator and definer is not self._libc:
+                ranges.add((definer.module.start, definer.module.end - definer.module.start))
+            elif gate_image().shapes[function] not in ("FREE", "OPEN"):
+                ranges.add(definer.span(function))
+        return sorted(span for span in ranges if span[1])
+
+    def config(self, gate: int) -> bytes:
+        config = np.zeros(1, layout.GATE_CONFIG)
+        config["malloc"] = self.allocator.span("malloc")[0]
+        aligned = next(
+            (name for name in ("aligned_alloc", "memalign") if name in self.allocator.dynamic), None
+        )
+        config["memalign"] = self.allocator.span(aligned)[0] if aligned else 0
+        config["file_size"] = _FILE_BYTES.get(str(self._libc and self._libc.family), 0)
+        operators = {
+            function: definer.span(function)
+            for function in self.by_function
+            if is_operator(function) and (definer := self._definers[function][0]).family == "c++"
+        }
+        config["operator_new"] = operators.get("_Znwm", (0, 0))
+        inner = [(gate, layout.GATE_CODE_BYTES), *self.allocator_ranges(), *operators.values()]
+        config["inner"][0, : len(inner)] = inner[: layout.INNER_RANGES]
+        return config.tobytes()
+
+
+def _scalar(function: str) -> str:
+    return function.replace("_Zna", "_Znw", 1)

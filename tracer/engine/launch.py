@@ -1,0 +1,130 @@
+"""Starts a command, and holds it before its first allocation, after each exec, and before it exits."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tracer.engine import layout
+from tracer.engine.exports import Exports
+from tracer.engine.guard import Guard, Probe
+from tracer.engine.libbpf import BpfObject
+from tracer.errors import EngineUnavailable, LeaktopError, MalformedFile, NoSuchTarget, TargetGone
+from tracer.target.loader import entry_module, read_link_map
+from tracer.target.modules import Modules
+from tracer.target.process import Process, stat_fields
+
+_PR_SET_PDEATHSIG = 1
+_GRACE_SECONDS = 5
+
+
+class Launch:
+    def __init__(self, command: Sequence[str], **streams: Any) -> None:
+        self._name = command[0]
+        self._guards: list[Guard] = []
+        self._bpf = BpfObject("hold.bpf.o", {})
+        self._hold = self._bpf.view("holds", layout.HOLD)[0]
+        namespace = os.stat("/proc/self/ns/pid")
+        self._hold["namespace_device"], self._hold["namespace_inode"] = namespace.st_dev, namespace.st_ino
+        self._hold["wanted"] = 1 << layout.HOLD_EXEC
+        self._bpf.attach_tracepoint("at_exec", "sched_process_exec")
+        prctl = ctypes.CDLL(None).prctl
+
+        def introduce() -> None:
+            self._hold["pid"] = os.getpid()
+            prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # so that it is never left held
+
+        try:
+            self.child = subprocess.Popen(command, preexec_fn=introduce, **streams)
+        except OSError as error:
+            self._bpf.close()
+            raise LeaktopError(
+                f"Cannot run {self._name}: {error.strerror}.", "Check its path and mode."
+            ) from None
+
+    def held(self) -> int:
+        """Why the command stands still, or HOLD_NONE."""
+        if not self._hold["reason"] or self.child.poll() is not None:
+            return layout.HOLD_NONE
+        with open(f"/proc/{self.child.pid}/stat", "rb") as stat:
+            return int(self._hold["reason"]) if stat_fields(stat.read())[0] in b"TZ" else layout.HOLD_NONE
+
+    def resume(self) -> None:
+        if self._hold["reason"]:
+            self._hold["reason"] = layout.HOLD_NONE
+            self.child.send_signal(signal.SIGCONT)
+
+    def is_execing(self) -> bool:
+        """Once its address space has gone: whether that was an exec, not an exit."""
+        with contextlib.suppress(TargetGone):
+            self._await_hold()
+        return self.held() == layout.HOLD_EXEC
+
+    def _await_hold(self) -> None:
+        while not self.held():
+            if (status := self.child.poll()) is not None:
+                raise TargetGone(f"{self._name} ended, with status {status}, before it could be traced.", "")
+            time.sleep(0.001)
+
+    def _probe(self, program: str, exports: Exports, address: int) -> Guard:
+        module = exports.module
+        probe = Probe(program, module.open_path or "", module.elf.file_offset(address))
+        self._guards.append(guard := Guard(self._bpf, [probe], self.child.pid))
+        return guard
+
+    def advance_to_start(self) -> None:
+        """From an exec to where the libraries are relocated, and none of their code has run."""
+        self._await_hold()
+        for guard in self._guards:
+            guard.release()
+        try:
+            with Process(self.child.pid) as process:
+                modules = Modules(process)
+                self._run_loader(process, modules)
+                self._hold["wanted"] = 1 << layout.HOLD_EXEC | 1 << layout.HOLD_EXIT
+                program = entry_module(process, modules)
+                for exports in map(Exports, modules.loaded):
+                    symbol = (exports.defined if exports.module is program else exports.dynamic).get("_exit")
+                    if symbol:
+                        with contextlib.suppress(
+                            EngineUnavailable, MalformedFile
+                        ):  # the result says it was not scanned
+                            self._probe("at_exit", exports, symbol.address)
+        except NoSuchTarget:
+            raise TargetGone(f"{self._name} ended before it could be traced.", "") from None
+
+    def _run_loader(self, process: Process, modules: Modules) -> None:
+        loaders = [
+            exports for exports in map(Exports, modules.loaded) if "_dl_debug_state" in exports.dynamic
+        ]
+        if not loaders:
+            return
+        guard = self._probe("at_loader", loaders[0], loaders[0].dynamic["_dl_debug_state"].address)
+        self._hold["wanted"] = 1 << layout.HOLD_LOADER | 1 << layout.HOLD_EXEC
+        while not ((link_map := read_link_map(process, modules)) and link_map.consistent):
+            self.resume()
+            self._await_hold()
+            modules.refresh()
+        guard.release()
+
+    def close(self) -> int:
+        """End the command if it still runs. Gives its status."""
+        self._hold["wanted"] = 0
+        exiting = self.held() == layout.HOLD_EXIT
+        if not exiting:
+            self.child.terminate()
+        self.child.send_signal(signal.SIGCONT)
+        try:
+            self.child.wait(_GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.child.kill()
+        for guard in self._guards:
+            guard.close()
+        self._bpf.close()
+        return self.child.wait()

@@ -1,0 +1,92 @@
+"""Mirrors bpf/shared.h, name for name. A test compares the two."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+GATE_CODE_BYTES = 0x10000
+GATE_STATE_OFFSET = 0x30000
+BUCKETS = 1 << 15
+SET_LINES = 1 << 15
+SET_WAYS = 16
+MAX_SHIFT = 26
+INNER_RANGES = 32
+WISH_FAVOURED = 0x80
+NO_BUCKET = 0xFFFF
+MAX_MODULES = 2048
+MAX_FRAMES = 256
+CROWDING_STEPS = 13
+FRAME_MODULE_SHIFT = 48
+TRAP_TIMES = 32
+VARIANCE_SHIFT = 24
+
+GATE_OFF, GATE_ON, GATE_WATCHFUL = range(3)
+STACK_COMPLETE, STACK_TOO_DEEP, STACK_NO_RULE, STACK_UNREADABLE = range(4)
+HOLD_NONE, HOLD_EXEC, HOLD_LOADER, HOLD_EXIT = range(4)
+SHAPES = ("MALLOC", "CALLOC", "MEMALIGN", "POSIX_MEMALIGN", "REALLOC", "REALLOCARRAY")
+
+
+def _struct(**fields: Any) -> np.dtype[np.void]:
+    return np.dtype(list(fields.items()), align=True)
+
+
+def offset_of(struct: np.dtype[np.void], field: str) -> int:
+    assert struct.fields
+    return int(struct.fields[field][1])
+
+
+COUNTER = _struct(calls="u4", due="u4")
+PLAN = _struct(pick="u4", run_end="u4", recorded="u4", shift="u1", size_class="u1", epoch="u1", burst="u1")
+GATE_CONTROL = _struct(mode="u4", token="u4", epoch="u4", credit="i4")
+GATE_STATE = _struct(
+    control=GATE_CONTROL,
+    unused=("u8", 6),
+    random="u8",
+    file_opener="u8",
+    set_overflows="u8",
+    unused_too=("u8", 5),
+    counters=(COUNTER, BUCKETS),
+    plans=(PLAN, BUCKETS),
+    wishes=("u1", BUCKETS),
+    filter=("u2", SET_LINES),
+    set=("u4", (SET_LINES, SET_WAYS)),
+)
+RANGE = _struct(start="u8", size="u8")
+GATE_CONFIG = _struct(
+    malloc="u8", memalign="u8", file_size="u8", operator_new=RANGE, inner=(RANGE, INNER_RANGES)
+)
+
+MODULE = _struct(start="u8", end="u8", bias="u8", first_row="u4", rows="u4", id="u4", unused="u4")
+SETTINGS = _struct(
+    smallest="u8",
+    largest="u8",
+    token="u4",
+    block_capacity="u4",
+    generation="u4",
+    module_count=("u4", 2),
+    allocator=(RANGE, INNER_RANGES),
+)
+ALLOWANCE = _struct(hits="u8", limit="u8")
+TALLIES = _struct(
+    recording=ALLOWANCE,
+    audit=ALLOWANCE,
+    probe_nanoseconds="u8",
+    last_return="u8",
+    live_samples="u8",
+    blocks_dropped="u8",
+    stacks_dropped="u8",
+    calls_dropped="u8",
+    missed_frees="u8",
+    bypassed="u8",
+    bypasser="u8",
+    trap_nanoseconds=("u4", TRAP_TIMES),
+    surviving_samples=("u4", BUCKETS),
+    surviving_blocks=("u8", BUCKETS),
+)
+BLOCK = _struct(stack="u8", size="u8", born="u8", shift="u4", bucket="u4")
+FLOW = _struct(blocks="u8", bytes="u8", variance_small="u8", variance_large="u8")
+STACK_TOTALS = _struct(added=FLOW, removed=FLOW, born="u8", live_samples="u4", missed_frees="u4", bucket="u8")
+STACK_RECORD = _struct(key="u8", depth="u2", end="u2", shape="u2", unused="u2", frames=("u8", MAX_FRAMES))
+HOLD = _struct(namespace_device="u8", namespace_inode="u8", pid="u4", wanted="u4", reason="u4", unused="u4")

@@ -1,0 +1,153 @@
+"""The few calls into libbpf that leaktop makes."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import mmap
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.built import built
+from tracer.errors import LeaktopError
+
+_POINTER, _INT, _SIZE, _TEXT = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t, ctypes.c_char_p
+_ON_RECORD = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, _SIZE)
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "libbpf_set_print": (_POINTER, _POINTER),
+    "libbpf_get_error": (ctypes.c_long, _POINTER),
+    "bpf_object__open_mem": (_POINTER, _TEXT, _SIZE, _POINTER),
+    "bpf_object__load": (_INT, _POINTER),
+    "bpf_object__close": (None, _POINTER),
+    "bpf_object__find_map_by_name": (_POINTER, _POINTER, _TEXT),
+    "bpf_object__find_program_by_name": (_POINTER, _POINTER, _TEXT),
+    "bpf_map__set_max_entries": (_INT, _POINTER, ctypes.c_uint32),
+    "bpf_map__fd": (_INT, _POINTER),
+    "bpf_program__fd": (_INT, _POINTER),
+    "bpf_program__set_autoload": (_INT, _POINTER, ctypes.c_bool),
+    "bpf_map_update_elem": (_INT, _INT, _TEXT, _TEXT, ctypes.c_uint64),
+    "bpf_map_lookup_batch": (_INT, _INT, *[_POINTER] * 6),
+    "bpf_raw_tracepoint_open": (_INT, _TEXT, _INT),
+    "ring_buffer__new": (_POINTER, _INT, _ON_RECORD, _POINTER, _POINTER),
+    "ring_buffer__consume": (_INT, _POINTER),
+    "ring_buffer__free": (None, _POINTER),
+}
+_BATCH = 4096
+
+
+class BpfUnavailable(LeaktopError):
+    remedy = (
+        "Tracing needs root and Linux 5.10 or EL 8.4, with BPF allowed: see `leaktop doctor`. "
+        "`leaktop scan` and `leaktop mem` work without BPF."
+    )
+
+
+@functools.cache
+def _library() -> Any:
+    library = ctypes.CDLL(str(built("libbpf.so")), use_errno=True)
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    if not os.environ.get("LEAKTOP_BPF_LOG"):
+        library.libbpf_set_print(None)
+    return library
+
+
+def _failure(action: str, number: int) -> BpfUnavailable:
+    return BpfUnavailable(f"The kernel refused to {action}: {os.strerror(number)}.")
+
+
+class BpfObject:
+    """A compiled object of bpf/, loaded into the kernel."""
+
+    def __init__(self, name: str, sizes: Mapping[str, int], leave_out: Collection[str] = ()) -> None:
+        self._bpf = bpf = _library()
+        self._rings: list[Any] = []
+        self._links: list[int] = []
+        code = built(name).read_bytes()
+        self._object = bpf.bpf_object__open_mem(code, len(code), None)
+        if error := bpf.libbpf_get_error(self._object):
+            raise _failure("open the BPF programs", -error)
+        for map_name, entries in sizes.items():
+            bpf.bpf_map__set_max_entries(self._map(map_name), entries)
+        for program in leave_out:
+            bpf.bpf_program__set_autoload(self._program(program), False)
+        if error := bpf.bpf_object__load(self._object):
+            self.close()
+            raise _failure("load the BPF programs", -error)
+
+    def close(self) -> None:
+        while self._links:
+            os.close(self._links.pop())
+        while self._rings:
+            self._bpf.ring_buffer__free(self._rings.pop()[0])
+        self._bpf.bpf_object__close(self._object)
+        self._object = None
+
+    def _map(self, name: str) -> Any:
+        return self._bpf.bpf_object__find_map_by_name(self._object, name.encode())
+
+    def _program(self, name: str) -> Any:
+        return self._bpf.bpf_object__find_program_by_name(self._object, name.encode())
+
+    def map_descriptor(self, name: str) -> int:
+        return int(self._bpf.bpf_map__fd(self._map(name)))
+
+    def program_descriptor(self, name: str) -> int:
+        return int(self._bpf.bpf_program__fd(self._program(name)))
+
+    def attach_tracepoint(self, program: str, tracepoint: str) -> None:
+        link = self._bpf.bpf_raw_tracepoint_open(tracepoint.encode(), self.program_descriptor(program))
+        if link < 0:
+            raise _failure(f"attach to {tracepoint}", ctypes.get_errno())
+        self._links.append(link)
+
+    def view(self, name: str, dtype: np.dtype[Any], count: int = 1) -> NDArray[Any]:
+        """The first elements of an array map, shared with the kernel."""
+        memory = mmap.mmap(self.map_descriptor(name), dtype.itemsize * count)
+        return np.frombuffer(memory, dtype)
+
+    def update(self, name: str, key: bytes, value: bytes) -> None:
+        if self._bpf.bpf_map_update_elem(self.map_descriptor(name), key, value, 0):
+            raise _failure(f"update the map {name}", ctypes.get_errno())
+
+    def read_all(self, name: str, dtype: np.dtype[Any]) -> tuple[NDArray[np.uint64], NDArray[Any]]:
+        """The keys and values of a hash map. In small batches, as each holds up the target's probes."""
+        descriptor, position = self.map_descriptor(name), ctypes.c_uint64()
+        all_keys: list[NDArray[np.uint64]] = []
+        all_values: list[NDArray[np.uint8]] = []
+        while True:
+            keys, values = np.empty(_BATCH, np.uint64), np.empty(_BATCH * dtype.itemsize, np.uint8)
+            count, after = ctypes.c_uint32(_BATCH), ctypes.byref(position)
+            arguments = (keys.ctypes.data, values.ctypes.data, ctypes.byref(count), None)
+            ended = self._bpf.bpf_map_lookup_batch(descriptor, after if all_keys else None, after, *arguments)
+            if ended and ctypes.get_errno() != errno.ENOENT:
+                raise _failure(f"read the map {name}", ctypes.get_errno())
+            all_keys.append(keys[: count.value])
+            all_values.append(values[: count.value * dtype.itemsize])
+            if ended:
+                return np.concatenate(all_keys), np.concatenate(all_values).view(dtype)
+
+    def open_ring(self, name: str) -> list[bytes]:
+        """The list to which `drain_rings` appends this ring's records."""
+        records: list[bytes] = []
+
+        def keep(_context: int, data: int, size: int) -> int:
+            records.append(ctypes.string_at(data, size))
+            return 0
+
+        callback = _ON_RECORD(keep)
+        ring = self._bpf.ring_buffer__new(self.map_descriptor(name), callback, None, None)
+        if error := self._bpf.libbpf_get_error(ring):
+            raise _failure(f"map the ring {name}", -error)
+        self._rings.append((ring, callback))
+        return records
+
+    def drain_rings(self) -> None:
+        for ring, _ in self._rings:
+            self._bpf.ring_buffer__consume(ring)

@@ -1,0 +1,153 @@
+"""Puts the gate into the target and keeps the slots pointing at it, as libraries come and go."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import time
+
+from tracer.engine import layout
+from tracer.engine.base import Subject
+from tracer.engine.detach import detach_gate
+from tracer.engine.exports import ExportsCache
+from tracer.engine.hooks import Hooks
+from tracer.engine.image import gate_image
+from tracer.engine.slots import find_gates, read_journal, survey, write_journal
+from tracer.errors import EngineUnavailable
+from tracer.target.loader import LinkMap, read_link_map
+from tracer.target.maps import Mapping
+from tracer.target.modules import Modules
+from tracer.target.process import Process
+from tracer.target.ptrace import CannotStop, Edit, map_gate, write_words
+
+_LINKED_IN = ("malloc", "mi_malloc", "tc_malloc")
+_VERIFY_SECONDS = 2.0
+_EAGER_SECONDS = 2.0  # for so long after a load, slots that are not ready are looked at on every occasion
+_RETRY_SECONDS = 5.0
+_PAUSED_SHARE = 0.01  # of the time, at most, for a target that keeps loading libraries
+
+
+class Patcher:
+    def __init__(self, process: Process, modules: Modules, exports: ExportsCache) -> None:
+        self.subject = Subject(process, modules, exports)
+        self.pause_seconds = 0.0
+        self._problem: str | None = None
+        self._foreign: list[str] = []
+        self._surveyed = self._eager_until = self._not_before = 0.0
+        self._link_map = self._read_link_map()
+        program = exports[self._link_map.modules[0]]
+        if any(function in program.defined for function in _LINKED_IN):
+            raise EngineUnavailable(
+                f"{program.module.name} has its allocator linked in, and calls it directly."
+            )
+        self.hooks = Hooks([exports[module] for module in self._link_map.modules])
+        self.gate = self._find_or_map()
+
+    @property
+    def waiting(self) -> bool:
+        return time.monotonic() < self._eager_until
+
+    def _read_link_map(self) -> LinkMap:
+        if not (link_map := read_link_map(self.subject.process, self.subject.modules)):
+            raise EngineUnavailable(
+                "The target is statically linked, so it has no slots to point at the gate."
+            )
+        return link_map
+
+    def _is_current(self, gate: Mapping) -> bool:
+        with contextlib.suppress(OSError), open(self.subject.process.mapped_file(gate), "rb") as file:
+            return file.read(layout.GATE_CODE_BYTES) == gate_image().code
+        return False
+
+    def _find_or_map(self) -> Mapping:
+        process = self.subject.process
+        gates = find_gates(process)
+        current = [gate for gate in gates if self._is_current(gate)]
+        if len(gates) > len(current):  # another version's, which may have been killed
+            detach_gate(self.subject)
+        if current:
+            return current[0]
+        address, self.pause_seconds = map_gate(process, gate_image().code, self._link_map.modules)
+        for gate in find_gates(process):
+            if gate.start == address:
+                return gate
+        raise process.gone()
+
+    def _configuration(self) -> list[Edit]:
+        """The gate's own words that are out of date."""
+        image, gate = gate_image(), self.gate.start
+        config = struct.iter_unpack("<Q", self.hooks.config(gate))
+        words = {image.offsets["config"] + 8 * index: word for index, (word,) in enumerate(config)}
+        words |= {image.offsets[f"real_{name}"]: hook.real for name, hook in self.hooks.by_function.items()}
+        read_word = self.subject.process.read_word
+        return [Edit(gate + at, None, word) for at, word in words.items() if read_word(gate + at) != word]
+
+    def patch(self) -> None:
+        process, _, exports = self.subject
+        self._surveyed = time.monotonic()
+        edits, waiting, foreign = survey(process, self._link_map, exports, self.hooks, self.gate.start)
+        self._foreign = sorted({slot.owner.module.name for slot in foreign})
+        if not waiting and self._link_map.consistent:
+            self._eager_until = 0.0
+        if not edits and not self._configuration():
+            return
+        journal = read_journal(process, self.gate.start)
+        write_journal(process, self.gate.start, journal | {edit.address: edit.old or 0 for edit in edits})
+        _, pause = write_words(process, [*self._configuration(), *edits], self._link_map.state_address)
+        self.pause_seconds = max(self.pause_seconds, pause)
+        self._not_before = time.monotonic() + pause / _PAUSED_SHARE
+
+    def repatch(self, eagerly: bool = True) -> None:
+        now = time.monotonic()
+        if eagerly and not self.waiting:
+            self._eager_until = now + _EAGER_SECONDS
+        if now < self._not_before:
+            return
+        try:
+            self._link_map = self._read_link_map()
+            self.hooks = Hooks([self.subject.exports[module] for module in self._link_map.modules])
+            self.patch()
+        except CannotStop as error:
+            self._problem = (
+                f"For a time, a library that was loaded later called the allocator unseen. {error}"
+            )
+            self._not_before = now + _RETRY_SECONDS
+        except EngineUnavailable:  # the loader's list was changing, or the target is on its way out
+            pass
+
+    def verify(self) -> None:
+        """A thread that was binding a lazy slot during the patch has since overwritten it."""
+        if time.monotonic() > self._surveyed + _VERIFY_SECONDS:
+            self.repatch(eagerly=False)
+
+    def innocent_callers(self) -> list[tuple[int, int]]:
+        """Code that calls the real malloc without that being a bypass."""
+        ranges = [(self.gate.start, layout.GATE_CODE_BYTES), *self.hooks.allocator_ranges()]
+        if loader := self._link_map.loader:
+            ranges.insert(0, (loader.start, loader.end - loader.start))
+        return ranges
+
+    def blind_spots(self) -> list[str]:
+        _, modules, exports = self.subject
+        allocator = self.hooks.allocator
+        spots = [self._problem] if self._problem else []
+        if not allocator.family:
+            spots.append(
+                f"malloc comes from {allocator.module.name}, which leaktop does not know. "
+                "Its standard functions are traced, but any entry points of its own are not."
+            )
+        if allocator.family not in ("glibc", "musl") and "strdup" in allocator.dynamic:
+            spots.append(
+                f"{allocator.module.name} has its own strdup and realpath, whose blocks are not seen."
+            )
+        unlisted = [
+            module.name
+            for module in modules.loaded
+            if module not in self._link_map.modules and exports[module].relocations and not self.waiting
+        ]
+        if names := sorted({*self._foreign, *unlisted}):
+            spots.append(
+                f"The allocator calls of {', '.join(names)} bypass the gate: another tool has hooked them, "
+                "or they were loaded with dlmopen or RTLD_DEEPBIND. --engine uprobe sees them."
+            )
+        return spots

@@ -1,0 +1,189 @@
+"""The uprobe engine: probes the allocator's own functions. Exact, and slow on a busy target."""
+
+from __future__ import annotations
+
+import errno
+import subprocess
+import sys
+from collections.abc import Iterable
+
+from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped
+from tracer.engine.exports import Exports, is_operator, is_wrapper
+from tracer.engine.guard import Guard, Probe
+from tracer.engine.image import gate_image
+from tracer.engine.recorder import Capacity
+from tracer.engine.x86 import cheap_probe_offset
+from tracer.errors import EngineUnavailable, MalformedFile
+from tracer.target.loader import entry_module
+from tracer.target.modules import Module
+from tracer.target.process import Process, status_fields
+
+_HOTTEST = ("realloc", "calloc", "malloc", "free")
+_OWN_OPERATORS = ("jemalloc", "tcmalloc", "mimalloc")
+_NO_LIMIT = (1 << 64) - 1
+_SYS_URETPROBE = 335
+# Makes the system call that newer kernels' return probes make, under a filter that answers it with EDOM.
+_SECCOMP_TRIAL = f"""
+import ctypes, os, resource, struct
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+libc = ctypes.CDLL(None, use_errno=True)
+libc.prctl(4, 0, 0, 0, 0)
+if os.environ["FILTER"]:
+    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, {_SYS_URETPROBE})]
+    steps += [(6, 0, 0, 0x50000 | {errno.EDOM}), (6, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    libc.prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
+libc.syscall({_SYS_URETPROBE})
+os._exit(ctypes.get_errno())
+"""
+OVER_BUDGET_REMEDY = "Raise --budget, or give --engine uprobe to accept the full cost."
+
+
+def _seccomp_trial(filtered: bool) -> int:
+    command = [sys.executable, "-IS", "-c", _SECCOMP_TRIAL]
+    return subprocess.run(command, env={"FILTER": "yes" * filtered}, capture_output=True).returncode
+
+
+def _check_return_probes(process: Process) -> None:
+    statuses = []
+    for thread in process.threads():
+        try:
+            with open(f"/proc/{thread}/status", "rb") as file:
+                statuses.append(status_fields(file.read()))
+        except OSError:
+            continue
+    sandboxed = any(status.get("Seccomp", "0") != "0" for status in statuses)
+    shadow_stack = any("shstk" in status.get("x86_Thread_features", "") for status in statuses)
+    if not sandboxed and not shadow_stack:
+        return
+    by_system_call = _seccomp_trial(filtered=False) != errno.ENOSYS
+    if shadow_stack and not by_system_call:
+        raise EngineUnavailable(
+            "On this kernel a return probe would kill the target, which has a shadow stack.",
+            "Use --engine gate, or Linux 6.11 or later.",
+        )
+    if sandboxed and by_system_call and _seccomp_trial(filtered=True) == errno.EDOM:
+        raise EngineUnavailable(
+            "On this kernel a return probe could kill the target, which has a seccomp filter.",
+            "Use --engine gate, or a kernel from spring 2025 or later.",
+        )
+
+
+class UprobeEngine(Engine):
+    name = "uprobe"
+    capacity = Capacity(blocks=1 << 20, stacks=1 << 17)
+    unused_programs = GATE_PROGRAMS
+
+    def start(self) -> None:
+        _check_return_probes(self.process)
+        self._program = entry_module(self.process, self.modules)
+        self._guards: list[Guard] = []
+        self._probed: set[tuple[str, int]] = set()
+        self._spots: dict[str, None] = {}
+        self._thread = self.process.live_thread()
+        self._undo.callback(self._remove_probes)
+        self._set_limit()
+        self._probe(self.modules.loaded)
+        if not self._guards:
+            raise EngineUnavailable(
+                "No malloc was found in the target: it is stripped and statically linked, "
+                "or has another allocator.",
+                "Trace a build that has its symbol table. `leaktop mem` works on any process.",
+            )
+
+    def _remove_probes(self) -> None:
+        for guard in self._guards:
+            guard.release()
+        while self._guards:
+            self._guards.pop().close()
+        self._probed.clear()
+
+    def _probes_in(self, exports: Exports) -> list[Probe]:
+        module, shapes = exports.module, gate_image().shapes
+        defined = exports.defined if module is self._program else exports.dynamic
+        is_loader = "_dl_debug_state" in exports.dynamic and exports.family != "musl"
+        if not module.open_path or is_loader or not any(name.endswith("malloc") for name in defined):
+            return []
+        # A return probe on a function that throws ends the target, so new is seen by the malloc beneath it.
+        throwing = {
+            symbol.address for name, symbol in defined.items() if shapes.get(name, "").startswith("NEW")
+        }
+        own_operators = exports.family in _OWN_OPERATORS or "mallocx" in defined
+        if throwing and own_operators:
+            self._spots[
+                f"The uprobe engine cannot probe the operator new of {module.name}; the gate can."
+            ] = None
+        probes: dict[int, list[Probe]] = {}
+        for name in sorted(defined, key=lambda name: _HOTTEST.index(name) if name in _HOTTEST else -1):
+            shape, symbol = shapes.get(name, "OPEN"), defined[name]
+            unwanted = (
+                shape == "OPEN" or symbol.address in throwing or symbol.indirect or is_wrapper(name, exports)
+            )
+            if unwanted or (is_operator(name) and not own_operators):
+                continue
+            offset = cheap_probe_offset(module.elf, symbol.address)
+            probes.pop(offset, None)  # an alias
+            probes[offset] = [Probe(f"enter_{shape.lower()}", module.open_path, offset)]
+            if shape != "FREE":
+                probes[offset].insert(0, Probe("leave", module.open_path, offset, "return"))
+        found = [probe for pair in probes.values() for probe in pair]
+        # A block must never be recorded before its free could be.
+        return sorted(found, key=lambda probe: probe.program != "enter_free")
+
+    def _probe(self, modules: Iterable[Module]) -> None:
+        probes = []
+        for module in modules:
+            if (file := (module.code.device, module.code.inode)) not in self._probed:
+                self._probed.add(file)
+                try:
+                    probes += self._probes_in(self.exports[module])
+                except MalformedFile as error:
+                    self._spots[f"{error} Its allocator functions are not traced."] = None
+        if probes:
+            self._guards.append(Guard(self.recorder.bpf, probes, self._thread, "recording"))
+
+    def _follow_modules(self, changed: bool) -> None:
+        # The kernel knows the target by one of its threads, and falls silent when that one exits.
+        if not self.process.thread_alive(self._thread):
+            self._thread = self.process.live_thread()
+            self._remove_probes()
+            self._spots[
+                "A thread's exit silenced the probes for a moment; calls in that gap were not seen."
+            ] = None
+            changed = True
+        if changed:
+            try:
+                self._probe(self.modules.loaded)
+            except EngineUnavailable as error:
+                raise EngineStopped(str(error)) if self.process.alive() else self.process.gone() from None
+        self._check_guards()
+
+    def _check_guards(self) -> None:
+        for guard in self._guards:
+            if (reason := guard.gave_up()) == "spent":
+                raise EngineStopped(
+                    "The target allocates too often for the uprobe engine to keep within the budget.",
+                    OVER_BUDGET_REMEDY,
+                )
+            if reason:
+                who = (
+                    "leaktop was suspended"
+                    if reason == "suspended"
+                    else "The helper that held them was killed"
+                )
+                raise EngineStopped(
+                    f"{who}, so the probes were removed and recording ended.", "Attach again."
+                )
+
+    def _set_limit(self) -> None:
+        allowance = self.recorder.tallies["recording"]
+        hits_left = int(max(self.budget.credit, 0) / self.budget.hit_seconds)
+        allowance["limit"] = _NO_LIMIT if self.budget.percent is None else int(allowance["hits"]) + hits_left
+
+    def steer(self) -> None:
+        self._check_guards()
+        self.budget.update()
+        self._set_limit()
+
+    def blind_spots(self) -> list[str]:
+        return super().blind_spots() + list(self._spots)

@@ -1,0 +1,19 @@
+"""Where in an x86-64 function a uprobe is cheapest."""
+
+from __future__ import annotations
+
+import re
+
+from tracer.target.elf import Elf
+
+# The kernel emulates a push or a conditional jump, and single-steps most else at four times the cost.
+_EMULATED = rb"\x41?[\x50-\x57]|[\x70-\x7f]|\x0f[\x80-\x8f]"
+# endbr64, and a test of registers: neither touches an argument or the stack.
+_HARMLESS = rb"\xf3\x0f\x1e\xfa|[\x48-\x4f]?\x85[\xc0-\xff]"
+_PROLOGUE = re.compile(rb"((?:%b)*)(?:%b)" % (_HARMLESS, _EMULATED))
+
+
+def cheap_probe_offset(elf: Elf, function: int) -> int:
+    """The file offset of an instruction that every call reaches, with the registers as at the entry."""
+    match = _PROLOGUE.match(elf.read(function, 16))
+    return elf.file_offset(function) + (len(match[1]) if match else 0)

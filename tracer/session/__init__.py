@@ -1,0 +1,1 @@
+"""The loop: joins an engine to the analysis, and publishes snapshots."""

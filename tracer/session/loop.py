@@ -1,0 +1,177 @@
+"""Owns the loop of a run, and is the source that views read."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tracer.engine import layout
+from tracer.engine.launch import Launch
+from tracer.engine.totals import Blocks
+from tracer.errors import LeaktopError
+from tracer.model import Block, Series, Snapshot
+from tracer.session.family import SITE_BITS
+from tracer.session.settings import Settings
+from tracer.session.traces import Traces
+
+_UPKEEP_SECONDS = 0.1
+_RESIDENT_POINTS = 2048
+
+
+class Session:
+    """Attaches when it is made. `run` then loops in one thread; the other methods are for any."""
+
+    def __init__(
+        self,
+        target: int | Launch,
+        settings: Settings,
+        tell: Callable[[str], None],
+        refine: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
+    ) -> None:
+        self._settings, self._tell, self._refine = settings, tell, refine
+        self._launch = target if isinstance(target, Launch) else None
+        self._stop_requests: list[str] = []
+        self._scan_wanted = False
+        self._resident: list[tuple[float, int]] = []
+        self._resident_spacing = 0.0
+        self._blocks: dict[int, Blocks] = {}
+        self._traces = Traces(settings, tell)
+        try:
+            if isinstance(target, Launch):
+                self._trace_new_image(target)
+            else:
+                self._traces.add(target, main=True)
+            self._began = time.monotonic()
+            self._publish()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def failure(self) -> LeaktopError | None:
+        """Why recording ended early, if it did."""
+        return self._traces.failure
+
+    def stop(self, reason: str = "stopped") -> None:
+        """Safe in a signal handler. A second call also cancels the final scan."""
+        self._stop_requests.append(reason)
+
+    def close(self) -> None:
+        self._traces.close()
+
+    def _trace_new_image(self, launch: Launch) -> None:
+        launch.advance_to_start()
+        self._traces.add(launch.child.pid, main=True)
+        launch.resume()
+
+    def _publish(self, ended: str | None = None) -> Snapshot:
+        snapshot = self._refine(self._traces.snapshot())._replace(ended=ended)
+        points = self._resident
+        if snapshot.memory and (not points or snapshot.seconds > points[-1][0] + self._resident_spacing):
+            self._resident = [*points, (snapshot.seconds, snapshot.memory.resident_bytes)]
+            if len(points) > _RESIDENT_POINTS:
+                self._resident, self._resident_spacing = points[::2], 2 * snapshot.seconds / _RESIDENT_POINTS
+        self._latest, self._blocks = snapshot, {}
+        return snapshot
+
+    def _attend(self) -> None:
+        traces, launch = self._traces, self._launch
+        for trace in traces.live.values():
+            trace.attend()
+            traces.relay_notices(trace)
+            if self._scan_wanted and trace.running:
+                trace.start_scan()
+        self._scan_wanted = False
+        if launch and traces.main and traces.main.gone and launch.is_execing():
+            traces.retire_main()
+            try:
+                self._trace_new_image(launch)
+            except LeaktopError as error:
+                traces.give_up(error)
+        traces.retire_ended(may_restart=not launch)
+        if self._settings.follow:
+            traces.find_newcomers()
+
+    def _reason_to_end(self) -> str | None:
+        duration = self._settings.duration
+        if self._stop_requests:
+            return self._stop_requests[0]
+        if self._launch and self._launch.held() == layout.HOLD_EXIT:
+            return "the command exited"
+        if duration is not None and time.monotonic() - self._began >= duration:
+            return "the time was up"
+        if self._traces.live or self._traces.awaits_restart:
+            return None
+        return "recording had to end" if self.failure else "the target exited, or replaced itself by exec"
+
+    def _final_scan(self) -> None:
+        traces, requests = self._traces.live.values(), len(self._stop_requests)
+        if not traces:
+            self._traces.note("Reachability was not checked: the run was over before it could be.")
+            return
+        self._tell("checking reachability; interrupt to skip")
+        for trace in traces:
+            trace.start_scan()
+        # A signal often comes twice: from the terminal, and again from sudo.
+        patient_until = time.monotonic() + 1
+        for trace in traces:
+            while trace.scan and not trace.scan.result(_UPKEEP_SECONDS):
+                if time.monotonic() < patient_until:
+                    requests = len(self._stop_requests)
+                elif len(self._stop_requests) > requests:
+                    return
+                for each in traces:
+                    each.attend()
+
+    def run(self, on_snapshot: Callable[[Snapshot], None] = lambda _: None) -> Snapshot:
+        """Gives the last snapshot, which is not passed to `on_snapshot`. The target is left before that."""
+        tick = self._settings.tick_seconds
+        next_tick = self._began + tick
+        try:
+            while not (reason := self._reason_to_end()):
+                time.sleep(min(max(next_tick - time.monotonic(), 0), _UPKEEP_SECONDS))
+                self._attend()
+                if (now := time.monotonic()) >= next_tick:
+                    next_tick = max(next_tick + tick, now + tick / 2)
+                    on_snapshot(self._publish())
+            if self._settings.scan:
+                self._final_scan()
+            for number in list(self._traces.live):
+                self._traces.retire(number)
+            return self._publish(reason)
+        except BaseException:
+            self._latest = self._latest._replace(ended="leaktop failed")
+            raise
+        finally:
+            self.close()
+
+    def latest(self) -> Snapshot:
+        return self._latest
+
+    def history(self, site_id: int) -> Series:
+        return self._traces.history(site_id)
+
+    def resident_history(self) -> Series:
+        points = self._resident
+        return Series([seconds for seconds, _ in points], [size for _, size in points])
+
+    def blocks(self, site_id: int) -> Sequence[Block]:
+        number, site = divmod(site_id, 1 << SITE_BITS)
+        if not (trace := self._traces.live.get(number)):
+            return ()
+        if not (blocks := (cache := self._blocks).get(number)):
+            unsorted = trace.engine.recorder.blocks()
+            order = np.argsort(unsorted.site)
+            blocks = cache[number] = Blocks._make(column[order] for column in unsorted)
+        rows = slice(*np.searchsorted(blocks.site, [site, site + 1]))
+        columns = (blocks.address, blocks.size, blocks.age, blocks.weight)
+        return list(map(Block, *(column[rows].tolist() for column in columns)))
+
+    def request_scan(self) -> None:
+        self._scan_wanted = True
+
+    def scan_progress(self) -> float | None:
+        scans = [scan.progress for trace in list(self._traces.live.values()) if (scan := trace.scan)]
+        return min(scans, default=0.0 if self._scan_wanted else None)

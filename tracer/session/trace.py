@@ -1,0 +1,165 @@
+"""One process image under trace: its engine, its names and its verdicts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from tracer import __version__
+from tracer.analysis.accounting import Accountant
+from tracer.analysis.analyzer import Analyzer, smallest_leak
+from tracer.engine.base import EngineStopped, Subject
+from tracer.engine.choose import start_engine
+from tracer.engine.claim import claim
+from tracer.engine.exports import ExportsCache
+from tracer.errors import LeaktopError, TargetGone
+from tracer.model import Growth, Memory, Snapshot, Stack, Target
+from tracer.session.naming import Namer
+from tracer.session.scanning import Scan, ScanResult
+from tracer.session.settings import Settings
+from tracer.target.memory import read_memory
+from tracer.target.modules import Modules
+from tracer.target.process import Process
+
+_STEER_SECONDS = 0.5
+_FIRST_STEER_SECONDS = 0.1
+_NAMING_SECONDS = 30.0  # at the end, at most
+
+
+def _passes_through(text: str) -> Callable[[Stack], bool]:
+    return lambda stack: any(text in os.path.basename(frame.module or "") for frame in stack.frames)
+
+
+class Trace:
+    def __init__(self, pid: int, settings: Settings) -> None:
+        self.stopped: EngineStopped | None = None
+        self.gone = False
+        self.scan: Scan | None = None
+        self.analyzer = Analyzer()
+        self.extra_blind_spots: list[str] = []
+        self._module = settings.module
+        self._shown = _passes_through(settings.module) if settings.module else None
+        self._scanned = ScanResult()
+        self._memory: Memory | None = None
+        self._growth: Growth | None = None
+        with contextlib.ExitStack() as undo:
+            self.process = process = undo.enter_context(Process(pid))
+            if pid == os.getpid():
+                raise LeaktopError("leaktop cannot trace itself.", "Choose another process.")
+            undo.enter_context(claim(pid))
+            self.parent = int(process.status()["PPid"])
+            self._accountant = Accountant(process)
+            self._namer = Namer(process.path("root"))
+            undo.callback(self._namer.close)
+            subject = Subject(process, Modules(process), ExportsCache())
+            self.engine = start_engine(subject, settings.engine, settings.budget_percent, settings.sizes)
+            undo.callback(self.engine.close)
+            self.began, self._started = time.monotonic(), time.time()
+            self._read_totals()
+            self._undo = undo.pop_all()
+        self._steer_at = self.began + _FIRST_STEER_SECONDS
+        versions = (("leaktop", __version__), ("kernel", os.uname().release))
+        self._target = Target(pid, process.command, os.uname().nodename, versions)
+
+    @property
+    def running(self) -> bool:
+        return not self.gone and not self.stopped
+
+    def attend(self) -> None:
+        """The engine's upkeep."""
+        steering = time.monotonic() >= self._steer_at
+        try:
+            if not self.process.alive():
+                raise self.process.gone()
+            self.engine.watch()
+            if steering:
+                self.engine.steer()
+                now = time.monotonic()
+                self._steer_at = now + min(now - self.began, _STEER_SECONDS)
+        except TargetGone:
+            self.gone = True
+        except EngineStopped as error:
+            self.stopped = error
+
+    def start_scan(self) -> None:
+        self.scan = self.scan or Scan(self.engine)
+
+    def _read_totals(self) -> None:
+        totals = self.engine.totals()
+        self._totals, self._seconds = totals, time.monotonic() - self.began
+
+    def _blind_spots(self) -> tuple[str, ...]:
+        spots = [*self.extra_blind_spots, *self.engine.blind_spots(), *self._namer.blind_spots]
+        if self.stopped:
+            spots.insert(0, f"Recording ended early. {self.stopped} {self.stopped.remedy}".strip())
+        stacks = self.engine.recorder.stacks
+        holding = np.flatnonzero(self._totals.live_blocks > 0).tolist()
+        if cut := sum(not stacks[site].complete for site in holding):
+            spots.append(
+                f"{cut:,} of {len(holding):,} stacks are cut short: they are too deep, "
+                "or pass through code that has no unwind information."
+            )
+        if self._module and not any(self._module in module.name for module in self.engine.modules.loaded):
+            spots.append(f"No loaded module's name contains {self._module!r}, and --module hides all else.")
+        return (*spots, *self._scanned.blind_spots)
+
+    def _catch_up(self) -> None:
+        if self.scan and (result := self.scan.result()):
+            self.scan = None
+            self._scanned = (
+                result if result.checked_at else self._scanned._replace(blind_spots=result.blind_spots)
+            )
+        if not self.stopped:  # since then, blocks have been freed unseen
+            self._read_totals()
+
+    def snapshot(self) -> Snapshot:
+        self._catch_up()
+        return self._judge(naming_seconds=0)
+
+    def _judge(self, naming_seconds: float) -> Snapshot:
+        self._namer.update(self.engine.recorder.stacks[: len(self._totals.exact)], naming_seconds)
+        scanned, seconds = self._scanned, self._seconds
+        sites, findings = self.analyzer.update(
+            seconds, self._totals, self._namer.stacks, scanned.by_site, self._shown
+        )
+        with contextlib.suppress(TargetGone):
+            if self.process.alive():
+                self._memory = read_memory(self.process)
+                self._growth = self._accountant.update(self._memory, sites)
+        return Snapshot(
+            self._target,
+            self.engine.name,
+            self._started,
+            seconds,
+            sites,
+            findings,
+            self._blind_spots(),
+            self._memory,
+            self._growth,
+            self.engine.budget.cost(),
+            smallest_leak(seconds, *self.engine.heaviest_sample()),
+            None if scanned.checked_at is None else scanned.checked_at - self.began,
+            lost_earlier=scanned.lost_earlier,
+        )
+
+    def finish(self) -> Snapshot:
+        """Leave the target first, and only then wait for names."""
+        try:
+            if self.scan:
+                self.scan.cancel()
+            if self.running:
+                self.attend()
+            self._catch_up()
+            self.engine.close()
+            return self._judge(_NAMING_SECONDS)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self.scan:
+            self.scan.cancel()
+        self._undo.close()
