@@ -1,0 +1,40 @@
+"""leaktop doctor"""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from tracer.cli.completion import complete_target
+from tracer.text import printable
+
+_COLOURS = {"ok": "green", "limited": "yellow", "failed": "red"}
+_INDENT = " " * 21
+
+
+@click.command("doctor")
+@click.argument("target", required=False, shell_complete=complete_target)
+def command(target: str | None) -> None:
+    """Try what tracing needs on this host, and give the remedy for what does not work.
+
+    With TARGET, also look at its allocator, sandbox and symbols. TARGET is only read, never stopped or
+    changed. The exit status is 1 if tracing cannot work.
+
+    \b
+    Example:
+      sudo leaktop doctor condor_schedd
+    """
+    from tracer.session.doctor import conclusion, examine
+    from tracer.target.lookup import find_pid
+
+    checks = []
+    for check in examine(None if target is None else find_pid(target)):
+        checks.append(check)
+        state = click.style(f"{check.state:<8}", fg=_COLOURS[check.state])
+        click.echo(f"{state} {check.subject:<11} {printable(check.finding)}")
+        if check.remedy:
+            click.echo(_INDENT + printable(check.remedy))
+    works, words = conclusion(checks)
+    click.echo(f"\n{words}")
+    sys.exit(0 if works else 1)
