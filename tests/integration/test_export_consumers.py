@@ -32,6 +32,7 @@ def test_pprof_reads_the_profile(tmp_path):
 
     top = report("-top", "-unit=B", "-lines")
     assert "Type: inuse_space" in top and "of 11061000B total" in top and "Blind spot: Dark." in top
+    assert "File: queued" in top and re.search(r"\n +9000000B .* load_config", top)
     assert re.search(r" 60000B .* Digest::load /src/digest.cpp:69\n", top)
     assert re.search(r"_M_realloc_insert.* \(inline\)", top)
     assert "60000B" in report("-top", "-unit=B", "-tagfocus=verdict=lost")

@@ -92,6 +92,11 @@ def test_a_classad_says_undefined_rather_than_zero_when_it_cannot_tell():
     assert (leaking["LeaktopBytesPerHour"], leaking["LeaktopTopFunction"]) == ("10800000", '"Digest::load"')
     assert (blind["LeaktopBytesPerHour"], blind["LeaktopVerdict"]) == ("undefined", '"undecided"')
     assert attributes(EMPTY._replace(sites=(sample_run.TABLE,)))["LeaktopBytesPerHour"] == "0"
+    unscanned = attributes(EMPTY._replace(sites=(sample_run.CACHE,), scanned=None))
+    assert (unscanned["LeaktopBytesPerHour"], unscanned["LeaktopLostBytesPerHour"]) == (
+        "7200000",
+        "undefined",
+    )
 
 
 def series(exposition, name):

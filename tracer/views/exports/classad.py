@@ -24,6 +24,7 @@ def render(snapshot: Snapshot) -> bytes:
     def hourly(rates: list[float]) -> int | None:
         return round(HOUR * sum(rates)) if verdict != "undecided" else None
 
+    lost = [finding.bytes_per_second for finding in found if finding.verdict == "lost"]
     smallest = snapshot.smallest_leak
     attributes = {
         "Process": process_name(snapshot),
@@ -34,7 +35,7 @@ def render(snapshot: Snapshot) -> bytes:
         "Verdict": verdict,
         "Findings": len(found),
         "BytesPerHour": hourly([finding.bytes_per_second for finding in found]),
-        "LostBytesPerHour": hourly([f.bytes_per_second for f in found if f.verdict == "lost"]),
+        "LostBytesPerHour": hourly(lost) if lost or snapshot.scanned is not None else None,
         "DescriptorsPerHour": hourly([f.blocks_per_second for f in found if f.kind == "fd"]),
         "TopFunction": function,
         "TopModule": module,

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from tracer.model import Frame, Site, Snapshot
 from tracer.text import printable
-from tracer.views.exports.common import descriptors, hourly_growth, memory_blocks, whole_stack
-from tracer.views.names import frame_name
+from tracer.views.exports.common import descriptors, hourly_growth, memory_blocks, process_name, whole_stack
+from tracer.views.names import frame_name, module_name
 
 _SAMPLE_TYPES = (
     ("inuse_objects", "count"),
@@ -48,6 +48,7 @@ class _Profile:
 
     def encode(self, snapshot: Snapshot) -> bytes:
         """Each argument adds to the tables that the later ones list."""
+        self._list_program_first(snapshot)
         growth, target = hourly_growth(snapshot), snapshot.target
         comments = [
             f"{target.command} (pid {target.pid})",
@@ -73,14 +74,24 @@ class _Profile:
             string_table=[text.encode() for text in self._strings],
         )
 
+    def _list_program_first(self, snapshot: Snapshot) -> None:
+        """pprof titles a profile with its first mapping."""
+        name = process_name(snapshot)
+        for frame in (frame for site in snapshot.sites for frame in site.stack.frames[-1:]):
+            if frame.module and module_name(frame.module) == name:
+                _id(self._mappings, (frame.module, frame.build_id))
+                return
+
     def _string(self, text: str | None) -> int:
         return self._strings.setdefault(printable(text or ""), len(self._strings))
 
     def _sample(self, site: Site, growth: int) -> bytes:
-        labels = {"verdict": site.verdict, "kind": site.stack.kind}
+        labels = {"verdict": site.verdict, "kind": site.stack.kind, "allocator": site.stack.allocator}
+        frames = whole_stack(site.stack)
+        frames = frames[1:] or frames  # with the allocator as the leaf, `top` would list nothing else
         return _message(
             "Sample",
-            location_id=_packed(_id(self._locations, call) for call in _calls(whole_stack(site.stack))),
+            location_id=_packed(_id(self._locations, call) for call in _calls(frames)),
             value=_packed((memory_blocks(site), site.live_bytes, growth, descriptors(site))),
             label=[_message("Label", key=self._string(k), str=self._string(v)) for k, v in labels.items()],
         )
