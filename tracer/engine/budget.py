@@ -30,6 +30,7 @@ class Budget:
         self.hit_seconds = _FIRST_HIT_SECONDS
         self.allowance = QUIET_ALLOWANCE  # for probes, a second
         self.credit = QUIET_ALLOWANCE * _SAVED_SECONDS
+        self.beside = 0.0  # spent on descriptors and mappings since the last update
         self._process, self._tallies = process, tallies
         self._at, self._cpu = time.monotonic(), process.cpu_seconds()
         self._hits = self._in_recorder = 0
@@ -43,6 +44,7 @@ class Budget:
 
     def update(self, passing: float = 0.0) -> float:
         """Settle up, given what passing the gate has cost meanwhile. Gives the time since the last update."""
+        passing, self.beside = passing + self.beside, 0.0
         now, cpu = time.monotonic(), self._process.cpu_seconds()
         hits, in_recorder = int(self._tallies["recording"]["hits"]), int(self._tallies["probe_nanoseconds"])
         traps = self._tallies["trap_nanoseconds"]
