@@ -140,6 +140,6 @@ def test_symbols_stay_text(browser, visit, diff):
 def test_an_empty_run_still_makes_a_page(browser, visit):
     visit(render_html(run.Recorded(run.snapshot(sites=(), findings=(), memory=None, growth=None))))
     assert texts(browser, "h1, #flame-note") == [
-        "No verdict: no allocation was recorded.",
+        "No growth found: no recorded block is still held.",
         "No site holds anything.",
     ]

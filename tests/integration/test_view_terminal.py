@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import PROGRAMS, require_tool, wait_until
+from tests.support import LEAKTOP, PROGRAMS, require_tool, wait_until
 from tests.terminal import Terminal
 
 
@@ -91,3 +91,15 @@ def test_no_color_and_an_ascii_locale(terminal, show):
     screen = terminal.screen("-e")
     assert screen.isascii() and not colour.search(screen)
     assert "2.0 MB~5%" in terminal.screen() and re.search(r"7m(\x1b\[\d+m)*lost", screen)
+
+
+def test_a_real_run_from_the_first_verdict_to_the_summary(root, terminal):
+    before = modes(terminal)
+    terminal.run(*LEAKTOP, "demo")
+    wait_until(lambda: re.search(r"growing .*LogReader::reopen", terminal.screen()), "the FILE leak")
+    terminal.press("s")
+    wait_until(lambda: re.search(r"lost .*LogReader::reopen", terminal.screen()), "the scan")
+    terminal.press("q")
+    terminal.wait_for("\nready:")
+    assert re.search(r"LOST .*: LogReader::reopen", terminal.screen("-S", "-200"))
+    wait_until(lambda: modes(terminal) == before, "the terminal's modes")

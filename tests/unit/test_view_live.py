@@ -44,7 +44,8 @@ class User:
         return lines[first:last]
 
     def selected(self):
-        return next(strip.text for strip in self.strips() if all(s.style and s.style.reverse for s in strip))
+        ends = ((strip.text, list(strip)[-1].style) for strip in self.strips())
+        return next(text for text, style in ends if style and style.reverse)
 
     async def sees(self, text):
         while text not in self.screen():

@@ -93,7 +93,8 @@ def test_a_clean_run_says_how_small_a_leak_it_could_have_seen():
 @pytest.mark.parametrize(
     ("changes", "doubt"),
     [
-        ({"sites": ()}, "No verdict: no allocation was recorded"),
+        ({"sites": (), "smallest_leak": None}, "No verdict yet"),
+        ({"sites": (), "blind_spots": ("No allocator was found.",)}, "but: 1 blind spot"),
         ({"sites": (run.YOUNG,)}, "No verdict yet"),
         ({"sites": (run.TABLE, run.YOUNG)}, "but: 1 of 2 sites undecided"),
         ({"blind_spots": ("12 stacks were dropped.",)}, "but: 1 blind spot"),
@@ -142,6 +143,12 @@ def test_the_table_leads_with_the_programs_own_function_and_counts_what_it_leave
         "growing 2.0 MB 5% 500 +7.2 MB/h 12 s Sessions::remember < main",
         "and 3 more sites with 9.0 MB",
     ]
+
+
+@pytest.mark.parametrize(("error", "shown"), [(100, "+3.6 MB/h"), (900, "-")])
+def test_a_table_leaves_out_a_rate_that_is_noise(error, shown):
+    young = run.YOUNG._replace(bytes_per_second=1000, rate_error=error)
+    assert f" 10 {shown} 0 s " in " ".join(render_table(run.snapshot(sites=(young,))).split())
 
 
 @pytest.mark.parametrize("render", [render_table, render_summary, render_report])

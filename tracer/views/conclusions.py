@@ -46,10 +46,8 @@ def headline(snapshot: Snapshot, found: list[Finding]) -> str:
         parts.append(f"{len(growing):,} growing, not proven to leak ({_total_rate(growing)})")
     if parts:
         return "; ".join(parts) + "."
-    if not snapshot.sites:
-        return "No verdict: no allocation was recorded."
     undecided = sum(site.verdict == "undecided" for site in snapshot.sites)
-    if undecided == len(snapshot.sites):
+    if undecided == len(snapshot.sites) and (undecided or snapshot.smallest_leak is None):
         return "No verdict yet: there is too little evidence."
     doubts = [f"{undecided:,} of {plural(len(snapshot.sites), 'site')} undecided"] if undecided else []
     if snapshot.blind_spots:
@@ -60,6 +58,8 @@ def headline(snapshot: Snapshot, found: list[Finding]) -> str:
         doubts.append(f"{plural(hidden, 'site')} suppressed")
     if doubts:
         return f"No growth found so far, but: {', '.join(doubts)}."
+    if not snapshot.sites:
+        return "No growth found: no recorded block is still held."
     return f"No growth found in {plural(len(snapshot.sites), 'site')}."
 
 
@@ -143,10 +143,11 @@ def evidence(holder: Holder) -> list[str]:
         direct = format_bytes(sum(scan.direct_bytes for scan in scans))
         indirect = format_bytes(sum(scan.indirect_bytes for scan in scans))
         held = format_bytes(sum(scan.held_bytes for scan in scans))
-        sentences.append(f"Scan: {direct} lost directly, {indirect} indirectly, {held} still referenced.")
+        sentences.append(f"At the last scan: {direct} lost, {indirect} more indirectly, {held} referenced.")
         if types := list(dict.fromkeys(scan.type for scan in scans if scan.type)):
             sentences.append(f"Type: {printable(', '.join(types[:3]))}.")
-        if path := max(scans, key=lambda scan: (bool(scan.holder), scan.held_bytes)).holder:
+        path = max(scans, key=lambda scan: (bool(scan.holder), scan.held_bytes)).holder
+        if path and holder.verdict != "lost":  # a leak's newest block is often still on a stack
             sentences.append(f"Held by: {printable(' -> '.join(path))}.")
     opened: Counter[str] = Counter()
     for site in sites:
@@ -236,6 +237,6 @@ def state(snapshot: Snapshot) -> list[str]:
 
 def run_facts(snapshot: Snapshot) -> list[str]:
     started = time.strftime("started %Y-%m-%d %H:%M:%S UTC", time.gmtime(snapshot.started))
-    ended = f"; ended: {snapshot.ended}" if snapshot.ended else ""
+    ended = f"; ended: {snapshot.ended}" if snapshot.ended else "; had not ended"
     versions = ", ".join(" ".join(pair) for pair in snapshot.target.versions)
     return [printable(fact) for fact in (started + ended, *state(snapshot), versions) if fact]

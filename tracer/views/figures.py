@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Union
 
-from tracer.model import Cost, Finding, Growth, Kind, Memory, Site
+from tracer.model import LEAKING, Cost, Finding, Growth, Kind, Memory, Site
 from tracer.text import format_bytes, printable
 
 Holder = Union[Site, Finding]
@@ -61,6 +61,12 @@ def growth_of(holder: Holder) -> str:
     if kind_of(holder) == "fd":
         return format_descriptor_rate(holder.blocks_per_second)
     return format_rate(holder.bytes_per_second)
+
+
+def growth_in_table(holder: Holder) -> str:
+    """A table has no room for the error, and mere noise there would outshout a real leak."""
+    rate = holder.blocks_per_second if kind_of(holder) == "fd" else holder.bytes_per_second
+    return growth_of(holder) if holder.verdict in LEAKING or abs(rate) > 2 * holder.rate_error else "-"
 
 
 def growth_with_error(holder: Holder) -> str:

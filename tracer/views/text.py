@@ -81,7 +81,7 @@ def _table(sites: Sequence[Site], rows: int) -> list[str]:
                 "-" if kind == "fd" else format_bytes(site.live_bytes),
                 "" if site.exact else figures.relative_error(site.bytes_error, site.live_bytes),
                 figures.format_count(site.live_blocks),
-                figures.growth_of(site),
+                figures.growth_in_table(site),
                 "-" if site.age is None else format_duration(site.age),
                 tag + names.call_chain(names.own_frames(site.stack), 66 - len(tag)),
             )

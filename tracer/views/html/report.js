@@ -29,18 +29,23 @@ function baseLayout() {
   };
 }
 
-function drawTimeline(run, highest) {
+function drawTimeline(run, highest, longest) {
   const units = [["days", 86400], ["hours", 3600], ["minutes", 60], ["seconds", 1]];
-  const [unit, length] = units.find(([, size]) => run.seconds.at(-1) >= 3 * size) ?? units.at(-1);
+  const [unit, length] = units.find(([, size]) => longest >= 3 * size) ?? units.at(-1);
   const x = run.seconds.map((seconds) => seconds / length);
-  const warm = ["#d9363e", "#f08c00", "#c2559c", "#e8b931", "#9c3d20", "#f78f7e", "#8f5bb5", "#b08a52"];
-  const cool = ["#3d7fbf", "#59a89c", "#8db4dd", "#4c6a8a", "#9bcfb4", "#7d86c9", "#3f8a6b", "#7fc6d6"];
+  const palettes = {
+    lost: ["#d9363e", "#f78f7e", "#9c1f3d", "#d6609c"],
+    growing: ["#f08c00", "#e8c547", "#a8621b", "#c9a877"],
+    null: ["#3d7fbf", "#59a89c", "#8db4dd", "#4c6a8a", "#9bcfb4", "#7d86c9", "#3f8a6b", "#7fc6d6"],
+    other: ["#aab2bb"],
+  };
   const trace = (name, y, axis, color, shown) => ({
     x, y, yaxis: axis, name: asText(elide(name, 40)), mode: "lines", line: { color, width: 1.5 },
     text: y.map((value) => format(value, shown)), hovertemplate: "%{text}",
   });
   const stacked = (axis, shown) => (layer) => {
-    const color = layer.verdict === "other" ? "#aab2bb" : ((layer.verdict ? warm : cool).shift() ?? "#d9363e");
+    const color = palettes[layer.verdict].shift();
+    palettes[layer.verdict].push(color);
     const name = layer.verdict && layer.verdict !== "other" ? `${elide(layer.name, 30)} (${layer.verdict})` : layer.name;
     return { ...trace(name, layer.values, axis, color, shown), stackgroup: axis, fillcolor: color + "cc" };
   };
@@ -52,15 +57,18 @@ function drawTimeline(run, highest) {
   }
   if (run.resident) {
     const line = trace("resident memory", run.resident, `y${panels.length + 1}`, theme("--ink"), "B");
-    panels.push({ title: "Resident", share: 1, axis: { ...bytes, tickformat: ".4~s" }, traces: [line] });
+    const range = [0.98 * Math.min(...run.resident), 1.02 * Math.max(...run.resident)]; // a few pages look flat
+    panels.push({ title: "Resident", share: 1, axis: { ...bytes, range }, traces: [line] });
   }
   const shares = panels.reduce((sum, panel) => sum + panel.share, 0);
   const grid = { gridcolor: theme("--rule"), zerolinecolor: theme("--rule"), automargin: true };
   const layout = {
-    ...baseLayout(), height: 60 + 95 * shares, margin: { l: 80, r: 10, t: 10, b: 45 }, hovermode: "x unified",
+    ...baseLayout(), height: 60 + 95 * shares, hovermode: "x unified",
+    margin: { l: 80, r: innerWidth < 800 ? 10 : 330, t: 10, b: 45 },
     showlegend: true, legend: { traceorder: "normal", ...(innerWidth < 800 && { orientation: "h", y: -0.2 }) },
     xaxis: { ...grid, anchor: "free", position: 0, hoverformat: ".1f", title: { text: `${unit} since the attach` } },
   };
+  if (highest) layout.xaxis.range = [0, longest / length];
   let top = 1;
   panels.forEach((panel, index) => {
     const bottom = Math.max(0, top - panel.share / shares);
@@ -205,8 +213,9 @@ async function main() {
   const { timelines, flame } = JSON.parse(await unpack("chart-data"));
   const peaks = timelines.flatMap((run) =>
     run.seconds.map((_, point) => run.layers.reduce((sum, layer) => sum + layer.values[point], 0)));
-  // Two runs share a scale, or a fixed leak would look as steep as before.
-  for (const run of timelines) await drawTimeline(run, timelines.length > 1 && Math.max(...peaks));
+  const longest = Math.max(...timelines.map((run) => run.seconds.at(-1)));
+  // Two runs share their scales, or a fixed leak would look as steep as before.
+  for (const run of timelines) await drawTimeline(run, timelines.length > 1 && Math.max(...peaks), longest);
   await new Flame(flame).start();
   byId("no-charts").remove();
 }

@@ -82,7 +82,7 @@ def _sites(snapshot: Snapshot) -> list[Element]:
             "" if site.stack.kind == "fd" else format_bytes(site.live_bytes),
             "" if site.exact else "±" + figures.relative_error(site.bytes_error, site.live_bytes),
             f"{site.live_blocks:,}",
-            figures.growth_of(site),
+            figures.growth_in_table(site),
             "" if site.age is None else format_duration(site.age),
             tag(
                 "details",

@@ -140,7 +140,13 @@ class LiveView(TerminalApp[None]):
             for index in window
         ]
         if not rows:
-            rows = [Text("Nothing matches the filter." if listing.filter else "No allocation recorded yet.")]
+            rows = [
+                Text(
+                    "Nothing matches the filter."
+                    if listing.filter
+                    else "Nothing allocated since the attach is held."
+                )
+            ]
         if detail_room and (row := self._selected()):
             rows += [Text()] * (room - detail_room - len(rows))
             rows += Detail(row, self._trends, self._short).preview(width, detail_room)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from tracer.model import Block, Site, Source, Stack
+from tracer.model import Block, Frame, Site, Source, Stack
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures, names
 from tracer.views.live import look
@@ -32,12 +32,12 @@ class Detail(NamedTuple):
         stack = figures.sites_of(self.row.holder)[0].stack
         room = height - 1
         if width < _TWO_COLUMNS:
-            facts = self._facts(width)[: room // 2]
-            return [self._rule(width), *_cut(facts + wrap(self._chain(stack), width), room)]
+            facts = _cut(self._facts(width), room // 2, width)
+            return [self._rule(width), *_cut(facts + wrap(self._chain(stack), width), room, width)]
         half = width * 2 // 5
         left = self._facts(half)
-        left = _cut(left + self._history(half, min(6, room - len(left) - 1)), room)
-        right = _cut(self._stack(stack, width - half - 3, room), room)
+        left = _cut(left + self._history(half, min(6, room - len(left) - 1)), room, half)
+        right = _cut(self._stack(stack, width - half - 3, room), room, width - half - 3)
         for line in left:
             line.truncate(half, pad=True)
         pairs = zip_longest(left, right)
@@ -65,9 +65,9 @@ class Detail(NamedTuple):
         if frames:
             frame = frames[-1 if self.row.label else 0]
             title = names.frame_name(frame)
-            place = names.frame_place(frame) + (
-                f" in {names.module_name(frame.module)}" * bool(frame.file and frame.module)
-            )
+            place = names.frame_place(frame)
+            if frame.file and frame.module:
+                place += f" in {names.module_name(frame.module)}"
         line = Text.assemble(("── ", "dim"), (title, "bold"), f" {place} " if place else " ")
         return line.append("─" * (width - line.cell_len), "dim")
 
@@ -78,9 +78,10 @@ class Detail(NamedTuple):
         meaning = conclusions.meaning(holder)
         if self.row.label is not None and count > 1:
             meaning = "The verdict is the gravest among them."
+        amounts = f"{figures.growth_with_error(holder)}, {figures.held_by(holder)}{stacks}"
         facts = Text.assemble(
             (holder.verdict, look.VERDICTS[holder.verdict]),
-            f" {figures.growth_with_error(holder)}, {figures.held_by(holder)}{stacks}. ",
+            f" {amounts.replace('+/-', '±')}. ",
             " ".join([meaning, *conclusions.evidence(holder)]),
         )
         return wrap(facts, width)
@@ -101,12 +102,19 @@ class Detail(NamedTuple):
         part = f" of its {drawn} leading stacks" if drawn < len(figures.sites_of(holder)) else ""
         return [*lines, Text(f"{'':8}the last {format_duration(self.trends.span())}{part}", "dim")]
 
+    def _emphasis(self, frame: Frame, stack: Stack) -> str:
+        """On the program's own function, and on the one that names the row."""
+        named = () if isinstance(holder := self.row.holder, Site) else holder.frames[:1]
+        return "bold" if frame in (*names.own_frames(stack)[:1], *named) else ""
+
     def _chain(self, stack: Stack) -> Text:
         chain = Text.assemble((printable(stack.allocator), "dim"))
         if stack.lead:
             chain.append(" < …", "dim")
-        for index, frame in enumerate(names.own_frames(stack)):
-            chain.append(" < ", "dim").append(names.frame_name(frame, self.short), "" if index else "bold")
+        for frame in names.own_frames(stack):
+            chain.append(" < ", "dim").append(
+                names.frame_name(frame, self.short), self._emphasis(frame, stack)
+            )
             if frame.language == "python":
                 chain.append(f" ({names.frame_place(frame)})")
         return chain if stack.complete else chain.append(" < (incomplete)", "dim")
@@ -117,9 +125,11 @@ class Detail(NamedTuple):
         if first:
             lines.append(Text(f"… {first} frames of the runtime", "dim"))
         for index, frame in list(enumerate(stack.frames))[first : room and first + room]:
-            style = "dim" if index < stack.lead else "bold" if index == stack.lead else ""
+            style = "dim" if index < stack.lead else self._emphasis(frame, stack)
             place = f"  {names.frame_place(frame, self.short)} {names.frame_note(frame)}".rstrip()
             line = Text.assemble((names.frame_name(frame, self.short), style), (place, "dim"))
+            if room and self.short:
+                line.truncate(width, overflow="ellipsis")
             lines += wrap(line, width) if line.cell_len > width else [line]
         if not stack.complete:
             lines.append(Text(names.CUT_SHORT, "dim"))
@@ -132,8 +142,11 @@ def read_blocks(row: Row, source: Source) -> list[Block]:
     return [block for site in sites for block in source.blocks(site.id)] if len(sites) <= _MOST_STACKS else []
 
 
-def _cut(lines: list[Text], room: int) -> list[Text]:
-    return lines if len(lines) <= room else [*lines[: room - 1], Text("… Enter shows the rest", "dim")]
+def _cut(lines: list[Text], room: int, width: int) -> list[Text]:
+    if len(lines) > room:
+        lines[room - 1].truncate(width - 2)
+        lines[room - 1].append(" …", "dim")
+    return lines[:room]
 
 
 def _stack_heading(number: int, count: int, site: Site) -> Text:

@@ -38,7 +38,9 @@ class Header:
     def _title(self, width: int) -> Text:
         snapshot = self._snapshot
         target = snapshot.target
-        left = Text.assemble((f"{target.pid} ", "dim"), (printable(target.command[:width]), "bold"))
+        program, space, arguments = target.command.partition(" ")
+        command = program.rpartition("/")[2] + space + arguments
+        left = Text.assemble((f"{target.pid} ", "dim"), (printable(command[:width]), "bold"))
         right = Text(f"{format_duration(snapshot.seconds)} · {printable(snapshot.engine)}")
         if snapshot.cost:
             right.append(" · ").append_text(_cost(snapshot.cost))

@@ -52,7 +52,11 @@ def sparkline(values: Iterable[float]) -> str:
 
 def elide(name: str, width: int) -> str:
     """Cut from the front: the end of a name or a path says most."""
-    return name if len(name) <= width else "…" + name[len(name) - max(0, width - 1) :]
+    if len(name) <= width:
+        return name
+    tail = name[len(name) - max(0, width - 1) :]
+    _, colons, whole = tail.partition("::")
+    return "…" + (whole if colons and len(whole) > width // 3 else tail.lstrip(":"))
 
 
 def key_hints(width: int, *hints: tuple[str, str]) -> Text:

@@ -65,15 +65,22 @@ def row_line(row: Row, listing: Listing, trends: Trends, width: int, selected: b
         f"{live:>8}",
         (f"{'±' if changes and _error(holder) else _error(holder):<4}", "dim"),
         f"{count:>7}",
-        (f"{figures.growth_of(holder):>12}", rising),
+        (f"{figures.growth_in_table(holder):>12}", rising),
         f" {short_age(age_of(holder)):>3} ",
     )
+    trend_start = len(line)
     if cells := _trend_width(width):
         line.append(look.sparkline(trends.of(holder, cells)) + " ", rising)
     marker = ("▾" if row.key in listing.unfolded else "▸") if row.folds else " "
     line.append(" " * min(row.indent, 8) + marker)
     line.append_text(_subject(row, width - len(line), short))
-    return Text(line.plain, "bold reverse") if selected else line
+    if not selected:
+        return line
+    bar = Text(line.plain, "bold reverse")
+    if holder.verdict in LEAKING:
+        bar.stylize(rising, 0, len("undecided"))
+    bar.stylize(f"{rising} not reverse", trend_start, trend_start + cells)  # reversed, a rise reads as a fall
+    return bar
 
 
 def _subject(row: Row, width: int, short: bool) -> Text:
@@ -89,7 +96,8 @@ def _subject(row: Row, width: int, short: bool) -> Text:
     subject = Text.assemble(
         tag,
         (look.elide(lead, width - len(tag)) if short else lead, "bold" if holder.verdict in LEAKING else ""),
-        (stacks + callers, "dim"),
     )
+    if len(subject) + max(len(stacks), 8) <= width:
+        subject.append(stacks + callers, "dim")
     subject.truncate(max(1, width), overflow="ellipsis")
     return subject

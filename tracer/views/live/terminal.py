@@ -61,9 +61,7 @@ class _Driver(LinuxDriver):
 class TerminalApp(App[Result]):
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = None
-    CSS = """
-    Screen { overflow: hidden; }
-    """
+    CSS = "Screen { overflow: hidden; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("q", "quit"),
         Binding("ctrl+c", "quit", priority=True),
