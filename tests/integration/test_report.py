@@ -2,6 +2,7 @@ import json
 import os
 import re
 import subprocess
+from contextlib import closing
 from datetime import datetime, timezone
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests import sample_run
 from tests.simulated_run import DAY, LEAK_RATE, SimulatedRun
 from tests.support import LEAKTOP, ROOT, functions, leaktop, require_tool
+from tests.terminal import Terminal
 from tracer.errors import LeaktopError
 from tracer.model import Frame
 from tracer.store import tables
@@ -126,6 +128,16 @@ def test_output_never_replaces_a_recording(sample):
     assert "would destroy it" in report(sample, "-o", sample, status=1).stderr
     assert "No such file" in report(sample, "-o", sample.parent / "missing" / "out", status=1).stderr
     assert reported(sample)["sites"]
+
+
+def test_a_recording_opens_in_the_interactive_view(sample):
+    assert "needs a terminal" in report(sample, "-i", status=2).stderr
+    require_tool("tmux")
+    with closing(Terminal(sample.parent)) as terminal:
+        terminal.run(*LEAKTOP, "report", sample, "-i")
+        terminal.wait_for("Digest::load")
+        terminal.press("q")
+        terminal.wait_for("ready:")
 
 
 def test_a_closed_pipe_ends_it_quietly(sample):

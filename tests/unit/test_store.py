@@ -110,6 +110,15 @@ def test_a_reader_that_keeps_its_lock_delays_samples_but_loses_none(path, monkey
     assert list(open_recording(path).history(7).values) == [100, 200, 300]
 
 
+def test_a_value_that_cannot_be_stored_does_not_end_the_run(path):
+    writer = Writer(path)
+    writer.add(moment(1, sample_run.site(7, "\udc80")))
+    writer.wait()
+    assert "surrogate" in writer.problem
+    writer.close(rising(2))
+    assert open_recording(path).latest() == listed(rising(2))
+
+
 def test_a_file_is_replaced_only_when_asked_and_only_by_a_sample(path):
     path.write_text("precious")
     with pytest.raises(LeaktopError, match="exists"):

@@ -60,7 +60,7 @@ class Tables:
                 new_frames = islice(self._frame_ids.items(), known_frames, None)
                 self._insert("frames", (_frame_row(number, frame) for frame, number in new_frames))
                 sizes = self._add_samples(samples)
-        except sqlite3.Error:
+        except Exception:
             self._database.rollback()  # before Python 3.10, `with` does not if the commit fails
             while len(self._frame_ids) > known_frames:
                 self._frame_ids.popitem()

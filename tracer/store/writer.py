@@ -106,7 +106,7 @@ class Writer:
             if self._file != self.path:
                 tables.move(self._file, self.path)
                 self._file = self.path
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.Error, OSError, UnicodeError, OverflowError) as error:
             self.problem = f"cannot write {self.path}: {error}"
             sizes = {seconds: sample.size for seconds, sample in self._waiting.items()}
             for seconds in surplus(sizes, _MOST_WAITING, _MOST_WAITING_BYTES):
