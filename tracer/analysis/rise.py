@@ -86,7 +86,8 @@ def _spans(past: Past) -> Iterator[_Span]:
         start = max(int(np.searchsorted(past.first, now - length, "right")) - 1, 0)
         first = past.first[start:]
         edges = first[0] + (now - first[0]) * np.arange(WINDOWS) / WINDOWS
-        windows = np.unique(np.abs(first[:, None] - edges).argmin(axis=0))
+        nearest = np.abs(first[:, None] - edges).argmin(axis=0)
+        windows = np.flatnonzero(np.bincount(nearest))
         if start != previous and len(windows) >= 4:
             yield _Span(start, windows)
         previous, length = start, length * 2

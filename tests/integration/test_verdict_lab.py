@@ -1,0 +1,114 @@
+"""Verdicts on the demo and on HTCondor's real leaks; tests/condor/README.md has the ground truth."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.support import Tracer, functions, leaktop, sites_through, wait_until
+from tracer.errors import LeaktopError
+from tracer.store.recording import open_recording
+
+
+def verdicts(document, function):
+    return {site["verdict"] for site in sites_through(document, function)}
+
+
+def sites_of(document, finding):
+    return [site for site in document["sites"] if site["id"] in finding["site_ids"]]
+
+
+def lost(document):
+    return [finding for finding in document["findings"] if finding["verdict"] == "lost"]
+
+
+def passes(site, function):
+    return any(function in name for name in functions(site))
+
+
+def start_script(start, lab, script, *arguments):
+    """Its pid, once it has loaded the bindings and made its first calls."""
+    child = start(sys.executable, lab.scripts / script, *arguments, "--seconds", 300, ready=False)
+    pid = int(re.match(r"pid=(\d+)", child.line())[1])
+    assert child.line()
+    return pid
+
+
+def is_growing(path, function):
+    try:
+        findings = open_recording(path).latest().findings
+    except LeaktopError:  # it has no sample yet
+        return False
+    return any(function in (frame.function or "") for finding in findings for frame in finding.frames)
+
+
+def test_the_demo_has_two_leaks_a_cache_and_a_one_off(root, children):
+    children.append(tracer := Tracer("demo", "--duration", 25, "--scan", "--format", "json", "--fail-on-leak"))
+    document = tracer.result(status=3)
+    found = [(each["verdict"], each["kind"], each["frames"][0]["function"]) for each in document["findings"]]
+    assert [(verdict, kind, name.partition("(")[0]) for verdict, kind, name in found] == [
+        ("lost", "heap", "QueueClient::query"),
+        ("lost", "file", "LogReader::reopen"),
+    ]
+    assert verdicts(document, "SessionCache::") == verdicts(document, "loadConfiguration") == {"steady"}
+
+
+def test_late_materialization_is_the_first_finding_after_its_load_has_ended(lab, attach):
+    tracer = attach(lab.start(), "--scan")
+    lab.load("plain", 20)
+    lab.load("factory", 60)
+    document = tracer.finish()
+    json.dump(document, open("/tmp/vd_1.json", "w"))
+    first = document["findings"][0]
+    assert first["verdict"] == "lost" and "QmgmtHandleSetJobFactory" in first["frames"][0]["function"]
+    assert first["live_bytes"] == pytest.approx(60 * 5264, rel=0.3)
+    # The schedd's own spawning leaks too, whenever it happens to run.
+    assert all(passes(site, "CreateProcessForkit") for f in lost(document)[1:] for site in sites_of(document, f))
+
+
+def test_the_cron_buffer_is_growing_and_the_controls_are_never_lost(lab, attach, tmp_path):
+    tracer = attach(lab.start("noisy-cron"), "--scan", "-o", tmp_path / "run")
+    lab.load("plain", 40)
+    lab.load("control", 2000, 3)
+    lab.load("throughput", 1)
+    wait_until(lambda: is_growing(tmp_path / "run", "StderrHandler"), "the buffer's verdict")
+    document = tracer.finish()
+    json.dump(document, open("/tmp/vd_2.json", "w"))
+    (buffer,) = (site for site in sites_through(document, "StderrHandler") if site["live_bytes"] > 100_000)
+    assert buffer["verdict"] == "growing" and buffer["bytes_per_second"] == pytest.approx(16384, rel=0.4)
+    assert sites_through(document, "KeyCacheEntry")
+    assert all(passes(site, "CreateProcessForkit") for f in lost(document) for site in sites_of(document, f))
+
+
+def test_submit_is_lost_and_query_is_not(lab, start, attach):
+    lab.start()
+    pids = [start_script(start, lab, "bindings_leak.py", call) for call in ("submit", "query")]
+    tracers = [attach(pid, "--scan", "--duration", 8) for pid in pids]
+    submit, query = (tracer.result() for tracer in tracers)
+    json.dump(submit, open("/tmp/vd_5.json", "w"))
+    json.dump(query, open("/tmp/vd_q.json", "w"))
+    first = submit["findings"][0]
+    assert first["verdict"] == "lost" and lost(query) == []
+    for function in ("insert_macro", "setup_macro_defaults"):
+        assert any(passes(site, function) for site in sites_of(submit, first))
+
+
+def test_the_event_log_leak_is_lost_and_diff_shows_that_other_versions_lack_it(lab, start, attach, tmp_path):
+    variants = leaky, old, fixed = [tmp_path / name for name in ("leaky", "old", "fixed")]
+    pids = [start_script(start, lab, "eventlog_leak.py", path.name) for path in variants]
+    tracers = [attach(pid, "--scan", "--duration", 20, "-o", path) for pid, path in zip(pids, variants)]
+    document, *controls = (tracer.result() for tracer in tracers)
+    json.dump(document, open("/tmp/vd_4.json", "w"))
+    (finding,) = document["findings"]
+    assert finding["verdict"] == "lost" and any(passes(s, "instantiateEvent") for s in sites_of(document, finding))
+    assert [control["findings"] for control in controls] == [[], []]
+
+    def diff(before, after):
+        done = leaktop("diff", before, after, "--format", "json", "--fail-on-leak")
+        return done.returncode, [difference["change"] for difference in json.loads(done.stdout)["differences"]]
+
+    assert diff(old, leaky) == (3, ["new"])
+    assert diff(leaky, fixed) == diff(leaky, old) == (0, ["fixed"])
+    assert diff(leaky, leaky) == (0, ["unchanged"])
+    assert diff(old, fixed) == (0, [])
