@@ -46,7 +46,8 @@ class Survey(NamedTuple):
 def slots_of(linked: Sequence[Exports]) -> Iterator[Slot]:
     for exports in linked:
         for address, kind, function, addend in exports.relocations:
-            if kind in (_ABSOLUTE, _GLOB_DAT, _JUMP_SLOT) and not addend:
+            # The loader adds only an absolute one's addend. With -z mark-plt, a jump slot's names its stub.
+            if kind in (_GLOB_DAT, _JUMP_SLOT) or (kind == _ABSOLUTE and not addend):
                 yield Slot(exports.module.bias + address, function, kind, exports)
 
 
