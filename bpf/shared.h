@@ -25,6 +25,10 @@ typedef long long s64;
 #define SET_WAYS 16
 #define MAX_SHIFT 26
 #define INNER_RANGES 32
+#define SCOUT_BITS 5       /* log2 of the scouts in a run */
+#define WISH_SHIFT 0x1f
+#define WISH_REPLAN 0x20   /* cut the present run short */
+#define WISH_UNSCOUTED 0x40
 #define WISH_FAVOURED 0x80 /* the bucket is thinned last when credit runs out */
 #define NO_BUCKET 0xffff
 
@@ -47,7 +51,13 @@ struct plan {
     u8 shift;
     u8 size_class;
     u8 epoch;
-    u8 burst; /* picks at this shift, in this epoch */
+    u8 burst; /* runs at this shift, in this epoch */
+    u32 scouts;
+    u32 scouts_survived;
+    u32 scout_tag;
+    u16 scout_line;
+    u8 scout_epoch;
+    u8 unused;
 };
 
 struct gate_control {
@@ -55,18 +65,21 @@ struct gate_control {
     u32 token;  /* tells this run's probes from those of a run on a forked relative */
     u32 epoch;  /* changes whenever leaktop renews the credit */
     s32 credit; /* samples left; past zero they are thinned ever harder */
+    u32 debt_step; /* by half, after each this many more */
+    u32 unused;
 };
 
 struct gate_state {
     struct gate_control control;
-    u64 unused[6];
+    u64 unused[5];
     u64 random;
+    u64 visits;      /* to the slow path */
     u64 file_opener; /* who last called fopen or fdopen */
     u64 set_overflows;
-    u64 unused_too[5];
+    u64 unused_too[4];
     struct counter counters[BUCKETS];
     struct plan plans[BUCKETS];
-    u8 wishes[BUCKETS]; /* leaktop's choice of shift */
+    u8 wishes[BUCKETS]; /* leaktop's choice of shift, and WISH_ flags */
     u16 filter[SET_LINES];
     u32 set[SET_LINES][SET_WAYS];
 };

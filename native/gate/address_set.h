@@ -1,4 +1,4 @@
-/* The addresses of the recorded blocks: a lock-free set, behind a filter small enough to stay cached. */
+/* The addresses of the recorded blocks and of the scouts: a lock-free set, behind a filter small enough to stay cached. */
 #pragma once
 
 #include "state.h"
@@ -12,8 +12,13 @@ struct place {
 INLINE struct place place_of(u64 address)
 {
     u64 hash = address * GOLDEN;
-    return (struct place){hash >> 32 & (SET_LINES - 1), (u32)hash | 1};
+    return (struct place){hash >> 32 & (SET_LINES - 1), ((u32)hash & ~3u) | 1};
 }
+
+/* Blocks are aligned, which leaves a tag's low bits free. */
+#define SCOUT_MARK 2
+INLINE struct place as_scout(struct place place) { return (struct place){place.line, place.tag | SCOUT_MARK}; }
+INLINE bool is_scout(struct place place) { return place.tag & SCOUT_MARK; }
 
 INLINE u32 filter_bit(u32 tag) { return tag >> 28; }
 
@@ -41,21 +46,19 @@ INLINE bool bit_is_needed(struct place place)
     return false;
 }
 
-static bool remember(u64 address)
+INLINE bool contains(struct place place) { return replace_tag(place.line, place.tag, place.tag); }
+
+static bool insert(struct place place)
 {
-    struct place place = place_of(address);
-    if (!replace_tag(place.line, place.tag, place.tag) && !replace_tag(place.line, 0, place.tag)) {
-        __atomic_fetch_add(&state->set_overflows, 1, __ATOMIC_RELAXED);
+    if (!contains(place) && !replace_tag(place.line, 0, place.tag))
         return false;
-    }
     __atomic_fetch_or(&state->filter[place.line], 1 << filter_bit(place.tag), __ATOMIC_SEQ_CST);
     return true;
 }
 
-static bool forget(u64 address)
+static bool erase(struct place place)
 {
-    struct place place = place_of(address);
-    if (!may_be_recorded(address) || !replace_tag(place.line, place.tag, 0))
+    if (!replace_tag(place.line, place.tag, 0))
         return false;
     if (!bit_is_needed(place)) {
         u16 bit = 1 << filter_bit(place.tag);
@@ -64,4 +67,21 @@ static bool forget(u64 address)
             __atomic_fetch_or(&state->filter[place.line], bit, __ATOMIC_SEQ_CST);
     }
     return true;
+}
+
+static bool remember(u64 address)
+{
+    if (insert(place_of(address)))
+        return true;
+    __atomic_fetch_add(&state->set_overflows, 1, __ATOMIC_RELAXED);
+    return false;
+}
+
+/* True if the block had been recorded; a scout is just dropped. */
+static bool forget(u64 address)
+{
+    if (!may_be_recorded(address))
+        return false;
+    erase(as_scout(place_of(address)));
+    return erase(place_of(address));
 }

@@ -3,7 +3,6 @@
  * It takes no lock, makes no system call, allocates nothing and needs no relocation. Most calls leave by
  * a tail jump. The rest pass a one-byte no-op, on which leaktop has a uprobe; without leaktop, that is
  * all they do. No function that can throw or be cancelled is ever called with a gate frame on the stack. */
-#include "address_set.h"
 #include "functions.h"
 #include "sampler.h"
 
@@ -44,10 +43,9 @@ static void report_allocation(u64 address, u64 size, enum shape shape, u32 bucke
 {
     if (!address || is_nested(frame[1]))
         return;
-    int shift = choose(bucket, size);
-    if (shift == SKIP) {
-        report_release(address, RELEASE_STALE);
-    } else if (remember(address)) {
+    report_release(address, RELEASE_STALE);
+    int shift = choose(bucket, address, size);
+    if (shift != SKIP && remember(address)) {
         spend_credit(bucket);
         probe_allocated(state->control.token, address, size, bucket << 16 | shape << 8 | shift, frame);
         if (!random_bits(5))

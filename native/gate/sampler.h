@@ -2,12 +2,13 @@
  * that costs a little accuracy and nothing else. */
 #pragma once
 
-#include "state.h"
+#include "address_set.h"
 
 #define SKIP (-1)
-#define LARGE_BLOCK 65536
-#define DEBT_PER_HALVING 16
-#define FAVOURED_HALVINGS 4
+#define SCOUT_EPOCHS 2
+#define FAVOURED_BURST 32
+#define FAVOURED_HALVINGS 5
+#define FAVOURED_SIZE_CLASS 7 /* each doubling from here is spared one halving */
 
 /* The caller, the depth of the stack and the size class stand in for the call stack. */
 INLINE u32 bucket_of(u64 caller, u64 size)
@@ -18,11 +19,15 @@ INLINE u32 bucket_of(u64 caller, u64 size)
     return (caller + ((stack * 8 + size_class) << 24)) * GOLDEN >> (64 - BUCKET_BITS);
 }
 
+INLINE bool has_reached(u32 call, u32 mark) { return (s32)(call - mark) >= 0; }
+
 INLINE bool count_call(u32 bucket)
 {
     struct counter *counter = &state->counters[bucket];
-    return (s32)(++counter->calls - counter->due) >= 0;
+    return has_reached(++counter->calls, counter->due);
 }
+
+INLINE int clamp(int value, int most) { return value < 0 ? 0 : value < most ? value : most; }
 
 INLINE u32 random_bits(u32 count)
 {
@@ -33,50 +38,84 @@ INLINE u32 random_bits(u32 count)
 }
 
 /* A bucket that is hotter than leaktop expected thins itself, and never stops doing so if leaktop is gone. */
-static void plan_run(u32 bucket, u32 first_call)
+INLINE void plan_run(struct plan *plan, u32 first_call, u32 wish, u8 epoch)
 {
-    struct plan *plan = &state->plans[bucket];
-    u32 wish = ONCE(state->wishes[bucket]) & ~WISH_FAVOURED, shift = plan->shift;
-    s32 credit = ONCE(state->control.credit);
-    u8 epoch = ONCE(state->control.epoch);
-    if (plan->epoch != epoch || shift < wish) {
+    int shift = plan->shift, burst = ONCE(state->control.credit) / 8;
+    if (wish & WISH_FAVOURED && burst < FAVOURED_BURST)
+        burst = FAVOURED_BURST;
+    if (plan->epoch != epoch || shift < (int)(wish & WISH_SHIFT)) {
         plan->epoch = epoch;
         plan->burst = 0;
-        shift = wish;
-    } else if (++plan->burst > credit / 8 || plan->burst == 255) {
+        shift = wish & WISH_SHIFT;
+    } else if (++plan->burst > burst || plan->burst == 255) {
         plan->burst = 0;
         shift++;
     }
-    plan->shift = shift = shift < MAX_SHIFT ? shift : MAX_SHIFT;
+    plan->shift = shift = clamp(shift, MAX_SHIFT);
     plan->run_end = first_call + (1u << shift);
-    state->counters[bucket].due = plan->pick = first_call + random_bits(shift);
+    plan->pick = first_call + random_bits(shift);
 }
 
 /* The gate's own cap on its total rate: further halvings, once the credit is spent. */
-INLINE int halvings_for_debt(bool favoured)
+INLINE int halvings_for_debt(const struct plan *plan, u32 wish)
 {
     s32 credit = ONCE(state->control.credit);
-    int halvings = credit > 0 ? 0 : 1 - credit / DEBT_PER_HALVING - (favoured ? FAVOURED_HALVINGS : 0);
-    return halvings < 0 ? 0 : halvings < MAX_SHIFT ? halvings : MAX_SHIFT;
+    if (credit > 0)
+        return 0;
+    int favour = wish & WISH_FAVOURED ? FAVOURED_HALVINGS : plan->size_class - FAVOURED_SIZE_CLASS;
+    u32 steps = -(u32)credit / (ONCE(state->control.debt_step) | 1);
+    return clamp(1 + steps - clamp(favour, FAVOURED_HALVINGS), MAX_SHIFT);
+}
+
+/* A scout is a block that only the gate follows, at a hundredth of a sample's cost. It tells leaktop in which
+ * buckets blocks survive. A bucket has one at a time, and keeps it until it is freed or has grown old. */
+INLINE void scout(struct plan *plan, u64 address, u8 epoch)
+{
+    struct place old = {plan->scout_line % SET_LINES, plan->scout_tag};
+    if (is_scout(old) && contains(old)) {
+        if ((u8)(epoch - plan->scout_epoch) < SCOUT_EPOCHS)
+            return;
+        erase(old);
+        plan->scouts_survived++;
+    }
+    struct place place = as_scout(place_of(address));
+    plan->scout_line = place.line;
+    plan->scout_tag = insert(place) ? place.tag : 0;
+    plan->scout_epoch = epoch;
+    plan->scouts++;
 }
 
 /* For a call already counted: log2 of its weight, or SKIP. */
-static int choose(u32 bucket, u64 size)
+static int choose(u32 bucket, u64 address, u64 size)
 {
     struct plan *plan = &state->plans[bucket];
-    u32 call = state->counters[bucket].calls;
-    if ((s32)(call - state->counters[bucket].due) < 0)
+    struct counter *counter = &state->counters[bucket];
+    u32 call = counter->calls;
+    if (!has_reached(call, counter->due))
         return SKIP;
+    u32 wish = ONCE(state->wishes[bucket]);
+    u8 epoch = ONCE(state->control.epoch);
+    state->visits++;
     plan->size_class = 63 - __builtin_clzll(size | 1);
-    if (call != plan->pick) /* a new bucket, or leaktop has asked for a new plan */
-        plan_run(bucket, call);
-    if (call != plan->pick)
-        return SKIP;
-    int shift = plan->shift;
-    plan_run(bucket, plan->run_end);
+    if (has_reached(call, plan->run_end) || (wish & WISH_REPLAN && plan->epoch != epoch))
+        plan_run(plan, call, wish, epoch);
 
-    int halvings = halvings_for_debt(size >= LARGE_BLOCK || state->wishes[bucket] & WISH_FAVOURED);
-    return random_bits(halvings) ? SKIP : shift + halvings;
+    int shift = SKIP;
+    if (has_reached(call, plan->pick)) {
+        int halvings = halvings_for_debt(plan, wish);
+        plan->pick = plan->run_end;
+        if (!random_bits(halvings))
+            shift = plan->shift + halvings;
+    }
+    u32 due = plan->pick;
+    if (!(wish & WISH_UNSCOUTED)) {
+        u32 next_scout = call + 1 + random_bits(clamp(plan->shift + 1 - SCOUT_BITS, MAX_SHIFT));
+        due = has_reached(next_scout, due) ? due : next_scout;
+        if (shift == SKIP)
+            scout(plan, address, epoch);
+    }
+    counter->due = due;
+    return shift;
 }
 
 INLINE void spend_credit(u32 bucket)

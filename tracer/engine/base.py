@@ -16,6 +16,7 @@ from tracer.target.modules import Modules
 from tracer.target.process import Process
 
 _LOOKING_SHARE = 0.001  # of a core
+STEER_SECONDS = 0.5
 ALL_SIZES = (0, (1 << 64) - 1)
 GATE_PROGRAMS = ("gate_allocated", "gate_released", "audit_call")
 ALLOCATOR_PROGRAMS = (
@@ -56,7 +57,10 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def steer(self) -> None:
-        """Keep within the budget. To be called about twice a second."""
+        """Keep within the budget. To be called every STEER_SECONDS, and whenever it is urgent."""
+
+    def is_urgent(self) -> bool:
+        return False
 
     @abc.abstractmethod
     def _follow_modules(self, changed: bool) -> None: ...

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tracer.engine import layout
 from tracer.engine.audit import Audit
-from tracer.engine.base import ALLOCATOR_PROGRAMS, Engine, EngineStopped
+from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, EngineStopped
 from tracer.engine.detach import NotDetached, detach_gate
 from tracer.engine.guard import ANY_PROCESS, Guard, Probe
 from tracer.engine.image import gate_image
@@ -30,6 +30,8 @@ _LATE_SECONDS = 5
 # in use. See docs/performance.md.
 _PASSING_SECONDS_CACHED, _PASSING_SECONDS_SCATTERED = 3e-9, 8e-9
 _SCATTERED_BUCKETS = 1000
+_VISIT_SECONDS = 150e-9
+_LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
 
 
 class GateEngine(Engine):
@@ -39,7 +41,7 @@ class GateEngine(Engine):
 
     def start(self) -> None:
         self._policy = Policy()
-        self._epoch = self._missed_frees = self._overflows = 0
+        self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
         self._superseded = False
         self._patcher = patcher = Patcher(self.process, self.modules, self.exports)
@@ -88,14 +90,16 @@ class GateEngine(Engine):
                 self.process.write(self._state + start, bytes(PAGE))
         self.process.write(self._address("random"), secrets.token_bytes(8))
 
-    def _renew_credit(self) -> None:
+    def _renew_credit(self, expected: float = 0) -> None:
+        """`expected` is how many samples the wishes come to before the next renewal."""
         self._epoch += 1
         watchful = self._audit.wants_watchful_gate or time.monotonic() < self._watchful_until
-        credit = int(self.budget.credit / (_HITS_A_SAMPLE * self.budget.hit_seconds))
+        saved = max(self.budget.credit / (_HITS_A_SAMPLE * self.budget.hit_seconds), 0)
         mode = layout.GATE_WATCHFUL if watchful else layout.GATE_ON
         # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
+        credit, debt_step = int(_LEAST_CREDIT + 2 * expected + saved / 3), int(_LEAST_DEBT_STEP + saved / 12)
         self.process.write(
-            self._state + 4, struct.pack("<IIi", self.recorder.token, self._epoch, max(credit, 16))
+            self._state + 4, struct.pack("<IIiI", self.recorder.token, self._epoch, credit, debt_step)
         )
         self.process.write(self._state, struct.pack("<I", mode))
 
@@ -104,6 +108,9 @@ class GateEngine(Engine):
             self._watchful_until = time.monotonic() + _WATCHFUL_SECONDS
         if changed or self._patcher.waiting:
             self._patcher.repatch()
+
+    def is_urgent(self) -> bool:
+        return int(self._read("control")["credit"][0]) < 0 < self.budget.credit
 
     def steer(self) -> None:
         if self._read("control")["token"][0] != self.recorder.token:
@@ -115,7 +122,11 @@ class GateEngine(Engine):
         counters, plans = self._read("counters"), self._read("plans")
         scatter = min(policy.active_buckets / _SCATTERED_BUCKETS, 1)
         passing = _PASSING_SECONDS_CACHED + scatter * (_PASSING_SECONDS_SCATTERED - _PASSING_SECONDS_CACHED)
-        elapsed = budget.update(policy.new_calls(counters) * passing)
+        visits = int(self._read("visits")[0])
+        elapsed = budget.update(
+            policy.new_calls(counters) * passing + (visits - self._visits) * _VISIT_SECONDS
+        )
+        self._visits = visits
         if elapsed > _LATE_SECONDS:
             self._unsteered_seconds += elapsed
         policy.observe(elapsed, counters, plans, tallies)
@@ -123,15 +134,15 @@ class GateEngine(Engine):
         # Spend less than is earned while the credit is low, so that bursts find some.
         thrift = min(max(0.3 + 0.7 * budget.credit / budget.most_credit, 0.1), 1)
         samples = thrift * budget.allowance / (_HITS_A_SAMPLE * budget.hit_seconds)
-        wishes = policy.wishes(plans, tallies, samples, int(tallies["live_samples"]) / self.capacity.blocks)
-        self.process.write(self._address("wishes"), wishes.tobytes())
+        orders = policy.orders(samples, int(tallies["live_samples"]) / self.capacity.blocks)
+        self.process.write(self._address("wishes"), orders.wishes.tobytes())
 
         if (missed := int(tallies["missed_frees"])) > self._missed_frees:
             self._missed_frees, self._watchful_until = missed, time.monotonic() + _WATCHFUL_SECONDS
         self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers())
-        self._renew_credit()
+        self._renew_credit(orders.samples_per_second * STEER_SECONDS)
         due = self._address("counters") + layout.offset_of(layout.COUNTER, "due")
-        for bucket in policy.overdue(counters, plans, wishes).tolist():
+        for bucket in orders.overdue.tolist():
             self.process.write(due + bucket * layout.COUNTER.itemsize, counters["calls"][bucket].tobytes())
         self._overflows = int(self._read("set_overflows")[0])
         self._patcher.verify()

@@ -13,7 +13,8 @@ SET_LINES = 1 << 15
 SET_WAYS = 16
 MAX_SHIFT = 26
 INNER_RANGES = 32
-WISH_FAVOURED = 0x80
+SCOUT_BITS = 5
+WISH_REPLAN, WISH_UNSCOUTED, WISH_FAVOURED = 0x20, 0x40, 0x80
 NO_BUCKET = 0xFFFF
 MAX_MODULES = 2048
 MAX_FRAMES = 256
@@ -38,15 +39,30 @@ def offset_of(struct: np.dtype[np.void], field: str) -> int:
 
 
 COUNTER = _struct(calls="u4", due="u4")
-PLAN = _struct(pick="u4", run_end="u4", recorded="u4", shift="u1", size_class="u1", epoch="u1", burst="u1")
-GATE_CONTROL = _struct(mode="u4", token="u4", epoch="u4", credit="i4")
+PLAN = _struct(
+    pick="u4",
+    run_end="u4",
+    recorded="u4",
+    shift="u1",
+    size_class="u1",
+    epoch="u1",
+    burst="u1",
+    scouts="u4",
+    scouts_survived="u4",
+    scout_tag="u4",
+    scout_line="u2",
+    scout_epoch="u1",
+    unused="u1",
+)
+GATE_CONTROL = _struct(mode="u4", token="u4", epoch="u4", credit="i4", debt_step="u4", unused="u4")
 GATE_STATE = _struct(
     control=GATE_CONTROL,
-    unused=("u8", 6),
+    unused=("u8", 5),
     random="u8",
+    visits="u8",
     file_opener="u8",
     set_overflows="u8",
-    unused_too=("u8", 5),
+    unused_too=("u8", 4),
     counters=(COUNTER, BUCKETS),
     plans=(PLAN, BUCKETS),
     wishes=("u1", BUCKETS),

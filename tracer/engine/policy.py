@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.engine.layout import BUCKETS, CROWDING_STEPS, MAX_SHIFT, WISH_FAVOURED
+from tracer.engine import layout
+from tracer.engine.layout import BUCKETS, CROWDING_STEPS, MAX_SHIFT
 
 Floats = NDArray[np.float64]
 
-_RATE_SECONDS = 6.0
-_SURVIVAL_SECONDS = 20.0
-_DISCOVERY_SHARE = 0.4  # for buckets whose samples have always died
+_RECENT_SECONDS = 3.0
+_LASTING_SECONDS = 30.0
+_DISCOVERY_SHARE = 0.15  # for all buckets alike; scouts come with these samples
+_SUSPECT_SHARE = 0.4  # of the rest; what remains goes by bytes
 _TYPICAL_BYTES = 64
 _MOST_FAVOUR_FOR_SIZE = 32
 
 
 def fit_shifts(rates: Floats, claims: Floats, samples_per_second: float) -> Floats:
     """The lowest shifts that fit. A bucket gets samples in proportion to its claim, or all its calls."""
-    with np.errstate(divide="ignore"):
-        need = np.log2(np.maximum(rates, 1e-9)) - np.log2(claims)
+    need = np.log2(np.maximum(rates, 1e-9) / np.maximum(claims, 1e-12))
     low, high = -40.0, 40.0
-    for _ in range(12):
+    for _ in range(11):
         level = (low + high) / 2
-        shifts = np.clip(np.ceil(need - level), 0, MAX_SHIFT)
-        low, high = (low, level) if (rates / np.exp2(shifts)).sum() > samples_per_second else (level, high)
-    fitting: Floats = np.clip(np.ceil(need - low), 0, MAX_SHIFT)
+        shifts = np.ceil(need - level).clip(0, MAX_SHIFT)
+        low, high = (low, level) if rates @ np.exp2(-shifts) > samples_per_second else (level, high)
+    fitting: Floats = np.ceil(need - low).clip(0, MAX_SHIFT)
     return fitting
 
 
@@ -37,82 +38,91 @@ def _shares(amounts: Floats) -> Floats:
     return shares
 
 
+class Orders(NamedTuple):
+    wishes: NDArray[np.uint8]
+    overdue: NDArray[np.int64]  # the buckets that must read their wish at their next call
+    samples_per_second: float  # that the wishes come to, at the present rates
+
+
 class Policy:
     def __init__(self) -> None:
         self.thinned = np.zeros(BUCKETS, bool)  # has ever let a call go unrecorded
-        self.heaviest_sample = (1, 0)  # the weight and size of the sample that stands for the most bytes
+        self.heaviest_sample = (1, 0)  # the weight and size at which a leak would hide best
         self._active = np.zeros(0, np.int64)
-        self._calls = np.zeros(BUCKETS, np.uint32)
-        self._recorded = np.zeros(BUCKETS, np.uint32)
-        self._surviving = np.zeros(BUCKETS, np.int32)
+        self._counts = np.zeros((3, BUCKETS), np.uint32)  # calls, blocks followed, and survivors among them
         # Sums that fade with time.
-        self._elapsed = 0.0
-        self._recent_calls, self._recent_samples, self._recent_survivors = np.zeros((3, BUCKETS))
+        self._recent_seconds = self._lasting_seconds = 0.0
+        self._recent_calls = np.zeros(BUCKETS)
+        self._lasting = np.zeros((3, BUCKETS))
 
     @property
     def active_buckets(self) -> int:
-        return int(np.count_nonzero(self._recent_calls[self._active] > self._elapsed))
+        return int(np.count_nonzero(self._recent_calls[self._active] > self._recent_seconds))
 
     def new_calls(self, counters: NDArray[Any]) -> int:
         """How many have passed the gate since the last observation."""
-        return int((counters["calls"] - self._calls).sum())
+        return int((counters["calls"] - self._counts[0]).sum())
 
     def observe(self, elapsed: float, counters: NDArray[Any], plans: NDArray[Any], tallies: Any) -> None:
         active = self._active = np.flatnonzero(counters["calls"])
-        calls, recorded = counters["calls"][active], plans["recorded"][active]
-        surviving = tallies["surviving_samples"][active].astype(np.int32)
-        new_calls = calls - self._calls[active]
-        fade, slow_fade = math.exp(-elapsed / _RATE_SECONDS), math.exp(-elapsed / _SURVIVAL_SECONDS)
-        self._elapsed = self._elapsed * fade + elapsed
-        for recent, factor, amount in (
-            (self._recent_calls, fade, new_calls),
-            (self._recent_samples, slow_fade, recorded - self._recorded[active]),
-            (self._recent_survivors, slow_fade, surviving - self._surviving[active]),
-        ):
-            recent[active] = recent[active] * factor + amount
-        self._calls[active], self._recorded[active], self._surviving[active] = calls, recorded, surviving
+        plans = self._plans = plans.take(active)
+        calls = counters["calls"][active]
+        self._waiting = (plans["pick"] - calls).astype(np.int32)
+        self._held_blocks = np.maximum(tallies["surviving_blocks"][active].astype(np.int64), 0)
+        pending = plans["scout_tag"] != 0  # it counts as a survivor until it is seen dead
+        survivors = tallies["surviving_samples"][active] + plans["scouts_survived"] + pending
+        counts = np.array([calls, plans["recorded"] + plans["scouts"], survivors], np.uint32)
+        new = (counts - self._counts[:, active]).astype(np.int32)
+        self._counts[:, active] = counts
+
+        fade, slow_fade = math.exp(-elapsed / _RECENT_SECONDS), math.exp(-elapsed / _LASTING_SECONDS)
+        self._recent_seconds = self._recent_seconds * fade + elapsed
+        self._lasting_seconds = self._lasting_seconds * slow_fade + elapsed
+        self._recent_calls[active] = self._recent_calls[active] * fade + new[0]
+        self._lasting[:, active] = self._lasting[:, active] * slow_fade + new
+        self._latest_rates = new[0] / elapsed
         # A call that is under way has been counted but not yet recorded.
-        self.thinned[active] = (calls - recorded).astype(np.int32) > (new_calls > 0)
+        self.thinned[active] = (calls - plans["recorded"]).astype(np.int32) > (new[0] > 0)
 
-    def wishes(
-        self, plans: NDArray[Any], tallies: Any, samples_per_second: float, fill: float
-    ) -> NDArray[np.uint8]:
-        """Each bucket's shift. `fill` is how full the table of blocks is, from 0 to 1."""
-        active = self._active
-        rates = self._recent_calls[active] / self._elapsed
-        sizes = 1.5 * np.exp2(np.minimum(plans["size_class"][active], 47).astype(np.float64))
-        held_blocks = np.maximum(tallies["surviving_blocks"][active].astype(np.int64), 0)
-        held = held_blocks > 0
+    def orders(self, samples_per_second: float, fill: float) -> Orders:
+        """`fill` is how full the table of blocks is, from 0 to 1."""
+        active, held_blocks = self._active, self._held_blocks
+        calls, followed, survivors = self._lasting[:, active]
+        recent = np.maximum(self._recent_calls[active] / self._recent_seconds, self._latest_rates / 2)
+        survival = (survivors / np.maximum(followed, 1)).clip(0, 1)
+        suspect = survival > 0.5
+        # Churn that has paused will be back.
+        rates = np.where(suspect, recent, np.maximum(recent, calls / self._lasting_seconds))
+        sizes = 1.5 * np.exp2(np.minimum(self._plans["size_class"], 47).astype(np.float64))
+        favour = np.sqrt(sizes / _TYPICAL_BYTES).clip(1, _MOST_FAVOUR_FOR_SIZE)
+        discovery = fit_shifts(rates, favour, samples_per_second * _DISCOVERY_SHARE)
 
-        favour = np.clip(np.sqrt(sizes / _TYPICAL_BYTES), 1, _MOST_FAVOUR_FOR_SIZE)
-        shifts = fit_shifts(rates, favour, samples_per_second * _DISCOVERY_SHARE)
-        left = samples_per_second - (rates / np.exp2(shifts))[~held].sum()
-
+        # One survivor says little: every bucket has a block that is still young.
+        holding = np.flatnonzero(suspect | (held_blocks > 0) | (survivors > 1.5))
+        bytes_held = np.maximum(held_blocks, survival * rates * self._recent_seconds) * sizes
         # Equal claims make a small leak exact; claims by bytes make a large holder accurate.
-        survival = np.maximum(
-            self._recent_survivors[active] / np.maximum(self._recent_samples[active], 1),
-            self._surviving[active] / np.maximum(self._recorded[active], 1),
-        ).clip(1e-6, 1)[held]
-        claims = _shares(survival * favour[held]) + _shares((held_blocks * sizes)[held])
-        shifts[held] = np.minimum(shifts[held], fit_shifts(rates[held], claims, left))
+        claims = _SUSPECT_SHARE * _shares((survival * favour)[holding])
+        claims += (1 - _SUSPECT_SHARE) * _shares(bytes_held[holding])
+        shifts = discovery.copy()
+        left = samples_per_second * (1 - _DISCOVERY_SHARE)
+        shifts[holding] = np.minimum(shifts[holding], fit_shifts(rates[holding], claims, left))
 
         if fill > 0.5:  # as shift_for_crowding does in the recorder
             weights = held_blocks * 2.0 ** (int((2 * fill - 1) * CROWDING_STEPS) - CROWDING_STEPS)
             shifts = np.maximum(shifts, np.floor(np.log2(np.maximum(weights, 1))).clip(0, MAX_SHIFT))
         if len(active):
-            heaviest = int(np.argmax(np.exp2(shifts) * sizes * (shifts > 0)))
-            self.heaviest_sample = (1 << int(shifts[heaviest]), int(sizes[heaviest]))
+            self._note_heaviest(shifts, sizes)
 
+        overdue = (self._plans["shift"] > shifts + 1) & (self._waiting > recent)
         wishes = np.zeros(BUCKETS, np.uint8)
-        wishes[active] = shifts
-        wishes[active[held][survival > 0.5]] |= WISH_FAVOURED
-        return wishes
+        wishes[active] = (
+            shifts
+            + layout.WISH_FAVOURED * suspect
+            + layout.WISH_UNSCOUTED * (shifts < discovery - 2)
+            + layout.WISH_REPLAN * overdue
+        )
+        return Orders(wishes, active[overdue], float(recent @ np.exp2(-shifts)))
 
-    def overdue(
-        self, counters: NDArray[Any], plans: NDArray[Any], wishes: NDArray[np.uint8]
-    ) -> NDArray[np.int64]:
-        """The buckets whose plan is thinner than wished, and would not run out within a second."""
-        active = self._active
-        waiting = (counters["due"][active] - counters["calls"][active]).astype(np.int32)
-        too_thin = plans["shift"][active] > (wishes[active] & (WISH_FAVOURED - 1)) + 1
-        return np.extract(too_thin & (waiting > self._recent_calls[active] / self._elapsed), active)
+    def _note_heaviest(self, shifts: Floats, sizes: Floats) -> None:
+        heaviest = int(np.argmax(np.exp2(shifts) * sizes * (shifts > 0)))
+        self.heaviest_sample = (1 << int(shifts[heaviest]), int(sizes[heaviest]))

@@ -12,7 +12,7 @@ import numpy as np
 from tracer import __version__
 from tracer.analysis.accounting import Accountant
 from tracer.analysis.analyzer import Analyzer, smallest_leak
-from tracer.engine.base import EngineStopped, Subject
+from tracer.engine.base import STEER_SECONDS, EngineStopped, Subject
 from tracer.engine.choose import start_engine
 from tracer.engine.claim import claim
 from tracer.engine.exports import ExportsCache
@@ -25,7 +25,6 @@ from tracer.target.memory import read_memory
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 
-_STEER_SECONDS = 0.5
 _FIRST_STEER_SECONDS = 0.1
 _NAMING_SECONDS = 30.0  # at the end, at most
 
@@ -71,15 +70,14 @@ class Trace:
 
     def attend(self) -> None:
         """The engine's upkeep."""
-        steering = time.monotonic() >= self._steer_at
         try:
             if not self.process.alive():
                 raise self.process.gone()
             self.engine.watch()
-            if steering:
+            if time.monotonic() >= self._steer_at or self.engine.is_urgent():
                 self.engine.steer()
                 now = time.monotonic()
-                self._steer_at = now + min(now - self.began, _STEER_SECONDS)
+                self._steer_at = now + min(now - self.began, STEER_SECONDS)
         except TargetGone:
             self.gone = True
         except EngineStopped as error:
