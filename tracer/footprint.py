@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tracer.model import BlockGroup, Target
 
@@ -42,12 +42,12 @@ class Breakdown(NamedTuple):
 
 
 class Trend(NamedTuple):
-    """Of anonymous memory, resident or swapped. A fork or another process's mapping does not change that."""
+    """Of a process's own memory, resident or swapped. A fork, or reading a file, does not change that."""
 
+    verdict: Literal["growing", "undecided", "steady"]
     bytes_per_second: float
     change_bytes: int
     seconds: float
-    growing: bool  # it rose throughout, not in one step
 
 
 class Footprint(NamedTuple):
@@ -57,17 +57,23 @@ class Footprint(NamedTuple):
     parent: int
     virtual_bytes: int
     resident_bytes: int
-    private_bytes: int  # resident, and mapped by no other process
-    proportional_bytes: int  # each shared page divided among the processes that map it
     swap_bytes: int
+    private_bytes: int | None = None  # resident, and mapped by no other process
+    proportional_bytes: int | None = None  # each shared page divided among the processes that map it
+    trend: Trend | None = None
+    exited: bool = False  # the figures are its last
     heap_in_use_bytes: int | None = None
     heap_free_bytes: int | None = None
     breakdown: Breakdown | None = None
-    trend: Trend | None = None
+
+    @property
+    def growing(self) -> bool:
+        return self.trend is not None and self.trend.verdict == "growing"
 
 
 class MemoryReport(NamedTuple):
     processes: tuple[Footprint, ...]  # those that grow first, then by private bytes
     seconds: float | None = None  # for how long they were watched
+    smallest_growth: int = 0  # bytes; any less counts as steady
     blind_spots: tuple[str, ...] = ()
     ended: str | None = None  # why, if that was early

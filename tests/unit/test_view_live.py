@@ -9,7 +9,7 @@ from tests.support import PATIENCE
 from tracer.errors import LeaktopError, TargetGone
 from tracer.model import Cost, Site, Stack
 from tracer.views.live.app import LiveView
-from tracer.views.live.choice import Choice
+from tracer.views.live.choice import Choice, Menu
 from tracer.views.live.picker import Picker
 from tracer.views.live.widgets import Canvas
 
@@ -234,39 +234,43 @@ async def test_every_page_at_any_size_is_printable(snapshot):
         assert ("\\x1b]0;owned\\x07[red]x[/]" in user.screen()) == (snapshot.engine == run.HOSTILE)
 
 
-MASTER, STARTD, JOB = Choice(1, "master", 10), Choice(2, "startd", None, depth=1), Choice(3, "job", 9, 1.0, 2)
+MASTER, STARTD, JOB = (
+    Choice(1, "master", 10),
+    Choice(2, "startd", None, parent=1),
+    Choice(3, "job", 9, 1.0, "growing", 2),
+)
 
 
 @in_a_loop
 async def test_the_picker_attaches_to_the_chosen_process_though_rows_move():
     rows = [MASTER, STARTD]
-    async with using(picker := Picker(rows.copy, "Choose", 0.02, "PRIVATE")) as user:
+    async with using(picker := Picker(lambda: Menu(rows.copy()), 0.02, True)) as user:
         await user.press("down")
         rows.insert(0, JOB)
-        await user.sees("3 9 B +3.6 kB/h job")
+        await user.sees("3 9 B +3.6 kB/h growing job")
         await user.press("enter")
     assert picker.return_value == 2
 
 
 @in_a_loop
 async def test_the_picker_filters_and_may_be_left():
-    async with using(picker := Picker(lambda: [MASTER, JOB], "Choose", 60, "PRIVATE")) as user:
+    async with using(picker := Picker(lambda: Menu([MASTER, JOB]), 60, True)) as user:
         await user.press("/", "j", "enter")
-        assert user.rows() == ["3 9 B +3.6 kB/h job"]
+        assert user.rows() == ["3 9 B +3.6 kB/h growing job"]
         await user.press("escape", "escape")
     assert (picker.return_value, picker.return_code) == (None, 0)
 
 
 @in_a_loop
 async def test_the_picker_hands_back_a_failure_to_list():
-    answers = [[MASTER]]
+    answers = [Menu([MASTER])]
 
     def rows():
         if not answers:
             raise TargetGone("gone")
         return answers.pop()
 
-    async with using(picker := Picker(rows, "Choose", 0.02, "PRIVATE")):
+    async with using(picker := Picker(rows, 0.02, True)):
         while picker.return_code is None:
             await asyncio.sleep(0.01)
     assert isinstance(picker.failure, TargetGone)

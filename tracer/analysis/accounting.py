@@ -31,12 +31,12 @@ PYTHON_ARENAS = "Python's object arenas"
 _HEAP = "malloc's heap beyond the sites"
 _ANONYMOUS = "other anonymous memory"
 _ADVICE = {
-    PYTHON_ARENAS: "{} of the growth is in Python's object arenas, which malloc never sees: Python objects are "
-    "piling up. Use tracemalloc, or memray with --trace-python-allocators, to find the line that makes them.",
-    _HEAP: "{} of the growth is in malloc's heap but in no listed site. `leaktop mem {pid}` shows whether it is "
-    "free space that malloc keeps.",
-    _ANONYMOUS: "{} of the growth is outside malloc's heap, or in memory that was reserved before the attach "
-    "and is only now being touched. `leaktop mem {pid}` shows where.",
+    PYTHON_ARENAS: "{} of the growth is in Python's object arenas, not in malloc. Use tracemalloc, or "
+    "memray with --trace-python-allocators, to find the line that makes the objects.",
+    _HEAP: "{} of the growth is in malloc's heap but in no listed site. `leaktop mem {pid}` shows whether "
+    "it is free space that malloc keeps.",
+    _ANONYMOUS: "{} of the growth is outside malloc's heap, or in memory that was reserved before the "
+    "attach and is only now being touched. `leaktop mem {pid}` shows where.",
 }
 
 
@@ -93,7 +93,7 @@ class Accountant:
                 anonymous_ranges([each for each in mappings if each.path != "[heap]"]), self._old_pages
             )
             with Pagemap(self._process) as pagemap:
-                self._python_growth = python_arena_bytes(self._process, pagemap, new)
+                self._python_growth = python_arena_bytes(pagemap, new)
         self._examined_at = memory.anonymous_bytes
         self._due = time.monotonic() + (time.thread_time() - began) / _SHARE_OF_A_CORE
 

@@ -1,4 +1,4 @@
-"""Recognises the arenas in which CPython keeps small objects. It maps them itself, so malloc never sees them."""
+"""Recognises the arenas of CPython's small objects. It maps them itself, so malloc never sees them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import numpy as np
 from tracer.analysis.heap.ranges import Range
 from tracer.target.maps import PAGE, Mapping
 from tracer.target.pagemap import Pagemap
-from tracer.target.process import Process
 
 # The end of a pool's header: its size class, the offset of its first unused block, and of its last block.
 _POOL_HEADER = struct.Struct("<36xIII")
@@ -23,9 +22,9 @@ def runs_python(mappings: Sequence[Mapping]) -> bool:
     return any("python" in mapping.path.rpartition("/")[2] for mapping in mappings if mapping.executable)
 
 
-def _in_pool(process: Process, address: int) -> bool:
+def _in_pool(pagemap: Pagemap, address: int) -> bool:
     for pool_size in _POOL_SIZES:
-        header = process.read(address // pool_size * pool_size, _POOL_HEADER.size)
+        header = pagemap.read_resident(address // pool_size * pool_size, _POOL_HEADER.size)
         if len(header) == _POOL_HEADER.size:
             size_class, unused, last = _POOL_HEADER.unpack(header)
             if size_class < _SIZE_CLASSES and unused and last == pool_size - _SIZE_STEP * (size_class + 1):
@@ -33,7 +32,7 @@ def _in_pool(process: Process, address: int) -> bool:
     return False
 
 
-def python_arena_bytes(process: Process, pagemap: Pagemap, ranges: Sequence[Range]) -> int:
+def python_arena_bytes(pagemap: Pagemap, ranges: Sequence[Range]) -> int:
     """The resident bytes of these anonymous ranges that are in arenas, from an even sample of their pages."""
     total, stride, sample = 0, 1, np.zeros(0, np.int64)
     for start, end, _ in ranges:
@@ -42,5 +41,5 @@ def python_arena_bytes(process: Process, pagemap: Pagemap, ranges: Sequence[Rang
             total += len(pages)
             while len(sample) > 2 * _SAMPLES:
                 sample, stride = sample[::2], 2 * stride
-    pools = sum(_in_pool(process, page * PAGE) for page in sample.tolist())
+    pools = sum(_in_pool(pagemap, page * PAGE) for page in sample.tolist())
     return total * pools // len(sample) * PAGE if total else 0

@@ -17,16 +17,19 @@ from numpy.typing import NDArray
 
 from tracer.errors import NotPermitted
 from tracer.target.maps import PAGE, Mapping
+from tracer.target.memory import sizes
 from tracer.target.process import Process
 
 _PRESENT, _FILE_OR_SHARED, _EXCLUSIVE = (np.uint64(1 << bit) for bit in (63, 61, 56))
 _FRAME = np.uint64((1 << 55) - 1)
 _BATCH = 1 << 16
+_COUNTED_IN_A_BATCH = 64
+_MOST_ROLLED_UP = 256 << 20  # resident bytes; the lock is then held for a few milliseconds
 
 
-class Residence(NamedTuple):
-    resident_bytes: int
-    private_bytes: int
+class Sharing(NamedTuple):
+    private_bytes: int  # resident, and mapped by no other process
+    proportional_bytes: int | None  # each shared page divided among those that map it
 
 
 @functools.cache
@@ -54,8 +57,10 @@ class Pagemap:
     def __exit__(self, *_: object) -> None:
         os.close(self._descriptor)
 
-    def _batches(self, start: int, end: int, anonymous: bool) -> Iterator[tuple[NDArray[np.int64], int]]:
-        """The resident pages' numbers, and how many of them are private."""
+    def _batches(
+        self, start: int, end: int, anonymous: bool
+    ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.uint64]]]:
+        """The numbers and the entries of the resident pages."""
         for first in range(start // PAGE, end // PAGE, _BATCH):
             data = os.pread(self._descriptor, 8 * min(_BATCH, end // PAGE - first), 8 * first)
             if not data and not self._process.alive():
@@ -68,17 +73,52 @@ class Pagemap:
                 resident &= entries & _FRAME != _zero_frame()
             if anonymous:  # the huge zero page
                 resident &= entries & _FILE_OR_SHARED == 0
-            yield first + np.flatnonzero(resident), int(np.count_nonzero(entries[resident] & _EXCLUSIVE))
+            yield first + np.flatnonzero(resident), entries[resident]
 
     def anonymous_pages(self, start: int, end: int) -> Iterator[NDArray[np.int64]]:
         return (pages for pages, _ in self._batches(start, end, anonymous=True))
 
-    def residence(self, mapping: Mapping) -> Residence:
-        resident = private = 0
+    def entries(self, mapping: Mapping) -> Iterator[NDArray[np.uint64]]:
+        """Of its resident pages."""
         if mapping.permissions[:3] != "---":  # reservations can span terabytes
-            for pages, exclusive in self._batches(
-                mapping.start, mapping.end, not mapping.inode and not mapping.executable
-            ):
-                resident += len(pages)
-                private += exclusive
-        return Residence(resident * PAGE, private * PAGE)
+            anonymous = not mapping.inode and not mapping.executable
+            yield from (entries for _, entries in self._batches(mapping.start, mapping.end, anonymous))
+
+    def resident_bytes(self, mapping: Mapping) -> int:
+        return PAGE * sum(map(len, self.entries(mapping)))
+
+    def read_resident(self, address: int, size: int) -> bytes:
+        """Memory within one page; empty if reading it would fault that page in."""
+        entry = int.from_bytes(os.pread(self._descriptor, 8, address // PAGE * 8), "little")
+        return self._process.read(address, size) if entry >= int(_PRESENT) else b""
+
+
+def _own_share(shared: NDArray[np.uint64]) -> float | None:
+    """How many of these pages fall to one of the processes that map them, from an even sample."""
+    if not len(shared):
+        return 0
+    frames = (shared[:: -(-len(shared) // _COUNTED_IN_A_BATCH)] & _FRAME).tolist()
+    try:
+        with open("/proc/kpagecount", "rb", 0) as file:
+            counts = [int.from_bytes(os.pread(file.fileno(), 8, 8 * frame), "little") for frame in frames]
+    except OSError:
+        return None
+    return len(shared) * sum(1 / max(count, 1) for count in counts) / len(counts) if any(counts) else None
+
+
+def read_sharing(process: Process, resident_bytes: int) -> Sharing:
+    if resident_bytes <= _MOST_ROLLED_UP:
+        try:
+            rollup = sizes(process.read_file("smaps_rollup"))
+        except ProcessLookupError:  # it has just called exec
+            raise process.gone() from None
+        return Sharing(rollup["Private_Clean"] + rollup["Private_Dirty"], rollup["Pss"])
+    private, share, counted = 0, 0.0, True
+    with Pagemap(process) as pagemap:
+        for mapping in process.maps():
+            for entries in pagemap.entries(mapping):
+                shared = entries[entries & _EXCLUSIVE == 0]
+                private += len(entries) - len(shared)
+                own = _own_share(shared)
+                share, counted = share + (own or 0), counted and own is not None
+    return Sharing(private * PAGE, round(private + share) * PAGE if counted else None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
+from tracer.footprint import MemoryReport
 from tracer.text import printable
 
 
@@ -12,9 +13,21 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def short_command(command: str) -> str:
+    """Without the program's directory."""
+    program, space, arguments = command.partition(" ")
+    return program.rpartition("/")[2] + space + arguments
+
+
 def wrapped(text: str) -> list[str]:
-    return textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False)
+    return textwrap.wrap(text, 78, break_long_words=False, break_on_hyphens=False)
 
 
 def paragraphs(*blocks: list[str]) -> str:
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+
+def closing(report: MemoryReport) -> list[str]:
+    notes = [f"Ended early: {report.ended}."] if report.ended else []
+    notes += [f"Blind spot: {printable(spot)}" for spot in report.blind_spots]
+    return [line for note in notes for line in wrapped(note)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -10,5 +11,10 @@ class Choice(NamedTuple):
     command: str
     memory_bytes: int | None
     bytes_per_second: float | None = None
-    depth: int = 0  # in a process tree
-    note: str = ""
+    verdict: str = ""
+    parent: int | None = None
+
+
+class Menu(NamedTuple):
+    choices: Sequence[Choice]
+    heading: Sequence[str] = ("Choose a process to trace",)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from rich.text import Text
@@ -14,43 +15,54 @@ from tracer.errors import LeaktopError
 from tracer.text import format_bytes, printable
 from tracer.views.figures import format_rate
 from tracer.views.live import look
-from tracer.views.live.choice import Choice
+from tracer.views.live.choice import Choice, Menu
 from tracer.views.live.terminal import TerminalApp
-from tracer.views.live.widgets import MOVES, Canvas, Cursor, Prompt
+from tracer.views.live.widgets import MOVES, Canvas, Cursor, Prompt, wrap
+from tracer.views.mem_words import short_command
 
-Rows = Callable[[], Sequence[Choice]]
+_SHARE_OF_A_CORE = 0.1  # a long list is read less often
 
 
-def pick(
-    rows: Rows,
-    title: str = "Choose a process to trace",
-    interval: float = 2.0,
-    memory_heading: str = "RESIDENT",
-) -> int | None:
-    """The chosen pid, or None. `rows` is called again at every interval, from another thread."""
-    picker = Picker(rows, title, interval, memory_heading)
+def pick(menu: Callable[[], Menu], interval: float = 2.0, tree: bool = False) -> int | None:
+    """The chosen pid, or None. `menu` is called again at every interval, from another thread."""
+    picker = Picker(menu, interval, tree)
     pid = picker.take_terminal()
     if picker.failure:
         raise picker.failure
     return pid
 
 
+def _nested(choices: Sequence[Choice]) -> Iterator[tuple[Choice, int]]:
+    """Each under its parent, with its depth."""
+    pids = {choice.pid for choice in choices}
+    children: dict[int | None, list[Choice]] = {}
+    for choice in reversed(choices):
+        children.setdefault(choice.parent if choice.parent in pids else None, []).append(choice)
+    waiting = [(root, 0) for root in children.pop(None, ())]
+    while waiting:
+        choice, depth = waiting.pop()
+        yield choice, depth
+        waiting += [(child, depth + 1) for child in children.pop(choice.pid, ())]
+
+
 class Picker(TerminalApp[int]):
     BINDINGS: ClassVar[list[BindingType]] = [
         *MOVES,
         Binding("enter,a", "attach"),
+        Binding("t", "nest"),
         Binding("slash", "filter", priority=True),
         Binding("escape", "escape"),
     ]
 
-    def __init__(self, rows: Rows, title: str, interval: float, memory_heading: str) -> None:
+    def __init__(self, menu: Callable[[], Menu], interval: float, tree: bool) -> None:
         super().__init__()
         self.failure: LeaktopError | None = None
-        self._rows = rows
-        self._title = title
+        self._read_menu = menu
         self._interval = interval
-        self._memory_heading = memory_heading
-        self._all = self._shown = rows()
+        self._tree = tree
+        self._nest = self._moved = False
+        self._menu = menu()
+        self._shown = [(choice, 0) for choice in self._menu.choices]
         self._filter = ""
         self._cursor = Cursor()
         self._canvas = Canvas(self._draw)
@@ -64,51 +76,71 @@ class Picker(TerminalApp[int]):
         self.run_worker(self._keep_listing())
 
     async def _keep_listing(self) -> None:
+        cost = 0.0
         while True:
-            await asyncio.sleep(self._interval)
+            await asyncio.sleep(max(self._interval, cost / _SHARE_OF_A_CORE))
+            began = time.process_time()
             try:
-                self._all = await asyncio.to_thread(self._rows)
+                self._menu = await asyncio.to_thread(self._read_menu)
             except LeaktopError as error:
                 self.failure = error
                 return self.exit()
             self._relist()
+            cost = time.process_time() - began
 
     def _selected(self) -> int | None:
-        return self._shown[self._cursor.index].pid if self._cursor.index < len(self._shown) else None
+        return self._shown[self._cursor.index][0].pid if self._cursor.index < len(self._shown) else None
 
     def _relist(self) -> None:
         """The cursor stays with its process, so that Enter attaches to what the user chose."""
-        pid, wanted = self._selected(), self._filter.casefold()
-        self._shown = [row for row in self._all if wanted in f"{row.pid} {row.command} {row.note}".casefold()]
-        self._cursor.index = next((index for index, row in enumerate(self._shown) if row.pid == pid), 0)
+        pid, wanted, choices = self._selected(), self._filter.casefold(), self._menu.choices
+        rows = _nested(choices) if self._nest else ((choice, 0) for choice in choices)
+        self._shown = [
+            (row, depth)
+            for row, depth in rows
+            if wanted in f"{row.pid} {row.command} {row.verdict}".casefold()
+        ]
+        if not self._moved and choices and choices[0].verdict == "growing":
+            pid = choices[0].pid  # the heading names it
+        self._cursor.index = next((index for index, (row, _) in enumerate(self._shown) if row.pid == pid), 0)
         self._canvas.redraw()
 
     def _draw(self, width: int, height: int) -> list[Text]:
-        rates = any(row.bytes_per_second is not None for row in self._shown)
-        layout = "{0:>8} {1:>9} " + ("{2:>11} " if rates else "") + " {3}"
+        layout = "{0:>8} {1:>9} " + ("{2:>11} {3:<9} " if self._tree else "") + " {4}"
+        first, *others = map(printable, self._menu.heading)
+        memory = "PRIVATE" if self._tree else "RESIDENT"
         lines = [
-            look.spread(
-                Text(printable(self._title), "bold"), Text(f"{len(self._shown):,} listed", "dim"), width
-            ),
-            Text(layout.format("PID", self._memory_heading, "GROWTH", "COMMAND"), "bold underline"),
+            *wrap(Text(first, "bold"), width),
+            *(Text(line) for line in others),
+            Text(layout.format("PID", memory, "GROWTH", "VERDICT", "COMMAND"), "bold underline"),
         ]
-        for index in self._cursor.window(len(self._shown), height - 3):
-            row = self._shown[index]
+        for index in self._cursor.window(len(self._shown), height - len(lines) - 1):
+            row, depth = self._shown[index]
             memory = "?" if row.memory_bytes is None else format_bytes(row.memory_bytes)
-            rate = "" if row.bytes_per_second is None else format_rate(row.bytes_per_second)
-            command = "  " * min(row.depth, 10) + printable(row.command[:width])
-            line = look.spread(
-                Text(layout.format(row.pid, memory, rate, command)), Text(printable(row.note), "bold"), width
-            )
-            lines.append(Text(line.plain, "bold reverse") if index == self._cursor.index else line)
+            rate = "-" if row.bytes_per_second is None else format_rate(row.bytes_per_second)
+            command = "  " * min(depth, 10) + printable(short_command(row.command)[:width])
+            style = look.VERDICTS["growing"] if row.verdict == "growing" else ""
+            line = Text(layout.format(row.pid, memory, rate, row.verdict, command))
+            line.truncate(width, overflow="ellipsis")
+            line.style = "bold reverse" if index == self._cursor.index else style
+            lines.append(line)
         if not self._shown:
             lines.append(Text("No process matches."))
-        hints = look.key_hints(width, ("Enter", "attach"), ("↑↓", "move"), ("/", "filter"), ("q", "quit"))
-        if self._filter:
-            hints.append(f" filter: {printable(self._filter)} ", "bold reverse")
-        return [*(lines + [Text()] * height)[: height - 1], hints]
+        nest = [("t", "ranking" if self._nest else "tree")] * self._tree
+        hints = look.key_hints(
+            width, ("Enter", "attach"), ("↑↓", "move"), ("/", "filter"), *nest, ("q", "quit")
+        )
+        state = f" filter: {printable(self._filter)} " if self._filter else ""
+        position = f" {min(self._cursor.index + 1, len(self._shown)):,}/{len(self._shown):,}"
+        footer = look.spread(hints, Text.assemble((state, "bold reverse"), (position, "dim")), width)
+        return [*(lines + [Text()] * height)[: height - 1], footer]
+
+    def action_nest(self) -> None:
+        self._nest = self._tree and not self._nest
+        self._relist()
 
     def action_move(self, direction: int, by: str) -> None:
+        self._moved = True
         self._cursor.move(direction, by)
         self._canvas.redraw()
 

@@ -1,0 +1,120 @@
+"""Watches the memory of a set of processes, without attaching to any."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from tracer.analysis.accounting_trend import SMALLEST_GROWTH, Course
+from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
+from tracer.footprint import Footprint, MemoryReport
+from tracer.target.pagemap import Sharing, read_sharing
+from tracer.target.process import Process
+from tracer.target.tree import Counters, Member, read_counters, read_names
+
+_MOST_EXITED = 20
+_REMEASURE_FACTOR = 200  # measuring a process again takes at most one part in this many of a core
+
+
+class _Watched:
+    def __init__(self, member: Member, counters: Counters, seconds: float) -> None:
+        self.member, self.counters = member, counters
+        self.names = read_names(member.pid)
+        self.course = Course(seconds, self._own_bytes())
+        self.refused = False
+        self.due = 0.0
+        self._sharing: Sharing | None = None
+        self._measured = counters
+
+    def _own_bytes(self) -> int:
+        return self.counters.anonymous_bytes + self.counters.swap_bytes
+
+    def add(self, counters: Counters, seconds: float) -> None:
+        self.counters = counters
+        self.course.add(seconds, self._own_bytes())
+
+    def measure(self) -> None:
+        """Which pages are shared: the one reading whose cost grows with the process."""
+        began = time.monotonic()
+        try:
+            with Process(self.member.pid) as process:
+                self._sharing = read_sharing(process, self.counters.resident_bytes)
+            self._measured = self.counters
+        except (NotPermitted, PermissionError):
+            self.refused = True
+        except (NoSuchTarget, TargetGone):
+            pass
+        self.due = began + _REMEASURE_FACTOR * (time.monotonic() - began)
+
+    def footprint(self, with_trend: bool) -> Footprint:
+        now = self.counters
+        # Anonymous pages that came since the measurement are its own.
+        since = now.anonymous_bytes - self._measured.anonymous_bytes
+        private, proportional = (
+            None if size is None else max(0, min(size + since, now.resident_bytes))
+            for size in self._sharing or (None, None)
+        )
+        return Footprint(
+            self.member.pid,
+            *self.names,
+            self.member.parent,
+            now.virtual_bytes,
+            now.resident_bytes,
+            now.swap_bytes,
+            private,
+            proportional,
+            self.course.trend() if with_trend else None,
+        )
+
+
+def _rank(process: Footprint) -> tuple[float, int]:
+    rate = process.trend.bytes_per_second if process.trend and process.growing else 0
+    return -rate, -(process.private_bytes or 0)
+
+
+class Watch:
+    def __init__(self, members: Callable[[], Sequence[Member]]) -> None:
+        self._members = members
+        self._watched: dict[Member, _Watched] = {}
+        self._exited: list[Footprint] = []
+        self._began = time.monotonic()
+        self._seconds: float | None = None
+        self.sample()
+        self._seconds = None
+
+    def sample(self) -> bool:
+        """Whether any process is left."""
+        before, watched = self._watched, {}
+        for member in self._members():
+            if counters := read_counters(member.pid):
+                known = before.pop(member, None)
+                if known and known.counters.name == counters.name:
+                    known.add(counters, time.monotonic())
+                else:
+                    known = _Watched(member, counters, time.monotonic())
+                watched[member] = known
+        # The job that was killed for its size is the one that is being looked for.
+        last = (gone.footprint(with_trend=True)._replace(exited=True) for gone in before.values())
+        kept = (each for each in last if each.growing or not watched)
+        self._exited = sorted([*self._exited, *kept], key=_rank)
+        del self._exited[_MOST_EXITED:]
+        self._watched, self._seconds = watched, time.monotonic() - self._began
+        return bool(watched)
+
+    def measure(self, seconds: float = math.inf, stop: Callable[[], bool] = lambda: False) -> None:
+        """With a limit, only those that are due: the unmeasured first, and of those the largest."""
+        began = time.monotonic()
+        due = (each for each in self._watched.values() if each.due <= began + seconds)
+        for watched in sorted(due, key=lambda each: (each.due, -each.counters.resident_bytes)):
+            if time.monotonic() - began > seconds or stop():
+                return
+            watched.measure()
+
+    def report(self) -> MemoryReport:
+        running = [each.footprint(self._seconds is not None) for each in self._watched.values()]
+        spots = []
+        if refused := sum(each.refused for each in self._watched.values()):
+            spots.append(f"The private memory of {refused:,} of the processes can be read only by root.")
+        processes = tuple(sorted([*running, *self._exited], key=_rank))
+        return MemoryReport(processes, self._seconds, SMALLEST_GROWTH, tuple(spots))

@@ -1,0 +1,115 @@
+"""leaktop mem"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from tracer.cli.completion import complete_target
+from tracer.cli.options import Options
+from tracer.cli.output import deliver
+from tracer.cli.signals import stop_on_signals
+from tracer.cli.tracing import has_live_view, trace
+from tracer.cli.values import DURATION
+from tracer.errors import TargetGone
+from tracer.footprint import MemoryReport
+from tracer.text import format_duration
+
+if TYPE_CHECKING:
+    from tracer.analysis.accounting_watch import Watch
+    from tracer.views.live.choice import Menu
+
+_FEWEST_SAMPLES = 12
+_SHARE_OF_A_CORE = 0.05
+
+
+def _watch_for(watch: Watch, duration: float | None, stop: threading.Event) -> MemoryReport:
+    ended = None
+    if duration:
+        click.echo(f"watching for {format_duration(duration)}; Ctrl-C ends it sooner", err=True)
+        end, cost = time.monotonic() + duration, 0.0
+        while not ended and (left := end - time.monotonic()) > 0:
+            if stop.wait(min(left, max(cost / _SHARE_OF_A_CORE, 1), duration / _FEWEST_SAMPLES)):
+                ended = "interrupted"
+            began = time.thread_time()
+            if not watch.sample():
+                ended = "the target exited"
+            cost = time.thread_time() - began
+        stop.clear()
+    watch.measure(stop=stop.is_set)
+    return watch.report()._replace(ended=ended)
+
+
+def _one_process(target: str, duration: float | None, swap_in: bool) -> MemoryReport:
+    from tracer.analysis.accounting_breakdown import break_down
+    from tracer.analysis.accounting_watch import Watch
+    from tracer.target.lookup import find_pid
+    from tracer.target.process import Process
+    from tracer.target.tree import read_member
+
+    with Process(find_pid(target)) as process:
+        stop, member = stop_on_signals(), read_member(process.pid)
+        report = _watch_for(Watch(lambda: [member] if member and process.alive() else []), duration, stop)
+        if not report.processes:
+            raise process.gone()
+        try:
+            footprint, spots = break_down(process, report.processes[0], swap_in, lambda: not stop.is_set())
+        except TargetGone:
+            return report._replace(blind_spots=("It exited before its memory could be broken down.",))
+    return report._replace(processes=(footprint,), blind_spots=(*report.blind_spots, *spots))
+
+
+def _choose(watch: Watch) -> int | None:
+    from tracer.views.live.picker import pick
+    from tracer.views.mem_tree import tree_menu
+
+    def menu() -> Menu:
+        watch.sample()
+        watch.measure(seconds=0.2)
+        return tree_menu(watch.report())
+
+    return pick(menu, interval=1, tree=True)
+
+
+@click.command("mem")
+@click.argument("target", shell_complete=complete_target)
+@click.option("--tree", is_flag=True, help="Rank TARGET and its descendants. Live, on a terminal.")
+@click.option("-d", "--duration", type=DURATION, help="Watch for growth for this long: 90s, 15m, 12h, 7d.")
+@click.option("--format", "format_name", type=click.Choice(["text", "json"]), default="text")
+@click.option("-b", "--batch", is_flag=True, help="No live view, as without a terminal.")
+@click.option("--rows", type=click.IntRange(1), default=20, show_default=True, help="Processes in the table.")
+@click.option("--swap-in", is_flag=True, help="Read the heap even if that brings it back from swap.")
+def command(
+    target: str, tree: bool, duration: float | None, format_name: str, batch: bool, rows: int, swap_in: bool
+) -> None:
+    """Show where a process's memory is, or which process of a tree grows.
+
+    Nothing is traced, and nothing is stopped.
+
+    \b
+    Example:
+      sudo leaktop mem condor_schedd
+      sudo leaktop mem --tree condor_master --duration 5m
+    """
+    from tracer.analysis.accounting_watch import Watch
+    from tracer.target.tree import Tree
+    from tracer.views.document import write_json
+    from tracer.views.mem import memory_document, render_process
+    from tracer.views.mem_tree import render_tree
+
+    if not tree:
+        report = _one_process(target, duration, swap_in)
+    elif duration or not has_live_view(Options(batch=batch, format_name=format_name)):
+        report = _watch_for(Watch(Tree(target).members), duration, stop_on_signals())
+    elif pid := _choose(watch := Watch(Tree(target).members)):
+        return trace(lambda: pid, Options())
+    else:
+        report = watch.report()
+    if format_name == "json":
+        return write_json(memory_document(report), sys.stdout)
+    text = render_tree(report, rows) if tree else render_process(report)
+    return deliver(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))

@@ -1,0 +1,148 @@
+"""The result of `leaktop mem --tree`, in words."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tracer.footprint import Footprint, MemoryReport
+from tracer.text import format_bytes, format_duration, printable
+from tracer.views.figures import format_change, format_rate, plural
+from tracer.views.live.choice import Choice, Menu
+from tracer.views.mem_words import closing, paragraphs, short_command, shortened, wrapped
+
+_MOST_NAMED = 4
+
+
+def _rate(process: Footprint) -> float:
+    return process.trend.bytes_per_second if process.trend else 0
+
+
+def _named(process: Footprint) -> str:
+    return f"{shortened(process.name, 30)} (pid {process.pid})"
+
+
+def _census(processes: Sequence[Footprint]) -> str:
+    names = Counter(process.name for process in processes)
+    listed = [
+        printable(name) + (f" x {count:,}" if count > 1 else "") for name, count in names.most_common(8)
+    ]
+    return ", ".join(listed) + (" and others" if len(names) > len(listed) else "")
+
+
+def _ancestors(process: Footprint, report: MemoryReport) -> list[Footprint]:
+    """Its parent first."""
+    by_pid, line = {each.pid: each for each in report.processes}, []
+    while parent := by_pid.pop(process.parent, None):
+        line.append(process := parent)
+    return line
+
+
+def _with_verdict(report: MemoryReport, verdict: str) -> list[Footprint]:
+    return [each for each in report.processes if each.trend and each.trend.verdict == verdict]
+
+
+def _headline(report: MemoryReport) -> str:
+    if not report.processes:
+        return "No process is left."
+    first, growing = report.processes[0], _with_verdict(report, "growing")
+    if not first.trend:
+        return f"{_named(first)} has the most private memory. To see which one grows, add --duration 1m."
+    if growing:
+        verb = "grew until it exited" if first.exited else "is growing"
+        sentence = f"{_named(first)} {verb}: {format_rate(_rate(first))}"
+        if others := growing[1:]:
+            rate = format_rate(sum(map(_rate, others)))
+            sentence += f"; {plural(len(others), 'other')} too, by {rate}{' together' * (len(others) > 1)}"
+        return f"{sentence}."
+    if undecided := _with_verdict(report, "undecided"):
+        return f"No process is seen to keep growing, but it is too early to clear {len(undecided):,} of them."
+    return f"No process kept growing in {format_duration(report.seconds or 0)}."
+
+
+def _verdicts(report: MemoryReport) -> list[str]:
+    sentences = []
+    steady, undecided = _with_verdict(report, "steady"), _with_verdict(report, "undecided")
+    if report.processes and (culprit := report.processes[0]).growing:
+        if not culprit.exited:
+            sentences.append(f"To see where: sudo leaktop top {culprit.pid}")
+        cleared = {each.pid for each in steady}
+        if above := [each for each in _ancestors(culprit, report) if each.pid in cleared]:
+            sentences.append(f"Cleared, above it: {_census(above)}.")
+            steady = [each for each in steady if each not in above]
+        if steady:
+            sentences.append(f"{'Also cleared' if above else 'Cleared'}: {_census(steady)}.")
+    elif steady and undecided:
+        sentences.append(f"Cleared: {_census(steady)}.")
+    if undecided:
+        undecided.sort(key=lambda each: -_rate(each))
+        listed = [
+            f"{_named(each)} {format_change(each.trend.change_bytes)}"
+            for each in undecided[:_MOST_NAMED]
+            if each.trend
+        ]
+        more = f" and {len(undecided) - len(listed):,} more" if len(undecided) > len(listed) else ""
+        sentences.append(f"Rose only at times, or not watched for long enough: {', '.join(listed)}{more}.")
+    if report.seconds and _with_verdict(report, "steady"):
+        sentences.append(
+            f"Growth of less than {format_bytes(report.smallest_growth)} in these "
+            f"{format_duration(report.seconds)} would not show."
+        )
+    return sentences
+
+
+def _total(report: MemoryReport) -> str:
+    running = [process for process in report.processes if not process.exited]
+    count = "1 process" if len(running) == 1 else f"{len(running):,} processes"
+    known = [each.private_bytes for each in running if each.private_bytes is not None]
+    total = f"{count}: {'at least ' * (len(known) < len(running))}{format_bytes(sum(known))} private"
+    shares = [each.proportional_bytes for each in running if each.proportional_bytes is not None]
+    if len(shares) == len(running):
+        total += f", {format_bytes(sum(shares))} with their part of shared pages"
+    return total
+
+
+def _note(process: Footprint) -> str:
+    return "exited" if process.exited else process.trend.verdict if process.trend else ""
+
+
+def _table(report: MemoryReport, rows: int) -> list[str]:
+    watched = report.seconds is not None
+    layout = "{0:>7} {1:>7} {2:>8} {3:>8} " + ("{4:>11} {5:<9} " if watched else "") + " {6}"
+    lines = [layout.format("PID", "PARENT", "PRIVATE", "RESIDENT", "GROWTH", "VERDICT", "COMMAND")]
+    for each in report.processes[:rows]:
+        private = "?" if each.private_bytes is None else format_bytes(each.private_bytes)
+        rate = format_rate(_rate(each)) if each.trend and each.trend.verdict != "steady" else "-"
+        command = shortened(short_command(each.command), 44)
+        resident = format_bytes(each.resident_bytes)
+        lines.append(layout.format(each.pid, each.parent, private, resident, rate, _note(each), command))
+    if rest := report.processes[rows:]:
+        private = format_bytes(sum(each.private_bytes or 0 for each in rest))
+        lines.append(f"and {len(rest):,} more with {private} private")
+    return lines
+
+
+def render_tree(report: MemoryReport, rows: int) -> str:
+    sentences = [_headline(report), *_verdicts(report)]
+    return paragraphs(
+        [line for sentence in sentences for line in wrapped(sentence)],
+        [*_table(report, rows), f"{_total(report)}."] if report.processes else [],
+        closing(report),
+    )
+
+
+def tree_menu(report: MemoryReport) -> Menu:
+    choices = [
+        Choice(
+            each.pid,
+            each.command,
+            each.private_bytes,
+            _rate(each) if each.trend and each.trend.verdict != "steady" else None,
+            _note(each),
+            each.parent,
+        )
+        for each in report.processes
+        if not each.exited
+    ]
+    headline = _headline(report) if report.seconds else "Watching for growth."
+    return Menu(choices, [headline, _total(report), *report.blind_spots])
