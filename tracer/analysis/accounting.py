@@ -5,33 +5,33 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tracer.analysis.accounting_python import python_arena_bytes, runs_python
+from tracer.analysis.accounting_python import LARGEST_WALKED, python_arena_bytes, runs_python
 from tracer.analysis.heap.glibc import Malloc, find_malloc
 from tracer.analysis.heap.ranges import Range, without
 from tracer.analysis.heap.walk import anonymous_ranges
 from tracer.errors import LeaktopError
 from tracer.model import LEAKING, Growth, Memory, Site
-from tracer.target.maps import PAGE
+from tracer.target.maps import GATE_BYTES, GATE_PATH, PAGE, Mapping
 from tracer.target.memory import read_memory
 from tracer.target.modules import Modules
 from tracer.target.pagemap import Pagemap
 from tracer.target.process import Process
 from tracer.text import format_bytes
 
-_SHARE_OF_A_CORE = 0.002  # for looking into the target
-_LARGEST_EXAMINED = 1 << 30
-_NOTABLE_PYTHON_GROWTH = 256 << 10
-_NOTABLE_GROWTH = 16 << 20
+_SHARE_OF_A_CORE = 0.002
+_SHARE_WHEN_STALE = 0.02
+_NOTABLE_IN_PYTHON = 64 << 10
+_NOTABLE_GROWTH = 4 << 20
 
-PYTHON_ARENAS = "Python's object arenas"
+_PYTHON = "Python's object arenas"
 _HEAP = "malloc's heap beyond the sites"
 _ANONYMOUS = "other anonymous memory"
 _ADVICE = {
-    PYTHON_ARENAS: "{} of the growth is in Python's object arenas, not in malloc. Use tracemalloc, or "
+    _PYTHON: "{} of the growth is in Python's object arenas, not in malloc. Use tracemalloc, or "
     "memray with --trace-python-allocators, to find the line that makes the objects.",
     _HEAP: "{} of the growth is in malloc's heap but in no listed site. `leaktop mem {pid}` shows whether "
     "it is free space that malloc keeps.",
@@ -50,20 +50,40 @@ def _module_of(site: Site) -> str:
     return (lead[0].module or lead[0].file if lead else None) or "[unknown]"
 
 
+def _resident_ranges(pagemap: Pagemap, mappings: Sequence[Mapping]) -> list[Range]:
+    ranges = []
+    for whole in anonymous_ranges(mappings):
+        if whole.end - whole.start > LARGEST_WALKED:
+            ranges.append(whole)
+            continue
+        for pages in filter(len, pagemap.anonymous_pages(whole.start, whole.end)):
+            runs = np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1)
+            ranges += [Range(int(run[0]) * PAGE, (int(run[-1]) + 1) * PAGE) for run in runs]
+    return ranges
+
+
+def _gate_bytes(pagemap: Pagemap, mappings: Sequence[Mapping]) -> int:
+    """The gate's state is in the target, and is no growth of the target's."""
+    gates = (each.start for each in mappings if each.path == GATE_PATH and each.offset == 0)
+    return sum(pagemap.anonymous_bytes(gate, gate + GATE_BYTES) for gate in gates)
+
+
 class Accountant:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._first = read_memory(process)
         self._malloc: Malloc | None = None
-        self._first_heap_bytes = 0
+        self._first_heap_bytes = self._first_gate_bytes = 0
         self._old_pages: list[Range] = []
-        self._heap_growth = self._python_growth = 0
+        self._heap_growth = self._python_growth = self._gate_growth = 0
         self._examined_at = self._first.anonymous_bytes
-        self._due = 0.0
-        with contextlib.suppress(LeaktopError):
+        self._growth = Growth(0, 0, ())
+        self._updated = self._cost = 0.0
+        with contextlib.suppress(LeaktopError), Pagemap(process) as pagemap:
             self._first_heap_bytes = self._heap_bytes()
-            if runs_python(process.maps()):
-                self._old_pages = self._resident_ranges()
+            self._first_gate_bytes = _gate_bytes(pagemap, mappings := process.maps())
+            if runs_python(mappings):
+                self._old_pages = _resident_ranges(pagemap, mappings)
 
     def _heap_bytes(self) -> int:
         if not self._malloc:  # a command that has only just started has no heap yet
@@ -73,34 +93,30 @@ class Accountant:
                 module.elf.stream.close()
         return self._malloc.arena_bytes() + self._malloc.mapped()[1] if self._malloc else 0
 
-    def _resident_ranges(self) -> list[Range]:
-        ranges = []
-        with Pagemap(self._process) as pagemap:
-            for whole in anonymous_ranges(self._process.maps()):
-                if whole.end - whole.start > _LARGEST_EXAMINED:
-                    ranges.append(whole)
-                    continue
-                for pages in filter(len, pagemap.anonymous_pages(whole.start, whole.end)):
-                    runs = np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1)
-                    ranges += [Range(int(run[0]) * PAGE, (int(run[-1]) + 1) * PAGE) for run in runs]
-        return ranges
-
-    def _examine(self, memory: Memory) -> None:
-        began = time.thread_time()
+    def _examine(self) -> None:
         self._heap_growth = self._heap_bytes() - self._first_heap_bytes
-        if runs_python(mappings := self._process.maps()):
-            new = without(
-                anonymous_ranges([each for each in mappings if each.path != "[heap]"]), self._old_pages
-            )
-            with Pagemap(self._process) as pagemap:
-                self._python_growth = python_arena_bytes(pagemap, new)
-        self._examined_at = memory.anonymous_bytes
-        self._due = time.monotonic() + (time.thread_time() - began) / _SHARE_OF_A_CORE
+        mappings = self._process.maps()
+        with Pagemap(self._process) as pagemap:
+            self._gate_growth = _gate_bytes(pagemap, mappings) - self._first_gate_bytes
+            if runs_python(mappings):
+                mapped = anonymous_ranges([each for each in mappings if each.path != "[heap]"])
+                self._python_growth = python_arena_bytes(pagemap, without(mapped, self._old_pages))
 
-    def update(self, memory: Memory, sites: Iterable[Site]) -> Growth:
-        if memory.anonymous_bytes != self._examined_at and time.monotonic() >= self._due:
-            with contextlib.suppress(LeaktopError):  # the last update comes after the target's exit
-                self._examine(memory)
+    def update(self, memory: Memory, sites: Iterable[Site], last: bool = False) -> Growth:
+        """With many sites or mappings this repeats its answer for a while, except for the `last` time."""
+        moved = memory.resident_bytes - self._first.resident_bytes - self._growth.resident_bytes
+        share = _SHARE_WHEN_STALE if 10 * abs(moved) > abs(self._growth.resident_bytes) else _SHARE_OF_A_CORE
+        if last or time.monotonic() >= self._updated + self._cost / share:
+            self._updated, began = time.monotonic(), time.thread_time()
+            if memory.anonymous_bytes != self._examined_at:
+                self._examined_at = memory.anonymous_bytes
+                with contextlib.suppress(LeaktopError):  # it may have exited just now
+                    self._examine()
+            self._growth = self._apportion(memory, sites)
+            self._cost = time.thread_time() - began
+        return self._growth
+
+    def _apportion(self, memory: Memory, sites: Iterable[Site]) -> Growth:
         allocated = mapped = 0
         by_module: defaultdict[str, float] = defaultdict(float)
         for site in sites:
@@ -116,7 +132,7 @@ class Accountant:
         resident = memory.resident_bytes - self._first.resident_bytes
         anonymous = memory.anonymous_bytes - self._first.anonymous_bytes
         swapped = memory.swap_bytes - self._first.swap_bytes
-        left = anonymous + swapped
+        left = own = anonymous + swapped - self._gate_growth
         left -= (in_python := _between(self._python_growth, left))
         left -= (in_blocks := _between(allocated, left))
         left -= (in_heap := _between(self._heap_growth - in_blocks, left))
@@ -125,10 +141,11 @@ class Accountant:
         files = resident - anonymous
         files -= (in_files := _between(mapped - arenas_listed - in_mappings, files))
         rest = {
-            PYTHON_ARENAS: in_python - arenas_listed,
+            _PYTHON: in_python - arenas_listed,
             _HEAP: in_heap,
             _ANONYMOUS: left,
             "mapped files and shared memory": files,
+            "leaktop's gate": self._gate_growth,
             "swapped out" if swapped > 0 else "swapped in": -swapped,
         }
         return Growth(
@@ -136,12 +153,12 @@ class Accountant:
             in_blocks + arenas_listed + in_mappings + in_files,
             tuple((name, size) for name, size in rest.items() if size),
             tuple(sorted(by_module.items(), key=lambda item: -item[1])),
-            self._advice(rest | {PYTHON_ARENAS: in_python}, anonymous + swapped),
+            self._advice(rest | {_PYTHON: in_python}, own),
         )
 
     def _advice(self, parts: dict[str, int], growth: int) -> str | None:
         for name, advice in _ADVICE.items():
-            notable = _NOTABLE_PYTHON_GROWTH if name == PYTHON_ARENAS else _NOTABLE_GROWTH
+            notable = _NOTABLE_IN_PYTHON if name == _PYTHON else _NOTABLE_GROWTH
             if parts[name] >= max(notable, growth / 2):
                 return advice.format(format_bytes(parts[name]), pid=self._process.pid)
         return None

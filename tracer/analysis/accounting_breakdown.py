@@ -77,9 +77,7 @@ def _breakdown(process: Process, heap: _Heap | None, status: dict[str, int]) -> 
         stacks = _stacks(pagemap, mappings)
         in_stacks = sum(map(pagemap.resident_bytes, stacks))
         heap_pages = heap.pages if heap else []
-        in_heap = PAGE * sum(
-            len(pages) for each in heap_pages for pages in pagemap.anonymous_pages(*each[:2])
-        )
+        in_heap = sum(pagemap.anonymous_bytes(start, end) for start, end, _ in heap_pages)
         if runs_python(mappings):
             taken = [*heap_pages, *(Range(stack.start, stack.end) for stack in stacks)]
             python = python_arena_bytes(pagemap, without(anonymous_ranges(mappings), taken))

@@ -16,6 +16,7 @@ _POOL_HEADER = struct.Struct("<36xIII")
 _POOL_SIZES = (16384, 4096)  # the latter up to 3.9
 _SIZE_CLASSES, _SIZE_STEP = 32, 16
 _SAMPLES = 256
+LARGEST_WALKED = 1 << 30  # to list the resident pages of a larger range would hold up the caller
 
 
 def runs_python(mappings: Sequence[Mapping]) -> bool:
@@ -34,12 +35,16 @@ def _in_pool(pagemap: Pagemap, address: int) -> bool:
 
 def python_arena_bytes(pagemap: Pagemap, ranges: Sequence[Range]) -> int:
     """The resident bytes of these anonymous ranges that are in arenas, from an even sample of their pages."""
-    total, stride, sample = 0, 1, np.zeros(0, np.int64)
+    total, stride, sample, in_large = 0, 1, np.zeros(0, np.int64), 0
     for start, end, _ in ranges:
+        if end - start > LARGEST_WALKED:
+            step = (end - start) // (2 * _SAMPLES)
+            in_large += step * sum(_in_pool(pagemap, address) for address in range(start, end, step))
+            continue
         for pages in pagemap.anonymous_pages(start, end):
             sample = np.concatenate([sample, pages[-total % stride :: stride]])
             total += len(pages)
             while len(sample) > 2 * _SAMPLES:
                 sample, stride = sample[::2], 2 * stride
     pools = sum(_in_pool(pagemap, page * PAGE) for page in sample.tolist())
-    return total * pools // len(sample) * PAGE if total else 0
+    return in_large + total * pools // max(1, len(sample)) * PAGE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -9,9 +10,9 @@ from collections.abc import Callable, Sequence
 from tracer.analysis.accounting_trend import SMALLEST_GROWTH, Course
 from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
 from tracer.footprint import Footprint, MemoryReport
-from tracer.target.pagemap import Sharing, read_sharing
+from tracer.target.pagemap import Sharing, read_sharing, shares_its_shared_memory
 from tracer.target.process import Process
-from tracer.target.tree import Counters, Member, read_counters, read_names
+from tracer.target.tree import Counters, Member, read_counters, read_names, share_an_address_space
 
 _MOST_EXITED = 20
 _REMEASURE_FACTOR = 200  # measuring a process again takes at most one part in this many of a core
@@ -21,18 +22,23 @@ class _Watched:
     def __init__(self, member: Member, counters: Counters, seconds: float) -> None:
         self.member, self.counters = member, counters
         self.names = read_names(member.pid)
-        self.course = Course(seconds, self._own_bytes())
         self.refused = False
         self.due = 0.0
+        self._course = Course(seconds, counters.anonymous_bytes + counters.swap_bytes)
+        self._with_shared: Course | None = None  # counts only if no other process maps that memory
+        self._shares = False
         self._sharing: Sharing | None = None
         self._measured = counters
-
-    def _own_bytes(self) -> int:
-        return self.counters.anonymous_bytes + self.counters.swap_bytes
+        self._first_shared_bytes = counters.shared_memory_bytes
 
     def add(self, counters: Counters, seconds: float) -> None:
         self.counters = counters
-        self.course.add(seconds, self._own_bytes())
+        if not self._with_shared and counters.shared_memory_bytes != self._first_shared_bytes:
+            self._with_shared, self.due = copy.deepcopy(self._course), 0
+        own = counters.anonymous_bytes + counters.swap_bytes
+        self._course.add(seconds, own)
+        if self._with_shared:
+            self._with_shared.add(seconds, own + counters.shared_memory_bytes - self._first_shared_bytes)
 
     def measure(self) -> None:
         """Which pages are shared: the one reading whose cost grows with the process."""
@@ -40,6 +46,7 @@ class _Watched:
         try:
             with Process(self.member.pid) as process:
                 self._sharing = read_sharing(process, self.counters.resident_bytes)
+                self._shares = bool(self._with_shared) and shares_its_shared_memory(process)
             self._measured = self.counters
         except (NotPermitted, PermissionError):
             self.refused = True
@@ -55,6 +62,7 @@ class _Watched:
             None if size is None else max(0, min(size + since, now.resident_bytes))
             for size in self._sharing or (None, None)
         )
+        course = self._with_shared if self._with_shared and not self._shares else self._course
         return Footprint(
             self.member.pid,
             *self.names,
@@ -64,7 +72,7 @@ class _Watched:
             now.swap_bytes,
             private,
             proportional,
-            self.course.trend() if with_trend else None,
+            course.trend() if with_trend else None,
         )
 
 
@@ -91,6 +99,8 @@ class Watch:
                 known = before.pop(member, None)
                 if known and known.counters.name == counters.name:
                     known.add(counters, time.monotonic())
+                elif member.parent in watched and share_an_address_space(member.pid, member.parent):
+                    continue  # between a vfork and its exec
                 else:
                     known = _Watched(member, counters, time.monotonic())
                 watched[member] = known

@@ -78,6 +78,9 @@ class Pagemap:
     def anonymous_pages(self, start: int, end: int) -> Iterator[NDArray[np.int64]]:
         return (pages for pages, _ in self._batches(start, end, anonymous=True))
 
+    def anonymous_bytes(self, start: int, end: int) -> int:
+        return PAGE * sum(map(len, self.anonymous_pages(start, end)))
+
     def entries(self, mapping: Mapping) -> Iterator[NDArray[np.uint64]]:
         """Of its resident pages."""
         if mapping.permissions[:3] != "---":  # reservations can span terabytes
@@ -104,6 +107,17 @@ def _own_share(shared: NDArray[np.uint64]) -> float | None:
     except OSError:
         return None
     return len(shared) * sum(1 / max(count, 1) for count in counts) / len(counts) if any(counts) else None
+
+
+def shares_its_shared_memory(process: Process) -> bool:
+    """Whether another process maps most of what is resident in its shared mappings."""
+    resident = alone = 0
+    with Pagemap(process) as pagemap:
+        for mapping in process.maps():
+            for entries in pagemap.entries(mapping) if mapping.permissions[3] == "s" else ():
+                resident += len(entries)
+                alone += int(np.count_nonzero(entries & _EXCLUSIVE))
+    return 2 * alone < resident
 
 
 def read_sharing(process: Process, resident_bytes: int) -> Sharing:

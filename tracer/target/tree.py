@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import re
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from tracer.target.lookup import AmbiguousTarget, find_pid, in_unit
 from tracer.target.process import Process, stat_fields
 from tracer.text import decode
 
+_KCMP, _KCMP_VM = 312, 1  # the system call's number on x86-64
+_LIBC = ctypes.CDLL(None)
 _COUNTERS = re.compile(
     rb"\nVmSize:\s+(\d+).*?\nVmRSS:\s+(\d+).*?\nRssAnon:\s+(\d+).*?\nRssShmem:\s+(\d+).*?\nVmSwap:\s+(\d+)",
     re.DOTALL,
@@ -69,6 +72,10 @@ def read_names(pid: int) -> tuple[str, str]:
 def read_member(pid: int) -> Member | None:
     fields = stat_fields(_read(pid, "stat"))
     return Member(pid, int(fields[19]), int(fields[1])) if fields else None
+
+
+def share_an_address_space(one: int, other: int) -> bool:
+    return bool(_LIBC.syscall(_KCMP, one, other, _KCMP_VM, 0, 0) == 0)
 
 
 class Tree:

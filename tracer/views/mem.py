@@ -135,7 +135,7 @@ def _trend(process: Footprint) -> str:
         how = "It was growing until it exited" if process.exited else "It is growing"
         return f"{how}: {format_rate(trend.bytes_per_second)}, {change} in {span}."
     if trend.verdict == "steady":
-        return f"It did not keep growing: {change} in {span}."
+        return f"Its own memory did not keep growing: {change} in {span}."
     return f"It changed by {change} in {span}. Watch for longer to tell whether it keeps growing."
 
 
