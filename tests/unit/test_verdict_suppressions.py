@@ -9,7 +9,7 @@ from tests.support import PATIENCE, PROGRAMS, require_tool
 from tracer.analysis.findings import finding_of, group
 from tracer.analysis.suppressions import load, write
 from tracer.errors import LeaktopError
-from tracer.model import Frame, Reachability, Site, Snapshot, Stack, Suppressed, Target
+from tracer.model import Frame, Growth, Reachability, Site, Snapshot, Stack, Suppressed, Target
 
 SOURCE = "verdict_known_leaks.cpp"
 
@@ -127,11 +127,14 @@ def test_a_written_rule_is_never_wider_than_its_leak_nor_broken_by_a_name(saved)
 
 
 def test_what_was_hidden_is_counted_and_leaves_the_findings(saved):
-    snapshot = known_leaks()
-    snapshot = snapshot._replace(findings=[finding_of(snapshot.sites)])
+    snapshot = snapshot_of([site._replace(bytes_per_second=1) for site in known_leaks().sites])
+    snapshot = snapshot._replace(
+        findings=[finding_of(snapshot.sites)], growth=Growth(0, 0, (), (("all", 3),))
+    )
     result = load([saved("leak:serve\nleak:unused\n")]).apply(snapshot)
     assert result.suppressed == (Suppressed("leak:serve", 2, 1030, 2),)
     assert [site.id for site in result.sites] == [200] and result.findings[0].live_bytes == 200
+    assert result.growth.by_module == (("/bin/verdict_known_leaks", 1),)
 
 
 def test_blocks_lost_only_through_suppressed_ones_go_with_them(saved):

@@ -94,6 +94,7 @@ HARMLESS = {
     "three one-offs": blocks([2.0, 9.0, 15.0], size=10**6),
     "rise after the attach": blocks(every(0.01), 12),
     "slow rise after the attach": blocks(every(0.01), random().exponential(15, 100 * END)),
+    "bursts that linger": blocks(np.repeat([1, 4, 8, 11, 15, 19], 30), random().exponential(12, 180)),
     "queue": queue(20),
     "step amid noise": joined(blocks(poisson(random(), 50, END), 1), blocks([70.0] * 2000)),
     "table that doubled at start-up": Samples(
@@ -123,7 +124,7 @@ def test_a_slow_queue_is_suspected_only_the_first_time_it_fills():
 @pytest.mark.parametrize("seed", range(3))
 def test_thousands_of_steady_sites_raise_no_alarm(seed):
     generator = np.random.default_rng(seed)
-    program = steady_program(generator, 60, longest_life=3)
+    program = steady_program(generator, 60, longest_life=10)
     assert [time for time, _, findings in watch(ticks(generator, 60), *program) if findings] == []
 
 
@@ -206,7 +207,12 @@ def test_a_rise_proves_nothing_where_frees_are_missed():
 
 
 def test_descriptors_are_judged_by_their_number():
-    analyzer, (site,), _ = run([blocks(every(0.5, 0.25), size=0)], [stack_of("dial", "main", kind="fd")])
+    analyzer, (site,), _ = run(
+        [blocks(every(0.5, 0.25), size=0)],
+        [stack_of("dial", "main", kind="fd")],
+        refers_to={0: (("socket", 58),)},
+    )
+    assert site.refers_to == (("socket", 58),)
     assert (site.verdict, site.bytes_per_second, site.blocks_per_second) == ("growing", 0, 2)
     assert analyzer.history(0).values[:3] == [2, 4, 6]
 
@@ -254,3 +260,14 @@ def test_a_recorded_range_is_judged_by_itself(start, end, verdict, rate):
     (again,), findings = judge_range([site], {7: series}.get, start, end)
     assert (again.verdict, again.bytes_per_second) == (verdict, pytest.approx(rate))
     assert len(findings) == (verdict == "growing")
+
+
+def test_one_step_amid_noise_in_a_recorded_range_is_not_growth():
+    generator, seconds = random(), np.arange(1.0, 101) * 30
+    noise = generator.normal(size=(100, 1000))
+    for row in range(1, 100):
+        noise[row] = 0.9 * noise[row - 1] + 0.44 * noise[row]
+    step = np.arange(100)[:, None] > generator.integers(0, 100, 1000)
+    held = np.rint(1e6 * (1 + step * generator.uniform(0.2, 10, 1000)) * (1 + 0.03 * noise))
+    sites = [Site(n, stack_of(f"f{n}"), int(held[-1, n]), 10_000, verdict="steady") for n in range(1000)]
+    assert judge_range(sites, lambda n: Series(seconds, held[:, n]), 0, 3000)[1] == []

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress, count
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from tracer.analysis.trend import GROWING, UNDECIDED, VERDICTS, Evidence, Judgem
 from tracer.engine.totals import Totals
 from tracer.model import Finding, Reachability, Series, Site, Stack
 
-_NO_SCAN: Mapping[int, Reachability] = MappingProxyType({})
+_NOTHING: Mapping[int, Any] = MappingProxyType({})
+Opened = Mapping[int, tuple[tuple[str, int], ...]]
 
 
 def smallest_leak(seconds: float, weight: float, size: float) -> float | None:
@@ -53,8 +55,9 @@ class Analyzer:
         seconds: float,
         totals: Totals,
         stacks: Sequence[Stack],
-        reachability: Mapping[int, Reachability] = _NO_SCAN,
+        reachability: Mapping[int, Reachability] = _NOTHING,
         shown: Callable[[Stack], bool] | None = None,
+        refers_to: Opened = _NOTHING,
     ) -> tuple[Sequence[Site], Sequence[Finding]]:
         """Sites that hold something, and findings, each the most suspicious first."""
         with self._lock:
@@ -75,7 +78,7 @@ class Analyzer:
         judged.verdict[now.frees_missed & (judged.verdict <= GROWING)] = UNDECIDED
 
         order = self._ranked(now, judged)
-        tick = _Tick(self._ids, list(self._stacks), now, judged, dict(reachability))
+        tick = _Tick(self._ids, list(self._stacks), now, judged, dict(reachability), dict(refers_to))
         sites = Lazy(len(order), lambda part: tick.sites(order[part]))
         parts = self._parts(order[judged.verdict[order] <= GROWING], stacks)
         findings = Lazy(len(parts), _once(lambda: [finding_of(tick.sites(part)) for part in parts]))
@@ -164,9 +167,10 @@ class _Tick:
         now: Totals,
         judged: Judgement,
         reachability: Mapping[int, Reachability],
+        refers_to: Opened,
     ) -> None:
         self._ids, self._stacks, self._now, self._judged = ids, stacks, now, judged
-        self._reachability = reachability
+        self._reachability, self._refers_to = reachability, refers_to
 
     def sites(self, columns: Indices) -> list[Site]:
         now, judged = self._now, self._judged
@@ -196,5 +200,6 @@ class _Tick:
                 judged.error[columns].tolist(),
                 judged.block_rate[columns].tolist(),
                 map(self._reachability.get, ids),
+                [self._refers_to.get(site, ()) for site in ids],
             )
         )

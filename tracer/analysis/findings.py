@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from tracer.analysis.families import place
-from tracer.model import LEAKING, Finding, Frame, Site, Stack
+from tracer.model import LEAKING, Finding, Frame, Site, Snapshot, Stack
 from tracer.symbols.runtimes import in_runtime
 
 DESCRIPTOR_BYTES = 4096
@@ -50,6 +50,30 @@ def finding_of(sites: Iterable[Site]) -> Finding:
         bytes_per_second=sum(site.bytes_per_second for site in ranked),
         rate_error=combined_error(ranked),
         blocks_per_second=sum(site.blocks_per_second for site in ranked),
+    )
+
+
+def rates_by_module(sites: Iterable[Site]) -> tuple[tuple[str, float], ...]:
+    """Bytes a second of what keeps rising, by the module or the Python file of each site's own function."""
+    rates: dict[str, float] = defaultdict(float)
+    for site in sites:
+        if site.verdict in LEAKING and site.bytes_per_second:
+            own = site.stack.frames[site.stack.lead :]
+            rates[(own[0].module or own[0].file if own else None) or "[unknown]"] += site.bytes_per_second
+    return tuple(sorted(rates.items(), key=lambda item: -item[1]))
+
+
+def with_sites(snapshot: Snapshot, sites: Sequence[Site]) -> Snapshot:
+    """The snapshot with only these of its sites, which may have been named anew."""
+    by_id = {site.id: site for site in sites}
+    findings = []
+    for found in snapshot.findings:
+        if members := tuple(by_id[site.id] for site in found.sites if site.id in by_id):
+            findings.append(found if members == found.sites else finding_of(members))
+    return snapshot._replace(
+        sites=sites,
+        findings=sorted(findings, key=suspicion),
+        growth=snapshot.growth and snapshot.growth._replace(by_module=rates_by_module(sites)),
     )
 
 

@@ -21,6 +21,9 @@ _FLOOR_SAMPLES = 11  # those of SAMPLES_NEEDED that lie between the first floor 
 _SHORTEST_STALL = 5.0
 _MEMORY = 16  # spans for which earlier highs and falls count against a site
 _SIGMAS = 5.0  # thousands of sites are each tried at every tick
+_EVENNESS = 3.5  # errors by which the rate of a noisy site must exceed zero
+_ODDS = 5.0  # of _Frees.permanence, for a noisy site
+_TURNOVERS = 8.0  # mean lifetimes after which a site that frees all its blocks has levelled off
 
 
 class Rise(NamedTuple):
@@ -34,6 +37,11 @@ class Rise(NamedTuple):
 class _Span(NamedTuple):
     start: int  # a slot
     windows: Indices  # the first slot of each, counted from `start`
+
+
+class _Frees(NamedTuple):
+    lately: Flags  # there were some in the later half of a span
+    permanence: Floats  # log odds that the rise is of blocks that stay, not of blocks that live long
 
 
 class Scale(NamedTuple):
@@ -117,14 +125,20 @@ def _judge(
     clean = never_fell & ((samples > _FLOOR_SAMPLES - 0.5) | swells)
     noise = np.sqrt(2 * np.square(np.minimum(steps, 0)).sum(axis=0))
     wander = np.maximum(noise, scale.chance)
-    beats_noise = (fresh > _SIGMAS * wander) & (least_third > 0.7 * wander)  # not one step amid noise
-    settling = _settling(past, span, floors, blocks, scale.samples_per_block)
+    rate, error, block_rate = _rate(times, floors, blocks)
+    # Neither one step amid noise nor a few bursts will do.
+    beats_noise = (fresh > _SIGMAS * wander) & (least_third > 0.7 * wander) & (rate > _EVENNESS * error)
+
+    half = len(times) // 2
+    early_pace = (floors[half] - floors[0]) / (times[half] - times[0])
+    slowing = (floors[-1] - floors[half]) / (times[-1] - times[half]) < 0.7 * early_pace
+    frees = _frees(past, span, np.minimum(scale.samples_per_block, _certainty(floors, blocks, scale.chance)))
+    settling = frees.lately & (slowing | (frees.permanence < np.where(never_fell, 0, _ODDS)))
     begins = throughout & (clean | beats_noise) & ~settling
     goes_on = (
         was_rising & (gain > 2 * noise) & (floors[-1] > floors[last // 2]) & (floors[last // 2] > floors[0])
-    )
+    ) & ~(slowing & (frees.permanence < -1))
 
-    rate, error, block_rate = _rate(times, floors, blocks)
     rising = begins | goes_on
     columns = np.flatnonzero(rising)
     if len(columns):
@@ -133,22 +147,26 @@ def _judge(
     return Rise(rising, rate, error, block_rate, gain)
 
 
-def _settling(past: Past, span: _Span, floors: Floats, blocks: Floats, samples_per_block: Floats) -> Flags:
-    """Frees are catching up with allocations, as they do after an attach."""
-    times = past.first[span.start + span.windows]
-    half = len(times) // 2
-    middle = span.start + span.windows[half]
-    early_time, late_time = times[half] - times[0], past.last[-1] - times[half]
-    early_frees = past.freed[span.start + 1 : middle + 1].sum(axis=0) * (late_time / early_time)
-    late_frees = past.freed[middle + 1 :].sum(axis=0)
-    early_pace = (floors[half] - floors[0]) / early_time
-    late_pace = (floors[-1] - floors[half]) / (times[-1] - times[half])
-    extra = late_frees - early_frees
-    catching_up = (extra > 0.1 * (blocks[-1] - blocks[half])) & (
-        extra * samples_per_block > np.sqrt((early_frees + late_frees) * samples_per_block)
+def _certainty(floors: Floats, blocks: Floats, chance: Floats) -> Floats:
+    """Samples a block, had they all had the same weight."""
+    return ratio(np.square(ratio(floors[-1], chance)), blocks[-1])
+
+
+def _frees(past: Past, span: _Span, samples_per_block: Floats) -> _Frees:
+    """A site that is nearing a plateau frees more the more it holds. Beside a leak, frees keep their pace."""
+    widths, cut = np.diff(past.last[span.start :]), span.windows[len(span.windows) // 2]
+    freed, blocks = past.freed[span.start + 1 :], past.blocks[span.start + 1 :]
+    early, late = freed[:cut].sum(axis=0), freed[cut:].sum(axis=0)
+    holding = blocks * widths[:, None]
+    late_by_holding = ratio(holding[cut:].sum(axis=0), holding.sum(axis=0)).clip(0.01, 0.99)
+    late_by_time = np.clip(widths[cut:].sum() / widths.sum(), 0.01, 0.99)
+    permanence = samples_per_block * (
+        early * np.log((1 - late_by_time) / (1 - late_by_holding))
+        + late * np.log(late_by_time / late_by_holding)
     )
-    settling: Flags = (late_frees > 0) & ((late_pace < 0.7 * early_pace) | catching_up)
-    return settling
+    hardly_any = late < 0.1 * (blocks[-1] - blocks[cut - 1])
+    long_settled = (early + late) * widths.sum() > _TURNOVERS * holding.sum(axis=0)
+    return _Frees(late > 0, np.where(hardly_any | long_settled, np.inf, permanence))
 
 
 def _stalled(times: Floats, highs: Floats, rate: Floats) -> Flags:

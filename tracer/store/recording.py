@@ -122,6 +122,7 @@ def _earlier(sample: Sample, decoder: Decoder, last: Snapshot) -> Snapshot:
 
 
 def _judged(recording: Recording, start: float) -> Recording:
+    from tracer.analysis.findings import rates_by_module
     from tracer.analysis.replay import judge_range
 
     snapshot = recording.latest()
@@ -135,7 +136,8 @@ def _judged(recording: Recording, start: float) -> Recording:
             sites=sites,
             findings=findings,
             blind_spots=(*snapshot.blind_spots, limits),
-            growth=snapshot.growth and snapshot.growth._replace(by_module=(), advice=None),
+            growth=snapshot.growth
+            and snapshot.growth._replace(by_module=rates_by_module(sites), advice=None),
             smallest_leak=None,
         )
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from tracer.analysis.findings import finding_of, suspicion
+from tracer.analysis.findings import with_sites
 from tracer.model import Site, Snapshot
 
 
@@ -31,10 +31,5 @@ def through_module(snapshot: Snapshot, text: str) -> Snapshot:
 
 
 def _with_sites(snapshot: Snapshot, sites: list[Site], blind_spots: list[str]) -> Snapshot:
-    by_id = {site.id: site for site in sites}
-    members = ([by_id[site.id] for site in found.sites if site.id in by_id] for found in snapshot.findings)
-    return snapshot._replace(
-        sites=sites,
-        findings=sorted((finding_of(group) for group in members if group), key=suspicion),
-        blind_spots=tuple(dict.fromkeys([*snapshot.blind_spots, *blind_spots])),
-    )
+    spots = tuple(dict.fromkeys([*snapshot.blind_spots, *blind_spots]))
+    return with_sites(snapshot, sites)._replace(blind_spots=spots)

@@ -10,7 +10,7 @@ from tracer.model import LEAKING, Finding, Site, Snapshot
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
 from tracer.views.figures import HOUR, Holder, format_rate, kind_of, plural, sites_of
-from tracer.views.names import call_chain, own_frames
+from tracer.views.names import call_chain, module_name, own_frames
 
 _YEAR = 365 * 86400
 
@@ -46,6 +46,8 @@ def headline(snapshot: Snapshot, found: list[Finding]) -> str:
         parts.append(f"{len(growing):,} growing, not proven to leak ({_total_rate(growing)})")
     if parts:
         return "; ".join(parts) + "."
+    if snapshot.growth and snapshot.growth.advice:
+        return "Resident memory has grown, but no traced site is seen to keep rising."
     undecided = sum(site.verdict == "undecided" for site in snapshot.sites)
     if undecided == len(snapshot.sites) and (undecided or snapshot.smallest_leak is None):
         return "No verdict yet: there is too little evidence."
@@ -166,6 +168,11 @@ def suppressions(snapshot: Snapshot) -> list[str]:
         f"{format_bytes(rule.live_bytes)} in {plural(rule.live_blocks, 'block')}"
         for rule in snapshot.suppressed
     ]
+
+
+def growth_by_module(snapshot: Snapshot, most: int) -> list[str]:
+    by_module = snapshot.growth.by_module[:most] if snapshot.growth else ()
+    return [f"{format_rate(rate):>12}  {module_name(path)}" for path, rate in by_module]
 
 
 def build_ids(found: list[Finding]) -> list[str]:

@@ -29,6 +29,7 @@ def render_summary(snapshot: Snapshot) -> str:
         _opening(snapshot, found),
         *(_finding(number, finding, _SUMMARY_FRAMES) for number, finding in enumerate(shown, 1)),
         _others(found[len(shown) :]),
+        _section("Growth by module", conclusions.growth_by_module(snapshot, 3)),
         *_closing(snapshot, shown),
     )
 
@@ -36,14 +37,10 @@ def render_summary(snapshot: Snapshot) -> str:
 def render_report(snapshot: Snapshot) -> str:
     """The summary with every finding, whole stacks and the leading sites."""
     found = conclusions.suspects(snapshot)
-    by_module = snapshot.growth.by_module if snapshot.growth else ()
     return _join(
         _opening(snapshot, found),
         *(_finding(number, finding, None) for number, finding in enumerate(found, 1)),
-        _section(
-            "Growth by module",
-            (f"{figures.format_rate(rate):>12}  {names.module_name(path)}" for path, rate in by_module[:10]),
-        ),
+        _section("Growth by module", conclusions.growth_by_module(snapshot, 10)),
         _table(snapshot.sites, 30),
         *_closing(snapshot, found),
     )

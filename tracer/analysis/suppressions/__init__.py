@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tracer.analysis.findings import finding_of, suspicion
+from tracer.analysis.findings import with_sites
 from tracer.analysis.suppressions import lsan, valgrind
 from tracer.analysis.suppressions.lines import read_lines
 from tracer.model import LEAKING, Finding, Site, Snapshot, Stack, Suppressed
@@ -36,11 +36,8 @@ class Suppressions:
         rules = {site.id: rule for site in snapshot.sites if (rule := self._rule_for(site))}
         if not rules:
             return snapshot
-        findings = []
         for finding in snapshot.findings:
             rules.update(self._lost_with_their_owner(finding, rules))
-            if rest := [site for site in finding.sites if site.id not in rules]:
-                findings.append(finding if len(rest) == len(finding.sites) else finding_of(rest))
         hidden: dict[str, list[Site]] = defaultdict(list)
         for site in snapshot.sites:
             if site.id in rules:
@@ -49,9 +46,7 @@ class Suppressions:
             Suppressed(rule, len(sites), sum(s.live_bytes for s in sites), sum(s.live_blocks for s in sites))
             for rule, sites in hidden.items()
         ]
-        return snapshot._replace(
-            sites=[site for site in snapshot.sites if site.id not in rules],
-            findings=sorted(findings, key=suspicion),
+        return with_sites(snapshot, [site for site in snapshot.sites if site.id not in rules])._replace(
             suppressed=tuple(sorted([*snapshot.suppressed, *amounts], key=lambda each: -each.live_bytes)),
         )
 

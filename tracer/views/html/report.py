@@ -100,12 +100,10 @@ def _sites(snapshot: Snapshot) -> list[Element]:
 
 
 def _run(snapshot: Snapshot, found: list[Finding]) -> list[Element]:
-    by_module = snapshot.growth.by_module[:10] if snapshot.growth else ()
-    modules = [f"{figures.format_rate(rate)} {names.module_name(path)}" for path, rate in by_module]
     return [
         tag("h2", "About this run"),
         *bullets("Run", conclusions.run_facts(snapshot), "facts"),
-        *bullets("Growth by module", modules, "facts"),
+        *bullets("Growth by module", conclusions.growth_by_module(snapshot, 10), "facts"),
         *bullets("Suppressed", conclusions.suppressions(snapshot), "facts"),
         *bullets("Build ids", conclusions.build_ids(found[:_MOST_FINDINGS]), "facts"),
     ]
