@@ -25,7 +25,7 @@ typedef long long s64;
 #define SET_WAYS 16
 #define MAX_SHIFT 26
 #define INNER_RANGES 32
-#define SCOUT_BITS 5       /* log2 of the scouts in a run */
+#define SCOUT_BITS 7       /* log2 of the scouts in a run */
 #define WISH_SHIFT 0x1f
 #define WISH_REPLAN 0x20   /* cut the present run short */
 #define WISH_UNSCOUTED 0x40

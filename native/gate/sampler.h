@@ -7,8 +7,10 @@
 #define SKIP (-1)
 #define SCOUT_EPOCHS 2
 #define FAVOURED_BURST 32
-#define FAVOURED_HALVINGS 5
+#define FAVOURED_HALVINGS 8
 #define FAVOURED_SIZE_CLASS 7 /* each doubling from here is spared one halving */
+#define SIZE_HALVINGS 5
+#define UNPLANNED_SCOUT_BITS 2
 
 /* The caller, the depth of the stack and the size class stand in for the call stack. */
 INLINE u32 bucket_of(u64 caller, u64 size)
@@ -57,14 +59,14 @@ INLINE void plan_run(struct plan *plan, u32 first_call, u32 wish, u8 epoch)
 }
 
 /* The gate's own cap on its total rate: further halvings, once the credit is spent. */
-INLINE int halvings_for_debt(const struct plan *plan, u32 wish)
+INLINE int halvings_for_debt(int size_class, u32 wish)
 {
     s32 credit = ONCE(state->control.credit);
     if (credit > 0)
         return 0;
-    int favour = wish & WISH_FAVOURED ? FAVOURED_HALVINGS : plan->size_class - FAVOURED_SIZE_CLASS;
+    int spared = wish & WISH_FAVOURED ? FAVOURED_HALVINGS : clamp(size_class - FAVOURED_SIZE_CLASS, SIZE_HALVINGS);
     u32 steps = -(u32)credit / (ONCE(state->control.debt_step) | 1);
-    return clamp(1 + steps - clamp(favour, FAVOURED_HALVINGS), MAX_SHIFT);
+    return clamp(1 + steps - spared, MAX_SHIFT);
 }
 
 /* A scout is a block that only the gate follows, at a hundredth of a sample's cost. It tells leaktop in which
@@ -96,20 +98,23 @@ static int choose(u32 bucket, u64 address, u64 size)
     u32 wish = ONCE(state->wishes[bucket]);
     u8 epoch = ONCE(state->control.epoch);
     state->visits++;
-    plan->size_class = 63 - __builtin_clzll(size | 1);
+    int size_class = 63 - __builtin_clzll(size | 1);
+    if (size_class > plan->size_class) /* buckets collide */
+        plan->size_class = size_class;
     if (has_reached(call, plan->run_end) || (wish & WISH_REPLAN && plan->epoch != epoch))
         plan_run(plan, call, wish, epoch);
 
     int shift = SKIP;
     if (has_reached(call, plan->pick)) {
-        int halvings = halvings_for_debt(plan, wish);
+        int halvings = halvings_for_debt(size_class, wish);
         plan->pick = plan->run_end;
         if (!random_bits(halvings))
             shift = plan->shift + halvings;
     }
     u32 due = plan->pick;
     if (!(wish & WISH_UNSCOUTED)) {
-        u32 next_scout = call + 1 + random_bits(clamp(plan->shift + 1 - SCOUT_BITS, MAX_SHIFT));
+        int scout_bits = plan->shift > (wish & WISH_SHIFT) + 1 ? UNPLANNED_SCOUT_BITS : SCOUT_BITS;
+        u32 next_scout = call + 1 + random_bits(clamp(plan->shift + 1 - scout_bits, MAX_SHIFT));
         due = has_reached(next_scout, due) ? due : next_scout;
         if (shift == SKIP)
             scout(plan, address, epoch);

@@ -1,6 +1,7 @@
 """What is recorded is what happened."""
 
 import collections
+import math
 import re
 import subprocess
 
@@ -90,10 +91,11 @@ def test_sampled_totals_are_accurate_and_state_their_error(build, start, attach)
     target.ask("spread 8")
     result = tracer.finish()
     for number in range(16):
-        [site] = sites_through(result, f"leak_spread<{number}>")
+        sites = sites_through(result, f"leak_spread<{number}>")  # several, where the loop is unrolled
+        error = math.hypot(*(site["live_bytes_error"] for site in sites))
         truth = 8 * 200 * (number + 1) * 64
-        assert not site["exact"]
-        assert abs(site["live_bytes"] - truth) <= min(0.1 * truth, 4 * site["live_bytes_error"])
+        assert abs(sum(site["live_bytes"] for site in sites) - truth) <= min(0.1 * truth, 4 * error)
+    assert not any(site["exact"] for site in sites)
 
 
 @pytest.mark.parametrize(("engine", "blocks"), [("gate", 20_000_000), ("uprobe", 1_100_000)])

@@ -14,6 +14,7 @@ from tracer.target.process import Process
 DEFAULT_PERCENT = 2.0
 QUIET_ALLOWANCE = 0.002  # of one core, whatever the target uses
 _SMOOTHING_SECONDS = 4.0
+_SHORTEST_SECONDS = 0.1  # over which a rise in the allowance is believed
 _SAVED_SECONDS = 5.0  # how much unspent allowance a burst may draw on
 _FIRST_HIT_SECONDS = 5e-6  # until hits have been timed
 # A trap is timed with warm caches, and it also evicts the target's own lines. See docs/performance.md.
@@ -67,7 +68,7 @@ class Budget:
             self._recent_hits = self._recent_hits * fade + hits - self._hits
             self._recent_probing = self._recent_probing * fade + probing
         self.hit_seconds = self._recent_probing / self._recent_hits
-        self.allowance = self._earned / self._elapsed
+        self.allowance = max(self._earned / self._elapsed, earned / max(elapsed, _SHORTEST_SECONDS))
         self.credit = min(self.credit + earned - probing, self.most_credit)
         self._at, self._cpu, self._hits, self._in_recorder = now, cpu, hits, in_recorder
         return elapsed

@@ -97,7 +97,7 @@ class GateEngine(Engine):
         saved = max(self.budget.credit / (_HITS_A_SAMPLE * self.budget.hit_seconds), 0)
         mode = layout.GATE_WATCHFUL if watchful else layout.GATE_ON
         # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
-        credit, debt_step = int(_LEAST_CREDIT + 2 * expected + saved / 3), int(_LEAST_DEBT_STEP + saved / 12)
+        credit, debt_step = int(_LEAST_CREDIT + expected + saved / 3), int(_LEAST_DEBT_STEP + saved / 12)
         self.process.write(
             self._state + 4, struct.pack("<IIiI", self.recorder.token, self._epoch, credit, debt_step)
         )
@@ -129,10 +129,10 @@ class GateEngine(Engine):
         self._visits = visits
         if elapsed > _LATE_SECONDS:
             self._unsteered_seconds += elapsed
-        policy.observe(elapsed, counters, plans, tallies)
+        policy.observe(elapsed, counters, plans, self._read("filter"), tallies)
 
         # Spend less than is earned while the credit is low, so that bursts find some.
-        thrift = min(max(0.3 + 0.7 * budget.credit / budget.most_credit, 0.1), 1)
+        thrift = min(max(0.7 + 0.5 * budget.credit / budget.most_credit, 0.1), 1)
         samples = thrift * budget.allowance / (_HITS_A_SAMPLE * budget.hit_seconds)
         orders = policy.orders(samples, int(tallies["live_samples"]) / self.capacity.blocks)
         self.process.write(self._address("wishes"), orders.wishes.tobytes())

@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 
 _RECENT_SECONDS = 3.0
 _LASTING_SECONDS = 30.0
-_DISCOVERY_SHARE = 0.15  # for all buckets alike; scouts come with these samples
+_DISCOVERY_SHARE = 0.1  # for all buckets alike; scouts come with these samples
 _SUSPECT_SHARE = 0.4  # of the rest; what remains goes by bytes
 _TYPICAL_BYTES = 64
 _MOST_FAVOUR_FOR_SIZE = 32
@@ -63,14 +63,17 @@ class Policy:
         """How many have passed the gate since the last observation."""
         return int((counters["calls"] - self._counts[0]).sum())
 
-    def observe(self, elapsed: float, counters: NDArray[Any], plans: NDArray[Any], tallies: Any) -> None:
+    def observe(
+        self, elapsed: float, counters: NDArray[Any], plans: NDArray[Any], address_filter: NDArray[Any], tallies: Any
+    ) -> None:
         active = self._active = np.flatnonzero(counters["calls"])
         plans = self._plans = plans.take(active)
         calls = counters["calls"][active]
         self._waiting = (plans["pick"] - calls).astype(np.int32)
         self._held_blocks = np.maximum(tallies["surviving_blocks"][active].astype(np.int64), 0)
-        pending = plans["scout_tag"] != 0  # it counts as a survivor until it is seen dead
-        survivors = tallies["surviving_samples"][active] + plans["scouts_survived"] + pending
+        scout_lives = address_filter[plans["scout_line"] % layout.SET_LINES] >> (plans["scout_tag"] >> 28) & 1
+        scout_lives &= plans["scout_tag"] != 0
+        survivors = tallies["surviving_samples"][active] + plans["scouts_survived"] + scout_lives
         counts = np.array([calls, plans["recorded"] + plans["scouts"], survivors], np.uint32)
         new = (counts - self._counts[:, active]).astype(np.int32)
         self._counts[:, active] = counts
@@ -97,8 +100,7 @@ class Policy:
         favour = np.sqrt(sizes / _TYPICAL_BYTES).clip(1, _MOST_FAVOUR_FOR_SIZE)
         discovery = fit_shifts(rates, favour, samples_per_second * _DISCOVERY_SHARE)
 
-        # One survivor says little: every bucket has a block that is still young.
-        holding = np.flatnonzero(suspect | (held_blocks > 0) | (survivors > 1.5))
+        holding = np.flatnonzero(suspect | (held_blocks > 0) | (survivors > 0.5))
         bytes_held = np.maximum(held_blocks, survival * rates * self._recent_seconds) * sizes
         # Equal claims make a small leak exact; claims by bytes make a large holder accurate.
         claims = _SUSPECT_SHARE * _shares((survival * favour)[holding])
@@ -113,12 +115,13 @@ class Policy:
         if len(active):
             self._note_heaviest(shifts, sizes)
 
+        promoted = shifts < discovery - 2
         overdue = (self._plans["shift"] > shifts + 1) & (self._waiting > recent)
         wishes = np.zeros(BUCKETS, np.uint8)
         wishes[active] = (
             shifts
-            + layout.WISH_FAVOURED * suspect
-            + layout.WISH_UNSCOUTED * (shifts < discovery - 2)
+            + layout.WISH_FAVOURED * (suspect | promoted)
+            + layout.WISH_UNSCOUTED * promoted
             + layout.WISH_REPLAN * overdue
         )
         return Orders(wishes, active[overdue], float(recent @ np.exp2(-shifts)))
