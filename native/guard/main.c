@@ -1,9 +1,13 @@
-/* leaktop-guard TALLIES_FD ALLOWANCE THREAD (PROGRAM_FD entry|return|tracepoint PATH OFFSET)...
+/* leaktop-guard TALLIES_FD ALLOWANCE THREAD LEGACY FD OFFSET TOKEN (PROGRAM_FD entry|return|tracepoint PATH OFFSET)...
  *
  * Owns a set of probes. A probe slows the target for as long as its descriptor is open, and a suspended
  * leaktop would keep it open; so they live here, in another session.
  * They go when standard input closes. With an ALLOWANCE (an index into struct tallies; -1 for none), they also
  * go when it is used up or leaktop is suspended. THREAD is one of the target's, or -1 for any process.
+ * If standard input closes with no byte written, leaktop has died, and the guard sees to its LEGACY:
+ *   gate   switches off the gate whose state is at OFFSET of the memory file FD, if it still holds TOKEN
+ *   hold   frees the command that the BPF map FD holds; also when leaktop is suspended during a hold
+ *   none
  * Prints "ready" or "failed ERRNO", and later "spent" or "suspended". */
 #include <errno.h>
 #include <fcntl.h>
@@ -26,6 +30,7 @@
 #include "shared.h"
 
 #define MOST_PROBES 256
+#define FIXED_WORDS 8
 #define WORDS_A_PROBE 4
 
 static int events[MOST_PROBES], event_count;
@@ -96,34 +101,73 @@ static bool is_suspended(int stat_file)
     return name_end && !strncmp(name_end, ") T", 3);
 }
 
+static void switch_gate_off(int memory, off_t state, u32 token)
+{
+    struct gate_control control;
+    if (pread(memory, &control, sizeof control, state) != sizeof control || control.token != token)
+        return;
+    control.mode = GATE_OFF;
+    if (pwrite(memory, &control.mode, sizeof control.mode, state) < 0)
+        finish("failed", errno);
+}
+
+static void free_command(volatile struct hold *hold)
+{
+    hold->wanted = 0;
+    usleep(50000); /* for a probe that has just decided to stop it */
+    hold->reason = HOLD_NONE;
+    if (hold->pid)
+        kill(hold->pid, SIGCONT);
+}
+
+static void *map_shared(const char *descriptor, int protection)
+{
+    void *memory = mmap(NULL, 4096, protection, MAP_SHARED, atoi(descriptor), 0);
+    if (memory == MAP_FAILED)
+        finish("failed", errno);
+    return memory;
+}
+
 int main(int argc, char **argv)
 {
-    signal(SIGPIPE, SIG_IGN);
-    if (argc < 4 || (argc - 4) % WORDS_A_PROBE || argc > 4 + WORDS_A_PROBE * MOST_PROBES)
+    /* When leaktop's unit is shut down, leaktop ends us in order. */
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, NULL);
+    int probe_words = argc - FIXED_WORDS;
+    if (probe_words < 0 || probe_words % WORDS_A_PROBE || probe_words > WORDS_A_PROBE * MOST_PROBES)
         finish("failed", EINVAL);
     int index = atoi(argv[2]);
-    const volatile struct allowance *allowances =
-        index < 0 ? NULL : mmap(NULL, 4096, PROT_READ, MAP_SHARED, atoi(argv[1]), 0);
+    const volatile struct allowance *allowance =
+        index < 0 ? NULL : (struct allowance *)map_shared(argv[1], PROT_READ) + index;
+    volatile struct hold *hold = strcmp(argv[4], "hold") ? NULL : map_shared(argv[5], PROT_READ | PROT_WRITE);
     char text[64];
     snprintf(text, sizeof text, "/proc/%d/stat", getppid());
     int parent = open(text, O_RDONLY), type = open("/sys/bus/event_source/devices/uprobe/type", O_RDONLY);
-    if (allowances == MAP_FAILED || parent < 0 || type < 0 || read_text(type, text, sizeof text) < 0)
+    if (parent < 0 || type < 0 || read_text(type, text, sizeof text) < 0)
         finish("failed", errno);
     setpriority(PRIO_PROCESS, 0, -20);
 
-    for (char **words = argv + 4; *words; words += WORDS_A_PROBE)
+    for (char **words = argv + FIXED_WORDS; *words; words += WORDS_A_PROBE)
         if (open_probe(atoi(text), atoi(argv[3]), words) != 0)
             finish("failed", errno);
     dprintf(STDOUT_FILENO, "ready\n");
 
     /* Look often at first, when the rate of hits is still unknown. */
-    for (int looks = 0;; looks += looks < 100) {
-        struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
-        if (poll(&input, 1, index < 0 ? -1 : 1 + looks / 5) > 0)
-            finish("closed", 0);
-        if (index >= 0 && allowances[index].hits > allowances[index].limit)
+    struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+    for (int looks = 0; poll(&input, 1, allowance ? 1 + looks / 5 : hold ? 100 : -1) <= 0; looks += looks < 100) {
+        if (allowance && allowance->hits > allowance->limit)
             finish("spent", 0);
-        if (index >= 0 && is_suspended(parent))
+        if ((allowance || (hold && hold->reason)) && is_suspended(parent)) {
+            if (hold)
+                free_command(hold);
             finish("suspended", 0);
+        }
     }
+    bool abandoned = read(STDIN_FILENO, text, 1) != 1;
+    if (abandoned && hold)
+        free_command(hold);
+    if (abandoned && !strcmp(argv[4], "gate"))
+        switch_gate_off(atoi(argv[5]), strtoull(argv[6], NULL, 10), strtoul(argv[7], NULL, 10));
+    finish("closed", 0);
 }

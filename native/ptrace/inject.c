@@ -13,6 +13,8 @@
 
 #define STUB_WORDS_AT_MOST 48
 #define GET_RSEQ_CONFIGURATION 0x420f
+#define GET_SYSCALL_USER_DISPATCH_CONFIG 0x4211
+#define SEAL_BYTES 8
 
 extern const char stub_code[], stub_saved[], stub_end[];
 
@@ -100,15 +102,28 @@ static long make_next_call(pid_t tid)
     return registers.rax;
 }
 
+/* Gives the open file, or an error. Its first word stays zero for as long as the stub might unmap it. */
 static long fill(pid_t tid, long descriptor, const char *code)
 {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%ld", tid, descriptor);
     int file = open(path, O_WRONLY);
-    errno = file < 0 ? errno : ENOSPC;
-    long result = file >= 0 && write(file, code, GATE_CODE_BYTES) == GATE_CODE_BYTES ? 0 : -errno;
-    close(file);
-    return result;
+    if (file < 0)
+        return -errno;
+    errno = ENOSPC;
+    ssize_t rest = GATE_CODE_BYTES - SEAL_BYTES;
+    return pwrite(file, code + SEAL_BYTES, rest, SEAL_BYTES) == rest ? file : -errno;
+}
+
+static void check_sandbox(struct thread *thread)
+{
+    read_status(thread); /* it may have gained a filter on its way to the stop */
+    for (int step = 0; step < STEPS; step++)
+        if (!sandbox_allows(thread, steps[step].number, steps[step].arguments))
+            fail("sandbox", steps[step].number);
+    uint64_t dispatch[4] = {0}; /* the mode comes first */
+    if (ptrace(GET_SYSCALL_USER_DISPATCH_CONFIG, thread->tid, sizeof dispatch, dispatch) == 0 && dispatch[0])
+        fail("dispatch", EPERM);
 }
 
 uint64_t map_gate(uint64_t spare_code, int image)
@@ -119,12 +134,10 @@ uint64_t map_gate(uint64_t spare_code, int image)
     size_t size = stub_end - stub_code;
     for (size_t i = 0; i < thread_count; i++)
         if (threads[i].registers.rip - spare_code < size)
-            fail("busy", EAGAIN); /* still on its way out of a dead helper's stub */
+            fail("stub", EAGAIN); /* still on its way out of a dead helper's */
     struct thread *thread = choose_thread();
     pid_t tid = thread->tid;
-    for (int step = 0; step < STEPS; step++)
-        if (!sandbox_allows(thread, steps[step].number, steps[step].arguments))
-            fail("sandbox", steps[step].number);
+    check_sandbox(thread);
     abort_rseq(thread);
 
     uint64_t mask, all_signals = ~0ull, stub[STUB_WORDS_AT_MOST], displaced[STUB_WORDS_AT_MOST];
@@ -143,13 +156,13 @@ uint64_t map_gate(uint64_t spare_code, int image)
     must(ptrace(PTRACE_SETSIGMASK, tid, sizeof mask, &all_signals) == 0, "mask");
 
     uint64_t gate = 0;
-    int failed_step = 0, error = 0;
+    int failed_step = 0, error = 0, file = -1;
     for (int step = RESERVE; step <= (error ? UNMAP : CLOSE_FILE); step++) {
         long result = make_next_call(tid);
         if (step == RESERVE)
             gate = result;
         if (step == CREATE_FILE && result >= 0)
-            result = fill(tid, result, code);
+            result = file = fill(tid, result, code);
         if (result < 0 && !error) {
             failed_step = step;
             error = -result;
@@ -165,5 +178,6 @@ uint64_t map_gate(uint64_t spare_code, int image)
         poke(tid, spare_code + 8 * i, displaced[i]);
     if (error)
         fail(steps[failed_step].name, error);
+    must(pwrite(file, code, SEAL_BYTES, 0) == SEAL_BYTES, "seal");
     return gate;
 }

@@ -1,11 +1,12 @@
 /* leaktop-ptrace PID MEMORY_FD PATIENCE_MICROSECONDS OPERATION...
  *   map SPARE_CODE IMAGE_FD   prints "gate ADDRESS"
  *   write EDITS_FD            prints "changed ADDRESS" for each word that no longer held its old value
- *   registers                 prints "thread TID SP TP WORD..." for each thread
+ *   registers                 prints "thread TID SP TP WORD..." for each thread, stopping one at a time
  * The last line is "paused MICROSECONDS" or "failed WHAT ERRNO". Numbers are decimal.
  * Nothing here waits for leaktop, so stopping or killing that cannot strand the target. */
 #include <elf.h>
 #include <errno.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +19,7 @@
 #include "helper.h"
 
 #define DEADLINE_SECONDS 3
+#define ALONE_MICROSECONDS 500000 /* more patience with a thread that holds up no other */
 #define MOST_EDITS 65536
 
 enum { REQUIRE_LOW_HALF, SWAP, SET };
@@ -30,6 +32,8 @@ static FILE *output;
 static char *output_text;
 static size_t output_length;
 
+int target_memory;
+
 _Noreturn void fail(const char *what, int error)
 {
     release_threads();
@@ -38,29 +42,68 @@ _Noreturn void fail(const char *what, int error)
 }
 
 /* SIGKILL works even if we have been stopped, and the kernel then frees the target. */
-static void set_deadline(void)
+static void renew_deadline(void)
 {
-    timer_t timer;
+    static timer_t timer;
+    static bool created;
     struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
     struct itimerspec deadline = {.it_value.tv_sec = DEADLINE_SECONDS};
-    if (timer_create(CLOCK_MONOTONIC, &event, &timer) != 0 || timer_settime(timer, 0, &deadline, NULL) != 0)
+    created = created || timer_create(CLOCK_MONOTONIC, &event, &timer) == 0;
+    if (!created || timer_settime(timer, 0, &deadline, NULL) != 0)
         fail("deadline", errno);
 }
 
-static void apply(const struct edit *edits, size_t count)
+static void shield(void)
 {
+    /* A shutdown of leaktop's unit signals us too. Finishing is quicker and cleaner. */
+    sigset_t blocked;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGALRM);
+    sigprocmask(SIG_SETMASK, &blocked, NULL);
+    signal(SIGCHLD, SIG_DFL);
+    renew_deadline();
+    /* Any time that we wait for a CPU is added to the pause. */
+    if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){.sched_priority = 1}) != 0)
+        setpriority(PRIO_PROCESS, 0, -20);
+}
+
+static void require_same_address_space(void)
+{
+    char byte;
+    if (pread(target_memory, &byte, 1, 0) == 0)
+        fail("gone", ESRCH);
+}
+
+static void require_conditions(const struct edit *edits, size_t count)
+{
+    for (const struct edit *edit = edits; edit < edits + count; edit++) {
+        uint32_t half;
+        if (edit->kind == REQUIRE_LOW_HALF &&
+            (pread(target_memory, &half, sizeof half, edit->address) != sizeof half || half != edit->old))
+            fail("busy", EAGAIN);
+    }
+}
+
+static void write_words(pid_t pid, long patience, int file)
+{
+    static struct edit edits[MOST_EDITS];
+    ssize_t bytes = pread(file, edits, sizeof edits, 0);
+    if (bytes < 0 || bytes == sizeof edits)
+        fail("input", bytes < 0 ? errno : E2BIG);
+    size_t count = bytes / sizeof *edits;
+    require_conditions(edits, count); /* spares the target a vain pause */
+    stop_threads(pid, patience);
+    require_same_address_space();
+    require_conditions(edits, count);
     pid_t tid = threads[0].tid;
     for (const struct edit *edit = edits; edit < edits + count; edit++) {
         uint64_t word;
-        bool readable = peek(tid, edit->address, &word);
-        if (edit->kind == REQUIRE_LOW_HALF) {
-            if (!readable || (uint32_t)word != edit->old)
-                fail("busy", EAGAIN);
-        } else if (edit->kind == SWAP && (!readable || word != edit->old)) {
+        if (edit->kind == REQUIRE_LOW_HALF)
+            continue;
+        if (edit->kind == SWAP && (!peek(tid, edit->address, &word) || word != edit->old))
             fprintf(output, "changed %lu\n", edit->address);
-        } else if (!poke(tid, edit->address, edit->new)) {
-            fail("write", errno);
-        }
+        else if (!poke(tid, edit->address, edit->new) || !peek(tid, edit->address, &word) || word != edit->new)
+            fail("write", errno ? errno : EIO);
     }
 }
 
@@ -71,51 +114,60 @@ static void print_words(const void *data, size_t bytes)
             fprintf(output, " %lu", *word);
 }
 
-static void print_registers(void)
+static void print_registers(const struct thread *thread)
 {
-    for (const struct thread *thread = threads; thread < threads + thread_count; thread++) {
-        uint64_t vectors[336]; /* up to the last AVX-512 register */
-        struct iovec area = {vectors, sizeof vectors};
-        if (ptrace(PTRACE_GETREGSET, thread->tid, NT_X86_XSTATE, &area) != 0 &&
-            ptrace(PTRACE_GETREGSET, thread->tid, NT_PRFPREG, &area) != 0)
-            fail("registers", errno);
-        fprintf(output, "thread %d %llu %llu", thread->tid, thread->registers.rsp, thread->registers.fs_base);
-        print_words(&thread->registers, sizeof thread->registers);
-        print_words(vectors, area.iov_len);
-        fputc('\n', output);
+    uint64_t vectors[336]; /* up to the last AVX-512 register */
+    struct iovec area = {vectors, sizeof vectors};
+    if (ptrace(PTRACE_GETREGSET, thread->tid, NT_X86_XSTATE, &area) != 0 &&
+        ptrace(PTRACE_GETREGSET, thread->tid, NT_PRFPREG, &area) != 0)
+        fail(errno == ESRCH ? "gone" : "registers", errno);
+    fprintf(output, "thread %d %llu %llu", thread->tid, thread->registers.rsp, thread->registers.fs_base);
+    print_words(&thread->registers, sizeof thread->registers);
+    print_words(vectors, area.iov_len);
+    fputc('\n', output);
+}
+
+static void capture(pid_t pid, long patience)
+{
+    struct listing listing = list_threads(pid);
+    for (int tries = 0; !listing.whole && tries < 100; tries++) {
+        free(listing.tids);
+        listing = list_threads(pid);
     }
+    for (size_t i = 0; i < listing.count; i++) {
+        renew_deadline();
+        if (stop_one_thread(listing.tids[i], patience))
+            print_registers(threads);
+        release_threads();
+    }
+    require_same_address_space();
 }
 
 int main(int argc, char **argv)
 {
-    static struct edit edits[MOST_EDITS];
-    bool mapping = argc == 7 && !strcmp(argv[4], "map"), writing = argc == 6 && !strcmp(argv[4], "write");
-    if (!mapping && !writing && !(argc == 5 && !strcmp(argv[4], "registers")))
+    if (argc < 5)
         fail("usage", EINVAL);
-    ssize_t edit_bytes = writing ? pread(atoi(argv[5]), edits, sizeof edits, 0) : 0;
-    if (edit_bytes < 0 || edit_bytes == sizeof edits || !(output = open_memstream(&output_text, &output_length)))
-        fail("input", errno);
+    pid_t pid = atoi(argv[1]);
+    long patience = atol(argv[3]);
+    target_memory = atoi(argv[2]);
+    if (!(output = open_memstream(&output_text, &output_length)))
+        fail("memory", errno);
+    shield();
 
-    /* A shutdown of leaktop's unit signals us too. Finishing is quicker and cleaner. */
-    signal(SIGTERM, SIG_IGN);
-    signal(SIGINT, SIG_IGN);
-    signal(SIGHUP, SIG_IGN);
-    set_deadline();
-    setpriority(PRIO_PROCESS, 0, -20);
-    stop_threads(atoi(argv[1]), atol(argv[3]));
-
-    char byte;
-    if (pread(atoi(argv[2]), &byte, 1, 0) == 0)
-        fail("gone", ESRCH); /* the address space that the addresses refer to is no more */
-    if (mapping)
+    if (argc == 7 && !strcmp(argv[4], "map")) {
+        stop_threads(pid, patience);
+        require_same_address_space();
         fprintf(output, "gate %lu\n", map_gate(strtoull(argv[5], NULL, 10), atoi(argv[6])));
-    else if (writing)
-        apply(edits, edit_bytes / sizeof *edits);
-    else
-        print_registers();
+    } else if (argc == 6 && !strcmp(argv[4], "write")) {
+        write_words(pid, patience, atoi(argv[5]));
+    } else if (argc == 5 && !strcmp(argv[4], "registers")) {
+        capture(pid, patience + ALONE_MICROSECONDS);
+    } else {
+        fail("usage", EINVAL);
+    }
 
     release_threads();
     fclose(output);
-    printf("%spaused %ld\n", output_text, pause_microseconds());
+    printf("%spaused %ld\n", output_text, longest_pause);
     return 0;
 }

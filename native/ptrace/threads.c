@@ -1,21 +1,21 @@
-/* Stops every thread of a process, and lets them go as if nothing had happened. */
-#include <dirent.h>
+/* Stops the threads of a process, and lets them go as if nothing had happened. */
 #include <errno.h>
-#include <fcntl.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/syscall.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "helper.h"
 
+#define SEIZING_MICROSECONDS 20000
+#define BLOCKED_MICROSECONDS 50000
+
 struct thread *threads;
 size_t thread_count;
-static long paused_at, released_at;
+long longest_pause;
+static long paused_at;
 
 static long now(void)
 {
@@ -23,8 +23,6 @@ static long now(void)
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * 1000000 + time.tv_nsec / 1000;
 }
-
-long pause_microseconds(void) { return released_at - paused_at; }
 
 bool peek(pid_t tid, uint64_t address, uint64_t *word)
 {
@@ -35,23 +33,6 @@ bool peek(pid_t tid, uint64_t address, uint64_t *word)
 
 bool poke(pid_t tid, uint64_t address, uint64_t word) { return ptrace(PTRACE_POKEDATA, tid, address, word) == 0; }
 
-/* False for a thread that has exited: it no longer has an address space to report on. */
-static bool read_status(pid_t tid, int *seccomp_mode)
-{
-    static char status[1 << 20]; /* the list of groups can be long */
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/status", tid);
-    int file = open(path, O_RDONLY);
-    ssize_t length = file < 0 ? -1 : read(file, status, sizeof status - 1);
-    if (length < 0 && errno != ENOENT && errno != ESRCH)
-        fail("status", errno);
-    close(file);
-    status[length < 0 ? 0 : length] = 0;
-    const char *field = strstr(status, "\nSeccomp:");
-    *seccomp_mode = field ? atoi(field + strlen("\nSeccomp:")) : 0;
-    return strstr(status, "\nVmSize:") != NULL;
-}
-
 static bool is_known(pid_t tid)
 {
     for (size_t i = 0; i < thread_count; i++)
@@ -60,70 +41,71 @@ static bool is_known(pid_t tid)
     return false;
 }
 
-static void seize(pid_t tid)
+static void add_thread(pid_t tid)
 {
-    struct thread thread = {.tid = tid};
-    if (!read_status(tid, &thread.seccomp_mode))
-        return;
-    /* Without TRACESYSGOOD, our death at a system call stop would deliver a SIGTRAP. */
-    if (ptrace(PTRACE_SEIZE, tid, 0, PTRACE_O_TRACESYSGOOD) != 0) {
-        int error = errno;
-        if (read_status(tid, &thread.seccomp_mode))
-            fail("seize", error);
-        return;
-    }
     struct thread *grown = realloc(threads, (thread_count + 1) * sizeof *threads);
     if (!grown)
         fail("memory", errno);
     threads = grown;
-    threads[thread_count++] = thread;
+    struct thread *thread = &threads[thread_count++];
+    *thread = (struct thread){.tid = tid};
+    char state = read_status(thread);
+    if (state == EXITED)
+        thread->phase = GONE;
+    /* Not during the pause: an exec can hold up that file. */
+    if (state == 'S' && !paused_at && waits_in_long_write(tid))
+        fail("writing", EAGAIN);
 }
 
-static void seize_new_threads(pid_t pid)
+/* Whether the known threads were all that there are. */
+static bool add_new_threads(pid_t pid)
 {
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/task", pid);
-    DIR *tasks = opendir(path);
-    if (!tasks)
-        fail("gone", errno);
-    for (struct dirent *entry; (entry = readdir(tasks));) {
-        pid_t tid = atoi(entry->d_name);
-        if (tid > 0 && !is_known(tid))
-            seize(tid);
+    size_t before = thread_count;
+    struct listing listing = list_threads(pid);
+    for (size_t i = 0; i < listing.count; i++)
+        if (!is_known(listing.tids[i]))
+            add_thread(listing.tids[i]);
+    free(listing.tids);
+    return listing.whole && thread_count == before;
+}
+
+/* An exec waits for us to reap the threads that it has killed, and makes PTRACE_SEIZE wait for it. */
+static void give_way(int signal)
+{
+    static const char answer[] = "failed slow 0\n";
+    _exit(write(STDOUT_FILENO, answer, sizeof answer - 1) < 0 ? signal : 1);
+}
+
+static void set_alarm(long microseconds)
+{
+    setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {microseconds / 1000000, microseconds % 1000000}}, NULL);
+}
+
+static void seize(size_t first, long patience)
+{
+    signal(SIGALRM, give_way);
+    set_alarm(SEIZING_MICROSECONDS + patience);
+    for (struct thread *thread = threads + first; thread < threads + thread_count; thread++) {
+        /* Without TRACESYSGOOD, our death at a system call stop would deliver a SIGTRAP. */
+        if (thread->phase == GONE || ptrace(PTRACE_SEIZE, thread->tid, 0, PTRACE_O_TRACESYSGOOD) == 0)
+            continue;
+        int error = errno;
+        if (read_status(thread) != EXITED)
+            fail("seize", error);
+        thread->phase = GONE;
     }
-    closedir(tasks);
+    set_alarm(0);
 }
 
-/* These return EINTR after any stop, though no handler ran and nothing was transferred. */
-static bool is_never_restarted(long number)
+static void interrupt(size_t first)
 {
-    enum { SYS_IO_PGETEVENTS = 333, SYS_IO_URING_ENTER = 426, SYS_EPOLL_PWAIT2 = 441 };
-    static const long calls[] = {
-        SYS_epoll_wait, SYS_epoll_pwait, SYS_EPOLL_PWAIT2, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop,
-        SYS_io_getevents, SYS_IO_PGETEVENTS, SYS_IO_URING_ENTER, SYS_accept, SYS_accept4, SYS_connect,
-        SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg,
-        SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg, SYS_sendmmsg,
-    };
-    for (size_t i = 0; i < sizeof calls / sizeof *calls; i++)
-        if (calls[i] == number)
-            return true;
-    return false;
-}
-
-/* Has an interrupted system call made again, unless a signal handler runs first. */
-static void hide_interruption(struct thread *thread)
-{
-    struct user_regs_struct *registers = &thread->registers;
-    long number = registers->orig_rax, result = registers->rax;
-    const uint64_t arguments[6] = {registers->rdi, registers->rsi, registers->rdx,
-                                   registers->r10, registers->r8,  registers->r9};
-    bool spurious = result == -EINTR && is_never_restarted(number);
-    /* The kernel would resume it through restart_syscall, which a sandbox may punish. */
-    bool fatal = number >= 0 && result == -ERESTART_RESTARTBLOCK &&
-                 !sandbox_allows(thread, SYS_restart_syscall, arguments);
-    if (spurious || fatal) {
-        registers->rax = -ERESTARTNOHAND;
-        ptrace(PTRACE_SETREGS, thread->tid, 0, registers);
+    paused_at = paused_at ? paused_at : now();
+    for (struct thread *thread = threads + first; thread < threads + thread_count; thread++) {
+        if (thread->phase == GONE)
+            continue;
+        if (ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0) != 0)
+            fail(errno == ESRCH ? "gone" : "interrupt", errno);
+        thread->phase = INTERRUPTED;
     }
 }
 
@@ -148,67 +130,104 @@ int next_stop(pid_t tid)
 
 static bool has_settled(struct thread *thread)
 {
-    if (thread->stopped || thread->gone)
+    if (thread->phase != INTERRUPTED)
         return true;
     int status = poll_stop(thread->tid, WNOHANG);
     if (status < 0) {
-        thread->gone = true;
+        /* An error here need not mean that it is gone, and it must not be taken for stopped either. */
+        if (read_status(thread) == EXITED)
+            thread->phase = GONE;
     } else if (status >> 8 == PTRACE_EVENT_STOP) {
-        thread->stopped = true;
         if (ptrace(PTRACE_GETREGS, thread->tid, 0, &thread->registers) != 0)
-            fail("registers", errno);
+            return false; /* it is being killed */
+        thread->phase = STOPPED;
         if ((status & 0xff) == SIGTRAP) /* or else a real SIGSTOP interrupted it */
             hide_interruption(thread);
     } else if (status) { /* a signal came first: deliver it, and stop at its handler */
         ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
         ptrace(PTRACE_CONT, thread->tid, 0, status);
     }
-    return thread->stopped || thread->gone;
+    return thread->phase != INTERRUPTED;
 }
 
-static void await_stops(size_t first, long deadline)
+static void await_news(void)
 {
-    sigset_t child;
+    sigset_t child; /* blocked since the start */
     sigemptyset(&child);
     sigaddset(&child, SIGCHLD);
-    sigprocmask(SIG_BLOCK, &child, NULL);
+    sigtimedwait(&child, NULL, &(struct timespec){.tv_nsec = 1000000});
+}
+
+static void stop_from(size_t first, long patience)
+{
+    seize(first, patience);
+    interrupt(first);
     for (;;) {
-        bool settled = true;
+        struct thread *straggler = NULL;
         for (size_t i = first; i < thread_count; i++)
-            settled &= has_settled(&threads[i]);
-        if (settled)
+            straggler = has_settled(&threads[i]) ? straggler : &threads[i];
+        if (!straggler)
             return;
         /* A thread that waits for a disk or a vfork child cannot stop. Do not hold the rest for it. */
-        if (now() > deadline)
+        long held = now() - paused_at;
+        if (held > patience || (held > BLOCKED_MICROSECONDS && thread_count > 1 && read_status(straggler) == 'D'))
             fail("slow", ETIMEDOUT);
-        sigtimedwait(&child, NULL, &(struct timespec){.tv_nsec = 1000000});
+        await_news();
     }
 }
 
-void stop_threads(pid_t pid, long patience_microseconds)
+void stop_threads(pid_t pid, long patience)
 {
-    seize_new_threads(pid);
-    paused_at = now();
-    for (size_t first = 0; first < thread_count;) {
-        for (size_t i = first; i < thread_count; i++)
-            ptrace(PTRACE_INTERRUPT, threads[i].tid, 0, 0);
-        await_stops(first, paused_at + patience_microseconds);
-        first = thread_count;
-        seize_new_threads(pid);
+    /* One that exits before it is seized may have started another, so only a list with no news is final. */
+    for (size_t first = 0; !add_new_threads(pid); first = thread_count) {
+        if (paused_at && now() > paused_at + 2 * patience)
+            fail("slow", ETIMEDOUT);
+        stop_from(first, patience);
     }
     size_t kept = 0;
     for (size_t i = 0; i < thread_count; i++)
-        if (threads[i].stopped)
+        if (threads[i].phase == STOPPED)
             threads[kept++] = threads[i];
     thread_count = kept;
     if (!kept)
         fail("gone", ESRCH);
 }
 
+bool stop_one_thread(pid_t tid, long patience)
+{
+    add_thread(tid);
+    stop_from(0, patience);
+    return threads[0].phase == STOPPED;
+}
+
+static void release(struct thread *thread)
+{
+    if (thread->phase == STOPPED) {
+        ptrace(PTRACE_DETACH, thread->tid, 0, 0);
+        thread->phase = GONE;
+    }
+}
+
 void release_threads(void)
 {
-    for (size_t i = 0; i < thread_count; i++)
-        if (threads[i].stopped)
-            ptrace(PTRACE_DETACH, threads[i].tid, 0, 0);
-    released_at = now();
+    size_t count = thread_count;
+    thread_count = 0; /* a failure from here on comes back here */
+    set_alarm(0);
+    for (size_t i = 0; i < count; i++)
+        release(&threads[i]);
+    if (paused_at && now() - paused_at > longest_pause)
+        longest_pause = now() - paused_at;
+    paused_at = 0;
+
+    /* One that was woken, but has had no CPU time yet, still needs its interruption hidden. */
+    for (bool waiting = true; waiting;) {
+        waiting = false;
+        for (struct thread *thread = threads; thread < threads + count; thread++) {
+            char state = thread->phase == INTERRUPTED ? read_status(thread) : EXITED;
+            waiting |= !has_settled(thread) && (state == 'R' || state == 't');
+            release(thread);
+        }
+        if (waiting)
+            await_news();
+    }
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import subprocess
@@ -24,6 +25,18 @@ class Probe(NamedTuple):
     kind: Literal["entry", "return", "tracepoint"] = "entry"
 
 
+class Legacy(NamedTuple):
+    """What the guard puts right should leaktop die. See native/guard/main.c."""
+
+    kind: Literal["none", "gate", "hold"] = "none"
+    descriptor: int = -1
+    offset: int = 0
+    token: int = 0
+
+
+_NO_LEGACY = Legacy()
+
+
 class Guard:
     """Probes are placed in the order given and removed in reverse, so the hottest should come last."""
 
@@ -32,30 +45,34 @@ class Guard:
         bpf: BpfObject,
         probes: Sequence[Probe],
         thread: int,
-        allowance: Literal["recording", "audit"] | None = None,
+        allowance: Literal["recording", "audit", "system_calls"] | None = None,
+        legacy: Legacy = _NO_LEGACY,
     ) -> None:
         programs = {probe.program: bpf.program_descriptor(probe.program) for probe in probes}
         tallies, index = -1, -1
         if allowance:
             tallies = bpf.map_descriptor("tallies")
             index = layout.offset_of(layout.TALLIES, allowance) // layout.ALLOWANCE.itemsize
-        command: list[object] = [built("leaktop-guard"), tallies, index, thread]
+        command: list[object] = [built("leaktop-guard"), tallies, index, thread, *legacy]
         for probe in probes:
             command += [programs[probe.program], probe.kind, probe.path, probe.offset]
-        self._helper = subprocess.Popen(
-            [str(word) for word in command],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            pass_fds=[descriptor for descriptor in (tallies, *programs.values()) if descriptor >= 0],
-            start_new_session=True,
-        )
+        try:
+            self._helper = subprocess.Popen(
+                [str(word) for word in command],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=[each for each in (tallies, legacy.descriptor, *programs.values()) if each >= 0],
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise EngineUnavailable(f"Cannot start the helper that holds probes: {error.strerror}.") from None
         self._gave_up: str | None = None
         answer = self._answer()
         if answer != ["ready"]:
             self.close()
             cause = os.strerror(int(answer[1])) if answer[0] == "failed" else "the helper died"
-            raise EngineUnavailable(f"Cannot place uprobes: {cause}.")
+            raise EngineUnavailable(f"Cannot place probes: {cause}.")
 
     def _answer(self) -> list[str]:
         assert self._helper.stdout
@@ -64,13 +81,17 @@ class Guard:
     def gave_up(self) -> str | None:
         """Why the probes are gone: "spent", "suspended" or "killed"."""
         assert self._helper.stdout
-        if not self._gave_up and select.select([self._helper.stdout], [], [], 0)[0]:
+        news = select.poll()  # select() cannot take a descriptor above 1023
+        news.register(self._helper.stdout, select.POLLIN)
+        if not self._gave_up and news.poll(0):
             self._gave_up = self._answer()[0]
         return self._gave_up
 
     def release(self) -> None:
         """Start taking the probes away."""
         assert self._helper.stdin
+        with contextlib.suppress(OSError, ValueError):  # it has gone, or was released before
+            self._helper.stdin.write(b".")
         self._helper.stdin.close()
 
     def close(self) -> None:

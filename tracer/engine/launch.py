@@ -13,7 +13,7 @@ from typing import Any
 
 from tracer.engine import layout
 from tracer.engine.exports import Exports
-from tracer.engine.guard import Guard, Probe
+from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.libbpf import BpfObject
 from tracer.errors import EngineUnavailable, LeaktopError, MalformedFile, NoSuchTarget, TargetGone
 from tracer.target.loader import entry_module, read_link_map
@@ -33,16 +33,19 @@ class Launch:
         namespace = os.stat("/proc/self/ns/pid")
         self._hold["namespace_device"], self._hold["namespace_inode"] = namespace.st_dev, namespace.st_ino
         self._hold["wanted"] = 1 << layout.HOLD_EXEC
-        self._bpf.attach_tracepoint("at_exec", "sched_process_exec")
+        at_exec = Probe("at_exec", "sched_process_exec", kind="tracepoint")
+        legacy = Legacy("hold", self._bpf.map_descriptor("holds"))
+        self._keeper = Guard(self._bpf, [at_exec], ANY_PROCESS, legacy=legacy)
         prctl = ctypes.CDLL(None).prctl
 
         def introduce() -> None:
             self._hold["pid"] = os.getpid()
-            prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # so that it is never left held
+            prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # should the guard be killed with us
 
         try:
             self.child = subprocess.Popen(command, preexec_fn=introduce, **streams)
         except OSError as error:
+            self._keeper.close()
             self._bpf.close()
             raise LeaktopError(
                 f"Cannot run {self._name}: {error.strerror}.", "Check its path and mode."
@@ -55,14 +58,22 @@ class Launch:
         with open(f"/proc/{self.child.pid}/stat", "rb") as stat:
             return int(self._hold["reason"]) if stat_fields(stat.read())[0] in b"TZ" else layout.HOLD_NONE
 
+    def _check_keeper(self) -> None:
+        if reason := self._keeper.gave_up():
+            self._hold["wanted"] = 0
+            self.child.send_signal(signal.SIGCONT)
+            cause = "leaktop was suspended" if reason == "suspended" else "A helper was killed"
+            raise LeaktopError(f"{cause}, so {self._name} ran on untraced.", "Run it again.")
+
     def resume(self) -> None:
+        self._check_keeper()
         if self._hold["reason"]:
             self._hold["reason"] = layout.HOLD_NONE
             self.child.send_signal(signal.SIGCONT)
 
     def is_execing(self) -> bool:
         """Once its address space has gone: whether that was an exec, not an exit."""
-        with contextlib.suppress(TargetGone):
+        with contextlib.suppress(LeaktopError):
             self._await_hold()
         return self.held() == layout.HOLD_EXEC
 
@@ -70,6 +81,7 @@ class Launch:
         while not self.held():
             if (status := self.child.poll()) is not None:
                 raise TargetGone(f"{self._name} ended, with status {status}, before it could be traced.", "")
+            self._check_keeper()
             time.sleep(0.001)
 
     def _probe(self, program: str, exports: Exports, address: int) -> Guard:
@@ -124,7 +136,10 @@ class Launch:
             self.child.wait(_GRACE_SECONDS)
         except subprocess.TimeoutExpired:
             self.child.kill()
-        for guard in self._guards:
+        guards = [*self._guards, self._keeper]
+        for guard in guards:
+            guard.release()
+        for guard in guards:
             guard.close()
         self._bpf.close()
         return self.child.wait()

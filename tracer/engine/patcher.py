@@ -8,11 +8,11 @@ import time
 
 from tracer.engine import layout
 from tracer.engine.base import Subject
-from tracer.engine.detach import detach_gate
+from tracer.engine.detach import detach_gate, whole_gates
 from tracer.engine.exports import ExportsCache
 from tracer.engine.hooks import Hooks
 from tracer.engine.image import gate_image
-from tracer.engine.slots import find_gates, read_journal, survey, write_journal
+from tracer.engine.slots import read_journal, survey, write_journal
 from tracer.errors import EngineUnavailable
 from tracer.target.loader import LinkMap, read_link_map
 from tracer.target.maps import Mapping
@@ -61,14 +61,14 @@ class Patcher:
 
     def _find_or_map(self) -> Mapping:
         process = self.subject.process
-        gates = find_gates(process)
+        gates = whole_gates(process)
         current = [gate for gate in gates if self._is_current(gate)]
         if len(gates) > len(current):  # another version's, which may have been killed
             detach_gate(self.subject)
         if current:
             return current[0]
         address, self.pause_seconds = map_gate(process, gate_image().code, self._link_map.modules)
-        for gate in find_gates(process):
+        for gate in whole_gates(process):
             if gate.start == address:
                 return gate
         raise process.gone()

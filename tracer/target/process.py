@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
+from tracer.errors import EngineUnavailable, NoSuchTarget, NotPermitted, TargetGone
 from tracer.target.maps import Mapping, parse_executable_maps, parse_maps
 from tracer.text import decode
 
@@ -166,5 +166,11 @@ class Process:
 
     def write(self, address: int, data: bytes) -> None:
         """Only for the gate's own pages. Anything else is written with the target stopped."""
-        if os.pwrite(self._memory, data, address) != len(data):
+        try:
+            written = os.pwrite(self._memory, data, address)
+        except OSError as error:
+            raise EngineUnavailable(
+                f"Cannot write to the gate of process {self.pid}: {error.strerror}."
+            ) from None
+        if written != len(data):
             raise self.gone()

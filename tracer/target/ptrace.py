@@ -15,10 +15,13 @@ from tracer.built import built
 from tracer.errors import EngineUnavailable
 from tracer.target.maps import PAGE
 from tracer.target.modules import Module
-from tracer.target.process import Process
+from tracer.target.process import Process, status_fields
 
 # How long the first threads may be held while the last one stops, on each try.
 _PATIENCE_SECONDS = (0.01, 0.02, 0.05, 0.05, 0.1, 0.1, 0.25, 0.25, 0.5, 1.0)
+# Obstacles that are met before anything is stopped are waited out for so long.
+_WAITING_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
+_HELPER = "leaktop-ptrace"
 _PATIENCE_PER_THREAD = 0.0001
 _STUB_BYTES = 384
 _REQUIRE_LOW_HALF, _SWAP, _SET = range(3)
@@ -26,6 +29,10 @@ _REQUIRE_LOW_HALF, _SWAP, _SET = range(3)
 
 class CannotStop(EngineUnavailable):
     """ptrace did not work. The target is as it was."""
+
+
+class HelperDied(CannotStop):
+    """The target is unharmed, but any part of the work may have been done."""
 
 
 class Thread(NamedTuple):
@@ -52,8 +59,19 @@ class _Answer(NamedTuple):
 
 
 def tracer_of(process: Process) -> int:
-    """The pid of whatever has the target under ptrace, or 0."""
-    return int(process.status().get("TracerPid", 0))
+    """The pid of whatever has one of the target's threads under ptrace, or 0."""
+    for thread in process.threads():
+        with contextlib.suppress(OSError), open(f"/proc/{thread}/status", "rb") as status:
+            if tracer := int(status_fields(status.read()).get("TracerPid", 0)):
+                return tracer
+    return 0
+
+
+def _is_debugged(process: Process) -> bool:
+    """Another of leaktop's helpers does not count: it is gone in a moment."""
+    with contextlib.suppress(OSError), open(f"/proc/{tracer_of(process)}/comm", "rb") as name:
+        return name.read().strip() != _HELPER.encode()
+    return False
 
 
 def _explain(process: Process, what: str, number: int) -> CannotStop:
@@ -72,12 +90,30 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
             f"The target's seccomp filter may forbid system call {number}, which mapping the gate takes.",
             "leaktop never lifts a sandbox. Use --engine uprobe.",
         )
-    if what in ("slow", "busy"):
+    if what == "dispatch":
+        return CannotStop("The target intercepts its own system calls.", "Use --engine uprobe.")
+    if what == "slow":
         return CannotStop(
-            f"Process {process.pid} did not stop safely: a thread waits in the kernel, or loads a library.",
-            "Try again. If the process is frozen or waits for a dead file system, mend that first.",
+            f"A thread of process {process.pid} did not stop: it waits in the kernel, or gets no CPU time.",
+            "Try again. If it is frozen, or waits for a vfork child or a dead file system, mend that first.",
         )
-    if number == errno.EMFILE:
+    if what == "busy":
+        return CannotStop(
+            f"Process {process.pid} is in the middle of loading or unloading a library.",
+            "Try again. If it is stopped, let it run first.",
+        )
+    if what == "stub":
+        return CannotStop(
+            f"Process {process.pid} has not run since an earlier attach was cut short.", "Let it run first."
+        )
+    if what == "writing":
+        return CannotStop(
+            f"A thread of process {process.pid} waits in a long write, which a stop would cut short.",
+            "Try again once the other end has read it.",
+        )
+    if what == "died":
+        return HelperDied("The ptrace helper was killed, or ran out of time.", "Try again.")
+    if (what, number) == ("memfd_create", errno.EMFILE):
         return CannotStop(
             "The target has no file descriptor left, and mapping the gate takes one for a moment.",
             f"Raise its limit with `prlimit --pid {process.pid} --nofile=N:`.",
@@ -90,55 +126,67 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
     return CannotStop(f"The ptrace helper failed at `{what}`: {os.strerror(number)}.")
 
 
-def _ask(process: Process, operation: Sequence[object], files: Sequence[int] = ()) -> _Answer:
+def _run_helper(arguments: Sequence[object], files: Sequence[int]) -> list[list[str]]:
+    # Not subprocess.run: that would kill the helper if an exception came.
+    with subprocess.Popen(
+        [str(word) for word in (built(_HELPER), *arguments)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        pass_fds=files,
+        start_new_session=True,
+        text=True,
+    ) as helper:
+        return [line.split() for line in helper.communicate()[0].splitlines()]
+
+
+def _ask(process: Process, operation: Sequence[object], data: bytes | None = None) -> _Answer:
+    """The descriptor of a file that holds `data` is the operation's last argument."""
+    patiences, waited_out = list(_PATIENCE_SECONDS), time.monotonic() + _WAITING_SECONDS
     extra = _PATIENCE_PER_THREAD * len(process.threads())
-    for patience in _PATIENCE_SECONDS:
-        command = [built("leaktop-ptrace"), process.pid, process.memory_descriptor]
-        command += [int((patience + extra) * 1e6), *operation]
-        # Not subprocess.run: that would kill the helper if an exception came.
-        with subprocess.Popen(
-            [str(word) for word in command],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            pass_fds=[process.memory_descriptor, *files],
-            start_new_session=True,
-            text=True,
-        ) as helper:
-            *rows, last = [line.split() for line in helper.communicate()[0].splitlines()] or [[]]
+    while True:
+        target = (process.pid, process.memory_descriptor, int((patiences[0] + extra) * 1e6))
+        try:
+            with _as_files(data) as files:
+                *rows, last = _run_helper([*target, *operation, *files], [target[1], *files]) or [[]]
+        except OSError as error:
+            raise CannotStop(f"The ptrace helper cannot be started: {error.strerror}.") from None
         if last[:1] == ["paused"]:
             return _Answer([[int(word) for word in row[1:]] for row in rows], int(last[1]) / 1e6)
         if not process.alive():
             raise process.gone()
-        what, number = (last[1], int(last[2])) if last[:1] == ["failed"] else ("running", errno.EINTR)
-        if what not in ("slow", "busy", "gone"):
-            break
-        time.sleep(patience)
-    raise _explain(process, what, number)
+        what, number = (last[1], int(last[2])) if last[:1] == ["failed"] else ("died", 0)
+        passing = what in ("busy", "writing") or (what == "seize" and not _is_debugged(process))
+        if what in ("slow", "gone", "stub") and len(patiences) > 1:
+            time.sleep(patiences.pop(0))
+        elif passing and time.monotonic() < waited_out:
+            time.sleep(_LOOK_AGAIN_SECONDS)
+        else:
+            raise _explain(process, what, number)
 
 
 @contextlib.contextmanager
-def _as_file(content: bytes) -> Iterator[int]:
+def _as_files(data: bytes | None) -> Iterator[list[int]]:
     with open(os.memfd_create("leaktop"), "wb") as file:
-        file.write(content)
+        file.write(data or b"")
         file.flush()
-        yield file.fileno()
+        yield [] if data is None else [file.fileno()]
 
 
 def capture_threads(process: Process) -> Capture:
+    """Stops one thread at a time. The pause is the longest of these stops."""
     answer = _ask(process, ["registers"])
     threads = tuple(Thread(tid, stack, local, tuple(words)) for tid, stack, local, *words in answer.rows)
     return Capture(threads, answer.pause_seconds)
 
 
 def write_words(process: Process, edits: Iterable[Edit], zero: int | None = None) -> tuple[set[int], float]:
-    """Write with every thread stopped, once the 32-bit word at `zero` is 0.
+    """Write with every thread stopped, once the 32-bit word at `zero` is 0, and read back.
 
     Gives the addresses that no longer held their old value, and the pause.
     """
     rows = [] if zero is None else [(_REQUIRE_LOW_HALF, zero, 0, 0)]
     rows += [(_SET if old is None else _SWAP, address, old or 0, new) for address, old, new in edits]
-    with _as_file(b"".join(struct.pack("<4Q", *row) for row in rows)) as file:
-        answer = _ask(process, ["write", file], [file])
+    answer = _ask(process, ["write"], b"".join(struct.pack("<4Q", *row) for row in rows))
     return {row[0] for row in answer.rows}, answer.pause_seconds
 
 
@@ -162,6 +210,5 @@ def _spare_code(modules: Sequence[Module]) -> int:
 
 def map_gate(process: Process, image: bytes, lasting_modules: Sequence[Module]) -> tuple[int, float]:
     """Map the gate's code and state. Gives their address, and the pause."""
-    with _as_file(image) as file:
-        answer = _ask(process, ["map", _spare_code(lasting_modules), file], [file])
+    answer = _ask(process, ["map", _spare_code(lasting_modules)], image)
     return answer.rows[0][0], answer.pause_seconds

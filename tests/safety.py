@@ -1,0 +1,138 @@
+"""Looks at a target from outside for anything that leaktop has left, with none of leaktop's own code."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from elftools.elf.elffile import ELFFile
+
+from tracer.engine.layout import GATE_STATE_OFFSET
+
+BOUND = {**os.environ, "LD_BIND_NOW": "1"}  # so that a target never changes its own slots
+_BREAKPOINT = 0xCC
+_STUB_BYTES = 384
+
+
+class Region(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    path: str
+
+
+def threads(pid):
+    return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+
+
+def status(thread):
+    lines = Path(f"/proc/{thread}/status").read_text(errors="replace").splitlines()
+    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def statuses(pid):
+    found = []
+    for thread in threads(pid):
+        with contextlib.suppress(OSError):
+            found.append(status(thread))
+    return found
+
+
+def is_held(pid):
+    """Whether any thread is stopped, or has a tracer."""
+    return any(each["State"][0] in "Tt" or each["TracerPid"] != "0" for each in statuses(pid))
+
+
+def children_of(pid):
+    found = []
+    for thread in threads(pid):
+        with contextlib.suppress(OSError):
+            found += map(int, Path(f"/proc/{thread}/task/{thread}/children").read_text().split())
+    return found
+
+
+def _living(pid):
+    return pid if "VmSize" in status(pid) else threads(pid)[1]
+
+
+def regions(pid):
+    rows = (line.split(None, 5) for line in Path(f"/proc/{_living(pid)}/maps").read_text().splitlines())
+    return [
+        Region(*(int(word, 16) for word in span.split("-")), permissions, int(offset, 16), "".join(path))
+        for span, permissions, offset, _, _, *path in rows
+    ]
+
+
+def gates(pid):
+    return [region for region in regions(pid) if "leaktop-gate" in region.path]
+
+
+def read(pid, address, size):
+    with open(f"/proc/{_living(pid)}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), size, address)
+
+
+def _mapped_file(pid, region):
+    return f"/proc/{_living(pid)}/map_files/{region.start:x}-{region.end:x}"
+
+
+_tables = {}
+
+
+def slots(pid):
+    """The contents of every GOT, by address."""
+    found = {}
+    every = regions(pid)
+    code = {region.path for region in every if "x" in region.permissions and "leaktop-gate" not in region.path}
+    for region in every:
+        if region.offset == 0 and region.path in code and region.path.startswith("/"):
+            if region.path not in _tables:
+                with open(_mapped_file(pid, region), "rb") as file:
+                    elf = ELFFile(file)
+                    base = next(elf.iter_segments("PT_LOAD"))["p_vaddr"]
+                    sections = filter(None, map(elf.get_section_by_name, (".got", ".got.plt")))
+                    _tables[region.path] = [(each["sh_addr"] - base, each["sh_size"]) for each in sections]
+            for offset, size in _tables[region.path]:
+                words = memoryview(read(pid, region.start + offset, size)).cast("Q")
+                found.update(zip(range(region.start + offset, 1 << 64, 8), words))
+    return found
+
+
+def slots_on_gate(pid):
+    spans = gates(pid)
+    return sum(gate.start <= value < gate.end for value in slots(pid).values() for gate in spans)
+
+
+def gate_is_on(pid):
+    return any(read(pid, gate.start + GATE_STATE_OFFSET, 4) != bytes(4) for gate in gates(pid))
+
+
+def changed_code(pid):
+    """Where code differs from its file, as {address: byte}. The gate's own settings do not count."""
+    changes = {}
+    for region in regions(pid):
+        if "x" in region.permissions and region.path.startswith("/"):
+            with open(_mapped_file(pid, region), "rb") as file:
+                stored = os.pread(file.fileno(), region.end - region.start, region.offset)
+            loaded = read(pid, region.start, len(stored)) if stored else b""
+            for page in range(0, len(stored), 4096) if loaded != stored else ():
+                pair = stored[page : page + 4096], loaded[page : page + 4096]
+                for at, (old, new) in enumerate(zip(*pair) if pair[0] != pair[1] else (), page):
+                    if old != new and (old or "leaktop-gate" not in region.path):
+                        changes[region.start + at] = new
+    return changes
+
+
+def probes(pid):
+    """The breakpoints in its code. What a killed helper leaves in the padding may hold that byte too."""
+    padding = [range(region.end - _STUB_BYTES, region.end) for region in regions(pid)]
+    return [
+        address
+        for address, byte in changed_code(pid).items()
+        if byte == _BREAKPOINT and not any(address in span for span in padding)
+    ]
+
+
+def descriptors(pid):
+    return sorted(os.listdir(f"/proc/{_living(pid)}/fd"))
