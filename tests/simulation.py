@@ -90,17 +90,23 @@ def totals_at(times, sites):
         return np.bincount(cells, amounts, shape[0] * shape[1]).reshape(shape).cumsum(axis=0)
 
     weight = every.weight.astype(float)
-    amounts = (weight * every.size, weight, weight * (weight - 1) * every.size**2, np.ones(len(weight)))
+    amounts = (
+        weight * every.size,
+        weight,
+        weight * (weight - 1) * every.size**2,
+        np.ones(len(weight)),
+        weight * every.born,
+    )
     added, removed = ([running(cells, amount) for amount in amounts] for cells in (born, died))
     for tick in range(len(times)):
-        size, count, variance, samples = ((new[tick], old[tick]) for new, old in zip(added, removed))
+        size, count, variance, samples, birth = ((new[tick], old[tick]) for new, old in zip(added, removed))
         yield Totals(
             size[0] - size[1],
             count[0] - count[1],
             *count,
             *variance,
             samples[0] - samples[1],
-            np.full(len(sites), np.nan),
+            times[tick] - (birth[0] - birth[1]) / np.where(count[0] > count[1], count[0] - count[1], np.nan),
             variance[0] == 0,
             np.zeros(len(sites), bool),
         )

@@ -75,6 +75,8 @@ LEAKS = {  # samples, the time by which it must be growing for good, bytes a sec
     "buffer that grows by half": (buffer(8, 1.5), 25, 1000),
     "buffer that realloc extends": (blocks(every(0.5), 0.5, 50 * np.arange(1, 2 * END + 1)), 20, 100),
     "error path": (joined(blocks(every(1)), blocks(poisson(random(), 1000, END), 0.001)), 45, 100),
+    "every other call": (joined(blocks(every(1, 0.5)), blocks(poisson(random(), 1, END), 1e-4)), 20, 100),
+    "backlog": (blocks(every(0.05), every(0.05)), 20, 1000),
     "beside a pool": (joined(blocks(every(0.2)), blocks(poisson(random(), 100, END), 1)), 40, 500),
 }
 
@@ -204,6 +206,14 @@ def test_a_rise_proves_nothing_where_frees_are_missed():
         reachability={0: Reachability(29_000, 0, 290, 0)},
     )
     assert site.verdict == "undecided" and not findings
+
+
+def test_live_bytes_are_summed_by_where_they_lie():
+    kinds = ("heap", "file", "mmap")
+    analyzer, _, _ = run(
+        [blocks([0.5], size=10**n) for n in range(3)], [stack_of("f", kind=k) for k in kinds]
+    )
+    assert analyzer.live_bytes() == (11, 100)
 
 
 def test_descriptors_are_judged_by_their_number():

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress, count
 from types import MappingProxyType
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from tracer.analysis.lazy import Lazy
 from tracer.analysis.rise import SAMPLES_NEEDED, SHORTEST_SPAN
 from tracer.analysis.trend import GROWING, UNDECIDED, VERDICTS, Evidence, Judgement, Trend
 from tracer.engine.totals import Totals
-from tracer.model import Finding, Reachability, Series, Site, Stack
+from tracer.model import Finding, Kind, Reachability, Series, Site, Stack
 
+_KINDS = get_args(Kind)
+_DESCRIPTOR, _MAPPING = _KINDS.index("fd"), _KINDS.index("mmap")
 _NOTHING: Mapping[int, Any] = MappingProxyType({})
 Opened = Mapping[int, tuple[tuple[str, int], ...]]
 
@@ -42,12 +44,13 @@ class Analyzer:
         self._column_of = np.zeros(0, np.intp)  # by site id; -1 for none
         self._ids = np.zeros(0, np.intp)  # this and the next four are by column
         self._stacks: list[Stack] = []
-        self._is_descriptor = np.zeros(0, bool)
+        self._kinds = np.zeros(0, np.int8)
         self._is_shown = np.zeros(0, bool)
         self._freed: Floats = np.zeros(0)
         self._filter: Callable[[Stack], bool] | None = None
         self._allocated: Floats = np.zeros(0)  # this and the next are by site id
         self._last_active: Floats = np.zeros(0)
+        self._live_bytes = 0, 0
         self._labels: dict[int, int] = {}  # the finding of each leaking column
 
     def update(
@@ -65,24 +68,31 @@ class Analyzer:
             self._admit(totals)
             self._follow_stacks(stacks, shown)
             now = Totals._make(field[self._ids] for field in totals)
-            value = np.maximum(np.where(self._is_descriptor, now.live_blocks, now.live_bytes), 0)
+            value = np.maximum(np.where(self._kinds == _DESCRIPTOR, now.live_blocks, now.live_bytes), 0)
             self._trend.append(
                 self._seconds, value, now.live_blocks, now.freed_blocks - widened(self._freed, len(value))
             )
             self._freed = now.freed_blocks
         variance = np.maximum(now.variance_added - now.variance_removed, 0) + ratio(value**2, now.live_blocks)
         scan = self._scan_columns(reachability)
+        age = np.nan_to_num(now.mean_age) * now.live_blocks
         judged = self._trend.judge(
-            Evidence(value, now.live_blocks, now.live_samples, variance, ~now.frees_missed, *scan)
+            Evidence(value, now.live_blocks, now.live_samples, age, variance, ~now.frees_missed, *scan)
         )
         judged.verdict[now.frees_missed & (judged.verdict <= GROWING)] = UNDECIDED
 
         order = self._ranked(now, judged)
+        held, mapped = np.maximum(now.live_bytes[order], 0), self._kinds[order] == _MAPPING
+        self._live_bytes = round(held[~mapped].sum()), round(held[mapped].sum())
         tick = _Tick(self._ids, list(self._stacks), now, judged, dict(reachability), dict(refers_to))
         sites = Lazy(len(order), lambda part: tick.sites(order[part]))
         parts = self._parts(order[judged.verdict[order] <= GROWING], stacks)
         findings = Lazy(len(parts), _once(lambda: [finding_of(tick.sites(part)) for part in parts]))
         return sites, findings
+
+    def live_bytes(self) -> tuple[int, int]:
+        """Allocated and mapped, by the sites that the last update gave."""
+        return self._live_bytes
 
     def history(self, site_id: int) -> Series:
         """Live bytes over time; for descriptors, their number."""
@@ -108,8 +118,8 @@ class Analyzer:
             self._labels = {}
         changed += range(len(self._stacks), len(current))
         self._stacks = current
-        self._is_descriptor = widened(self._is_descriptor, len(current))
-        self._is_descriptor[changed] = [current[column].kind == "fd" for column in changed]
+        self._kinds = widened(self._kinds, len(current))
+        self._kinds[changed] = [_KINDS.index(current[column].kind) for column in changed]
         self._trend.families.assign(changed, [current[column] for column in changed])
         if shown != self._filter:
             self._filter, changed = shown, list(range(len(current)))
@@ -128,7 +138,7 @@ class Analyzer:
         """The columns to show, in the order of `findings.suspicion`."""
         leaking = judged.verdict <= GROWING
         columns = np.flatnonzero(self._is_shown & (leaking | (now.live_blocks > 0)))
-        rate = judged.rate * np.where(self._is_descriptor, DESCRIPTOR_BYTES, 1) * leaking
+        rate = judged.rate * np.where(self._kinds == _DESCRIPTOR, DESCRIPTOR_BYTES, 1) * leaking
         rank = np.minimum(judged.verdict, UNDECIDED)
         return columns[np.lexsort((-now.live_bytes[columns], -rate[columns], rank[columns]))]
 

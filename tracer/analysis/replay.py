@@ -32,7 +32,7 @@ def judge_range(
     # The live run may have had a reason to withhold a verdict, such as frees that it could not see.
     trusted = np.array([site.verdict != "undecided" for site in sites])
     judged = trend.judge(
-        Evidence(values[-1], blocks, ratio(held**2, variance), variance, trusted, nothing, nothing, nothing)
+        Evidence(values[-1], blocks, ratio(held**2, variance), nothing, variance, trusted, *[nothing] * 3)
     )
 
     change = values[-1] - values[0]

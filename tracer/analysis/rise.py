@@ -22,7 +22,7 @@ _SHORTEST_STALL = 5.0
 _MEMORY = 16  # spans for which earlier highs and falls count against a site
 _SIGMAS = 5.0  # thousands of sites are each tried at every tick
 _EVENNESS = 3.5  # errors by which the rate of a noisy site must exceed zero
-_ODDS = 5.0  # of _Frees.permanence, for a noisy site
+_ODDS = 5.0  # of _Frees.permanence, for a rise to count
 _TURNOVERS = 8.0  # mean lifetimes after which a site that frees all its blocks has levelled off
 
 
@@ -45,13 +45,14 @@ class _Frees(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """How much a change of each total means."""
+    """What a change of each total means."""
 
     samples_per_block: Floats
     chance: Floats  # how far it would wander, were its samples to come and go independently
+    recycles: Flags  # it has freed blocks that had lasted, not only temporary ones
 
     def only(self, columns: Indices) -> Scale:
-        return Scale(self.samples_per_block[columns], self.chance[columns])
+        return Scale(self.samples_per_block[columns], self.chance[columns], self.recycles[columns])
 
 
 def no_rise(count: int) -> Rise:
@@ -127,13 +128,14 @@ def _judge(
     wander = np.maximum(noise, scale.chance)
     rate, error, block_rate = _rate(times, floors, blocks)
     # Neither one step amid noise nor a few bursts will do.
-    beats_noise = (fresh > _SIGMAS * wander) & (least_third > 0.7 * wander) & (rate > _EVENNESS * error)
+    even = (least_third > 0.7 * wander) & (rate > _EVENNESS * error) & (last >= 5)
+    beats_noise = even & (fresh > _SIGMAS * wander)
 
     half = len(times) // 2
     early_pace = (floors[half] - floors[0]) / (times[half] - times[0])
     slowing = (floors[-1] - floors[half]) / (times[-1] - times[half]) < 0.7 * early_pace
     frees = _frees(past, span, np.minimum(scale.samples_per_block, _certainty(floors, blocks, scale.chance)))
-    settling = frees.lately & (slowing | (frees.permanence < np.where(never_fell, 0, _ODDS)))
+    settling = frees.lately & (scale.recycles | ~never_fell) & (slowing | (frees.permanence < _ODDS))
     begins = throughout & (clean | beats_noise) & ~settling
     goes_on = (
         was_rising & (gain > 2 * noise) & (floors[-1] > floors[last // 2]) & (floors[last // 2] > floors[0])

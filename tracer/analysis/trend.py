@@ -26,6 +26,7 @@ class Evidence(NamedTuple):
     value: Floats  # bytes, or descriptors
     blocks: Floats
     samples: Floats
+    age: Floats  # summed over the blocks
     variance: Floats  # the sum of the squares of what each sample stands for
     trusted: Flags  # its frees are seen
     held_value: Floats  # this and the next two are from the last scan, and zero without one
@@ -47,6 +48,8 @@ class Trend:
         self.families = Families()
         self._now = self._judged = 0.0
         self._variance: Floats = np.zeros(0)
+        self._births: Floats = np.zeros((2, 0))  # the number of live blocks, and the sum of their birthdays
+        self._recycles = np.zeros(0, bool)
         self._rising = np.zeros(0, bool)
         self._spread = no_rise(0)
         self._spread_time = -np.inf
@@ -59,6 +62,7 @@ class Trend:
 
     def judge(self, now: Evidence) -> Judgement:
         samples_per_block = ratio(now.samples, now.blocks)
+        self._note_recycling(now)
         rise = self._own_rise(now, samples_per_block)
         self._add_doubling(rise, now)
         self._add_spread(rise, now)
@@ -77,6 +81,14 @@ class Trend:
             np.where(rise.rising, rise.block_rate, rate * ratio(now.blocks, now.value)),
         )
 
+    def _note_recycling(self, now: Evidence) -> None:
+        """The blocks are younger than if all of the last tick's had stayed, so one of those was freed."""
+        blocks, birthdays = widened(self._births, len(now.value))
+        shortfall = blocks * self._now - birthdays - now.age
+        a_sample_for_a_tick = ratio(now.blocks, now.samples) * (self._now - self._judged)
+        self._recycles = widened(self._recycles, len(now.value)) | (shortfall > a_sample_for_a_tick)
+        self._births = np.array([now.blocks, now.blocks * self._now - now.age])
+
     def _own_rise(self, now: Evidence, samples_per_block: Floats) -> Rise:
         rise = no_rise(len(now.value))
         was_rising = widened(self._rising, len(now.value))
@@ -84,7 +96,7 @@ class Trend:
         fading = 0.5 ** ((self._now - self._judged) / SHORTEST_SPAN)
         self._variance = np.maximum(now.variance, fading * widened(self._variance, len(now.value)))
         self._judged = self._now
-        scale = Scale(samples_per_block, np.sqrt(self._variance))
+        scale = Scale(samples_per_block, np.sqrt(self._variance), self._recycles)
         enough = (now.samples >= SAMPLES_NEEDED * 2 / 3) | (self.records.count >= SAMPLES_NEEDED * 2 / 3)
         candidates = np.flatnonzero(now.trusted & enough & (now.value > 0))
         for start in range(0, len(candidates), _BATCH):
@@ -129,7 +141,8 @@ class Trend:
                 )
                 # Members differ in weight, and a sum is only as certain as its heaviest samples.
                 # One-offs trickle in from many stacks too, so a family needs twice the samples.
-                scale = Scale(ratio(ratio(value**2, variance), blocks) / 2, np.sqrt(variance))
+                recycles = np.logical_or.reduceat(self._recycles[columns], starts)
+                scale = Scale(ratio(ratio(value**2, variance), blocks) / 2, np.sqrt(variance), recycles)
                 found = find_rise(
                     past.summed(starts), scale, np.logical_or.reduceat(was_rising[columns], starts)
                 )
