@@ -15,8 +15,8 @@ from tracer.target.modules import Modules
 from tracer.target.process import Process
 
 _HITS = 200
-_LONGEST_SECONDS = 10
-_EVERY_SECONDS = 300
+_SOONEST_SECONDS = 30
+_EVERY_SECONDS = 300  # for so many hits; a target that is quieter still is watched throughout
 
 
 class Audit:
@@ -26,25 +26,33 @@ class Audit:
         self._process, self._modules, self._recorder = process, modules, recorder
         self._guard: Guard | None = None
         self._closing: list[Guard] = []
-        self._next = time.monotonic()
+        self._began = self._next = time.monotonic()
+        self._hits = 0
 
-    def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]]) -> None:
+    def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]]) -> int:
+        """Gives the hits since the last step, which the target has paid for."""
+        hits = int(self._recorder.tallies["audit"]["hits"])
+        fresh, self._hits = hits - self._hits, hits
+        # On a busy host the probe goes late, so what it took beyond its allowance puts the next one off.
+        self._next += fresh * _EVERY_SECONDS / _HITS
         if self._guard:
             self._judge()
-            if self._guard.gave_up() or time.monotonic() > self._next:
+            if self._guard.gave_up() or time.monotonic() > self._began + _EVERY_SECONDS:
                 self._finish()
         elif self.wants_watchful_gate:  # since the last step, so no thread is still on its way past
             self._begin(allocator, innocent)
         elif time.monotonic() > self._next:
             self.close()
             self.wants_watchful_gate = True
+        return fresh
 
     def _begin(self, allocator: Exports, innocent: Sequence[tuple[int, int]]) -> None:
         recorder, module = self._recorder, allocator.module
         recorder.settings["allocator"][0, : len(innocent)] = innocent[: layout.INNER_RANGES]
         recorder.tallies["audit"] = (0, _HITS)
         recorder.tallies["bypassed"] = 0
-        self._next = time.monotonic() + _LONGEST_SECONDS
+        self._began, self._hits = time.monotonic(), 0
+        self._next = self._began + _SOONEST_SECONDS
         try:
             offset = cheap_probe_offset(module.elf, allocator.dynamic["malloc"].address)
             probe = Probe("audit_call", module.open_path or "", offset)
@@ -69,7 +77,6 @@ class Audit:
             self._guard.release()
             self._closing.append(self._guard)
         self._guard, self.wants_watchful_gate = None, False
-        self._next = time.monotonic() + _EVERY_SECONDS
 
     def close(self) -> None:
         if self._guard:

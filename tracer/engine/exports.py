@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Literal
 
 from tracer.engine.image import gate_image
 from tracer.errors import MalformedFile
-from tracer.target.elf import Relocation, Symbol
+from tracer.target.elf import Relocation, Symbol, SymbolTable
 from tracer.target.modules import Module
 
 Family = Literal["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc", "c++"]
@@ -18,9 +19,18 @@ _MARKS: dict[str, Family] = {
     "tc_malloc": "tcmalloc",
     "mi_malloc": "mimalloc",
 }
+_ALLOCATORS = ("jemalloc", "tcmalloc", "mimalloc")
 _CXX_RUNTIMES = ("libstdc++.so", "libc++.so", "libc++abi.so")
 _PREFIXES = ("", "je_", "_rjem_")  # jemalloc, as C and Rust programs link it in
-_OTHERS = ("strdup", "_exit", "_dl_debug_state")
+_OTHERS = ("strdup", "_exit", "_dl_debug_state", "Py_Initialize")
+# The known allocators' functions that make, resize or free blocks, whether leaktop hooks them or not.
+_ENTRY_POINT = re.compile(
+    r"xallocx|mi_(?:heap_)?(?:\w*alloc(?:[fn]|arr|array)?(?:_small|_aligned|_aligned_at|_new|_new_n)?"
+    r"|strn?dup|realpath|expand)|mi_new_\w+|mi_heap_destroy"
+)
+# From the messages of each, which stripping leaves.
+_SIGNATURES = {b"<jemalloc>: ": "jemalloc", b"TCMALLOC_": "tcmalloc", b"mimalloc: ": "mimalloc"}
+_MOST_SEARCHED = 64 << 20
 
 
 class Exports:
@@ -31,16 +41,56 @@ class Exports:
         self.problem: str | None = None
         self.dynamic: dict[str, Symbol] = {}
         self.relocations: list[Relocation] = []
+        self.family: Family | None = None
         functions = gate_image().shapes
         try:
             table = module.elf.dynamic_symbols()
             self.dynamic = table.defined([*functions, *_MARKS, *_OTHERS])
             self.relocations = module.elf.relocations(table.indices(functions))
+            self.family = self._family()
+            self.problem = (
+                self._bundled_allocator() or self._untraced_import(table) or self._hidden_allocator()
+            )
         except MalformedFile as error:
             self.problem = str(error)
-        self.family: Family | None = next((_MARKS[mark] for mark in _MARKS if mark in self.dynamic), None)
-        if module.name.startswith(_CXX_RUNTIMES):
-            self.family = "c++"
+
+    def _family(self) -> Family | None:
+        if self.module.name.startswith(_CXX_RUNTIMES):
+            return "c++"
+        return next((_MARKS[mark] for mark in _MARKS if mark in self.dynamic), None)
+
+    @property
+    def only_allocates(self) -> bool:
+        """Whether this is an allocator's own library, rather than one that has it linked in."""
+        return self.family in _ALLOCATORS and self.module.name.startswith(f"lib{self.family}")
+
+    def _bundled_allocator(self) -> str | None:
+        is_library = not self.module.elf.segment("PT_INTERP")
+        if self.family in _ALLOCATORS and is_library and not self.only_allocates:
+            return f"{self.module.name} has {self.family} linked in, and can call it directly."
+        return None
+
+    def _untraced_import(self, table: SymbolTable) -> str | None:
+        names = {
+            name
+            for index, name in table.beginning([b"mi_", b"xal"]).items()
+            if not table.entries["section"][index] and _ENTRY_POINT.fullmatch(name)
+        }
+        untraced = ", ".join(sorted(names - gate_image().shapes.keys())[:5])
+        return f"{self.module.name} uses {untraced}, which leaktop does not trace." if untraced else None
+
+    def _hidden_allocator(self) -> str | None:
+        elf, name = self.module.elf, self.module.name
+        if self.family or not elf.segment("PT_INTERP") or "Py_Initialize" in self.dynamic:
+            return None
+        if elf.section(".go.buildinfo"):
+            return f"{name} is written in Go, which has an allocator of its own."
+        text = elf.section(".rodata")
+        if not text or elf.section(".symtab") or "malloc" in self.dynamic:
+            return None
+        content = elf.read_at(text.offset, min(text.file_size, _MOST_SEARCHED))
+        found = next((allocator for mark, allocator in _SIGNATURES.items() if mark in content), None)
+        return found and f"{name} seems to have {found} linked in, with no symbols to find it by."
 
     @functools.cached_property
     def defined(self) -> dict[str, Symbol]:
@@ -50,6 +100,10 @@ class Exports:
             private = self.module.elf.static_symbols().defined(names)
         except MalformedFile:
             private = {}
+        if (
+            "Py_Initialize" in self.dynamic
+        ):  # since 3.13 it carries a mimalloc, beside the malloc that it uses
+            private = {name: symbol for name, symbol in private.items() if not name.startswith("mi_")}
         return {names[name]: symbol for name, symbol in private.items()} | self.dynamic
 
     def span(self, function: str) -> tuple[int, int]:
@@ -71,5 +125,5 @@ def is_operator(function: str) -> bool:
 def is_wrapper(function: str, exports: Exports) -> bool:
     """Whether the C library only passes this call on to another hooked function, perhaps by a tail jump."""
     if exports.family == "musl":
-        return function in ("reallocarray", "memalign", "valloc", "posix_memalign")
+        return function in ("reallocarray", "memalign", "valloc")
     return exports.family == "glibc" and function == "reallocarray"

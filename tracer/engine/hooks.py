@@ -10,7 +10,7 @@ import numpy as np
 from tracer.engine import layout
 from tracer.engine.exports import Exports, is_operator, is_wrapper
 from tracer.engine.image import gate_image
-from tracer.errors import EngineUnavailable
+from tracer.errors import EngineUnavailable, MalformedFile
 
 _FILE_BYTES = {"glibc": 472, "musl": 1264}
 _C_LIBRARIES = ("glibc", "musl")
@@ -32,6 +32,7 @@ class Hooks:
         if "malloc" not in self._definers:
             raise EngineUnavailable("The target loads no library that defines malloc.")
         self.allocator = self._definers["malloc"][0]
+        _check_version(self.allocator, self._definers["malloc"][1:])
         self._libc = next((exports for exports in linked if exports.family in _C_LIBRARIES), None)
         self.by_function = {
             function: self._hook(function) for function in self._definers if self._fits(function)
@@ -41,7 +42,7 @@ class Hooks:
         definer, shape = self._definers[function][0], gate_image().shapes[function]
         if definer.dynamic[function].indirect or is_wrapper(function, definer):
             return False
-        if not is_operator(function) and shape != "NEW":
+        if not is_operator(function) and not shape.startswith("NEW"):
             return True
         # The gate answers a sampled new with malloc. That is only right where new is known to do the same.
         if definer.family == "c++":
@@ -65,7 +66,7 @@ class Hooks:
             definer = self._definers[function][0]
             if is_operator(function) and definer.family == "c++":
                 continue
-            if definer is self.allocator and definer is not self._libc:
+            if definer.only_allocates or (definer is self.allocator and definer is not self._libc):
                 ranges.add((definer.module.start, definer.module.end - definer.module.start))
             elif gate_image().shapes[function] not in ("FREE", "OPEN"):
                 ranges.add(definer.span(function))
@@ -85,9 +86,21 @@ class Hooks:
             if is_operator(function) and (definer := self._definers[function][0]).family == "c++"
         }
         config["operator_new"] = operators.get("_Znwm", (0, 0))
-        inner = [(gate, layout.GATE_CODE_BYTES), *self.allocator_ranges(), *operators.values()]
+        inner = [(gate, layout.GATE_CODE_BYTES), *operators.values(), *self.allocator_ranges()]
         config["inner"][0, : len(inner)] = inner[: layout.INNER_RANGES]
         return config.tobytes()
+
+
+def _check_version(allocator: Exports, others: Sequence[Exports]) -> None:
+    """The loader passes over a malloc of another version than was asked for, so the order does not decide."""
+    try:
+        version = allocator.module.elf.version_of(allocator.dynamic["malloc"]) if others else None
+    except MalformedFile as error:
+        raise EngineUnavailable(str(error)) from None
+    if version and not version.startswith("GLIBC_"):
+        raise EngineUnavailable(
+            f"The target uses two mallocs: that of {allocator.module.name} serves only some modules."
+        )
 
 
 def _scalar(function: str) -> str:

@@ -82,7 +82,8 @@ def survey(process: Process, link_map: LinkMap, exports: ExportsCache, hooks: Ho
     patchable = [
         exports[module]
         for module in link_map.modules
-        if exports[module].family in ("glibc", "musl") or module not in (loader, hooks.allocator.module)
+        if exports[module].family in ("glibc", "musl")
+        or not (module in (loader, hooks.allocator.module) or exports[module].only_allocates)
     ]
     edits, waiting, foreign = [], False, []
     for slot in slots_of(patchable):

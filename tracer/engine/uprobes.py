@@ -19,7 +19,7 @@ from tracer.target.modules import Module
 from tracer.target.process import Process, status_fields
 
 _HOTTEST = ("realloc", "calloc", "malloc", "free")
-_OWN_OPERATORS = ("jemalloc", "tcmalloc", "mimalloc")
+_OWN_OPERATORS = ("mallocx", "tc_malloc", "mi_malloc")  # allocators whose new does not call malloc
 _NO_LIMIT = (1 << 64) - 1
 _SYS_URETPROBE = 335
 # Makes the system call that newer kernels' return probes make, under a filter that answers it with EDOM.
@@ -108,10 +108,12 @@ class UprobeEngine(Engine):
         throwing = {
             symbol.address for name, symbol in defined.items() if shapes.get(name, "").startswith("NEW")
         }
-        own_operators = exports.family in _OWN_OPERATORS or "mallocx" in defined
+        own_operators = any(name in defined for name in _OWN_OPERATORS)
         if throwing and own_operators:
+            way_out = "Link it dynamically, and the gate" if module is self._program else "The gate"
             self._spots[
-                f"The uprobe engine cannot probe the operator new of {module.name}; the gate can."
+                f"Blocks from the operator new of {module.name} are not seen: a uprobe there could end "
+                f"the target. {way_out} sees them."
             ] = None
         probes: dict[int, list[Probe]] = {}
         for name in sorted(defined, key=lambda name: _HOTTEST.index(name) if name in _HOTTEST else -1):

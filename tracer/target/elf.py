@@ -21,12 +21,15 @@ from tracer.text import decode
 _LARGEST_TABLE = 256 << 20
 _MOST_SEGMENTS = 256
 _MOST_SECTIONS = 4096
+_MOST_NAMESAKES = 100_000
+_MOST_VERSIONS = 1024
 _SYMBOL = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
 )
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 2, 4, 5, 6, 7, 8
 _DT_STRSZ, _DT_JMPREL, _DT_GNU_HASH = 10, 23, 0x6FFFFEF5
+_DT_VERSYM, _DT_VERDEF = 0x6FFFFFF0, 0x6FFFFFFC
 _STT_GNU_IFUNC = 10
 
 
@@ -51,6 +54,7 @@ class Symbol(NamedTuple):
     address: int
     size: int
     indirect: bool  # the address is that of a resolver, not of the function
+    entry: int  # its place in the table
 
 
 class Relocation(NamedTuple):
@@ -68,15 +72,24 @@ class SymbolTable(NamedTuple):
         start = int(self.entries["name"][index])
         return decode(self.strings[start : start + 4096].partition(b"\0")[0])
 
+    def beginning(self, heads: Collection[bytes]) -> dict[int, str]:
+        """The entries whose names begin so. Heads are of one length, at most 8, and NULs end a name."""
+        if not self.strings or not heads:
+            return {}
+        letters, at = np.frombuffer(self.strings, np.uint8), self.entries["name"].astype(np.int64)
+        found = np.zeros((len(at), 8), np.uint8)
+        for place in range(len(next(iter(heads)))):
+            found[:, place] = letters.take(at, mode="clip")
+            at += found[:, place] != 0
+        wanted = np.array([int.from_bytes(head, "little") for head in heads], np.uint64)
+        indices = np.flatnonzero(np.isin(found.view("<u8")[:, 0], wanted))[:_MOST_NAMESAKES]
+        return {index: self.name(index) for index in indices.tolist()}
+
     def indices(self, names: Collection[str]) -> dict[int, str]:
-        """The entries that have one of these names. Linkers let names share their tails."""
-        wanted: dict[int, str] = {}
-        for name in names:
-            needle, at = name.encode() + b"\0", -1
-            while len(wanted) < 100_000 and (at := self.strings.find(needle, at + 1)) >= 0:
-                wanted[at] = name
-        offsets = self.entries["name"]
-        return {int(i): wanted[int(offsets[i])] for i in np.flatnonzero(np.isin(offsets, list(wanted)))}
+        """The entries that have one of these names."""
+        candidates = self.beginning({name.encode()[:8].ljust(8, b"\0") for name in names})
+        wanted = set(names)
+        return {index: name for index, name in candidates.items() if name in wanted}
 
     def defined(self, names: Collection[str]) -> dict[str, Symbol]:
         found = {}
@@ -84,7 +97,7 @@ class SymbolTable(NamedTuple):
             entry = self.entries[index]
             if entry["section"]:
                 indirect = bool(entry["info"] & 15 == _STT_GNU_IFUNC)
-                found[name] = Symbol(int(entry["value"]), int(entry["size"]), indirect)
+                found[name] = Symbol(int(entry["value"]), int(entry["size"]), indirect, index)
         return found
 
 
@@ -227,6 +240,21 @@ class Elf:
             self.read(tags.get(_DT_STRTAB, 0), tags.get(_DT_STRSZ, 0)),
         )
 
+    def version_of(self, exported: Symbol) -> str | None:
+        """Such as GLIBC_2.2.5. A symbol that has none answers for every version."""
+        tags = self._dynamic
+        if _DT_VERSYM not in tags or _DT_VERDEF not in tags:
+            return None
+        number = int.from_bytes(self.read(tags[_DT_VERSYM] + 2 * exported.entry, 2), "little") & 0x7FFF
+        at = tags[_DT_VERDEF]
+        for _ in range(_MOST_VERSIONS if number > 1 else 0):
+            index, names, step = struct.unpack("<4xH6xII", self.read(at, 20))
+            if index == number:
+                name = tags.get(_DT_STRTAB, 0) + int.from_bytes(self.read(at + names, 4), "little")
+                return decode(self.read(name, 64).partition(b"\0")[0])
+            at += step
+        return None
+
     def static_symbols(self) -> SymbolTable:
         table, strings = self.section(".symtab"), self.section(".strtab")
         if not table or not strings:
@@ -237,5 +265,5 @@ class Elf:
     def relocations(self, symbols: dict[int, str]) -> list[Relocation]:
         """The dynamic relocations against these entries of the dynamic symbol table."""
         table = self._relocation_table()
-        chosen = table[np.isin(table["symbol"], list(symbols))].tolist()
+        chosen = table[np.isin(table["symbol"], list(symbols))][:_MOST_NAMESAKES].tolist()
         return [Relocation(address, kind, symbols[index], addend) for address, kind, index, addend in chosen]

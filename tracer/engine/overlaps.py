@@ -1,0 +1,72 @@
+"""Finds recorded blocks that were freed unseen, by the newer blocks that lie in their place.
+
+The gate notices such a free only if the very same address is handed out again, which merging can prevent.
+"""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.engine.recorder import Recorder
+from tracer.engine.totals import Blocks, Totals
+
+_SHARE_OF_A_CORE = 0.001
+_CLOCK_STEP = 0.002
+# As for addresses that are handed out again: a few such frees do not explain a rise.
+_SAMPLES_A_MISSED_FREE = 20
+
+
+def overlapped(blocks: Blocks) -> NDArray[np.int64]:
+    """The rows that a newer block overlaps. Live blocks never do."""
+    order = np.argsort(blocks.address)
+    start, age = blocks.address[order], blocks.age[order]
+    end, rows = start + blocks.size[order], np.arange(len(order))
+    furthest = np.maximum.accumulate(np.where(end == np.maximum.accumulate(end), rows, 0))
+    this, before = np.tile(rows[1:], 2), np.append(rows[:-1], furthest[:-1])
+    older = np.where(age[before] >= age[this], before, this)
+    return np.unique(order[older[start[this] < end[before]]]).astype(np.int64)
+
+
+class Overlaps:
+    def __init__(self, recorder: Recorder) -> None:
+        self.blind_spots: list[str] = []
+        self._recorder = recorder
+        self._stale = Blocks(*(np.zeros(0, np.int64),) * len(Blocks._fields))  # type: ignore[arg-type]
+        self._next = 0.0
+
+    def _look(self) -> None:
+        began, cpu = time.monotonic(), time.thread_time()
+        blocks = self._recorder.blocks()
+        on_heap = np.array([stack.kind in ("heap", "file") for stack in self._recorder.stacks])
+        # The table changes while it is read. Only blocks from before were surely in it together.
+        settled = on_heap[blocks.site] & (blocks.age > time.monotonic() - began + _CLOCK_STEP)
+        rows = np.flatnonzero(settled)[overlapped(Blocks._make(column[settled] for column in blocks))]
+        self._stale = Blocks._make(column[rows] for column in blocks)
+        self._next = began + (time.thread_time() - cpu) / _SHARE_OF_A_CORE
+        if len(rows):
+            self.blind_spots = [
+                f"{len(rows):,} recorded blocks were freed unseen, as through a pointer to free saved before "
+                "the attach: newer blocks lie in their place. Their sites may hold less than is shown."
+            ]
+
+    def without_stale(self, totals: Totals) -> Totals:
+        if time.monotonic() > self._next:
+            self._look()
+        stale, count = self._stale, len(totals.exact)
+        if not len(stale.site):
+            return totals
+
+        def by_site(column: NDArray[np.uint64] | None) -> NDArray[np.float64]:
+            return np.bincount(stale.site, column, count)[:count].astype(np.float64)
+
+        samples, blocks = by_site(None), np.minimum(by_site(stale.weight), totals.live_blocks)
+        return totals._replace(
+            live_bytes=np.maximum(totals.live_bytes - by_site(stale.weight * stale.size), 0),
+            live_blocks=totals.live_blocks - blocks,
+            freed_blocks=totals.freed_blocks + blocks,
+            exact=totals.exact & (samples == 0),
+            frees_missed=totals.frees_missed | (samples * _SAMPLES_A_MISSED_FREE > totals.live_samples),
+        )
