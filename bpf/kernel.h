@@ -44,8 +44,19 @@ static long (*const send_signal)(u32 signal) = (void *)109;
 static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const ids_in_namespace)(u64 device, u64 inode, u32 thread_and_process[2], u32 size) = (void *)120;
 static long (*const ring_output)(void *ring, void *data, u64 size, u64 flags) = (void *)130;
+static void *(*const ring_reserve)(void *ring, u64 size, u64 flags) = (void *)131;
+static void (*const ring_submit)(void *data, u64 flags) = (void *)132;
+static void (*const ring_discard)(void *data, u64 flags) = (void *)133;
 
 INLINE void *element(void *array, u32 index) { return map_lookup(array, &index); }
+
+/* Zero if it cannot be read. */
+INLINE u64 user_word(u64 address)
+{
+    u64 word;
+    read_user(&word, sizeof word, address);
+    return word;
+}
 
 /* x86-64 */
 struct pt_regs {

@@ -2,7 +2,7 @@
 /* The outstanding blocks by address, and the totals by stack. Whatever does not fit is counted. */
 #pragma once
 
-#include "unwind.h"
+#include "python.h"
 
 #define UNKNOWN_STACK 0 /* Python makes its entry */
 
@@ -18,19 +18,44 @@ MAP(stacks, MAP_HASH, u64, struct stack_totals, 1, 0);
 MAP(resizing, MAP_LRU_HASH, u32, struct resizing, 4096, 0);
 RING(new_stacks, 4 << 20);
 
+INLINE int send_record(struct stack_record *record, enum record_part part)
+{
+    u64 depth = record->depth;
+    OPAQUE(depth);
+    record->part = part;
+    return depth <= MAX_FRAMES &&
+           !ring_output(&new_stacks, record, __builtin_offsetof(struct stack_record, frames) + 8 * depth, NO_WAKEUP);
+}
+
+/* The Python frames are walked a second time, into the room that the native ones have left. */
+INLINE int send_stack(struct walk *walk, u32 thread, u64 python_frame)
+{
+    if (!send_record(&walk->record, python_frame ? RECORD_NATIVE : RECORD_WHOLE))
+        return 0;
+    if (!python_frame)
+        return 1;
+    walk->record.depth = 0;
+    walk->record.end = walk_python(thread, python_frame, 1);
+    return send_record(&walk->record, RECORD_PYTHON);
+}
+
 /* The key of the caller's stack. Its frames go to Python the first time that it is seen. */
 SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
 {
     u32 thread = process_and_thread();
-    struct walk *walk = unwind(thread, return_address, sp, bp, shape);
+    struct settings *now = element(&settings, 0);
+    struct walk *walk = now ? unwind(thread, return_address, sp, bp, shape, now->python.module) : 0;
     if (!walk)
         return UNKNOWN_STACK;
-    u64 key = walk->record.key, depth = walk->record.depth;
-    OPAQUE(depth);
-    if (depth <= MAX_FRAMES && !map_lookup(&stacks, &key)) {
+    u64 python_frame = 0;
+    if (now->python.runtime && (walk->in_interpreter || walk->record.end != STACK_COMPLETE))
+        python_frame = innermost_python_frame(thread);
+    if (python_frame)
+        walk_python(thread, python_frame, 0);
+    u64 key = walk->record.key;
+    if (!map_lookup(&stacks, &key)) {
         struct stack_totals blank = {0};
-        u64 size = __builtin_offsetof(struct stack_record, frames) + 8 * depth;
-        if (!ring_output(&new_stacks, &walk->record, size, NO_WAKEUP))
+        if (send_stack(walk, thread, python_frame))
             map_update(&stacks, &key, &blank, INSERT_ONLY);
         if (!map_lookup(&stacks, &key))
             key = UNKNOWN_STACK;

@@ -145,6 +145,57 @@ struct module {
     u32 unused;
 };
 
+/* ---- CPython ---- */
+
+#define MAX_PYTHON_FRAMES 128
+#define LONGEST_PYTHON_TEXT 65536
+#define NO_OFFSET 255
+
+/* Where an interpreter keeps things. All but the first four are offsets of fields. */
+struct python {
+    u64 runtime; /* the address of _PyRuntime; 0 without an interpreter */
+    u64 code_type;
+    u32 module; /* its id */
+    u32 version; /* the minor one */
+    u32 first_interpreter;
+    u32 next_interpreter;
+    u32 first_thread;
+    u32 thread_id; /* in the C library's record of a thread */
+    u8 next_thread;
+    u8 pthread;
+    u8 frame;
+    u8 current_frame; /* in the record that `frame` points to, if it is not the frame itself */
+    u8 caller;
+    u8 code;
+    u8 instruction;
+    u8 entry;
+    u8 name;
+    u8 file;
+    u8 lines;
+    u8 first_line;
+    u8 first_traceable;
+    u8 bytecode;
+    u8 ascii_text;
+    u8 wide_text;
+};
+
+struct python_frame {
+    u64 code; /* a digest of its name, file and lines; 0 for a frame that is not shown */
+    u32 instruction; /* bytes into the bytecode */
+    u32 is_entry; /* the outermost frame of one call of the evaluation loop */
+};
+
+enum code_part { CODE_NAME, CODE_FILE, CODE_LINES };
+
+/* Sent once for each part of a code object, while it is running and so cannot be freed. The text follows. */
+struct code_record {
+    u64 code;
+    u32 first_line;
+    u32 size;
+    u32 part;
+    u32 width; /* bytes a character */
+};
+
 /* ---- The recorder ---- */
 
 #define MAX_FRAMES 256
@@ -158,6 +209,10 @@ struct settings {
     u32 block_capacity;
     u32 generation; /* its lowest bit selects the half of the module table in use */
     u32 module_count[2];
+    u32 pid; /* the target's, in its own pid namespace */
+    u64 namespace_device;
+    u64 namespace_inode;
+    struct python python;
     struct range allocator[INNER_RANGES]; /* callers that bypass nothing; for the audit */
 };
 
@@ -230,13 +285,19 @@ enum shape {
     SHAPE_REALLOCARRAY,
 };
 
+enum record_part {
+    RECORD_WHOLE,
+    RECORD_NATIVE, /* the Python part follows, under the same key */
+    RECORD_PYTHON, /* each two words of `frames` are a python_frame */
+};
+
 /* Sent once for each new stack, cut off after its last frame. */
 struct stack_record {
     u64 key;
     u16 depth;
     u16 end;
     u16 shape;
-    u16 unused;
+    u16 part;
     u64 frames[MAX_FRAMES];
 };
 

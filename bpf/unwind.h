@@ -14,10 +14,17 @@ struct cached {
     u64 found;
 };
 
-struct walk {
+struct cursor {
     u64 pc; /* inside the instruction that the frame is executing */
     u64 sp;
     u64 bp;
+};
+
+struct walk {
+    struct cursor at;
+    u64 in_interpreter;
+    u64 python_frame;
+    u8 scratch[256 + 8]; /* a word at any offset of one byte; a program's stack has no room */
     struct stack_record record;
 };
 
@@ -28,6 +35,8 @@ MAP(cache, MAP_ARRAY, u32, struct cached, 1 << CACHE_BITS, 0);
 /* By thread, not by CPU: a uprobe's program can be preempted by another. */
 MAP(walks, MAP_HASH, u32, struct walk, 512, 0);
 MAP(blank_walk, MAP_ARRAY, u32, struct walk, 1, 0);
+
+INLINE u64 mix(u64 digest, u64 word) { return (digest ^ digest >> 29 ^ word) * GOLDEN; }
 
 /* The index of the last module that starts at or below pc. */
 SEPARATE int search_modules(u64 pc, u32 first, u32 count)
@@ -76,61 +85,62 @@ SEPARATE u64 find_recipe(u64 pc)
     return found;
 }
 
-INLINE enum stack_end step(struct walk *walk, u32 recipe)
+INLINE enum stack_end step(struct cursor *at, u32 recipe)
 {
     u64 cfa, return_address, bp_slot = RECIPE_BP_SLOT(recipe), bp_at = 0;
     switch (RECIPE_RULE(recipe)) {
     case RULE_END:
         return STACK_COMPLETE;
     case RULE_SIGNAL:
-        cfa = walk->sp;
-        return read_user(&walk->pc, 8, cfa + SIGNAL_IP) | read_user(&walk->bp, 8, cfa + SIGNAL_BP) |
-                       read_user(&walk->sp, 8, cfa + SIGNAL_SP)
+        cfa = at->sp;
+        return read_user(&at->pc, 8, cfa + SIGNAL_IP) | read_user(&at->bp, 8, cfa + SIGNAL_BP) |
+                       read_user(&at->sp, 8, cfa + SIGNAL_SP)
                    ? STACK_UNREADABLE
                    : STACK_OPEN;
     case RULE_SP:
-        cfa = walk->sp + RECIPE_CFA_OFFSET(recipe);
+        cfa = at->sp + RECIPE_CFA_OFFSET(recipe);
         break;
     case RULE_BP:
-        cfa = walk->bp + RECIPE_CFA_OFFSET(recipe);
+        cfa = at->bp + RECIPE_CFA_OFFSET(recipe);
         break;
     case RULE_PLT: /* an entry pushes one word, 11 bytes in */
-        cfa = walk->sp + ((walk->pc & 15) >= 11 ? 16 : 8);
+        cfa = at->sp + ((at->pc & 15) >= 11 ? 16 : 8);
         break;
     case RULE_REALIGNED:
-        read_user(&cfa, 8, walk->bp + RECIPE_CFA_OFFSET(recipe));
-        bp_at = walk->bp;
+        read_user(&cfa, 8, at->bp + RECIPE_CFA_OFFSET(recipe));
+        bp_at = at->bp;
         break;
     default:
         return STACK_NO_RULE;
     }
-    if (cfa <= walk->sp || read_user(&return_address, 8, cfa - 8))
+    if (cfa <= at->sp || read_user(&return_address, 8, cfa - 8))
         return STACK_UNREADABLE;
     if (bp_slot == BP_LOST)
-        walk->bp = 0;
+        at->bp = 0;
     else if (bp_at || bp_slot != BP_UNCHANGED)
-        read_user(&walk->bp, 8, bp_at ? bp_at : cfa - 8 * bp_slot); /* zero if it fails */
-    walk->sp = cfa;
-    walk->pc = return_address - 1;
+        read_user(&at->bp, 8, bp_at ? bp_at : cfa - 8 * bp_slot); /* zero if it fails */
+    at->sp = cfa;
+    at->pc = return_address - 1;
     return return_address ? STACK_OPEN : STACK_COMPLETE;
 }
 
-SEPARATE int walk_some(u32 thread)
+SEPARATE int walk_some(u32 thread, u32 interpreter)
 {
     struct walk *walk = map_lookup(&walks, &thread);
     if (!walk)
         return STACK_UNREADABLE;
     struct stack_record *record = &walk->record;
     for (int i = 0; i < FRAMES_AT_A_TIME; i++) {
-        u64 found = find_recipe(walk->pc), depth = record->depth;
+        u64 found = find_recipe(walk->at.pc), depth = record->depth;
         OPAQUE(depth);
         if (depth >= MAX_FRAMES)
             return STACK_TOO_DEEP;
-        u64 frame = found >> 32 << FRAME_MODULE_SHIFT | walk->pc << 16 >> 16;
+        u64 frame = found >> 32 << FRAME_MODULE_SHIFT | walk->at.pc << 16 >> 16;
         record->frames[depth] = frame;
         record->depth = depth + 1;
-        record->key = (record->key ^ record->key >> 29 ^ frame) * GOLDEN;
-        enum stack_end end = step(walk, found);
+        record->key = mix(record->key, frame);
+        walk->in_interpreter |= found >> 32 == interpreter;
+        enum stack_end end = step(&walk->at, found);
         if (end != STACK_OPEN)
             return end;
     }
@@ -138,18 +148,18 @@ SEPARATE int walk_some(u32 thread)
 }
 
 /* The caller deletes the thread's walk when it is done with it. */
-INLINE struct walk *unwind(u32 thread, u64 return_address, u64 sp, u64 bp, enum shape shape)
+INLINE struct walk *unwind(u32 thread, u64 return_address, u64 sp, u64 bp, u32 shape, u32 interpreter)
 {
     struct walk *walk = element(&blank_walk, 0);
     if (!walk || map_update(&walks, &thread, walk, INSERT_OR_REPLACE) || !(walk = map_lookup(&walks, &thread)))
         return 0;
-    walk->pc = return_address - 1;
-    walk->sp = sp;
-    walk->bp = bp;
+    walk->at.pc = return_address - 1;
+    walk->at.sp = sp;
+    walk->at.bp = bp;
     walk->record.key = walk->record.shape = shape;
     int end = STACK_OPEN;
     for (int i = 0; i <= MAX_FRAMES / FRAMES_AT_A_TIME && end == STACK_OPEN; i++)
-        end = walk_some(thread);
+        end = walk_some(thread, interpreter);
     walk->record.end = end;
     return walk;
 }

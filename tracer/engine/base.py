@@ -47,7 +47,7 @@ class Engine(abc.ABC):
         self.pause_seconds = 0.0  # the longest that the target was held
         self.notices: list[str] = []  # for the user, who takes them away
         self._undo = contextlib.ExitStack()
-        self.recorder = Recorder(self.modules, self.exports, self.capacity, sizes, self.unused_programs)
+        self.recorder = Recorder(*subject, self.capacity, sizes, self.unused_programs)
         self._undo.callback(self.recorder.close)
         self.budget = Budget(self.process, self.recorder.tallies, budget_percent)
         self._code_size, self._next_look = "", 0.0

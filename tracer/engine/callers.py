@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tracer.engine.exports import ExportsCache
 from tracer.engine.image import gate_image
 from tracer.errors import MalformedFile
-from tracer.model import Kind
+from tracer.model import Frame, Kind
 from tracer.target.modules import Module
 
 _DEEPEST_WRAPPING = 4  # nothrow new[], nothrow new, new, malloc
@@ -23,7 +23,7 @@ class Location(NamedTuple):
 class RawStack(NamedTuple):
     kind: Kind
     allocator: str
-    frames: tuple[Location, ...]
+    frames: tuple[Location | Frame, ...]  # Python's come named
     complete: bool
 
 

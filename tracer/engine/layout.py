@@ -22,9 +22,12 @@ CROWDING_STEPS = 13
 FRAME_MODULE_SHIFT = 48
 TRAP_TIMES = 32
 VARIANCE_SHIFT = 24
+NO_OFFSET = 255
 
 GATE_OFF, GATE_ON, GATE_WATCHFUL = range(3)
 STACK_COMPLETE, STACK_TOO_DEEP, STACK_NO_RULE, STACK_UNREADABLE = range(4)
+RECORD_WHOLE, RECORD_NATIVE, RECORD_PYTHON = range(3)
+CODE_NAME, CODE_FILE, CODE_LINES = range(3)
 HOLD_NONE, HOLD_EXEC, HOLD_LOADER, HOLD_EXIT = range(4)
 SHAPES = ("MALLOC", "CALLOC", "MEMALIGN", "POSIX_MEMALIGN", "REALLOC", "REALLOCARRAY")
 
@@ -75,6 +78,18 @@ GATE_CONFIG = _struct(
 )
 
 MODULE = _struct(start="u8", end="u8", bias="u8", first_row="u4", rows="u4", id="u4", unused="u4")
+PYTHON = _struct(
+    runtime="u8",
+    code_type="u8",
+    **dict.fromkeys(("module", "version", "first_interpreter", "next_interpreter"), "u4"),
+    **dict.fromkeys(("first_thread", "thread_id"), "u4"),
+    **dict.fromkeys(("next_thread", "pthread", "frame", "current_frame"), "u1"),
+    **dict.fromkeys(("caller", "code", "instruction", "entry"), "u1"),
+    **dict.fromkeys(("name", "file", "lines", "first_line", "first_traceable", "bytecode"), "u1"),
+    **dict.fromkeys(("ascii_text", "wide_text"), "u1"),
+)
+PYTHON_FRAME = _struct(code="u8", instruction="u4", is_entry="u4")
+CODE_RECORD = _struct(code="u8", first_line="u4", size="u4", part="u4", width="u4")
 SETTINGS = _struct(
     smallest="u8",
     largest="u8",
@@ -82,6 +97,10 @@ SETTINGS = _struct(
     block_capacity="u4",
     generation="u4",
     module_count=("u4", 2),
+    pid="u4",
+    namespace_device="u8",
+    namespace_inode="u8",
+    python=PYTHON,
     allocator=(RANGE, INNER_RANGES),
 )
 ALLOWANCE = _struct(hits="u8", limit="u8")
@@ -104,5 +123,5 @@ TALLIES = _struct(
 BLOCK = _struct(stack="u8", size="u8", born="u8", shift="u4", bucket="u4")
 FLOW = _struct(blocks="u8", bytes="u8", variance_small="u8", variance_large="u8")
 STACK_TOTALS = _struct(added=FLOW, removed=FLOW, born="u8", live_samples="u4", missed_frees="u4", bucket="u8")
-STACK_RECORD = _struct(key="u8", depth="u2", end="u2", shape="u2", unused="u2", frames=("u8", MAX_FRAMES))
+STACK_RECORD = _struct(key="u8", depth="u2", end="u2", shape="u2", part="u2", frames=("u8", MAX_FRAMES))
 HOLD = _struct(namespace_device="u8", namespace_inode="u8", pid="u4", wanted="u4", reason="u4", unused="u4")

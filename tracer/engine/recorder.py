@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import struct
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +17,14 @@ from tracer.engine import layout
 from tracer.engine.callers import Callers, Location, RawStack
 from tracer.engine.exports import ExportsCache
 from tracer.engine.libbpf import BpfObject
+from tracer.engine.python_frames import PythonFrames
 from tracer.engine.tables import UnwindTables
 from tracer.engine.totals import Blocks, Totals
+from tracer.target.loader import entry_module
 from tracer.target.modules import Module, Modules
+from tracer.target.process import Process
 
-_RECORD_HEAD = struct.Struct("<QHHH2x")
+_RECORD_HEAD = struct.Struct("<QHHHH")
 _UNKNOWN_STACK = 0
 _START_UP_CODE_BYTES = 128
 # A stack's missed frees matter once there is one for this many live samples.
@@ -35,6 +39,7 @@ class Capacity(NamedTuple):
 class Recorder:
     def __init__(
         self,
+        process: Process,
         modules: Modules,
         exports: ExportsCache,
         capacity: Capacity,
@@ -46,7 +51,11 @@ class Recorder:
         self._lock = threading.RLock()  # scans and views read blocks from their own threads
         self._closed = False
         self._modules = modules
+        self._exports = exports
+        self._program = entry_module(process, modules)
         self._callers = Callers(exports)
+        self._python = PythonFrames()
+        self._awaiting_python: dict[int, RawStack] = {}
         self._site_by_stack: dict[RawStack, int] = {}
         self._locations: dict[int, Location] = {}
         self._keys, self._sites = np.array([_UNKNOWN_STACK], np.uint64), np.zeros(1, np.int64)
@@ -56,12 +65,25 @@ class Recorder:
         self.bpf = BpfObject("recorder.bpf.o", entries, leave_out)
         self.bpf.update("stacks", bytes(8), bytes(layout.STACK_TOTALS.itemsize))
         self._records = self.bpf.open_ring("new_stacks")
+        self._codes = self.bpf.open_ring("new_codes")  # drained second, so that no stack is ahead of its code
         self.tallies = self.bpf.view("tallies", layout.TALLIES)[0]
         self.settings = self.bpf.view("settings", layout.SETTINGS)
         self.token = secrets.randbits(31) + 1
         self.settings["token"], self.settings["block_capacity"] = self.token, capacity.blocks
         self.settings["smallest"], self.settings["largest"] = sizes
+        self._introduce(process)
         self.publish_modules()
+
+    def _introduce(self, process: Process) -> None:
+        try:
+            namespace = os.stat(process.path("ns/pid"))
+        except FileNotFoundError:
+            raise process.gone() from None
+        self.settings["namespace_device"], self.settings["namespace_inode"] = (
+            namespace.st_dev,
+            namespace.st_ino,
+        )
+        self.settings["pid"] = int(process.status()["NStgid"].split()[-1])
 
     def close(self) -> None:
         with self._lock:
@@ -74,6 +96,9 @@ class Recorder:
         loaded, before = self._modules.loaded, self._published
         self._tables.publish(self.bpf, self.settings, loaded)
         self._published = loaded
+        musl = any(self._exports[module].family == "musl" for module in loaded)
+        with self._lock:
+            self._python.publish(self.settings["python"], self._tables.by_id, self._program, musl)
         # Until now, the recorder took a library that had moved into another's place for the old one.
         replaced = {
             old
@@ -91,8 +116,8 @@ class Recorder:
                 self._locations[frame] = location
         return location
 
-    def _parse(self, record: bytes, doubtful_files: Collection[int]) -> tuple[int, RawStack]:
-        key, depth, end, shape = _RECORD_HEAD.unpack_from(record)
+    def _parse(self, record: bytes, doubtful_files: Collection[int]) -> RawStack:
+        _, depth, end, shape, _ = _RECORD_HEAD.unpack_from(record)
         frames = tuple(map(self._locate, struct.unpack_from(f"<{depth}Q", record, _RECORD_HEAD.size)))
         complete = end == layout.STACK_COMPLETE
         if end == layout.STACK_NO_RULE and (last := frames[-1].module):
@@ -102,26 +127,40 @@ class Recorder:
             if module and module.code.inode in doubtful_files:
                 frames, complete = (*frames[:index], Location(None, 0)), False
                 break
-        return key, self._callers.attribute(frames, layout.SHAPES[shape], complete)
+        return self._callers.attribute(frames, layout.SHAPES[shape], complete)
+
+    def _whole_stacks(self, doubtful_files: Collection[int]) -> Iterator[tuple[int, RawStack]]:
+        for record in self._records:
+            key, _, end, _, part = _RECORD_HEAD.unpack_from(record)
+            if part == layout.RECORD_WHOLE:
+                yield key, self._python.merge(self._parse(record, doubtful_files), b"", True)
+            elif part == layout.RECORD_NATIVE:
+                self._awaiting_python[key] = self._parse(record, doubtful_files)
+            elif native := self._awaiting_python.pop(key, None):  # two threads may send the same stack
+                yield (
+                    key,
+                    self._python.merge(native, record[_RECORD_HEAD.size :], end == layout.STACK_COMPLETE),
+                )
 
     def collect_stacks(self, doubtful_files: Collection[int] = ()) -> None:
         """Empty the ring of new stacks, before it fills."""
         with self._lock:
             self.bpf.drain_rings()
+            while self._codes:
+                self._python.learn(self._codes.pop())
             if self._records:
                 self._admit_records(doubtful_files)
 
     def _admit_records(self, doubtful_files: Collection[int]) -> None:
         fresh = {}
-        for record in self._records:
-            key, stack = self._parse(record, doubtful_files)
+        for key, stack in self._whole_stacks(doubtful_files):
             site = fresh[key] = self._site_by_stack.setdefault(stack, len(self.stacks))
             if site == len(self.stacks):
                 self.stacks.append(stack)
         self._records.clear()
         keys = np.append(self._keys, np.array(list(fresh), np.uint64))
         self._keys, first = np.unique(keys, return_index=True)
-        self._sites = np.append(self._sites, list(fresh.values()))[first]
+        self._sites = np.append(self._sites, np.array(list(fresh.values()), np.int64))[first]
 
     def _sites_of(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
         with self._lock:
@@ -140,7 +179,8 @@ class Recorder:
 
         def live(field: str) -> NDArray[np.int64]:
             # The kernel copies a row while probes change it, so a figure can be off by one sample.
-            return np.maximum((added[field] - removed[field]).astype(np.int64), 0)
+            difference: NDArray[np.int64] = (added[field] - removed[field]).astype(np.int64)
+            return difference.clip(0)
 
         def variance(flow: NDArray[Any]) -> NDArray[np.float64]:
             return by_site(flow["variance_small"] + flow["variance_large"] * 2.0**layout.VARIANCE_SHIFT)
@@ -193,4 +233,4 @@ class Recorder:
         unreadable = [
             f"{why} Its calls and frames are not seen." for why in self._modules.unreadable.values()
         ]
-        return dropped + self._tables.blind_spots + unreadable
+        return dropped + self._tables.blind_spots + self._python.blind_spots + unreadable

@@ -18,7 +18,7 @@ class Namer:
     def __init__(self, root: str) -> None:
         self.stacks: list[Stack] = []
         self._symbolizer = Symbolizer(root)
-        self._frames: dict[Location, tuple[Frame, ...]] = {}
+        self._frames: dict[Location | Frame, tuple[Frame, ...]] = {}
 
     @property
     def blind_spots(self) -> list[str]:
@@ -30,6 +30,9 @@ class Namer:
     def _request(self, stacks: Sequence[RawStack]) -> None:
         wanted: dict[Module, list[int]] = {}
         for location in set(chain.from_iterable(stack.frames for stack in stacks)) - self._frames.keys():
+            if isinstance(location, Frame):
+                self._frames[location] = (location,)
+                continue
             module, offset = location
             self._frames[location] = _UNKNOWN_CODE
             if module:
@@ -48,7 +51,7 @@ class Namer:
         self._request(raw[known:])
         resolved = {Location(*key): frames for key, frames in self._symbolizer.collect(wait).items()}
         if changed := {location for location, frames in resolved.items() if frames != self._frames[location]}:
-            self._frames.update(resolved)
+            self._frames.update(resolved.items())
             for site in range(known):
                 if not changed.isdisjoint(raw[site].frames):
                     self.stacks[site] = self._named(raw[site])

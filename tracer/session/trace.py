@@ -127,7 +127,7 @@ class Trace:
         with contextlib.suppress(TargetGone):
             if self.process.alive():
                 self._memory = read_memory(self.process)
-                self._growth = self._accountant.update(self._memory, sites)
+                self._growth = self._accountant.update(self._memory, sites, last=naming_seconds > 0)
         return Snapshot(
             self._target,
             self.engine.name,

@@ -11,13 +11,16 @@ from tracer.model import Frame
 _MODULE = re.compile(
     r"(?:^|/)(?:lib(?:c|m|dl|rt|pthread|stdc\+\+|c\+\+|c\+\+abi|gcc_s|unwind|jemalloc|tcmalloc\w*|mimalloc|std)"
     r"|ld)(?:[-.][\w.-]*)?\.so[.\d]*$|^\[vdso\]$|^/memfd:leaktop-gate"
+    r"|/(?:lib|platform-)?python[\d.]*t?(?:\.so[.\d]*)?$|/lib-dynload/|/libffi[-.][\w.-]*$"
 )
 _SOURCE = re.compile(
     r"/include/(?:[\w-]+/)?c\+\+/|/libstdc\+\+-v3/|/libcxx(?:abi)?/|^/usr/include/(?:[\w-]+/)?bits/"
     r"|^/rustc/\w+/library/|/rust/deps/hashbrown"
 )
+_PYTHON_LIBRARY = re.compile(r"^<frozen |/lib(?:64)?/python3\.\d+/(?!(?:site|dist)-packages/)")
 _FUNCTION = re.compile(
     r"(?:std|__gnu_cxx|__cxxabiv1|__rustc|tcmalloc)::"
+    r"|_?Py[A-Za-z]*_\w+$"
     r"|operator (?:new|delete)\b"
     r"|(?:__cxa_|__rust_|__rdl_|__rg_|__libc_|_IO_|_rjem_)\w+$"
     r"|_?(?:je|tc|mi)_\w*(?:alloc|new|memalign)\w*$"
@@ -56,7 +59,9 @@ def _in_runtime(function: str | None, module: str | None, file: str | None) -> b
 
 
 def in_runtime(frame: Frame) -> bool:
-    return frame.language == "native" and _in_runtime(frame.function, frame.module, frame.file)
+    if frame.language == "python":
+        return bool(frame.file and _PYTHON_LIBRARY.search(frame.file))
+    return _in_runtime(frame.function, frame.module, frame.file)
 
 
 def lead_index(frames: Sequence[Frame]) -> int:

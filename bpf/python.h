@@ -1,0 +1,227 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Walks the Python frames of the current thread, by the offsets in settings.python.
+ * Only this thread changes its frames, and it is in the probe; so it need not hold the GIL. */
+#pragma once
+
+#include "unwind.h"
+
+#define THREADS_AT_A_TIME 64
+#define MOST_THREAD_BATCHES 64
+#define DIGESTED_BYTES 128
+/* The same in every version. */
+enum { OBJECT_TYPE = 8, OBJECT_LENGTH = 16, BYTES_TEXT = 32 };
+enum { STRING_COMPACT = 1 << 5, STRING_ASCII = 1 << 6 };
+enum { OWNED_BY_INTERPRETER = 3, REFERENCE_TAGS = 3 };
+
+/* Only a hint: the state is checked at each use. */
+MAP(thread_states, MAP_LRU_HASH, u32, u64, 4096, 0);
+MAP(sent_codes, MAP_LRU_HASH, u64, u8, 16384, 0);
+RING(new_codes, 2 << 20);
+
+struct search {
+    u64 interpreter;
+    u64 state;
+};
+
+/* The state's innermost frame, if it belongs to the thread with this id in the target's namespace. */
+INLINE u64 frame_of(const struct python *python, u64 state, u32 own_id)
+{
+    if ((u32)user_word(user_word(state + python->pthread) + python->thread_id) != own_id)
+        return 0;
+    u64 frame = user_word(state + python->frame);
+    return python->current_frame == NO_OFFSET ? frame : user_word(frame + python->current_frame);
+}
+
+/* Looks at one more thread state. Gives its frame if it is the one, and 1 after the last. */
+SEPARATE u64 search_next_state(u32 thread, u32 own_id)
+{
+    struct settings *now = element(&settings, 0);
+    struct walk *walk = map_lookup(&walks, &thread);
+    if (!now || !walk)
+        return 1;
+    const struct python *python = &now->python;
+    struct search *search = (struct search *)walk->scratch;
+    if (search->state) {
+        search->state = user_word(search->state + python->next_thread);
+    } else if (search->interpreter) {
+        search->state = user_word(search->interpreter + python->first_thread);
+        search->interpreter = user_word(search->interpreter + python->next_interpreter);
+    } else {
+        return 1;
+    }
+    u64 frame = search->state ? frame_of(python, search->state, own_id) : 0;
+    if (frame)
+        map_update(&thread_states, &thread, &search->state, INSERT_OR_REPLACE);
+    return frame;
+}
+
+SEPARATE u64 search_states(u32 thread, u32 own_id)
+{
+    u64 frame = 0;
+#pragma nounroll
+    for (int i = 0; i < THREADS_AT_A_TIME && !frame; i++)
+        frame = search_next_state(thread, own_id);
+    return frame;
+}
+
+/* 0 if the thread runs no Python code. */
+SEPARATE u64 innermost_python_frame(u32 thread)
+{
+    struct settings *now = element(&settings, 0);
+    struct walk *walk = map_lookup(&walks, &thread);
+    u32 ids[2];
+    if (!now || !walk || ids_in_namespace(now->namespace_device, now->namespace_inode, ids, sizeof ids))
+        return 0;
+    const struct python *python = &now->python;
+    u64 *hint = map_lookup(&thread_states, &thread), frame = hint ? frame_of(python, *hint, ids[0]) : 0;
+    if (frame && user_word((user_word(frame + python->code) & ~(u64)REFERENCE_TAGS) + OBJECT_TYPE) == python->code_type)
+        return frame;
+    frame = 0;
+    *(struct search *)walk->scratch = (struct search){user_word(python->runtime + python->first_interpreter), 0};
+#pragma nounroll
+    for (int i = 0; i < MOST_THREAD_BATCHES && !frame; i++)
+        frame = search_states(thread, ids[0]);
+    return frame == 1 ? 0 : frame;
+}
+
+struct text {
+    u64 address;
+    u32 size;
+    u32 width;
+};
+
+/* The contents of a str, or of the bytes that hold a line table. The width is 0 if they cannot be had. */
+INLINE struct text text_of(const struct python *python, u64 object, enum code_part part)
+{
+    u64 head[3]; /* length, hash, and for a str its state */
+    if (read_user(head, sizeof head, object + OBJECT_LENGTH))
+        return (struct text){0};
+    if (part == CODE_LINES)
+        return (struct text){object + BYTES_TEXT, head[0], 1};
+    u32 state = head[2], width = state & STRING_COMPACT ? state >> 2 & 7 : 0;
+    return (struct text){object + (state & STRING_ASCII ? python->ascii_text : python->wide_text), head[0] * width, width};
+}
+
+/* A freed code object's address is soon another's, so code is known by its contents: by how each text ends. */
+SEPARATE u64 digest_text(u64 digest, u64 object, u32 part, u32 thread)
+{
+    struct settings *now = element(&settings, 0);
+    struct walk *walk = map_lookup(&walks, &thread);
+    if (!now || !walk)
+        return 0;
+    struct text text = text_of(&now->python, object, part);
+    u64 size = text.size < DIGESTED_BYTES ? text.size : DIGESTED_BYTES, *words = (u64 *)walk->scratch;
+    __builtin_memset(words, 0, DIGESTED_BYTES);
+    OPAQUE(size);
+    if (size <= DIGESTED_BYTES)
+        read_user(words, size, text.address + text.size - size);
+    digest = mix(digest, text.size);
+    for (u32 i = 0; i < DIGESTED_BYTES / 8 && 8 * i < size; i++)
+        digest = mix(digest, words[i]);
+    return digest;
+}
+
+INLINE int send_within(u64 room, const struct code_record *head, u64 address)
+{
+    u64 size = head->size;
+    struct code_record *record = ring_reserve(&new_codes, sizeof *record + room, 0);
+    if (!record)
+        return 0;
+    *record = *head;
+    OPAQUE(size);
+    if (size > room || read_user(record + 1, size, address))
+        ring_discard(record, NO_WAKEUP); /* it stays unknown */
+    else
+        ring_submit(record, NO_WAKEUP);
+    return 1;
+}
+
+/* 0 if the ring is full. The verifier wants to know the size of a record, so there are three. */
+SEPARATE int send_text(u64 code, u64 object, u32 part, u32 first_line)
+{
+    struct settings *now = element(&settings, 0);
+    if (!now)
+        return 0;
+    struct text text = text_of(&now->python, object, part);
+    struct code_record head = {code, first_line, text.size, part, text.width};
+    if (text.size <= 128)
+        return send_within(128, &head, text.address);
+    if (text.size <= 2048)
+        return send_within(2048, &head, text.address);
+    return send_within(LONGEST_PYTHON_TEXT, &head, text.address);
+}
+
+#define FIELD(type, name) (*(type *)(walk->scratch + python->name))
+
+/* The digest of a code object. 0 if it is none, or if the frame is still being set up, as traceback has it. */
+SEPARATE u64 identify_code(u32 thread, u64 object, s32 instruction, int sending)
+{
+    struct settings *now = element(&settings, 0);
+    struct walk *walk = map_lookup(&walks, &thread);
+    if (!now || !walk)
+        return 0;
+    const struct python *python = &now->python;
+    if (read_user(walk->scratch, python->bytecode, object) || *(u64 *)(walk->scratch + OBJECT_TYPE) != python->code_type)
+        return 0;
+    if (python->first_traceable != NO_OFFSET && instruction < 2 * FIELD(s32, first_traceable))
+        return 0;
+    u64 name = FIELD(u64, name), file = FIELD(u64, file), lines = FIELD(u64, lines);
+    u32 first_line = FIELD(u32, first_line);
+    u64 code = digest_text(first_line, name, CODE_NAME, thread);
+    code = digest_text(digest_text(code, file, CODE_FILE, thread), lines, CODE_LINES, thread) | 1;
+    u8 sent = 1;
+    if (sending && !map_lookup(&sent_codes, &code) && send_text(code, name, CODE_NAME, first_line) &&
+        send_text(code, file, CODE_FILE, first_line) && send_text(code, lines, CODE_LINES, first_line))
+        map_update(&sent_codes, &code, &sent, INSERT_OR_REPLACE);
+    return code;
+}
+
+/* Takes in one frame: into the record when sending, else into the key. */
+SEPARATE int step_python(u32 thread, int sending)
+{
+    struct settings *now = element(&settings, 0);
+    struct walk *walk = map_lookup(&walks, &thread);
+    if (!now || !walk)
+        return STACK_UNREADABLE;
+    const struct python *python = &now->python;
+    u64 last_field = python->version <= 10 ? python->instruction + 3 : python->entry;
+    if (read_user(walk->scratch, last_field + 1, walk->python_frame))
+        return STACK_UNREADABLE;
+    u64 object = FIELD(u64, code) & ~(u64)REFERENCE_TAGS;
+    struct python_frame frame = {.is_entry = 1};
+    walk->python_frame = FIELD(u64, caller);
+    if (python->version <= 10) {
+        frame.instruction = FIELD(s32, instruction) << (python->version == 10);
+    } else {
+        frame.instruction = FIELD(u64, instruction) - object - python->bytecode;
+        frame.is_entry = FIELD(u8, entry) >= (python->version == 11 ? 1 : OWNED_BY_INTERPRETER);
+    }
+    if (python->version >= 12 && frame.is_entry) /* a stand-in for the native caller */
+        frame.instruction = 0;
+    else
+        frame.code = identify_code(thread, object, frame.instruction, sending);
+
+    struct stack_record *record = &walk->record;
+    u64 depth = record->depth;
+    OPAQUE(depth);
+    if (!sending) {
+        record->key = mix(mix(record->key, frame.code), (u64)frame.instruction << 1 | frame.is_entry);
+    } else if (depth <= MAX_FRAMES - 2) {
+        *(struct python_frame *)&record->frames[depth] = frame;
+        record->depth = depth + 2;
+    }
+    return walk->python_frame ? STACK_OPEN : STACK_COMPLETE;
+}
+
+SEPARATE int walk_python(u32 thread, u64 frame, int sending)
+{
+    struct walk *walk = map_lookup(&walks, &thread);
+    if (!walk)
+        return STACK_UNREADABLE;
+    walk->python_frame = frame;
+    int end = STACK_OPEN;
+#pragma nounroll
+    for (int i = 0; i < MAX_PYTHON_FRAMES && end == STACK_OPEN; i++)
+        end = step_python(thread, sending);
+    return end == STACK_OPEN ? STACK_TOO_DEEP : end;
+}

@@ -1,0 +1,151 @@
+"""Tells the recorder where the target's Python is, and merges its frames with the native ones."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tracer.engine import layout
+from tracer.engine.callers import Location, RawStack
+from tracer.engine.cpython import VERSIONS, Interpreter, Unsupported, find_interpreter
+from tracer.engine.python_lines import line_at
+from tracer.model import Frame
+from tracer.target.modules import Module
+from tracer.text import decode
+
+_CODE_HEAD = struct.Struct("<QiIII")
+_FRAME = struct.Struct("<QiI")
+_ENCODINGS = {1: "latin-1", 4: "utf-32-le"}
+_THREAD_ID_GLIBC, _THREAD_ID_MUSL = 720, 48  # in struct pthread
+# Any other module that holds an interpreter also holds a program, whose frames must stay.
+_ONLY_AN_INTERPRETER = re.compile(r"(lib|platform-)?python[\d.]*(\.so[\d.]*)?$")
+
+
+def _text(data: bytes, width: int) -> str | None:
+    if width == 2:  # UCS-2, in which a surrogate stands for itself
+        data, width = b"".join(data[at : at + 2] + b"\0\0" for at in range(0, len(data), 2)), 4
+    if width not in _ENCODINGS:
+        return None
+    try:
+        return decode(data.decode(_ENCODINGS[width], "surrogatepass").encode("utf-8", "surrogateescape"))
+    except UnicodeError:
+        return None
+
+
+class _Code:
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.file: str | None = None
+        self.lines: bytes | None = None
+        self.first_line = 0
+        self.frames: dict[int, Frame] = {}  # by instruction
+
+
+class PythonFrames:
+    def __init__(self) -> None:
+        self.interpreter: Interpreter | None = None
+        self._found: dict[Module, Interpreter | None] = {}
+        self._codes: defaultdict[int, _Code] = defaultdict(_Code)
+        self._spots: dict[str, None] = {}
+
+    @property
+    def blind_spots(self) -> list[str]:
+        return list(self._spots)
+
+    def _examine(self, module: Module, program: Module | None) -> Interpreter | None:
+        try:
+            return find_interpreter(module, program)
+        except Unsupported as which:
+            self._spots[
+                f"{module.name} is {which}, so stacks show no Python lines. They can be read from "
+                f"ordinary builds of CPython 3.{VERSIONS[0]} to 3.{VERSIONS[-1]}."
+            ] = None
+            return None
+
+    def publish(
+        self, python: NDArray[Any], by_id: Sequence[Module | None], program: Module | None, musl: bool
+    ) -> None:
+        """`by_id` has every module that was ever loaded. The latest interpreter among them is followed."""
+        for identity, module in enumerate(by_id):
+            if not module or module in self._found:
+                continue
+            found = self._found[module] = self._examine(module, program)
+            if not found:
+                continue
+            if self.interpreter:
+                self._spots[f"Of the target's Python interpreters, only {module.path} is followed."] = None
+            self.interpreter = found
+            python["runtime"] = 0
+            thread_id = _THREAD_ID_MUSL if musl else _THREAD_ID_GLIBC
+            fields = {"module": identity, "version": found.version, "thread_id": thread_id, **found.offsets}
+            for name, value in {**fields, "code_type": found.code_type, "runtime": found.runtime}.items():
+                python[name] = value
+
+    def learn(self, record: bytes) -> None:
+        """Take in a part of a code object."""
+        identity, first_line, size, part, width = _CODE_HEAD.unpack_from(record)
+        code, data = self._codes[identity], record[_CODE_HEAD.size : _CODE_HEAD.size + size]
+        code.first_line = first_line
+        code.frames.clear()
+        if part == layout.CODE_NAME:
+            code.name = _text(data, width)
+        elif part == layout.CODE_FILE:
+            code.file = _text(data, width)
+        elif width:
+            code.lines = data
+
+    def _frame(self, version: int, identity: int, instruction: int) -> Frame:
+        code = self._codes[identity]
+        if instruction not in code.frames:
+            line = None if code.lines is None else line_at(version, code.lines, code.first_line, instruction)
+            code.frames[instruction] = Frame(code.name, None, None, code.file, line, "python")
+            if code.name is None or code.file is None or code.lines is None:
+                self._spots["Some Python frames lack a name or a line, which could not be copied."] = None
+        return code.frames[instruction]
+
+    def _runs(self, version: int, frames: bytes) -> Iterator[list[Frame]]:
+        """The frames of each call of the evaluation loop, innermost first."""
+        run: list[Frame] = []
+        for identity, instruction, is_entry in _FRAME.iter_unpack(frames):
+            if identity:
+                run.append(self._frame(version, identity, instruction))
+            if is_entry:
+                yield run
+                run = []
+        yield run
+
+    def merge(self, stack: RawStack, frames: bytes, complete: bool) -> RawStack:
+        """Put the recorder's Python `frames` in the place of the interpreter's native ones."""
+        if not (interpreter := self.interpreter):
+            return stack
+        own = [isinstance(at, Location) and at.module is interpreter.module for at in stack.frames]
+        loops = [
+            is_own and any(at.offset in part for part in interpreter.loop)
+            for is_own, at in zip(own, stack.frames)
+        ]
+        runs = list(self._runs(interpreter.version, frames))
+        if not any(runs):
+            if any(loops) and not frames:
+                self._spots["Some stacks pass through Python, but its frames for them were not found."] = None
+            return stack
+        folds = bool(_ONLY_AN_INTERPRETER.match(interpreter.module.name))
+        merged: list[Location | Frame] = []
+        rest_at = len(stack.frames)
+        for at, is_own, is_loop in zip(stack.frames, own, loops):
+            if is_loop and not runs and not complete:
+                break  # the Python frames end here, so the stack does
+            if is_loop:
+                merged += runs.pop(0) if runs else ()
+                rest_at = len(merged)
+            elif not (is_own and folds):
+                merged.append(at)
+        # What the native stack was too short for. Code compiled by Cython can add frames of its own, too.
+        rest = [frame for run in runs for frame in run]
+        rest_at = rest_at if stack.complete else len(merged)
+        merged[rest_at:rest_at] = rest
+        return stack._replace(frames=tuple(merged), complete=stack.complete and complete)
