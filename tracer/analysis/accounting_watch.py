@@ -94,12 +94,14 @@ class Watch:
     def sample(self) -> bool:
         """Whether any process is left."""
         before, watched = self._watched, {}
-        for member in self._members():
+        members = self._members()
+        pids = {member.pid for member in members}
+        for member in members:
             if counters := read_counters(member.pid):
                 known = before.pop(member, None)
                 if known and known.counters.name == counters.name:
                     known.add(counters, time.monotonic())
-                elif member.parent in watched and share_an_address_space(member.pid, member.parent):
+                elif member.parent in pids and share_an_address_space(member.pid, member.parent):
                     continue  # between a vfork and its exec
                 else:
                     known = _Watched(member, counters, time.monotonic())

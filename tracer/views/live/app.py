@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import ClassVar, cast
 
 from rich.text import Text
-from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 
 from tracer.errors import LeaktopError
 from tracer.model import LiveSource, Source
@@ -19,9 +18,10 @@ from tracer.views.live import look, pages, table
 from tracer.views.live.detail import Detail, read_blocks
 from tracer.views.live.header import Header
 from tracer.views.live.rows import ORDERS, TABS, Listing, Row
+from tracer.views.live.prompt import Prompt
 from tracer.views.live.terminal import TerminalApp
 from tracer.views.live.trends import Trends
-from tracer.views.live.widgets import MOVES, Canvas, Cursor, Prompt
+from tracer.views.live.widgets import MOVES, Cursor, keys
 
 _SHARE_OF_A_CORE = 0.008  # a refresh that costs more is done less often,
 _LONGEST_WAIT = 5.0  # but at least this often
@@ -35,26 +35,25 @@ def show(
 
 
 class LiveView(TerminalApp[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        *MOVES,
-        *(Binding(str(number + 1), f"tab({number})") for number in range(len(TABS))),
-        Binding("tab", "next_tab(1)", priority=True),
-        Binding("shift+tab", "next_tab(-1)", priority=True),
-        Binding("right,l", "unfold"),
-        Binding("left,h", "fold"),
-        Binding("enter", "details"),
-        Binding("escape", "escape"),
-        Binding("q", "leave"),
-        Binding("o", "order"),
-        Binding("slash", "filter", priority=True),
-        Binding("b", "baseline"),
-        Binding("p,space", "pause"),
-        Binding("e", "expand"),
-        Binding("s", "scan"),
-        Binding("w", "save", priority=True),
-        Binding("i", "summary"),
-        Binding("question_mark,f1", "help"),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = MOVES + keys(
+        *((str(number + 1), f"tab({number})") for number in range(len(TABS))),
+        ("tab", "next_tab(1)"),
+        ("shift+tab", "next_tab(-1)"),
+        ("right,l", "unfold"),
+        ("left,h", "fold"),
+        ("enter", "details"),
+        ("escape", "escape"),
+        ("q", "leave"),
+        ("o", "order"),
+        ("slash", "filter"),
+        ("b", "baseline"),
+        ("p,space", "pause"),
+        ("e", "expand"),
+        ("s", "scan"),
+        ("w", "save"),
+        ("i", "summary"),
+        ("question_mark,f1", "help"),
+    )
 
     def __init__(
         self, source: Source, save: Callable[[str], None] | None = None, interval: float = 1.0
@@ -74,13 +73,7 @@ class LiveView(TerminalApp[None]):
         self._message = ""
         self._scan_progress: float | None = None
         self._next_refresh = 0.0
-        self._canvas = Canvas(self._draw)
-        self._prompt = Prompt()
         self._take_snapshot()
-
-    def compose(self) -> ComposeResult:
-        yield self._canvas
-        yield self._prompt
 
     def on_mount(self) -> None:
         if self._live:
@@ -120,7 +113,7 @@ class LiveView(TerminalApp[None]):
         if row and (index := self._listing.find(row.key)) is not None:
             self._cursor.index = index
 
-    def _draw(self, width: int, height: int) -> list[Text]:
+    def draw(self, width: int, height: int) -> list[Text]:
         room = height - 1
         lines = self._draw_rows(width, room) if self._page is None else self._page(width)
         if self._page:
@@ -255,7 +248,7 @@ class LiveView(TerminalApp[None]):
         self._from_the_top()
 
     def action_filter(self) -> None:
-        self._prompt.ask("Filter:", self._listing.filter, self._set_filter, as_typed=True)
+        self.ask(Prompt("Filter:", self._listing.filter, self._set_filter, as_typed=True))
 
     def _set_filter(self, text: str) -> None:
         if text != self._listing.filter:
@@ -286,8 +279,8 @@ class LiveView(TerminalApp[None]):
     def action_save(self) -> None:
         if (save := self._save) is None:
             return self._changed("There is nothing new to save.")
-        name = f"leaktop-{self._snapshot.target.pid}-{time.strftime('%Y%m%d-%H%M%S')}.db"
-        return self._prompt.ask("Save as:", name, lambda path: self._start_saving(save, path))
+        name = f"leaktop-{self._snapshot.target.pid}-{time.strftime('%Y%m%d-%H%M%S')}.leaktop"
+        return self.ask(Prompt("Save as:", name, lambda path: self._start_saving(save, path)))
 
     def _start_saving(self, save: Callable[[str], None], path: str) -> None:
         async def write() -> None:

@@ -10,6 +10,7 @@ from tracer.views import conclusions, figures
 from tracer.views.live import look
 from tracer.views.live.trends import Trends
 from tracer.views.live.widgets import wrap
+from tracer.views.mem_words import short_command
 
 
 class Header:
@@ -22,14 +23,14 @@ class Header:
 
     def lines(self, trends: Trends, width: int, height: int) -> list[Text]:
         snapshot, found = self._snapshot, self._found
-        lines = [self._title(width), *self._memory(trends, width)]
+        lines = [self._title(width), *self._memory(trends, width, 1 + (height >= 20))]
         lines += wrap(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"), width)[:2]
         notes = conclusions.forecasts(snapshot, found)
         if snapshot.lost_earlier:
             notes.append(f"{conclusions.lost_earlier(snapshot, 0)[0]} (key i).")
-        if snapshot.growth and snapshot.growth.advice:
-            notes.append(printable(snapshot.growth.advice))
         lines += [Text(note) for note in notes[: height // 12]]
+        if snapshot.growth and snapshot.growth.advice:
+            lines += wrap(Text(printable(snapshot.growth.advice)), width)[: height // 8]
         lines += self._blind_spots(width, max(1, height // 15))
         for line in lines:
             line.truncate(width, overflow="ellipsis")
@@ -38,15 +39,14 @@ class Header:
     def _title(self, width: int) -> Text:
         snapshot = self._snapshot
         target = snapshot.target
-        program, space, arguments = target.command.partition(" ")
-        command = program.rpartition("/")[2] + space + arguments
+        command = short_command(target.command)
         left = Text.assemble((f"{target.pid} ", "dim"), (printable(command[:width]), "bold"))
         right = Text(f"{format_duration(snapshot.seconds)} · {printable(snapshot.engine)}")
         if snapshot.cost:
             right.append(" · ").append_text(_cost(snapshot.cost))
         return look.spread(left, right, width)
 
-    def _memory(self, trends: Trends, width: int) -> list[Text]:
+    def _memory(self, trends: Trends, width: int, growth_lines: int) -> list[Text]:
         memory, growth = self._snapshot.memory, self._snapshot.growth
         lines = []
         if memory:
@@ -56,7 +56,7 @@ class Header:
             line.append(look.sparkline(value - floor for value in history), "dim")
             lines.append(line.append(" " + figures.describe_memory(memory).partition(", ")[2]))
         if growth:
-            lines.append(_growth(growth))
+            lines += _growth(growth, width, growth_lines)
         return lines
 
     def _blind_spots(self, width: int, most: int) -> list[Text]:
@@ -78,12 +78,21 @@ def _cost(cost: Cost) -> Text:
     return Text(f"cost {share:.1f}% ({'over ' if over else ''}{limit})", look.WARNING if over else "")
 
 
-def _growth(growth: Growth) -> Text:
+def _growth(growth: Growth, width: int, height: int) -> list[Text]:
+    """The largest parts, as far as they fit whole; the others are summed."""
     line = Text.assemble("change ", (figures.format_change(growth.resident_bytes), "bold"), " = sites ")
     line.append(figures.format_change(growth.explained_bytes))
     if 0 <= growth.explained_bytes <= growth.resident_bytes > 0:
         line.append(f" ({100 * growth.explained_bytes / growth.resident_bytes:.0f}%)")
-    for name, count in sorted(growth.rest, key=lambda part: -abs(part[1])):
-        if count:
-            line.append(f", {printable(name)} {figures.format_change(count)}")
-    return line
+    parts = sorted((part for part in growth.rest if part[1]), key=lambda part: -abs(part[1]))
+    for named in range(len(parts), -1, -1):
+        rest = [("rest", sum(count for _, count in parts[named:]))] if parts[named:] else []
+        lines = [line.copy()]
+        for name, count in (*parts[:named], *rest):
+            words = f"{printable(name)} {figures.format_change(count)}"
+            if lines[-1].append(",").cell_len + len(words) + 2 > width:
+                lines.append(Text(" "))
+            lines[-1].append(f" {words}")
+        if len(lines) <= height:
+            break
+    return (lines + [Text()] * (width < 160))[:height]  # the rows should not jump as parts come and go

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from rich.text import Text
-from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 
 from tracer.errors import LeaktopError
 from tracer.text import format_bytes, printable
 from tracer.views.figures import format_rate
 from tracer.views.live import look
 from tracer.views.live.choice import Choice, Menu
+from tracer.views.live.prompt import Prompt
 from tracer.views.live.terminal import TerminalApp
-from tracer.views.live.widgets import MOVES, Canvas, Cursor, Prompt, wrap
+from tracer.views.live.widgets import MOVES, Cursor, keys, wrap
 from tracer.views.mem_words import short_command
 
 _SHARE_OF_A_CORE = 0.1  # a long list is read less often
@@ -46,13 +46,12 @@ def _nested(choices: Sequence[Choice]) -> Iterator[tuple[Choice, int]]:
 
 
 class Picker(TerminalApp[int]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        *MOVES,
-        Binding("enter,a", "attach"),
-        Binding("t", "nest"),
-        Binding("slash", "filter", priority=True),
-        Binding("escape", "escape"),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = MOVES + keys(
+        ("enter,a", "attach"),
+        ("t", "nest"),
+        ("slash", "filter"),
+        ("escape", "escape"),
+    )
 
     def __init__(self, menu: Callable[[], Menu], interval: float, tree: bool) -> None:
         super().__init__()
@@ -65,12 +64,6 @@ class Picker(TerminalApp[int]):
         self._shown = [(choice, 0) for choice in self._menu.choices]
         self._filter = ""
         self._cursor = Cursor()
-        self._canvas = Canvas(self._draw)
-        self._prompt = Prompt()
-
-    def compose(self) -> ComposeResult:
-        yield self._canvas
-        yield self._prompt
 
     def on_mount(self) -> None:
         self.run_worker(self._keep_listing())
@@ -105,7 +98,7 @@ class Picker(TerminalApp[int]):
         self._cursor.index = next((index for index, (row, _) in enumerate(self._shown) if row.pid == pid), 0)
         self._canvas.redraw()
 
-    def _draw(self, width: int, height: int) -> list[Text]:
+    def draw(self, width: int, height: int) -> list[Text]:
         layout = "{0:>8} {1:>9} " + ("{2:>11} {3:<9} " if self._tree else "") + " {4}"
         first, *others = map(printable, self._menu.heading)
         memory = "PRIVATE" if self._tree else "RESIDENT"
@@ -149,7 +142,7 @@ class Picker(TerminalApp[int]):
             self.exit(pid)
 
     def action_filter(self) -> None:
-        self._prompt.ask("Filter:", self._filter, self._set_filter, as_typed=True)
+        self.ask(Prompt("Filter:", self._filter, self._set_filter, as_typed=True))
 
     def _set_filter(self, text: str) -> None:
         self._filter = text

@@ -18,6 +18,11 @@ def _trend_width(width: int) -> int:
     return 0 if width < 72 else 6 if width < 110 else 12
 
 
+def _shows_age(listing: Listing, width: int) -> bool:
+    """On a narrow screen the function needs the room more."""
+    return width >= 100 or listing.order == "age"
+
+
 def short_age(seconds: float | None) -> str:
     if seconds is None:
         return "-"
@@ -39,7 +44,8 @@ def headings(listing: Listing, width: int) -> Text:
     live = "LIVE" if listing.baseline is None else "CHANGE"
     trend = f"{'TREND':<{_trend_width(width)}} " if _trend_width(width) else ""
     subject = _SUBJECTS.get(listing.tab, "FUNCTION < CALLERS")
-    line = f"{'VERDICT':<9}{live:>8}{'':<4} {'BLOCKS':>6} {'GROWTH':>11} AGE {trend} {subject}"
+    age = "AGE " * _shows_age(listing, width)
+    line = f"{'VERDICT':<9}{live:>8}{'':<4} {'BLOCKS':>6} {'GROWTH':>11} {age}{trend} {subject}"
     return Text(line, "bold underline")
 
 
@@ -66,7 +72,7 @@ def row_line(row: Row, listing: Listing, trends: Trends, width: int, selected: b
         (f"{'±' if changes and _error(holder) else _error(holder):<4}", "dim"),
         f"{count:>7}",
         (f"{figures.growth_in_table(holder):>12}", rising),
-        f" {short_age(age_of(holder)):>3} ",
+        f" {short_age(age_of(holder)):>3} " if _shows_age(listing, width) else " ",
     )
     trend_start = len(line)
     if cells := _trend_width(width):
@@ -86,7 +92,8 @@ def row_line(row: Row, listing: Listing, trends: Trends, width: int, selected: b
 def _subject(row: Row, width: int, short: bool) -> Text:
     holder = row.holder
     if row.label is not None:
-        return Text(look.elide(row.label, width))
+        arrow = "< " * row.label.startswith("< ")
+        return Text(arrow + look.elide(row.label.removeprefix(arrow), width - len(arrow)))
     frames = names.own_frames(holder.stack) if isinstance(holder, Site) else holder.frames
     kind = figures.kind_of(holder)
     tag = "" if kind == "heap" else f"[{kind}] "

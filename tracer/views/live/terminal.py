@@ -8,9 +8,14 @@ import signal
 import sys
 from typing import ClassVar, TypeVar
 
-from textual.app import App
-from textual.binding import Binding, BindingType
+from rich.text import Text
+from textual import events
+from textual.app import App, ComposeResult
+from textual.binding import BindingType
 from textual.drivers.linux_driver import LinuxDriver
+
+from tracer.views.live.prompt import Prompt
+from tracer.views.live.widgets import Canvas, keys
 
 Result = TypeVar("Result")
 
@@ -62,21 +67,45 @@ class TerminalApp(App[Result]):
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = None
     CSS = "Screen { overflow: hidden; }"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("q", "quit"),
-        Binding("ctrl+c", "quit", priority=True),
-        Binding("ctrl+z", "suspend_process", priority=True),
-        Binding("ctrl+l", "repaint"),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = keys(
+        ("q", "quit"),
+        ("ctrl+c", "quit"),
+        ("ctrl+z", "suspend_process"),
+        ("ctrl+l", "repaint"),
+    )
 
     def __init__(self) -> None:
         # The terminal's own colours suit its background, whether that is light or dark.
         super().__init__(driver_class=_Driver, ansi_color=True)
         self.theme = "ansi-dark"
+        self._canvas = Canvas(self._lines)
+        self._prompt: Prompt | None = None
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """While a prompt is open, keys are text."""
-        return self.focused is None or action in ("quit", "suspend_process")
+    def compose(self) -> ComposeResult:
+        yield self._canvas
+
+    def draw(self, width: int, height: int) -> list[Text]:
+        """The whole screen. A prompt covers its last line."""
+        raise NotImplementedError
+
+    def _lines(self, width: int, height: int) -> list[Text]:
+        lines = self.draw(width, height)
+        return [*lines[:-1], self._prompt.line(width)] if self._prompt else lines
+
+    def ask(self, prompt: Prompt) -> None:
+        self._prompt = prompt
+        self._canvas.redraw()
+
+    async def on_event(self, event: events.Event) -> None:
+        if self._prompt and isinstance(event, events.Key) and event.key not in ("ctrl+c", "ctrl+z"):
+            stays = self._prompt.press(event.key, event.character)
+        elif self._prompt and isinstance(event, events.Paste):
+            stays = self._prompt.press("paste", event.text)
+        else:
+            return await super().on_event(event)
+        if not stays:
+            self._prompt = None
+        return self._canvas.redraw()
 
     def action_repaint(self) -> None:
         self.screen.refresh(layout=True)
