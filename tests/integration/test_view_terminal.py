@@ -72,8 +72,8 @@ def test_the_view_returns_when_its_terminal_is_gone(terminal, show, tmp_path):
 
 def test_keys_in_a_burst_or_in_another_encoding_and_a_resize_do_not_upset_it(terminal, show):
     show("COLUMNS=80")
-    terminal.press("-l", "/queued\r")
-    terminal.wait_for("filter: queued")
+    terminal.press("-l", "/x\x15quez\x7fued\rp")
+    terminal.wait_for("PAUSED · filter: queued ")
     terminal.press("-H", "ff")
     terminal.tmux("resize-window", "-x", 130, "-y", 40)
     terminal.wait_for(" │ ")

@@ -79,7 +79,7 @@ async def test_a_small_terminal_shows_all_that_matters():
         ):
             assert fact in user.screen()
         assert "! blind spot: A. (+1 more, key i)" in user.lines()
-        assert user.rows()[0] == "lost 60.0 kB 120 +3.6 MB/h 12s ▂▃▃▄▅▆ ▸Digest::load (2 stacks)"
+        assert user.rows()[0] == "lost 60.0 kB 120 +3.6 MB/h ▂▃▃▄▅▆ ▸Digest::load (2 stacks)"
         assert user.rows()[1].startswith("growing 2.0 MB±5% 500 +7.2 MB/h")
         assert "digest.cpp:69" in user.screen()
         await user.press("i")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
 from tracer.analysis.accounting_python import LARGEST_WALKED, python_arena_bytes, runs_python
+from tracer.analysis.findings import rates_by_module
 from tracer.analysis.heap.glibc import Malloc, find_malloc
 from tracer.analysis.heap.ranges import Range, without
 from tracer.analysis.heap.walk import anonymous_ranges
@@ -42,12 +43,6 @@ _ADVICE = {
 
 def _between(value: int, most: int) -> int:
     return max(0, min(value, most))
-
-
-def _module_of(site: Site) -> str:
-    """For a Python frame, its file."""
-    lead = site.stack.frames[site.stack.lead :]
-    return (lead[0].module or lead[0].file if lead else None) or "[unknown]"
 
 
 def _resident_ranges(pagemap: Pagemap, mappings: Sequence[Mapping]) -> list[Range]:
@@ -102,7 +97,7 @@ class Accountant:
                 mapped = anonymous_ranges([each for each in mappings if each.path != "[heap]"])
                 self._python_growth = python_arena_bytes(pagemap, without(mapped, self._old_pages))
 
-    def update(self, memory: Memory, sites: Iterable[Site], last: bool = False) -> Growth:
+    def update(self, memory: Memory, sites: Sequence[Site], last: bool = False) -> Growth:
         """With many sites or mappings this repeats its answer for a while, except for the `last` time."""
         moved = memory.resident_bytes - self._first.resident_bytes - self._growth.resident_bytes
         share = _SHARE_WHEN_STALE if 10 * abs(moved) > abs(self._growth.resident_bytes) else _SHARE_OF_A_CORE
@@ -116,16 +111,13 @@ class Accountant:
             self._cost = time.thread_time() - began
         return self._growth
 
-    def _apportion(self, memory: Memory, sites: Iterable[Site]) -> Growth:
+    def _apportion(self, memory: Memory, sites: Sequence[Site]) -> Growth:
         allocated = mapped = 0
-        by_module: defaultdict[str, float] = defaultdict(float)
         for site in sites:
             if site.stack.kind == "mmap":
                 mapped += site.live_bytes
             else:
                 allocated += site.live_bytes
-            if site.verdict in LEAKING and site.bytes_per_second:
-                by_module[_module_of(site)] += site.bytes_per_second
 
         # Sites count the bytes asked for, which may be untouched or may replace older blocks. So each
         # part explains no more than the growth that is left.
@@ -152,7 +144,7 @@ class Accountant:
             resident,
             in_blocks + arenas_listed + in_mappings + in_files,
             tuple((name, size) for name, size in rest.items() if size),
-            tuple(sorted(by_module.items(), key=lambda item: -item[1])),
+            rates_by_module(takewhile(lambda site: site.verdict in LEAKING, sites)),
             self._advice(rest | {_PYTHON: in_python}, own),
         )
 

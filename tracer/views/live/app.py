@@ -17,8 +17,8 @@ from tracer.text import format_duration, printable
 from tracer.views.live import look, pages, table
 from tracer.views.live.detail import Detail, read_blocks
 from tracer.views.live.header import Header
-from tracer.views.live.rows import ORDERS, TABS, Listing, Row
 from tracer.views.live.prompt import Prompt
+from tracer.views.live.rows import ORDERS, TABS, Listing, Row
 from tracer.views.live.terminal import TerminalApp
 from tracer.views.live.trends import Trends
 from tracer.views.live.widgets import MOVES, Cursor, keys
