@@ -73,7 +73,7 @@ def test_the_view_returns_when_its_terminal_is_gone(terminal, show, tmp_path):
 def test_keys_in_a_burst_or_in_another_encoding_and_a_resize_do_not_upset_it(terminal, show):
     show("COLUMNS=80")
     terminal.press("-l", "/x\x15quez\x7fued\rp")
-    terminal.wait_for("PAUSED · filter: queued ")
+    terminal.wait_for("PAUSED · filter: queued")
     terminal.press("-H", "ff")
     terminal.tmux("resize-window", "-x", 130, "-y", 40)
     terminal.wait_for(" │ ")
@@ -93,13 +93,31 @@ def test_no_color_and_an_ascii_locale(terminal, show):
     assert "2.0 MB~5%" in terminal.screen() and re.search(r"7m(\x1b\[\d+m)*lost", screen)
 
 
-def test_a_real_run_from_the_first_verdict_to_the_summary(root, terminal):
-    before = modes(terminal)
-    terminal.run(*LEAKTOP, "demo")
-    wait_until(lambda: re.search(r"growing .*LogReader::reopen", terminal.screen()), "the FILE leak")
+def test_the_real_schedd_from_the_list_to_the_summary_and_its_recording(lab, start, terminal, tmp_path):
+    pid, before, recording = lab.start(), modes(terminal), tmp_path / "run.leaktop"
+    terminal.run(*LEAKTOP)
+    terminal.wait_for("Choose a process")
+    terminal.press("-l", f"/{pid} condor_schedd\r")
+    assert re.search(rf"COMMAND *\n +{pid} ", terminal.wait_for("filter: "))
+    terminal.press("Enter")
+    terminal.wait_for("1 Findings")
+    start(lab.scripts / "load", "factory", 100000, ready=False, stderr=subprocess.DEVNULL)
+    wait_until(lambda: re.search(r"\ngrowing .*JobFactory", terminal.screen()), "the leak")
+    assert re.search(r"change \+\S+ .B = sites \+\S+ .B \(\d+%\)", terminal.screen())
     terminal.press("s")
-    wait_until(lambda: re.search(r"lost .*LogReader::reopen", terminal.screen()), "the scan")
+    wait_until(lambda: re.search(r"\nlost .*JobFactory", terminal.screen()), "the scan")
+    terminal.press("3")
+    wait_until(lambda: re.search(r"\nlost .*/h .*libcondor_utils", terminal.screen()), "the module")
+    terminal.press("w", "C-u", recording, "Enter")
+    terminal.wait_for("Saved ")
     terminal.press("q")
     terminal.wait_for("\nready:")
-    assert re.search(r"LOST .*: LogReader::reopen", terminal.screen("-S", "-200"))
+    summary = terminal.screen("-S", "-200")
+    assert re.search(r"LOST .*JobFactory", summary)
+    assert re.search(r"Growth by module:\n(.*\n)*? +\+.*/h  libcondor_utils", summary)
+    wait_until(lambda: modes(terminal) == before, "the terminal's modes")
+
+    terminal.run(*LEAKTOP, "report", "--interactive", recording)
+    assert re.search(r"\nlost .*JobFactory", terminal.wait_for("1 Findings"))
+    terminal.press("q")
     wait_until(lambda: modes(terminal) == before, "the terminal's modes")

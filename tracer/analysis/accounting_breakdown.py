@@ -54,7 +54,6 @@ def _has_thread_descriptor(pagemap: Pagemap, mapping: Mapping) -> bool:
 
 
 def _stacks(pagemap: Pagemap, mappings: Sequence[Mapping]) -> list[Mapping]:
-    """With those of threads that have ended and were never joined."""
     return [mapping for mapping in mappings if mapping.path == "[stack]"] + [
         mapping
         for guard, mapping in zip(mappings, mappings[1:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from functools import reduce
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ class _Slot(NamedTuple):
     seconds: float  # of its first sample
     low: int
     high: int
-    fall: int  # the largest drop to one of its samples from the one before
+    fall: int  # the largest drop from one of its samples to a later one
 
 
 class Course:
@@ -30,7 +31,7 @@ class Course:
         self._width = 0.0
 
     def add(self, seconds: float, size: int) -> None:
-        slot = _Slot(seconds, size, size, max(0, self._last - size))
+        slot = _Slot(seconds, size, size, 0)
         self._now, self._last = seconds, size
         if seconds - self._slots[-1].seconds < self._width:
             self._slots[-1] = _joined(self._slots[-1], slot)
@@ -50,18 +51,18 @@ class Course:
             return Trend("steady", mean, change, seconds)
         for count in (len(slots), len(slots) // 2, len(slots) // 4):  # it may have begun late
             if count >= (_FEWEST_SLOTS if count == len(slots) else 2 * _FEWEST_SLOTS):
-                rates, rising = _thirds(slots[-count:])
-                if rising:
-                    return Trend("growing", rising, change, seconds)
+                _, rate = _thirds(slots[-count:])
+                if rate:
+                    return Trend("growing", rate, change, seconds)
         rates, _ = _thirds(slots)
-        if change < 1.5 * max(slot.fall for slot in slots):  # where it ended is chance
+        if change < 1.5 * reduce(_joined, slots).fall:  # where it ended is chance
             return Trend("steady", sorted(rates)[1], change, seconds)
         return Trend("undecided" if change >= SMALLEST_GROWTH else "steady", mean, change, seconds)
 
 
 def _joined(earlier: _Slot, later: _Slot) -> _Slot:
     low, high = min(earlier.low, later.low), max(earlier.high, later.high)
-    return _Slot(earlier.seconds, low, high, max(earlier.fall, later.fall))
+    return _Slot(earlier.seconds, low, high, max(earlier.fall, later.fall, earlier.high - later.low))
 
 
 def _thirds(slots: list[_Slot]) -> tuple[list[float], float | None]:
@@ -74,5 +75,5 @@ def _thirds(slots: list[_Slot]) -> tuple[list[float], float | None]:
     edges = [(0, first_edge), (first_edge, second_edge), (second_edge, last)]
     rates = [(kept[end] - kept[start]) / (times[end] - times[start]) for start, end in edges]
     gain = kept[-1] - kept[0]
-    notable = gain >= max(SMALLEST_GROWTH, 1.5 * max(slot.fall for slot in slots[1:]))
+    notable = gain >= max(SMALLEST_GROWTH, 2 * reduce(_joined, slots).fall)
     return rates, gain / length if notable and min(rates) >= 0.2 * gain / length else None

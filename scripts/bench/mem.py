@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""What `leaktop mem` costs on a tree of many processes, and on one with a huge mapping.
+
+Usage: mem.py [PROCESSES=10000] [RESIDENT_GB=4]
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+SOURCE = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+static double now(void)
+{
+	struct timespec time;
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+// Forks idle children, fills part of a mapping of 150 GB, and leaks 1 MB a second. Prints each longer
+// wait for its own mmap lock, which is what a reader of /proc can make it suffer.
+int main(int count, char **words)
+{
+	for (long children = atol(words[1]); children--;)
+		if (!fork())
+			return pause();
+	char *huge = mmap(0, 150e9, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	if (huge == MAP_FAILED)
+		return 1;
+	memset(huge, 1, atof(words[2]) * 1e9);
+	setlinebuf(stdout);
+	puts("0");
+	double began = now(), longest = 0;
+	for (long leaked = 0;; usleep(1000)) {
+		double before = now();
+		munmap(mmap(0, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
+		double took = now() - before;
+		if (took > longest)
+			printf("%f\n", longest = took);
+		for (; leaked < (now() - began) * 1000; leaked++)
+			memset(malloc(1000), 1, 1000);
+	}
+}
+"""
+
+
+@contextlib.contextmanager
+def running(program: Path, children: int, gigabytes: float) -> Iterator[int]:
+    command = [str(program), str(children), str(gigabytes)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as target:
+        assert target.stdout
+        try:
+            assert target.stdout.readline(), "the target could not start"
+            yield target.pid
+        finally:
+            os.killpg(target.pid, signal.SIGKILL)
+        print(
+            f"  the target's slowest mmap and munmap: {1000 * float(target.stdout.read().split()[-1]):.1f} ms"
+        )
+
+
+def measure(pid: int, *options: str) -> Any:
+    began = time.monotonic()
+    command = [sys.executable, "-m", "tracer", "mem", str(pid), "--format", "json", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as leaktop:
+        assert leaktop.stdout
+        processes = json.load(leaktop.stdout)["processes"]
+        usage = os.wait4(leaktop.pid, 0)[2]
+    print(
+        f"  {' '.join(['mem', *options])}: {time.monotonic() - began:.1f} s, "
+        f"{usage.ru_utime + usage.ru_stime:.1f} s of CPU, {usage.ru_maxrss / 1000:.0f} MB"
+    )
+    return processes
+
+
+def compare(program: Path, children: int, gigabytes: float) -> None:
+    print(f"{children + 1:,} processes, one with {gigabytes:g} GB resident in a mapping of 150 GB")
+    with running(program, children, gigabytes) as pid:
+        assert measure(pid)[0]["private_bytes"] >= gigabytes * 1e9
+        assert len(measure(pid, "--tree")) == children + 1
+        ranked = measure(pid, "--tree", "--duration", "20")
+        assert [each["pid"] for each in ranked if each["verdict"] == "growing"] == [pid]
+        print(f"  named the one that grows, at {ranked[0]['bytes_per_second'] / 1e6:.2f} MB/s")
+
+
+def main(processes: str = "10000", gigabytes: str = "4") -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        program = Path(directory, "target")
+        subprocess.run(["gcc", "-x", "c", "-", "-o", program], input=SOURCE, text=True, check=True)
+        compare(program, int(processes) - 1, 0)
+        compare(program, 0, float(gigabytes))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
