@@ -45,6 +45,11 @@ def _between(value: int, most: int) -> int:
     return max(0, min(value, most))
 
 
+def _live_bytes(sites: Sequence[Site]) -> tuple[int, int]:
+    mapped = sum(site.live_bytes for site in sites if site.stack.kind == "mmap")
+    return sum(site.live_bytes for site in sites) - mapped, mapped
+
+
 def _resident_ranges(pagemap: Pagemap, mappings: Sequence[Mapping]) -> list[Range]:
     ranges = []
     for whole in anonymous_ranges(mappings):
@@ -97,7 +102,13 @@ class Accountant:
                 mapped = anonymous_ranges([each for each in mappings if each.path != "[heap]"])
                 self._python_growth = python_arena_bytes(pagemap, without(mapped, self._old_pages))
 
-    def update(self, memory: Memory, sites: Sequence[Site], last: bool = False) -> Growth:
+    def update(
+        self,
+        memory: Memory,
+        sites: Sequence[Site],
+        last: bool = False,
+        live_bytes: tuple[int, int] | None = None,
+    ) -> Growth:
         """With many sites or mappings this repeats its answer for a while, except for the `last` time."""
         moved = memory.resident_bytes - self._first.resident_bytes - self._growth.resident_bytes
         share = _SHARE_WHEN_STALE if 10 * abs(moved) > abs(self._growth.resident_bytes) else _SHARE_OF_A_CORE
@@ -107,18 +118,11 @@ class Accountant:
                 self._examined_at = memory.anonymous_bytes
                 with contextlib.suppress(LeaktopError):  # it may have exited just now
                     self._examine()
-            self._growth = self._apportion(memory, sites)
+            self._growth = self._apportion(memory, sites, *(live_bytes or _live_bytes(sites)))
             self._cost = time.thread_time() - began
         return self._growth
 
-    def _apportion(self, memory: Memory, sites: Sequence[Site]) -> Growth:
-        allocated = mapped = 0
-        for site in sites:
-            if site.stack.kind == "mmap":
-                mapped += site.live_bytes
-            else:
-                allocated += site.live_bytes
-
+    def _apportion(self, memory: Memory, sites: Sequence[Site], allocated: int, mapped: int) -> Growth:
         # Sites count the bytes asked for, which may be untouched or may replace older blocks. So each
         # part explains no more than the growth that is left.
         resident = memory.resident_bytes - self._first.resident_bytes
