@@ -12,13 +12,14 @@
 #define SIZE_HALVINGS 5
 #define UNPLANNED_SCOUT_BITS 2
 
-/* The caller, the depth of the stack and the size class stand in for the call stack. */
+/* The caller, the depth of the stack and the size class stand in for the call stack. Each run hashes them
+ * differently, so that two sites that collide in one are apart in the next. */
 INLINE u32 bucket_of(u64 caller, u64 size)
 {
     u64 stack, size_class = size | 1;
     __asm__("mov %%rsp, %0" : "=r"(stack));
     __asm__("rep bsr %0, %0" : "+r"(size_class) : : "cc"); /* lzcnt where there is one: either will do */
-    return (caller + ((stack * 8 + size_class) << 24)) * GOLDEN >> (64 - BUCKET_BITS);
+    return (caller + ((stack * 8 + size_class) << 24)) * (GOLDEN + ((u64)state->control.token << 32)) >> (64 - BUCKET_BITS);
 }
 
 INLINE bool has_reached(u32 call, u32 mark) { return (s32)(call - mark) >= 0; }

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tracer.engine import layout
 from tracer.engine.audit import Audit
 from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, EngineStopped
+from tracer.engine.budget import QUIET_ALLOWANCE
 from tracer.engine.detach import NotDetached, detach_gate
 from tracer.engine.guard import ANY_PROCESS, Guard, Probe
 from tracer.engine.image import gate_image
@@ -133,8 +134,9 @@ class GateEngine(Engine):
 
         # Spend less than is earned while the credit is low, so that bursts find some.
         thrift = min(max(0.7 + 0.5 * budget.credit / budget.most_credit, 0.1), 1)
-        samples = thrift * budget.allowance / (_HITS_A_SAMPLE * budget.hit_seconds)
-        orders = policy.orders(samples, int(tallies["live_samples"]) / self.capacity.blocks)
+        samples = thrift / (_HITS_A_SAMPLE * budget.hit_seconds)
+        fill = int(tallies["live_samples"]) / self.capacity.blocks
+        orders = policy.orders(samples * budget.allowance, samples * QUIET_ALLOWANCE / 2, fill)
         self.process.write(self._address("wishes"), orders.wishes.tobytes())
 
         if (missed := int(tallies["missed_frees"])) > self._missed_frees:

@@ -17,6 +17,7 @@ _RECENT_SECONDS = 3.0
 _LASTING_SECONDS = 30.0
 _DISCOVERY_SHARE = 0.1  # for all buckets alike; scouts come with these samples
 _SUSPECT_SHARE = 0.4  # of the rest; what remains goes by bytes
+_LARGE_HOLDER = 0.1  # of all bytes; a larger one needs no more samples
 _TYPICAL_BYTES = 64
 _MOST_FAVOUR_FOR_SIZE = 32
 
@@ -36,6 +37,26 @@ def fit_shifts(rates: Floats, claims: Floats, samples_per_second: float) -> Floa
 def _shares(amounts: Floats) -> Floats:
     shares: Floats = amounts / max(amounts.sum(), 1e-12)
     return shares
+
+
+def _claims(survival: Floats, favour: Floats, bytes_held: Floats) -> Floats:
+    """Equal claims let a small leak prove itself; claims by bytes make a large holder accurate."""
+    shares = _shares(bytes_held)
+    # One call is picked from every run, so a bucket whose blocks all survive is accurate with few samples.
+    need = shares / (shares + _LARGE_HOLDER) * np.sqrt(1.1 - survival)
+    return _SUSPECT_SHARE * _shares(survival * favour) + (1 - _SUSPECT_SHARE) * _shares(need)
+
+
+def _best_hiding_place(
+    rates: Floats, shifts: Floats, sizes: Floats, samples_per_second: float
+) -> tuple[int, int]:
+    """A leak among churn must first be met by scouts, and is then sampled like any large holder."""
+    runs = np.exp2(shifts)
+    weights = np.minimum(
+        runs, np.maximum(runs / 2**layout.SCOUT_BITS, rates / (samples_per_second * _LARGE_HOLDER))
+    )
+    worst = int(np.argmax(weights * sizes * (weights > 1)))
+    return math.ceil(weights[worst]), int(sizes[worst])
 
 
 class Orders(NamedTuple):
@@ -64,12 +85,18 @@ class Policy:
         return int((counters["calls"] - self._counts[0]).sum())
 
     def observe(
-        self, elapsed: float, counters: NDArray[Any], plans: NDArray[Any], address_filter: NDArray[Any], tallies: Any
+        self,
+        elapsed: float,
+        counters: NDArray[Any],
+        plans: NDArray[Any],
+        address_filter: NDArray[Any],
+        tallies: Any,
     ) -> None:
         active = self._active = np.flatnonzero(counters["calls"])
         plans = self._plans = plans.take(active)
         calls = counters["calls"][active]
-        self._waiting = (plans["pick"] - calls).astype(np.int32)
+        self._until_pick = (plans["pick"] - calls).astype(np.int32)
+        self._until_due = (counters["due"][active] - calls).astype(np.int32)
         self._held_blocks = np.maximum(tallies["surviving_blocks"][active].astype(np.int64), 0)
         scout_lives = address_filter[plans["scout_line"] % layout.SET_LINES] >> (plans["scout_tag"] >> 28) & 1
         scout_lives &= plans["scout_tag"] != 0
@@ -87,45 +114,50 @@ class Policy:
         # A call that is under way has been counted but not yet recorded.
         self.thinned[active] = (calls - plans["recorded"]).astype(np.int32) > (new[0] > 0)
 
-    def orders(self, samples_per_second: float, fill: float) -> Orders:
-        """`fill` is how full the table of blocks is, from 0 to 1."""
+    def orders(self, samples_per_second: float, quiet_samples: float, fill: float) -> Orders:
+        """`quiet_samples` a second are cheap enough to spend on churn. `fill` is the table's, from 0 to 1."""
         active, held_blocks = self._active, self._held_blocks
         calls, followed, survivors = self._lasting[:, active]
         recent = np.maximum(self._recent_calls[active] / self._recent_seconds, self._latest_rates / 2)
-        survival = (survivors / np.maximum(followed, 1)).clip(0, 1)
+        # Where blocks die, one that lives may only be the latest.
+        proven = survivors - (followed - survivors > 0.5)
+        survival = (proven / np.maximum(followed, 1)).clip(0, 1)
         suspect = survival > 0.5
         # Churn that has paused will be back.
         rates = np.where(suspect, recent, np.maximum(recent, calls / self._lasting_seconds))
         sizes = 1.5 * np.exp2(np.minimum(self._plans["size_class"], 47).astype(np.float64))
         favour = np.sqrt(sizes / _TYPICAL_BYTES).clip(1, _MOST_FAVOUR_FOR_SIZE)
-        discovery = fit_shifts(rates, favour, samples_per_second * _DISCOVERY_SHARE)
 
-        holding = np.flatnonzero(suspect | (held_blocks > 0) | (survivors > 0.5))
+        holding = np.flatnonzero((held_blocks > 0) | (survivors > 0.5))
         bytes_held = np.maximum(held_blocks, survival * rates * self._recent_seconds) * sizes
-        # Equal claims make a small leak exact; claims by bytes make a large holder accurate.
-        claims = _SUSPECT_SHARE * _shares((survival * favour)[holding])
-        claims += (1 - _SUSPECT_SHARE) * _shares(bytes_held[holding])
+        claims = _claims(survival[holding], favour[holding], bytes_held[holding])
+        for_holders = fit_shifts(rates[holding], claims, samples_per_second * (1 - _DISCOVERY_SHARE))
+        left = samples_per_second - rates[holding] @ np.exp2(-for_holders)
+        discovery = fit_shifts(
+            rates, favour, max(samples_per_second * _DISCOVERY_SHARE, min(left, quiet_samples))
+        )
         shifts = discovery.copy()
-        left = samples_per_second * (1 - _DISCOVERY_SHARE)
-        shifts[holding] = np.minimum(shifts[holding], fit_shifts(rates[holding], claims, left))
+        shifts[holding] = np.minimum(shifts[holding], for_holders)
 
         if fill > 0.5:  # as shift_for_crowding does in the recorder
             weights = held_blocks * 2.0 ** (int((2 * fill - 1) * CROWDING_STEPS) - CROWDING_STEPS)
             shifts = np.maximum(shifts, np.floor(np.log2(np.maximum(weights, 1))).clip(0, MAX_SHIFT))
         if len(active):
-            self._note_heaviest(shifts, sizes)
+            self.heaviest_sample = _best_hiding_place(rates, shifts, sizes, samples_per_second)
 
+        runs = np.exp2(shifts)
         promoted = shifts < discovery - 2
-        overdue = (self._plans["shift"] > shifts + 1) & (self._waiting > recent)
+        unscouted = promoted & ((proven > 1.5) | (recent > runs))  # its samples say enough
+        # A wait that will be over within a second is not cut short: that would cost accuracy.
+        replan = (self._plans["shift"] > shifts + 1) & (self._until_pick > recent)
+        late_scout = ~unscouted & (self._until_due > np.maximum(recent, runs / 2 ** (layout.SCOUT_BITS - 2)))
         wishes = np.zeros(BUCKETS, np.uint8)
         wishes[active] = (
             shifts
-            + layout.WISH_FAVOURED * (suspect | promoted)
-            + layout.WISH_UNSCOUTED * promoted
-            + layout.WISH_REPLAN * overdue
+            + layout.WISH_FAVOURED * (suspect | (promoted & (proven > 0.5)))
+            + layout.WISH_UNSCOUTED * unscouted
+            + layout.WISH_REPLAN * replan
         )
-        return Orders(wishes, active[overdue], float(recent @ np.exp2(-shifts)))
-
-    def _note_heaviest(self, shifts: Floats, sizes: Floats) -> None:
-        heaviest = int(np.argmax(np.exp2(shifts) * sizes * (shifts > 0)))
-        self.heaviest_sample = (1 << int(shifts[heaviest]), int(sizes[heaviest]))
+        return Orders(
+            wishes, active[(replan | late_scout) & (self._until_due > 1)], float(recent @ (1 / runs))
+        )
