@@ -136,3 +136,25 @@ def probes(pid):
 
 def descriptors(pid):
     return sorted(os.listdir(f"/proc/{_living(pid)}/fd"))
+
+
+def open_files(pid):
+    paths = []
+    for descriptor in descriptors(pid):
+        with contextlib.suppress(OSError):
+            paths.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+    return paths
+
+
+def guards_of(pid):
+    found = []
+    for child in children_of(pid):
+        with contextlib.suppress(OSError):
+            if status(child)["Name"] == "leaktop-guard" and "VmSize" in status(child):
+                found.append(child)
+    return found
+
+
+def is_polling(guard):
+    """It has placed its probes."""
+    return Path(f"/proc/{guard}/syscall").read_text().startswith("7 ")

@@ -174,10 +174,10 @@ uint64_t map_gate(uint64_t spare_code, int image)
     must(next_stop(tid) >> 8 == PTRACE_EVENT_STOP, "resume");
     must(ptrace(PTRACE_SETSIGMASK, tid, sizeof mask, &mask) == 0, "mask");
     must(ptrace(PTRACE_SETREGS, tid, 0, &thread->registers) == 0, "registers");
+    must(error || pwrite(file, code, SEAL_BYTES, 0) == SEAL_BYTES, "seal");
     for (size_t i = 0; i < size / 8; i++)
         poke(tid, spare_code + 8 * i, displaced[i]);
     if (error)
         fail(steps[failed_step].name, error);
-    must(pwrite(file, code, SEAL_BYTES, 0) == SEAL_BYTES, "seal");
     return gate;
 }

@@ -17,7 +17,10 @@
 
 enum { REGISTERS, HEAP, OTHER_HEAP, SIGNALS, COMINGS, CHECKS };
 static atomic_ulong rounds[CHECKS], interruptions, signals_sent, signals_taken;
-static const struct timespec nap = {.tv_nsec = 20000000};
+#ifndef NAP_MILLISECONDS
+#define NAP_MILLISECONDS 1
+#endif
+static const struct timespec nap = {.tv_nsec = NAP_MILLISECONDS * 1000000};
 
 static void require(bool holds, const char *what)
 {
@@ -138,7 +141,7 @@ static void *answer(void *unused)
             before[check] = rounds[check];
         for (int check = 0; check < CHECKS; check++)
             while (rounds[check] == before[check] || signals_taken < sent)
-                usleep(10000);
+                usleep(NAP_MILLISECONDS * 500);
         dprintf(STDOUT_FILENO, "ok %lu\n", interruptions);
     }
     _exit(0);
