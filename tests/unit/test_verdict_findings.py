@@ -43,6 +43,12 @@ def test_a_thread_of_its_own_does_not_tie_its_leaks_together():
     assert len(grouped(stack_of("a", *thread), stack_of("b", *thread))) == 2
 
 
+def test_shared_code_of_the_runtime_does_not_lead():
+    inner = (stack_of(name, "std::map<int, int>::emplace()", "remember", *LOOP) for name in ("copy", "parse"))
+    (finding,) = grouped(*inner)
+    assert finding.frames[0].function == "remember"
+
+
 def test_kinds_never_merge():
     assert len(grouped(stack_of("reopen", *LOOP), stack_of("reopen", *LOOP, kind="file"))) == 2
 

@@ -180,13 +180,13 @@ def _trunk(stacks: Sequence[Stack]) -> set[Hashable]:
 
 
 def _shared_frames(stacks: Sequence[Stack]) -> tuple[Frame, ...]:
-    """The innermost run of the first stack's frames whose functions are in all the others."""
+    """The innermost run of the first stack's frames whose functions are in all the others, from its own code."""
     frames = stacks[0].frames[stacks[0].lead :]
     common = set(map(_function, frames))
     for stack in _some(stacks)[1:]:
         common.intersection_update(map(_function, stack.frames))
     shared = [_function(frame) in common for frame in frames]
-    if True not in shared:
+    start = next((at for at, frame in enumerate(frames) if shared[at] and not in_runtime(frame)), None)
+    if start is None:
         return frames
-    start = shared.index(True)
     return frames[start : [*shared, False].index(False, start)]

@@ -128,7 +128,7 @@ def _judge(
     wander = np.maximum(noise, scale.chance)
     rate, error, block_rate = _rate(times, floors, blocks)
     # Neither one step amid noise nor a few bursts will do.
-    even = (least_third > 0.7 * wander) & (rate > _EVENNESS * error) & (last >= 5)
+    even = (least_third > 0.7 * wander) & (rate > _EVENNESS * error) & (last >= 7)
     beats_noise = even & (fresh > _SIGMAS * wander)
 
     half = len(times) // 2
