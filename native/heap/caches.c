@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FASTBINS = 10, SMALL_BINS = 64, MOST_BINS = 76, LARGEST_TCACHE = 0x300, READINGS = 3 };
+enum { FASTBINS = 10, SMALL_BINS = 64, MOST_BINS = 76, READINGS = 3 };
+// A tcache's chunk up to glibc 2.29, up to 2.41, and since. Padding and an unsplit rest can add to each.
+enum { OLD_TCACHE = 0x250, MIDDLE_TCACHE = 0x290, LARGEST_TCACHE = 0x300, TCACHE_SLACK = 0x20 };
 
 struct tcache {
 	uint64_t bins, heads[MOST_BINS], lengths[MOST_BINS];
@@ -20,21 +22,25 @@ static uint64_t link_of(struct heap *heap, uint64_t block)
 	return reader_word(&heap->reader, block) ^ (heap->setup.safe_linking ? block >> 12 : 0);
 }
 
-// 0 unless the address could be that of a chunk in an arena.
+// 0 unless the address could be that of a chunk. A list may pass through what the heap gained since the walk.
 static uint64_t size_at(struct heap *heap, uint64_t chunk)
 {
+	return chunk % GRANULE || chunk >> 47 ? 0 : reader_word(&heap->reader, chunk + 8) & ~SIZE_FLAGS;
+}
+
+static void mark_cached(struct heap *heap, uint64_t chunk)
+{
 	struct region *region = region_of(heap, chunk);
-	if (!region || is_mapped(region) || chunk % GRANULE || chunk + SMALLEST_CHUNK > region->end)
-		return 0;
-	return reader_word(&heap->reader, chunk + 8) & ~SIZE_FLAGS;
+	if (region && !is_mapped(region))
+		bit_set(heap->cached, granule_of(region, chunk));
 }
 
 // A tcache is a block of counts followed by list heads, and is recognised by that shape. This needs no
 // thread to be stopped, and also finds those that a fork has orphaned. True if it holds any chunk.
 static bool read_tcache(struct heap *heap, uint64_t block, uint64_t chunk_size, struct tcache *tcache)
 {
-	uint64_t count_bytes = chunk_size == 0x250 ? 1 : 2; // 1 before glibc 2.30
-	bool counts_down = chunk_size == LARGEST_TCACHE;    // from 2.42, the counts are of the room left
+	uint64_t count_bytes = chunk_size < MIDDLE_TCACHE ? 1 : 2;
+	bool counts_down = chunk_size >= LARGEST_TCACHE; // the counts are of the room left
 	tcache->bins = counts_down ? MOST_BINS : SMALL_BINS;
 	uint64_t words[LARGEST_TCACHE / 8], count_words = tcache->bins * count_bytes / 8;
 	for (uint64_t i = 0; i < count_words + tcache->bins; i++)
@@ -61,7 +67,8 @@ void notice_tcache(struct heap *heap, struct chunk chunk)
 {
 	struct tcache tcache;
 	uint64_t block = chunk.address + HEADER, *size;
-	if (chunk.size != 0x250 && chunk.size != 0x290 && chunk.size != LARGEST_TCACHE)
+	if (chunk.size - OLD_TCACHE > TCACHE_SLACK && chunk.size - MIDDLE_TCACHE > TCACHE_SLACK &&
+	    chunk.size - LARGEST_TCACHE > TCACHE_SLACK)
 		return;
 	if (read_tcache(heap, block, chunk.size, &tcache) && (size = checked(heap, table_put(&heap->tcaches, block))))
 		*size = chunk.size;
@@ -77,7 +84,7 @@ static bool follow_bin(struct heap *heap, const struct tcache *tcache, uint64_t 
 			return false;
 		if (!mark)
 			continue;
-		bit_set(heap->cached, granule_of(region_of(heap, block - HEADER), block - HEADER));
+		mark_cached(heap, block - HEADER);
 		uint64_t key = reader_word(&heap->reader, block + 8);
 		if (key >> 48) // random from 2.34; before, it is the tcache's address
 			heap->tcache_key = key;
@@ -104,7 +111,7 @@ static void follow_fastbin(struct heap *heap, uint64_t head, uint64_t bin, uint6
 	reader_forget(&heap->reader);
 	uint64_t marker = 0; // moves up at each power of two, so a cycle comes back to it
 	for (uint64_t links = 1; chunk && chunk != marker && size_at(heap, chunk) == bin_size(bin); links++) {
-		bit_set(heap->cached, granule_of(region_of(heap, chunk), chunk));
+		mark_cached(heap, chunk);
 		if (!(links & (links - 1)))
 			marker = chunk;
 		chunk = links < most_links ? link_of(heap, chunk + HEADER) : 0;
@@ -135,11 +142,12 @@ bool looks_cached(struct heap *heap, struct chunk chunk)
 	if (bin >= FASTBINS || !(heap->restless_fastbins >> bin & 1))
 		return false;
 	uint64_t next = link_of(heap, block);
+	if (!next) // only a mangled null can be told from data
+		return heap->setup.safe_linking;
+	if (size_at(heap, next) != chunk.size)
+		return false;
 	struct region *region = region_of(heap, next);
-	if (!region || next % GRANULE || !bit(heap->starts, granule_of(region, next)))
-		return false;
-	if (chunk_at(heap, granule_of(region, next)).size != chunk.size)
-		return false;
-	rescue(heap, region, next, next + 1); // the last chunk of the list has no link to show
+	if (region)
+		rescue(heap, region, next, next + 1); // the last chunk of the list may have no link to show
 	return true;
 }

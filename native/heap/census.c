@@ -14,7 +14,7 @@ static bool is_constant(const struct heap *heap, uint64_t address)
 	return heap->setup.constant_count && address - range->start < range->end - range->start;
 }
 
-static uint64_t tag_of(struct heap *heap, struct chunk chunk)
+uint64_t tag_of(struct heap *heap, struct chunk chunk)
 {
 	if (is_file(heap, chunk))
 		return TAG_FILE;
@@ -41,9 +41,11 @@ static struct group *group_of(struct heap *heap, uint64_t tag, uint64_t size)
 		return NULL;
 	if (number > heap->group_room) {
 		struct group *groups = checked(heap, realloc(heap->groups, 2 * number * sizeof *groups));
-		if (!groups)
+		heap->groups = groups ?: heap->groups;
+		void *samples = checked(heap, realloc(heap->samples, 2 * number * sizeof *heap->samples));
+		heap->samples = samples ?: heap->samples;
+		if (!groups || !samples)
 			return NULL;
-		heap->groups = groups;
 		heap->group_room = 2 * number;
 	}
 	if (number > heap->group_count)
@@ -57,8 +59,39 @@ void count_block(struct heap *heap, struct chunk chunk, enum state state)
 	if (!group)
 		return;
 	++*(state == HELD ? &group->held : state == DIRECT ? &group->direct : &group->indirect);
-	if (!group->example || state != HELD)
+	if (state != HELD) {
+		group->doubted += is_doubted(heap, first_granule(chunk));
 		group->example = chunk.address + HEADER;
+		return;
+	}
+	uint64_t place = group->held <= SAMPLES ? group->held - 1 : (mix(chunk.address) >> 32) * group->held >> 32;
+	if (place < SAMPLES)
+		heap->samples[group - heap->groups][place] = chunk.address + HEADER;
+}
+
+static struct group *known_group(struct heap *heap, uint64_t tag, uint64_t size)
+{
+	uint64_t number = table_get(&heap->group_numbers, (tag ? table_get(&heap->tags, tag) : 0) << SIZE_BITS | size);
+	return number && number <= heap->group_count ? &heap->groups[number - 1] : NULL;
+}
+
+// False if the block has changed its type since it was counted.
+bool uncount_held(struct heap *heap, struct chunk chunk)
+{
+	struct group *group = known_group(heap, tag_of(heap, chunk), block_size(chunk));
+	return group && group->held && group->held--;
+}
+
+// A few held blocks of this tag and size. For a rare size, also of the size that it may be a larger form of.
+uint64_t sample_like(struct heap *heap, uint64_t tag, struct chunk chunk, uint64_t blocks[2 * SAMPLES])
+{
+	uint64_t count = 0;
+	for (uint64_t less = 0; less <= GRANULE && count < SAMPLES; less += GRANULE) {
+		struct group *group = known_group(heap, tag, block_size(chunk) - less);
+		for (uint64_t i = 0; group && i < MIN(group->held, SAMPLES); i++)
+			blocks[count++] = heap->samples[group - heap->groups][i];
+	}
+	return count;
 }
 
 const struct group *heap_groups(const struct heap *heap, uint64_t *count)

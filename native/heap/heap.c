@@ -41,11 +41,13 @@ void heap_free(struct heap *heap)
 		heap->starts,  heap->used,     heap->covering, heap->ranks,           heap->anchors,
 		heap->cached,  heap->suspect,  heap->holders,  heap->checksums,       heap->stale,
 		heap->seen,    heap->indirect, heap->groups,   heap->tcaches.entries, heap->tags.entries,
-		heap->group_numbers.entries,
+		heap->group_numbers.entries, heap->samples, heap->residue.doubted, heap->residue.kinds,
+		heap->residue.kind_numbers.entries, heap->residue.fields.entries, heap->residue.offsets.entries,
 	};
 	for (size_t i = 0; i < sizeof owned / sizeof *owned; i++)
 		free(owned[i]);
 	queue_free(&heap->pending);
+	queue_free(&heap->deferred);
 	reader_free(&heap->reader);
 	free(heap);
 }
@@ -105,10 +107,9 @@ uint64_t rank_of(const struct heap *heap, uint64_t granule)
 	return rank;
 }
 
-// The first granule of the block that a pointer leads into, or NONE.
-static uint64_t block_of(struct heap *heap, uint64_t pointer)
+uint64_t block_of(struct heap *heap, uint64_t pointer)
 {
-	struct region *region = region_of(heap, pointer - HEADER);
+	struct region *region = region_pointed_to(heap, pointer);
 	if (!region)
 		return NONE;
 	uint64_t start = start_of(heap, region, granule_of(region, pointer - HEADER));

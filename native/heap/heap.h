@@ -1,8 +1,8 @@
 // Finds the lost blocks of another process's glibc heap while it runs. tracer/analysis/heap/native.py
 // mirrors this interface. Nothing read from the target is trusted.
 //
-// The order of calls: heap_new, heap_walk, heap_suspect_all, heap_mark for each class of roots,
-// heap_confirm until it finds nothing more, heap_classify, and then the queries.
+// The order of calls: heap_new, heap_walk, heap_suspect_all, heap_mark, heap_doubt, heap_confirm until it
+// finds nothing more, heap_settle_doubts, heap_classify, and then the queries.
 #pragma once
 
 #include "reader.h"
@@ -65,7 +65,9 @@ struct block {
 
 // Blocks of one size and tag. The tag is their first word if that may be a vtable, TAG_FILE, or 0.
 struct group {
-	uint64_t tag, size, held, direct, indirect, example;
+	uint64_t tag, size, held, direct, indirect;
+	uint64_t doubted; // of the lost ones: those that only residue points to
+	uint64_t example;
 };
 enum { TAG_FILE = 1 };
 
@@ -81,9 +83,15 @@ uint64_t heap_find_mapped(struct heap *heap, const struct roots *where, struct r
 uint64_t heap_walk(struct heap *heap);
 void heap_usage(struct heap *heap, struct usage *usage);
 
-void heap_suspect_all(struct heap *heap);
-void heap_mark(struct heap *heap, const struct roots *roots);
+// Says whether heap_path will work: it does if asked for, and if its notes fit in these bytes.
+uint64_t heap_suspect_all(struct heap *heap, uint64_t bytes_for_holders);
+// A block's holder comes from the first class of roots that reaches it by pointers to the starts of blocks.
+void heap_mark(struct heap *heap, const struct roots *classes, uint64_t count);
+// Suspects the held blocks that are like many lost ones. Residue in other blocks no longer holds them.
+void heap_doubt(struct heap *heap);
 void heap_confirm(struct heap *heap, const struct roots *roots, bool changed_only, struct pass *pass);
+// Clears the doubted blocks again, unless the evidence has held.
+void heap_settle_doubts(struct heap *heap);
 // Gives up on the suspects: they count as held.
 void heap_acquit(struct heap *heap);
 void heap_classify(struct heap *heap);

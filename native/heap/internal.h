@@ -16,6 +16,22 @@
 
 #define OUTSIDE_MEMORY 8 // stands for the address of a register
 
+enum { SAMPLES = 32 }; // held blocks that are remembered for each group
+
+struct chunk {
+	struct region *region;
+	uint64_t address, size;
+};
+
+struct residue {
+	uint64_t *doubted; // set at the first granule; NULL if nothing is
+	struct table kind_numbers, fields, offsets;
+	struct kind *kinds;
+	uint64_t certain;    // pointers into doubted blocks that lie among the headers of former chunks
+	struct chunk holder; // the block that is being scanned, if any
+	uint64_t holder_tag;
+};
+
 struct heap {
 	struct setup setup;
 	struct reader reader;
@@ -38,21 +54,21 @@ struct heap {
 	uint64_t *suspect; // set at every granule of the blocks to which no pointer was found yet
 	uint64_t suspects;
 	struct queue pending;
+	struct queue deferred; // reached only in the middle, so far
 	uint64_t *holders;  // by rank: the address of the pointer that reached the block
 	uint8_t *checksums; // by rank, of suspects; 0 until it is taken
 	uint64_t *stale, stale_mask; // a filter of the pointers to suspects that were seen in dead memory
 	bool confirming, stale_known;
 
 	uint64_t *seen, *indirect, leader; // while lost blocks are classified
+	bool met_cycle;
 
 	struct table tags, group_numbers;
 	struct group *groups;
+	uint64_t (*samples)[SAMPLES];
 	uint64_t group_count, group_room;
-};
 
-struct chunk {
-	struct region *region;
-	uint64_t address, size;
+	struct residue residue;
 };
 
 static inline void *checked(struct heap *heap, void *allocated)
@@ -88,7 +104,18 @@ static inline uint64_t block_size(struct chunk chunk)
 	return chunk.size - (is_mapped(chunk.region) ? HEADER : HEADER - 8);
 }
 
+static inline uint64_t next_of(const struct heap *heap, const uint64_t *bits, uint64_t from)
+{
+	return heap->reader.failure ? NONE : bits_next(bits, from, heap->granules);
+}
+
+static inline bool is_doubted(const struct heap *heap, uint64_t start)
+{
+	return heap->residue.doubted && bit(heap->residue.doubted, start);
+}
+
 // heap.c
+uint64_t block_of(struct heap *heap, uint64_t pointer); // its first granule, or NONE
 struct region *search_regions(struct heap *heap, uint64_t address);
 struct chunk chunk_at(struct heap *heap, uint64_t granule); // where the first walk saw one start
 uint64_t start_of(const struct heap *heap, const struct region *region, uint64_t granule);
@@ -101,6 +128,13 @@ static inline struct region *region_of(struct heap *heap, uint64_t address)
 		return NULL;
 	struct region *recent = heap->recent;
 	return address - recent->start < recent->end - recent->start ? recent : search_regions(heap, address);
+}
+
+// A block's neighbour may begin right after an mmapped one; in an arena, a header lies between.
+static inline struct region *region_pointed_to(struct heap *heap, uint64_t pointer)
+{
+	struct region *region = region_of(heap, pointer - HEADER);
+	return region && is_mapped(region) && pointer >= region->end ? NULL : region;
 }
 
 // walk.c
@@ -128,4 +162,10 @@ void rescue(struct heap *heap, struct region *region, uint64_t from, uint64_t to
 void flood(struct heap *heap, enum source source);
 
 // census.c
+uint64_t tag_of(struct heap *heap, struct chunk chunk);
 void count_block(struct heap *heap, struct chunk chunk, enum state state);
+bool uncount_held(struct heap *heap, struct chunk chunk);
+uint64_t sample_like(struct heap *heap, uint64_t tag, struct chunk chunk, uint64_t blocks[2 * SAMPLES]);
+
+// residue.c
+bool is_residue(struct heap *heap, uint64_t start, uint64_t pointer, uint64_t location);

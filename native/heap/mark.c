@@ -39,6 +39,15 @@ static void hold(struct heap *heap, uint64_t start, uint64_t holder)
 		heap->holders[rank_of(heap, start)] = holder;
 }
 
+// A pointer into the middle of a block may be there by accident, so it is the last choice for a holder.
+static void defer(struct heap *heap, uint64_t start, uint64_t holder)
+{
+	uint64_t *known = &heap->holders[rank_of(heap, start)];
+	if (!*known)
+		*known = holder;
+	queue_push(&heap->deferred, start);
+}
+
 // Clears every suspect that overlaps these addresses.
 void rescue(struct heap *heap, struct region *region, uint64_t from, uint64_t to)
 {
@@ -64,13 +73,18 @@ static void reach(struct heap *heap, struct region *region, uint64_t pointer, ui
 {
 	uint64_t start = start_of(heap, region, granule_of(region, pointer - HEADER));
 	if (source == LIVE) {
-		hold(heap, start, location);
+		if (heap->holders && !heap->confirming && pointer != chunk_at(heap, start).address + HEADER)
+			defer(heap, start, location);
+		else if (!is_doubted(heap, start) || !is_residue(heap, start, pointer, location))
+			hold(heap, start, location);
 	} else if (source == DEAD) {
 		// The links between free chunks lead to their headers, which overlap the block before.
 		bool link = pointer % GRANULE == 0 && !is_mapped(region) && bit(heap->starts, granule_of(region, pointer));
 		if (!link && !is_stale(heap, location, pointer))
 			hold(heap, start, location);
-	} else if (start != heap->leader) {
+	} else if (start == heap->leader) {
+		heap->met_cycle = true;
+	} else {
 		bit_set(heap->indirect, start);
 		if (!bit(heap->seen, start)) {
 			bit_set(heap->seen, start);
@@ -82,7 +96,7 @@ static void reach(struct heap *heap, struct region *region, uint64_t pointer, ui
 static inline void scan_word(struct heap *heap, uint64_t word, uint64_t location, enum source source)
 {
 	uint64_t pointer = word & ADDRESS_BITS;
-	struct region *region = region_of(heap, pointer - HEADER);
+	struct region *region = region_pointed_to(heap, pointer);
 	if (region && bit(heap->suspect, granule_of(region, pointer - HEADER)))
 		reach(heap, region, pointer, location, source);
 }
@@ -97,8 +111,13 @@ void scan_span(struct heap *heap, struct span span, enum source source)
 void scan_block(struct heap *heap, struct chunk chunk, enum source source)
 {
 	struct span spans[3];
+	if (heap->residue.doubted) {
+		heap->residue.holder = chunk;
+		heap->residue.holder_tag = tag_of(heap, chunk);
+	}
 	for (int i = 0, count = block_spans(heap, chunk, spans); i < count; i++)
 		scan_span(heap, spans[i], source);
+	heap->residue.holder.region = NULL;
 }
 
 void scan_roots(struct heap *heap, const struct roots *roots, bool changed_only)
@@ -132,7 +151,7 @@ void flood(struct heap *heap, enum source source)
 	}
 }
 
-void heap_suspect_all(struct heap *heap)
+uint64_t heap_suspect_all(struct heap *heap, uint64_t bytes_for_holders)
 {
 	heap->suspect = checked(heap, bits_new(heap->granules));
 	heap->seen = checked(heap, bits_new(heap->granules));
@@ -141,22 +160,30 @@ void heap_suspect_all(struct heap *heap)
 	for (heap->stale_mask = (1 << 20) - 1; heap->stale_mask < heap->granules / 8;)
 		heap->stale_mask = 2 * heap->stale_mask + 1;
 	heap->stale = checked(heap, bits_new(heap->stale_mask));
-	if (heap->blocks * sizeof(uint64_t) <= MAX(heap->bytes / 32, 64 << 20))
+	if (heap->blocks * sizeof(uint64_t) < bytes_for_holders)
 		heap->holders = calloc(heap->blocks + 1, sizeof(uint64_t));
-	if (!queue_init(&heap->pending, heap->granules))
+	if (!queue_init(&heap->pending, heap->granules) || !queue_init(&heap->deferred, heap->granules))
 		heap->reader.failure = OUT_OF_MEMORY;
 	if (heap->reader.failure)
-		return;
+		return false;
 	for (uint64_t start = 0; (start = bits_next(heap->used, start, heap->granules)) != NONE; start++)
 		bits_fill(heap->suspect, start, end_granule(chunk_at(heap, start)), true);
 	heap->suspects = heap->blocks;
+	return heap->holders != NULL;
 }
 
-void heap_mark(struct heap *heap, const struct roots *roots)
+void heap_mark(struct heap *heap, const struct roots *classes, uint64_t count)
 {
 	reader_forget(&heap->reader);
-	scan_roots(heap, roots, false);
-	flood(heap, LIVE);
+	for (const struct roots *roots = classes; roots < classes + count; roots++) {
+		scan_roots(heap, roots, false);
+		flood(heap, LIVE);
+	}
+	for (uint64_t start = 0; (start = queue_take(&heap->deferred, start)) != NONE;) {
+		if (bit(heap->suspect, start))
+			hold(heap, start, heap->holders[rank_of(heap, start)]);
+		flood(heap, LIVE);
+	}
 }
 
 void heap_acquit(struct heap *heap)
@@ -165,26 +192,4 @@ void heap_acquit(struct heap *heap)
 	for (uint64_t i = 0; i < heap->setup.region_count; i++)
 		rescue(heap, &heap->setup.regions[i], heap->setup.regions[i].start, heap->setup.regions[i].end);
 	flood(heap, LIVE);
-}
-
-static uint64_t next_suspect(const struct heap *heap, uint64_t from)
-{
-	return heap->reader.failure ? NONE : bits_next(heap->suspect, from, heap->granules);
-}
-
-// What a lost block leads to is lost indirectly. A cycle that nothing leads to keeps one direct member.
-void heap_classify(struct heap *heap)
-{
-	cache_for_random_reads(heap);
-	for (uint64_t at = 0; (at = next_suspect(heap, at)) != NONE; at = end_granule(chunk_at(heap, at))) {
-		if (bit(heap->seen, at))
-			continue;
-		heap->leader = at;
-		bit_set(heap->seen, at);
-		scan_block(heap, chunk_at(heap, at), LOST);
-		flood(heap, LOST);
-	}
-	for (uint64_t at = 0; (at = next_suspect(heap, at)) != NONE; at = end_granule(chunk_at(heap, at)))
-		count_block(heap, chunk_at(heap, at), bit(heap->indirect, at) ? INDIRECT : DIRECT);
-	reader_resize(&heap->reader, 0);
 }

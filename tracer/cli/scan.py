@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import signal
 import sys
-import threading
 import time
 
 import click
 
 from tracer.cli.completion import complete_target
+from tracer.cli.signals import stop_on_signals
 from tracer.cli.values import LEAK_FOUND
 
 _CONTENT_BYTES = 64
-
-
-def stop_on_signals() -> threading.Event:
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: stop.set())
-    return stop
 
 
 class _Progress:
@@ -63,14 +56,13 @@ def command(
       sudo leaktop scan condor_schedd
     """
     from tracer.analysis.heap import scan_heap
-    from tracer.errors import LeaktopError
-    from tracer.footprint import ScanReport
+    from tracer.errors import LeaktopError, TargetGone
     from tracer.model import Target
     from tracer.target.lookup import find_pid
     from tracer.target.modules import Modules
     from tracer.target.process import Process
     from tracer.views.document import write_json
-    from tracer.views.scan import render_scan, scan_document
+    from tracer.views.scan import ScanReport, render_scan, scan_document
 
     stop, progress, began = stop_on_signals(), _Progress(), time.monotonic()
     with Process(find_pid(target)) as process:
@@ -82,12 +74,14 @@ def command(
         if census and contents:
             for group in census.lost:
                 address = census.lost_examples[group.type, group.size]
-                samples[group] = process.read(address, min(group.size, _CONTENT_BYTES))
+                with contextlib.suppress(TargetGone):
+                    samples[group] = process.read(address, min(group.size, _CONTENT_BYTES))
     report = ScanReport(
         Target(process.pid, process.command, os.uname().nodename),
         scan.blind_spots,
         census.live if census else None,
         census.lost if census and scan.checked else None,
+        census.probable_bytes if census else 0,
         time.monotonic() - began,
         scan.passes,
         scan.longest_pause,

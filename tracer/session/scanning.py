@@ -47,7 +47,11 @@ class Scan:
 
         try:
             scan = scan_heap(
-                self._engine.process, self._engine.modules.loaded, advance, self._cancelled.is_set
+                self._engine.process,
+                self._engine.modules.loaded,
+                advance,
+                self._cancelled.is_set,
+                holders=True,
             )
             blocks, at = self._lasting_blocks(), self._began if scan.checked else None
             self._result = ScanResult(

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from tracer.footprint import ScanReport
-from tracer.model import BlockGroup
+from tracer.model import BlockGroup, Target
 from tracer.text import format_bytes, printable
 from tracer.views.document import SCHEMA, Json, target_document
 from tracer.views.figures import plural
 from tracer.views.mem_words import paragraphs, shortened, wrapped
 
 _TYPE_WIDTH = 64
+
+
+class ScanReport(NamedTuple):
+    target: Target
+    blind_spots: tuple[str, ...]
+    live: Sequence[BlockGroup] | None  # None if the heap could not be walked
+    lost: Sequence[BlockGroup] | None  # None if reachability was not checked
+    probable_bytes: int  # of the lost ones: only leftovers in other blocks point to them
+    seconds: float
+    passes: int
+    longest_pause: float
+    contents: Mapping[BlockGroup, bytes]
 
 
 def _bytes(groups: Sequence[BlockGroup]) -> int:
@@ -42,6 +54,7 @@ def scan_document(report: ScanReport) -> Json:
         "lost_blocks": None if lost is None else _blocks(lost),
         "direct_bytes": None if lost is None else _bytes(lost) - _indirect_bytes(lost),
         "indirect_bytes": None if lost is None else _indirect_bytes(lost),
+        "probable_bytes": None if lost is None else report.probable_bytes,
         "seconds": round(report.seconds, 3),
         "passes": report.passes,
         "longest_pause_seconds": report.longest_pause,
@@ -94,6 +107,15 @@ def _headline(report: ScanReport) -> str:
     )
 
 
+def _caveat(report: ScanReport) -> list[str]:
+    if not report.probable_bytes:
+        return []
+    return wrapped(
+        f"Of that, {format_bytes(report.probable_bytes)} is probable rather than certain: these blocks are like "
+        "the other lost ones, and only what look like leftovers in recycled memory point to them."
+    )
+
+
 def _advice(report: ScanReport) -> str:
     trace = f"`leaktop top {report.target.pid} --scan`"
     if report.lost:
@@ -114,6 +136,7 @@ def render_scan(report: ScanReport, rows: int) -> str:
     return paragraphs(
         [title],
         [_headline(report), *(_table(report.lost, rows, report, lost=True) if report.lost else [])],
+        _caveat(report),
         [line for spot in report.blind_spots for line in wrapped(f"Blind spot: {printable(spot)}")],
         census,
         wrapped(_advice(report)) if report.lost is not None else [],

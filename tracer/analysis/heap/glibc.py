@@ -23,7 +23,9 @@ from tracer.target.process import Process
 
 # struct malloc_par as the file has it: three thresholds of 128 KiB, arena_test and, some fields later,
 # n_mmaps_max. The offsets that follow are from that last field.
-_PARAMETERS = re.compile(re.escape(struct.pack("<4Q", *[128 << 10] * 3, 8)) + rb"(?s:....){3,12}?(\0\0\x01\0)")
+_PARAMETERS = re.compile(
+    re.escape(struct.pack("<4Q", *[128 << 10] * 3, 8)) + rb"(?s:....){3,12}?(\0\0\x01\0)"
+)
 _N_MMAPS, _AFTER_COUNTS = -4, 12
 
 # struct malloc_state, from its field `top`. Before that come a lock, flags and, up to 2.42, the fastbins.

@@ -60,6 +60,7 @@ class Group(NamedTuple):
     held: int
     direct: int
     indirect: int
+    doubted: int
     example: int
 
 
@@ -77,7 +78,8 @@ class _Setup(ctypes.Structure):
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(built("libheap.so")))
     library.heap_new.restype = library.heap_groups.restype = c_void_p
-    library.heap_walk.restype = library.heap_find_mapped.restype = library.heap_path.restype = c_uint64
+    for name in ("heap_walk", "heap_find_mapped", "heap_suspect_all", "heap_path"):
+        getattr(library, name).restype = c_uint64
     return library
 
 
@@ -152,11 +154,18 @@ class NativeHeap:
         self._call("heap_usage", result := np.zeros(len(Usage._fields), np.uint64))
         return Usage(*result.tolist())
 
-    def mark(self, classes: Sequence[Roots]) -> None:
-        """A block's holder comes from the first class of roots that reaches it."""
-        self._call("heap_suspect_all")
-        for roots in classes:
-            self._call_with_roots("heap_mark", roots)
+    def mark(self, classes: Sequence[Roots], bytes_for_holders: int = 0) -> bool:
+        """Says whether holders were noted."""
+        noted = self._call("heap_suspect_all", bytes_for_holders)
+        arrays = [_words(each) for roots in classes for each in roots]
+        self._call("heap_mark", _words([_place(array) for array in arrays]), len(classes))
+        return bool(noted)
+
+    def doubt(self) -> None:
+        self._call("heap_doubt")
+
+    def settle_doubts(self) -> None:
+        self._call("heap_settle_doubts")
 
     def confirm(self, roots: Roots, changed_only: bool) -> Pass:
         result = np.zeros(len(Pass._fields), np.uint64)

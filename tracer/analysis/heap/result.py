@@ -51,6 +51,7 @@ class Census(NamedTuple):
     live: tuple[BlockGroup, ...]  # the lost ones included
     lost: tuple[BlockGroup, ...]
     lost_examples: dict[Shape, int]  # an address
+    probable_bytes: int  # of the lost ones: only leftovers in the unused parts of other blocks point to them
 
 
 def take_census(groups: Sequence[Group], names: Names) -> Census:
@@ -70,6 +71,7 @@ def take_census(groups: Sequence[Group], names: Names) -> Census:
         _largest_first(BlockGroup(*shape, count) for shape, count in live.items()),
         _largest_first(BlockGroup(*shape, count, indirect[shape]) for shape, count in lost.items()),
         examples,
+        sum(group.doubted * group.size for group in groups),
     )
 
 

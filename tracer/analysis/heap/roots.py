@@ -14,7 +14,7 @@ import numpy as np
 
 from tracer.analysis.heap.native import ROOT_DEAD, ROOT_PRIVATE_FILE, ROOT_STACK, Roots
 from tracer.analysis.heap.ranges import Range, within, without
-from tracer.analysis.heap.walk import WalkedHeap, is_anonymous
+from tracer.analysis.heap.walk import WalkedHeap, is_anonymous, is_unnamed
 from tracer.target.maps import GATE_BYTES, GATE_PATH, PAGE, Mapping
 from tracer.target.modules import Module
 from tracer.target.process import Process
@@ -22,6 +22,7 @@ from tracer.target.ptrace import Thread
 
 _RED_ZONE = 128
 _CHUNK_HEADER = 16
+_LARGEST_SEALED = 32 << 20  # a larger mapping that cannot be read is a reservation
 _CONTROL_BLOCK_BYTES = 2560  # glibc's struct pthread fits in this
 _NOT_MEMORY = re.compile(r"\[v|anon_inode:|socket:|/sys/|/proc/|/dev/(?!zero$|shm/|hugepages/)")
 _KEPT_BY_KERNEL = re.compile(rb"(?:\bdata:\s*|^signal: \d+/)([0-9a-f]+)", re.MULTILINE)
@@ -119,7 +120,12 @@ def kept_by_kernel(process: Process) -> list[int]:
 
 def _may_hold_pointers(mapping: Mapping) -> bool:
     shared_read_only = mapping.permissions[3] == "s" and mapping.permissions[1] != "w"
-    return mapping.permissions[0] == "r" and not shared_read_only and not _NOT_MEMORY.match(mapping.path)
+    sealed = is_unnamed(mapping) and mapping.end - mapping.start <= _LARGEST_SEALED
+    return (
+        (mapping.permissions[0] == "r" or sealed)
+        and not shared_read_only
+        and not _NOT_MEMORY.match(mapping.path)
+    )
 
 
 def gather_roots(

@@ -27,6 +27,7 @@ FULL_PASSES = 2
 SMALL_HEAP = 64 << 20
 _MOST_BROKEN_PASSES = 4
 _CAPTURE_ATTEMPTS = 3
+_LEAST_FOR_HOLDERS = 256 << 20
 _EXPECTED_READINGS = 6  # of the whole memory: the walk, the marking, the full passes
 
 
@@ -119,6 +120,7 @@ def scan_heap(
     cancelled: Callable[[], bool] = lambda: False,
     threads: Sequence[Thread] | None = None,
     swap_in: bool = False,
+    holders: bool = False,
 ) -> HeapScan:
     """`threads` are the registers of a target that the caller holds stopped. Raises only TargetGone."""
     memory = read_memory(process)
@@ -139,8 +141,12 @@ def scan_heap(
         roots = None
         try:
             roots = scan.roots()
-            heap.native.mark(roots.classes)
+            room = max(memory.anonymous_bytes // 16, _LEAST_FOR_HOLDERS) if holders else 0
+            if not heap.native.mark(roots.classes, room) and holders:
+                blind_spots += ("The heap has too many blocks to note who holds each.",)
+            heap.native.doubt()
             scan.confirm()
+            heap.native.settle_doubts()
             marked = Marked(heap.native, names, roots)
         except Cancelled:
             raise

@@ -25,9 +25,12 @@ class WalkedHeap(NamedTuple):
     blind_spots: tuple[str, ...]
 
 
+def is_unnamed(mapping: Mapping) -> bool:
+    return not mapping.path or mapping.path.startswith(("[heap]", "[anon:", "/anon_hugepage"))
+
+
 def is_anonymous(mapping: Mapping) -> bool:
-    unnamed = not mapping.path or mapping.path.startswith(("[heap]", "[anon:", "/anon_hugepage"))
-    return unnamed and mapping.permissions in ("rw-p", "rwxp")
+    return is_unnamed(mapping) and mapping.permissions in ("rw-p", "rwxp")
 
 
 def anonymous_ranges(mappings: Sequence[Mapping]) -> list[Range]:
@@ -41,7 +44,8 @@ def pages_of(runs: Sequence[Run]) -> list[Range]:
 def _arena_runs(malloc: Malloc) -> list[Run]:
     """Cut to what is mapped and to one another, whatever a damaged arena claims."""
     runs = sorted(malloc.runs())
-    anonymous = anonymous_ranges(malloc.process.maps())
+    # The program may have protected pages of its blocks, such as a coroutine's guard page.
+    anonymous = merged(Range(each.start, each.end) for each in malloc.process.maps() if is_unnamed(each))
     bounds = {piece.start: piece.end for piece in within([Range(*run[:2]) for run in runs], anonymous)}
     limits = [run.base for run in runs[1:]] + [1 << 47]
     cut = (
