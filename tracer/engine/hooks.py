@@ -13,6 +13,7 @@ from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable, MalformedFile
 
 _FILE_BYTES = {"glibc": 472, "musl": 1264}
+_LINKED_IN = ("malloc", "mi_malloc", "tc_malloc")
 _C_LIBRARIES = ("glibc", "musl")
 
 
@@ -24,6 +25,11 @@ class Hook(NamedTuple):
 
 class Hooks:
     def __init__(self, linked: Sequence[Exports]) -> None:
+        program = linked[0]
+        if any(function in program.defined for function in _LINKED_IN):
+            raise EngineUnavailable(
+                f"{program.module.name} has its allocator linked in, and calls it directly."
+            )
         self._definers = {
             function: found
             for function in gate_image().shapes

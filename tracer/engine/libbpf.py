@@ -32,7 +32,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_program__set_autoload": (_INT, _POINTER, ctypes.c_bool),
     "bpf_map_update_elem": (_INT, _INT, _TEXT, _TEXT, ctypes.c_uint64),
     "bpf_map_lookup_batch": (_INT, _INT, *[_POINTER] * 6),
-    "bpf_raw_tracepoint_open": (_INT, _TEXT, _INT),
     "ring_buffer__new": (_POINTER, _INT, _ON_RECORD, _POINTER, _POINTER),
     "ring_buffer__consume": (_INT, _POINTER),
     "ring_buffer__free": (None, _POINTER),
@@ -42,7 +41,7 @@ _BATCH = 4096
 
 class BpfUnavailable(LeaktopError):
     remedy = (
-        "Tracing needs root and Linux 5.10 or EL 8.4, with BPF allowed: see `leaktop doctor`. "
+        "Tracing needs root and Linux 5.10 or EL 8.6, with BPF allowed: see `leaktop doctor`. "
         "`leaktop scan` and `leaktop mem` work without BPF."
     )
 
@@ -68,7 +67,6 @@ class BpfObject:
     def __init__(self, name: str, sizes: Mapping[str, int], leave_out: Collection[str] = ()) -> None:
         self._bpf = bpf = _library()
         self._rings: list[Any] = []
-        self._links: list[int] = []
         code = built(name).read_bytes()
         self._object = bpf.bpf_object__open_mem(code, len(code), None)
         if error := bpf.libbpf_get_error(self._object):
@@ -82,8 +80,6 @@ class BpfObject:
             raise _failure("load the BPF programs", -error)
 
     def close(self) -> None:
-        while self._links:
-            os.close(self._links.pop())
         while self._rings:
             self._bpf.ring_buffer__free(self._rings.pop()[0])
         self._bpf.bpf_object__close(self._object)
@@ -100,12 +96,6 @@ class BpfObject:
 
     def program_descriptor(self, name: str) -> int:
         return int(self._bpf.bpf_program__fd(self._program(name)))
-
-    def attach_tracepoint(self, program: str, tracepoint: str) -> None:
-        link = self._bpf.bpf_raw_tracepoint_open(tracepoint.encode(), self.program_descriptor(program))
-        if link < 0:
-            raise _failure(f"attach to {tracepoint}", ctypes.get_errno())
-        self._links.append(link)
 
     def view(self, name: str, dtype: np.dtype[Any], count: int = 1) -> NDArray[Any]:
         """The first elements of an array map, shared with the kernel."""

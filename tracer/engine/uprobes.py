@@ -14,6 +14,7 @@ from tracer.engine.image import gate_image
 from tracer.engine.recorder import Capacity
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
+from tracer.target.elf import Symbol
 from tracer.target.loader import entry_module
 from tracer.target.modules import Module
 from tracer.target.process import Process, status_fields
@@ -44,7 +45,7 @@ def _seccomp_trial(filtered: bool) -> int:
     return subprocess.run(command, env={"FILTER": "yes" * filtered}, capture_output=True).returncode
 
 
-def _check_return_probes(process: Process) -> None:
+def check_return_probes(process: Process) -> None:
     statuses = []
     for thread in process.threads():
         try:
@@ -69,13 +70,29 @@ def _check_return_probes(process: Process) -> None:
         )
 
 
+def allocator_functions(exports: Exports, program: Module | None) -> dict[str, Symbol]:
+    """Empty unless the module has an allocator that can be probed."""
+    defined = exports.defined if exports.module is program else exports.dynamic
+    is_loader = "_dl_debug_state" in exports.dynamic and exports.family != "musl"
+    return defined if not is_loader and any(name.endswith("malloc") for name in defined) else {}
+
+
+class NoAllocator(EngineUnavailable):
+    def __init__(self) -> None:
+        super().__init__(
+            "No malloc was found in the target: it is stripped and statically linked, "
+            "or has another allocator.",
+            "Trace a build that has its symbol table. `leaktop mem` works on any process.",
+        )
+
+
 class UprobeEngine(Engine):
     name = "uprobe"
     capacity = Capacity(blocks=1 << 20, stacks=1 << 17)
     unused_programs = GATE_PROGRAMS
 
     def start(self) -> None:
-        _check_return_probes(self.process)
+        check_return_probes(self.process)
         self._program = entry_module(self.process, self.modules)
         self._guards: list[Guard] = []
         self._probed: set[tuple[str, int]] = set()
@@ -85,11 +102,7 @@ class UprobeEngine(Engine):
         self._set_limit()
         self._probe(self.modules.loaded)
         if not self._guards:
-            raise EngineUnavailable(
-                "No malloc was found in the target: it is stripped and statically linked, "
-                "or has another allocator.",
-                "Trace a build that has its symbol table. `leaktop mem` works on any process.",
-            )
+            raise NoAllocator
 
     def _remove_probes(self) -> None:
         for guard in self._guards:
@@ -100,9 +113,8 @@ class UprobeEngine(Engine):
 
     def _probes_in(self, exports: Exports) -> list[Probe]:
         module, shapes = exports.module, gate_image().shapes
-        defined = exports.defined if module is self._program else exports.dynamic
-        is_loader = "_dl_debug_state" in exports.dynamic and exports.family != "musl"
-        if not module.open_path or is_loader or not any(name.endswith("malloc") for name in defined):
+        defined = allocator_functions(exports, self._program)
+        if not module.open_path or not defined:
             return []
         # A return probe on a function that throws ends the target, so new is seen by the malloc beneath it.
         throwing = {

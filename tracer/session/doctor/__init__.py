@@ -1,0 +1,25 @@
+"""Finds out what works on this host and for a target, by trying it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tracer.session.doctor.check import BOTH, Check
+from tracer.session.doctor.host import examine_host
+from tracer.session.doctor.target import examine_target
+
+
+def examine(pid: int | None) -> Iterator[Check]:
+    yield from examine_host()
+    if pid is not None:
+        yield from examine_target(pid)
+
+
+def conclusion(checks: Sequence[Check]) -> tuple[bool, str]:
+    """Whether tracing can work, and the same in words."""
+    left = [engine for engine in BOTH if not any(engine in check.rules_out for check in checks)]
+    if not left:
+        return False, "Tracing cannot work until that is mended."
+    if left == ["uprobe"]:
+        return True, "Tracing works, but only with the uprobe engine, which is too slow for a busy target."
+    return True, "Tracing works, with either engine." if len(left) > 1 else "Tracing works, with the gate."

@@ -1,0 +1,188 @@
+"""Tries each thing that tracing needs of the host, on a child of leaktop's own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tracer.built import built
+from tracer.engine.base import Subject
+from tracer.engine.choose import EngineChoice, start_engine
+from tracer.engine.exports import ExportsCache
+from tracer.engine.libbpf import BpfObject
+from tracer.errors import LeaktopError, NotPermitted
+from tracer.session.doctor.check import BOTH, GATE, UPROBE, Check
+from tracer.symbols.resolver import Resolver
+from tracer.symbols.sandbox import Sandbox
+from tracer.target.elf import Elf
+from tracer.target.modules import Modules
+from tracer.target.process import Process, status_fields
+from tracer.target.ptrace import capture_threads
+
+_CAPABILITIES = {"CAP_DAC_OVERRIDE": 1, "CAP_SYS_PTRACE": 19, "CAP_SYS_ADMIN": 21}
+_PR_SET_DUMPABLE = 4
+_BLOCKS, _BLOCK_BYTES = 3, 123_457
+# Like a daemon, it is another user's and not dumpable.
+_PATIENT = f"""
+import ctypes, os
+try:
+    os.setgid(65534), os.setuid(65534)
+except OSError:
+    pass
+ctypes.CDLL(None).prctl({_PR_SET_DUMPABLE}, 0, 0, 0, 0)
+os.write(1, b".")
+while os.read(0, 1):
+    kept = [bytearray({_BLOCK_BYTES}) for _ in range({_BLOCKS})]
+    os.write(1, b".")
+"""
+_CONTAINER = "In a container, run it with --privileged --pid=host, or run leaktop on the host."
+
+
+def _setting(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def _own_status() -> dict[str, str]:
+    return status_fields(Path("/proc/self/status").read_bytes())
+
+
+def _privileges() -> Check:
+    held = int(_own_status()["CapEff"], 16)
+    missing = [name for name, bit in _CAPABILITIES.items() if not held >> bit & 1]
+    if missing and os.geteuid():
+        return Check("privileges", "failed", "leaktop is not running as root.", NotPermitted.remedy)
+    if missing:
+        remedy = f"In a systemd unit, add to CapabilityBoundingSet. {_CONTAINER}"
+        return Check("privileges", "failed", f"It lacks {', '.join(missing)}.", remedy)
+    if _setting("/proc/self/uid_map").split() not in ([], ["0", "0", "4294967295"]):
+        finding = "It is root only inside a user namespace."
+        return Check(
+            "privileges", "failed", finding, "Run leaktop on the host; it can trace into a container."
+        )
+    return Check("privileges", "ok", "It has the capabilities that it needs.")
+
+
+def _lockdown() -> str | None:
+    mode = re.search(r"\[(\w+)\]", _setting("/sys/kernel/security/lockdown"))
+    return mode[1] if mode else None
+
+
+def _remedy(privileges: Check, call: str, otherwise: str) -> str:
+    """The likeliest cause of a refusal comes first."""
+    if privileges.state != "ok":
+        return "Mend the privileges first."
+    if _own_status().get("Seccomp", "0") != "0":
+        return (
+            f"leaktop runs under a seccomp filter, which must allow {call}. "
+            f"In a systemd unit, add it to SystemCallFilter. {_CONTAINER}"
+        )
+    return otherwise
+
+
+@contextlib.contextmanager
+def _patient() -> Iterator[tuple[Process, Callable[[], None]]]:
+    """A process, and what makes it allocate."""
+    command, pipe = [sys.executable, "-IS", "-c", _PATIENT], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True) as child:
+
+        def answer() -> None:
+            if not child.stdout or not child.stdout.read(1):
+                raise LeaktopError("The trial process died.", "Do not trace on this host; report this.")
+
+        def allocate() -> None:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(child.stdin.fileno() if child.stdin else -1, b".")
+            answer()
+
+        try:
+            answer()
+            with Process(child.pid) as process:
+                yield process, allocate
+        finally:
+            child.kill()
+
+
+def _try_bpf() -> str:
+    BpfObject("recorder.bpf.o", {}).close()
+    return f"The recorder loads into Linux {os.uname().release}."
+
+
+def _try_ptrace() -> str:
+    with _patient() as (process, _):
+        capture_threads(process)
+    return "Another user's process can be stopped and read."
+
+
+def _try_engine(choice: EngineChoice) -> str:
+    with _patient() as (process, allocate):
+        subject = Subject(process, Modules(process), ExportsCache())
+        if unreadable := subject.modules.unreadable:
+            raise LeaktopError(next(iter(unreadable.values())))
+        engine = start_engine(subject, choice, None, (_BLOCK_BYTES, _BLOCK_BYTES + 64))
+        with contextlib.closing(engine):
+            allocate()
+            seen = int(engine.totals().live_blocks.sum())
+            deepest = max(len(stack.frames) for stack in engine.recorder.stacks)
+    if seen != _BLOCKS or deepest < 2:
+        raise LeaktopError(f"Of {_BLOCKS} trial blocks it saw {seen}, with {deepest} frames.")
+    return f"It saw {seen} of {_BLOCKS} trial blocks, with their stack."
+
+
+def _try_symbols() -> str:
+    resolver = Resolver(None, ())
+    with contextlib.closing(resolver), built("libdemo_utils.so").open("rb") as file:
+        elf = Elf(file, file.name)
+        places = resolver.details(elf, elf.dynamic_symbols().entries["value"].tolist(), Sandbox())
+    if not any(place.line for found in places.values() for place in found):
+        raise LeaktopError("Debug information cannot be read: frames will have names, but no lines.")
+    return "Names and source lines can be read."
+
+
+def _attempt(subject: str, trial: Callable[[], str], rules_out: tuple[str, ...], remedy: str) -> Check:
+    try:
+        return Check(subject, "ok", trial())
+    except (LeaktopError, OSError) as error:
+        return Check(subject, "failed", str(error), remedy, rules_out)
+
+
+def examine_host() -> Iterator[Check]:
+    yield (privileges := _privileges())
+    remedy = "It takes Linux 5.10 or EL 8.6, and SELinux must allow it. LEAKTOP_BPF_LOG=1 shows why."
+    yield (bpf := _attempt("BPF", _try_bpf, BOTH, _remedy(privileges, "bpf", remedy)))
+
+    remedy = "kernel.yama.ptrace_scope must be below 3, and SELinux's deny_ptrace off."
+    yield (ptrace := _attempt("ptrace", _try_ptrace, GATE, _remedy(privileges, "ptrace", remedy)))
+
+    uprobes = bpf
+    if bpf.state == "ok":
+        remedy = (
+            "The kernel needs CONFIG_UPROBE_EVENTS, /sys must be mounted, and SELinux must allow perf_event."
+        )
+        remedy = _remedy(privileges, "perf_event_open", remedy)
+        yield (uprobes := _attempt("uprobes", lambda: _try_engine("uprobe"), UPROBE, remedy))
+    if bpf.state == ptrace.state == "ok":
+        if uprobes.state == "ok":
+            remedy = "vm.memfd_noexec must be below 2, and proc_mem.force_override must not be `never`."
+            remedy = _remedy(privileges, "ptrace and memfd_create", remedy)
+        yield _attempt("gate", lambda: _try_engine("gate"), GATE, remedy)
+
+    if (mode := _lockdown()) in (None, "none"):
+        yield Check("lockdown", "ok", "It is off." if mode else "The kernel does not say that it is on.")
+    elif uprobes.state == "ok":
+        yield Check("lockdown", "ok", f"It is set to {mode}, which did not stop the trials.")
+    else:
+        remedy = (
+            "If nothing above explains the failure, boot with lockdown=integrity, or without Secure Boot."
+        )
+        yield Check("lockdown", "limited", f"It is set to {mode}.", remedy)
+
+    symbols = _attempt("symbols", _try_symbols, (), "Reinstall drgn, whose wheel has the elfutils for that.")
+    yield symbols if symbols.state == "ok" else symbols._replace(state="limited")
