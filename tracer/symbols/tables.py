@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import lzma
 from collections.abc import Callable, Collection, Iterator
@@ -42,7 +43,10 @@ def _mini_debug_info(elf: Elf) -> SymbolTable | None:
 
 def _exported(elf: Elf) -> SymbolTable | None:
     """A debug file keeps the headers that lead to .dynsym, but not the table."""
-    return None if elf.section(".symtab") and not elf.section(".dynsym") else elf.dynamic_symbols()
+    with contextlib.suppress(MalformedFile):  # the table is found without sections
+        if elf.section(".symtab") and not elf.section(".dynsym"):
+            return None
+    return elf.dynamic_symbols()
 
 
 def symbol_tables(elf: Elf, complain: Callable[[str], None]) -> Iterator[SymbolTable]:

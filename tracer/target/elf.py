@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import struct
 from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from elftools.elf.elffile import ELFFile
+from elftools.elf.structs import ELFStructs
 from numpy.typing import NDArray
 
 from tracer.errors import MalformedFile
@@ -104,6 +105,14 @@ class SymbolTable(NamedTuple):
 _NO_SYMBOLS = SymbolTable(np.zeros(0, _SYMBOL), b"")
 
 
+@functools.cache
+def _structs() -> Any:
+    structs: Any = ELFStructs(little_endian=True, elfclass=64)
+    structs.create_basic_structs()
+    structs.create_advanced_structs(e_machine="EM_X86_64")
+    return structs
+
+
 class Elf:
     """Addresses are the file's own. Every method may raise MalformedFile."""
 
@@ -111,9 +120,11 @@ class Elf:
         self.stream = stream
         self.name = name
         with self._parsing():
-            self._file: Any = ELFFile(stream)
-            header = self._file.header
-            if self._file.elfclass != 64 or header["e_machine"] != "EM_X86_64":
+            if self.read_at(0, 4) != b"\x7fELF":
+                raise MalformedFile(f"{name} is not an ELF file.")
+            # Not ELFFile, which refuses a file with damaged sections. The loader needs none.
+            self._header = header = _structs().Elf_Ehdr.parse(self.read_at(0, 64))
+            if (header["e_ident"]["EI_CLASS"], header["e_machine"]) != ("ELFCLASS64", "EM_X86_64"):
                 raise MalformedFile(f"{name} is not built for x86-64.")
             self.entry: int = header["e_entry"]
             self.segments = [
@@ -132,15 +143,16 @@ class Elf:
             raise MalformedFile(f"{self.name} is not a well-formed ELF file.") from error
 
     def _headers(self, kind: str, offset_field: str, count: int) -> list[Any]:
-        layout = getattr(self._file.structs, f"Elf_{kind}")
+        layout = getattr(_structs(), f"Elf_{kind}")
         size = layout.sizeof()
-        table = self.read_at(self._file.header[offset_field], size * count)
+        table = self.read_at(self._header[offset_field], size * count)
         return [layout.parse(table[i * size : (i + 1) * size]) for i in range(count)]
 
     def read_at(self, offset: int, size: int) -> bytes:
         with self._parsing():
+            fits = 0 <= size <= min(_LARGEST_TABLE, self.stream.seek(0, os.SEEK_END) - offset)
             self.stream.seek(offset)
-            data = self.stream.read(size) if 0 <= size <= _LARGEST_TABLE else b""
+            data = self.stream.read(size) if fits else b""
         if len(data) != size:
             raise MalformedFile(f"{self.name} is truncated or has a table of impossible size.")
         return data
@@ -164,16 +176,17 @@ class Elf:
     @functools.cached_property
     def _sections(self) -> list[Any]:
         with self._parsing():
-            return self._headers("Shdr", "e_shoff", min(self._file.header["e_shnum"], _MOST_SECTIONS))
+            return self._headers("Shdr", "e_shoff", min(self._header["e_shnum"], _MOST_SECTIONS))
+
+    @functools.cached_property
+    def _section_names(self) -> bytes:
+        with self._parsing():
+            table = self._sections[self._header["e_shstrndx"]]
+            return self.read_at(table.sh_offset, min(table.sh_size, 1 << 20))
 
     def section(self, name: str) -> Segment | None:
-        if not self._sections:
-            return None
-        with self._parsing():
-            table = self._sections[self._file.header["e_shstrndx"]]
-            names = self.read_at(table.sh_offset, table.sh_size)
         for h in self._sections:
-            if names.startswith(name.encode() + b"\0", h.sh_name) and h.sh_type != "SHT_NOBITS":
+            if self._section_names.startswith(name.encode() + b"\0", h.sh_name) and h.sh_type != "SHT_NOBITS":
                 return Segment(name, h.sh_addr, h.sh_offset, h.sh_size, h.sh_size, 0)
         return None
 

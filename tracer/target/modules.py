@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import os
+import resource
 import stat
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import BinaryIO
 
 from tracer.errors import MalformedFile
 from tracer.target.elf import Elf
 from tracer.target.maps import GATE_PATH, PAGE, Mapping
 from tracer.target.process import Process
+
+_SPARE_DESCRIPTORS = 200
+_MOST_UNREADABLE = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +37,11 @@ class Module:
     def name(self) -> str:
         return os.path.basename(self.path)
 
-    @property
+    @functools.cached_property
     def start(self) -> int:
         return self.bias + min(load.address for load in self.elf.loads)
 
-    @property
+    @functools.cached_property
     def end(self) -> int:
         return self.bias + max(load.address + load.memory_size for load in self.elf.loads)
 
@@ -45,36 +51,51 @@ class Module:
         return f"/proc/{os.getpid()}/fd/{self.elf.stream.fileno()}" if self.code.inode else None
 
 
-def _open_regular(path: str) -> BinaryIO:
-    # Look before opening: a mapped device could block, or act on being opened.
-    handle = os.open(path, os.O_PATH)
-    try:
-        if not stat.S_ISREG(os.fstat(handle).st_mode):
+def _place(elf: Elf, code: Mapping) -> Module:
+    for load in elf.loads:
+        if load.executable and load.offset // PAGE * PAGE <= code.offset < load.offset + load.file_size:
+            return Module(code, elf, code.start - code.offset + load.offset - load.address, elf.build_id)
+    raise MalformedFile(f"{code.path} is not mapped as its headers say.")
+
+
+class _Files:
+    """Opens each file once, however often the target loads it."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._elves: dict[Hashable, Elf] = {}
+        self._modules: dict[tuple[Elf, Mapping], Module] = {}
+
+    def _elf(self, handle: int, name: str) -> Elf:
+        status = os.fstat(handle)
+        if not stat.S_ISREG(status.st_mode):  # a mapped device could block, or act on being opened
             raise OSError("not a regular file")
-        return open(f"/proc/self/fd/{handle}", "rb", buffering=0)
-    finally:
-        os.close(handle)
+        key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        if key not in self._elves:
+            if len(self._elves) + _SPARE_DESCRIPTORS >= resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+                raise OSError("leaktop has too many files open; raise `ulimit -n`")
+            with contextlib.ExitStack() as on_failure:
+                stream = on_failure.enter_context(open(f"/proc/self/fd/{handle}", "rb", buffering=0))
+                self._elves[key] = Elf(stream, name)
+                on_failure.pop_all()
+        return self._elves[key]
 
-
-def open_module(process: Process, code: Mapping) -> Module:
-    stream: BinaryIO
-    if code.path == "[vdso]":
-        stream = io.BytesIO(process.read(code.start, code.end - code.start))
-    else:
+    def module(self, code: Mapping) -> Module:
+        if code.path == "[vdso]":
+            return _place(
+                Elf(io.BytesIO(self._process.read(code.start, code.end - code.start)), code.path), code
+            )
         try:
-            stream = _open_regular(process.mapped_file(code))
+            handle = os.open(self._process.mapped_file(code), os.O_PATH)
+            try:
+                elf = self._elf(handle, code.path)
+            finally:
+                os.close(handle)
         except OSError as error:
             raise MalformedFile(f"{code.path} cannot be read ({error.strerror or error}).") from None
-    try:
-        elf = Elf(stream, code.path)
-        for load in elf.loads:
-            if load.executable and load.offset // PAGE * PAGE <= code.offset < load.offset + load.file_size:
-                bias = code.start - code.offset + load.offset - load.address
-                return Module(code, elf, bias, elf.build_id)
-        raise MalformedFile(f"{code.path} is not mapped as its headers say.")
-    except MalformedFile:
-        stream.close()
-        raise
+        if (elf, code) not in self._modules:
+            self._modules[elf, code] = _place(elf, code)
+        return self._modules[elf, code]
 
 
 class Modules:
@@ -82,6 +103,7 @@ class Modules:
 
     def __init__(self, process: Process) -> None:
         self._process = process
+        self._files = _Files(process)
         self._known: dict[Mapping, Module | None] = {}
         self.loaded: list[Module] = []  # by address
         self.unreadable: dict[str, str] = {}  # why, by path
@@ -105,9 +127,11 @@ class Modules:
 
     def _open(self, code: Mapping) -> Module | None:
         try:
-            return open_module(self._process, code)
+            return self._files.module(code)
         except MalformedFile as error:
-            if code in self._process.executable_maps():  # or else a dlopen or dlclose was under way
+            if len(self.unreadable) >= _MOST_UNREADABLE:
+                self.unreadable[""] = "At least one more file cannot be read."
+            elif code in self._process.executable_maps():  # or else a dlopen or dlclose was under way
                 self.unreadable[code.path] = str(error)
             return None
 

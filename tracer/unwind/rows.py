@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 from typing import Any, NamedTuple
@@ -32,8 +33,9 @@ def _compiler() -> Any:
 
 
 def _eh_frame(elf: Elf) -> tuple[int, bytes]:
-    if section := elf.section(".eh_frame"):
-        return section.address, elf.read_at(section.offset, section.file_size)
+    with contextlib.suppress(MalformedFile):  # the segments can still lead there
+        if section := elf.section(".eh_frame"):
+            return section.address, elf.read_at(section.offset, section.file_size)
     if not (index := elf.segment("PT_GNU_EH_FRAME")):
         return 0, b""
     header = elf.read(index.address, 8)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
 from typing import Any
+
+from tracer.symbols.jobs.cache import private_cache
 
 _FIND = ("debuginfod_find_debuginfo", c_int, c_void_p, c_char_p, c_int, POINTER(c_char_p))
 _begin: Any
@@ -24,6 +27,9 @@ except OSError:
 
 def answer(build_id: str) -> tuple[str | None, int]:
     """The file's path, or an errno."""
+    if not (cache := private_cache()):
+        return None, errno.EACCES
+    os.environ["DEBUGINFOD_CACHE_PATH"] = str(cache)
     path = c_char_p()
     status = _find(_begin(), build_id.encode(), 0, byref(path))
     return (os.fsdecode(path.value), 0) if status >= 0 and path.value else (None, -status)
