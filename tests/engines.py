@@ -17,11 +17,11 @@ ENGINES = ["gate", "uprobe"]
 
 
 def glibc(age):
-    """The flags that make a program run on the "oldest" or "newest" glibc."""
-    top = (ROOT / "build" / "glibc" / age).resolve()
-    require(top.exists(), f"the {age} glibc: run scripts/fetch-platforms")
-    libraries = next(top.glob("**/libc.so.6")).parent
-    headers = [f"--sysroot={top}", f"-B{top}/usr/lib64", f"-L{libraries}"] if age == "oldest" else []
+    """The flags that make a program run on the "oldest" or "newest" glibc, or on "2.31"."""
+    fetched = (ROOT / "build" / "glibc").resolve()
+    require((fetched / age).exists(), f"the {age} glibc: run scripts/fetch-platforms")
+    libraries, oldest = next((fetched / age).glob("**/libc.so.6")).parent, fetched / "oldest"
+    headers = [f"--sysroot={oldest}", f"-B{oldest}/usr/lib64", f"-L{oldest}/lib64"] if age != "newest" else []
     return (*headers, f"-Wl,--dynamic-linker={libraries}/ld-linux-x86-64.so.2,-rpath={libraries}")
 
 

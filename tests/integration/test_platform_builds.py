@@ -1,10 +1,12 @@
 """Known leaks are counted to the byte, and churn is not counted, whatever the target is built with."""
 
 import os
+import subprocess
 
 import pytest
 
 from tests.engines import ENGINES, Traced, glibc
+from tests.support import PROGRAMS, ROOT, require, require_tool
 
 JEMALLOC = ("-DJEMALLOC", "-ljemalloc")
 TCMALLOC = ("-DTCMALLOC", "-l:libtcmalloc_minimal.so.4")
@@ -91,3 +93,21 @@ def test_a_linked_in_allocator_is_traced_by_uprobes(root, build, start, name):
     with Traced(start(_program(build, name, *LINKED_IN[name]))) as traced:
         assert traced.engine.name == "uprobe" and "linked" in traced.engine.notices[0]
         _check_counts(traced, name)
+
+
+def test_rust(root, start, tmp_path):
+    require_tool("rustc")
+    subprocess.run(
+        ["rustc", "-O", "-Awarnings", "--out-dir", tmp_path, PROGRAMS / "platform_leaks.rs"], check=True
+    )
+    for engine in ENGINES:
+        with Traced(start(tmp_path / "platform_leaks"), engine) as traced:
+            assert traced.target.ask("") == traced.target.ask("") == "ok"
+            assert traced.held() == {"site_leak": (2 * 3, 2 * (100 + 256 + 3000))}
+
+
+def test_the_mimalloc_inside_python_is_not_taken_for_its_allocator(root, start):
+    python = ROOT / "build" / "python" / "newest" / "bin" / "python"
+    require(python.exists(), "the newest Python: run scripts/setup --tests")
+    with Traced(start(python, "-uc", "print('ready'); input()")) as traced:
+        assert traced.engine.name == "gate" and not traced.says("mimalloc")

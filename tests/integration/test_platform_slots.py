@@ -1,0 +1,247 @@
+"""The hazards of pointing GOT slots at the gate."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.engines import ENGINES, Traced, glibc
+from tracer.engine.slots import find_gates, slots_of
+from tracer.errors import EngineUnavailable
+from tracer.target.loader import read_link_map
+
+PLUGIN = "libplatform_library.so"
+
+
+@pytest.fixture
+def hazards(root, build, start):
+    def start_hazards(*flags, **options):
+        return start(build("platform_hazards.cpp", "-fno-builtin", *flags), **options)
+
+    return start_hazards
+
+
+@pytest.fixture
+def library(build):
+    return lambda *flags: build("platform_library.c", "-shared", "-fPIC", "-fno-builtin", *flags)
+
+
+def do(target, *requests):
+    for request in requests:
+        assert target.ask(request) == "ok", request
+
+
+def slot_values(traced):
+    engine = traced.engine
+    slots = slots_of([engine.exports[module] for module in engine.modules.loaded])
+    return {slot: traced.process.read_word(slot.address) for slot in slots}
+
+
+def patched(traced):
+    """The modules with a slot that points at the gate."""
+    [gate] = find_gates(traced.process)
+    values = slot_values(traced).items()
+    return {slot.owner.module.name for slot, value in values if gate.start <= (value or 0) < gate.end}
+
+
+def follows_plugin(traced):
+    if PLUGIN not in {module.name for module in traced.engine.modules.loaded}:
+        return False
+    return traced.engine.name == "uprobe" or PLUGIN in patched(traced)
+
+
+def code_of(traced, function):
+    exports = (traced.engine.exports[module] for module in traced.engine.modules.loaded)
+    libc = next(each for each in exports if each.family == "glibc")
+    return traced.process.read(*libc.span(function)), libc.module.elf.read(*libc.dynamic[function][:2])
+
+
+@pytest.mark.parametrize("age", ["host", "newest"])
+def test_every_kind_of_slot_is_patched_in_libc_too(hazards, age):
+    target = hazards(*glibc(age) if age != "host" else ())
+    with Traced(target, "gate") as traced:
+        do(target, "leak", "lazy", "initialised", "libc")
+        held = traced.held()
+        assert held.pop("site_in_libc").bytes > 1000
+        assert held == {"site_leak": (1, 100), "site_lazy": (1, 100), "site_initialised": (1, 110)}
+        [gate] = find_gates(traced.process)
+        in_libc = [value for slot, value in slot_values(traced).items() if slot.owner.family == "glibc"]
+        assert len(in_libc) >= 4 and all(gate.start <= value < gate.end for value in in_libc)
+
+
+def test_the_loaders_slots_are_left_alone(root, build, start):
+    # Only before 2.32 does it have any.
+    with Traced(start(build("platform_calls.c", "-fno-builtin", *glibc("2.31"), compiler="gcc"))) as traced:
+        assert "ld-2.31.so" in {slot.owner.module.name for slot in slot_values(traced)}
+        assert patched(traced) == {"platform_calls", "libc-2.31.so"}
+
+
+def test_relro_and_the_allocators_code_stay_as_they_were(hazards):
+    target = hazards("-Wl,-z,now,-z,relro")
+    with Traced(target, "uprobe") as before:
+        files = [mapping for mapping in before.process.maps() if mapping.inode]
+    with Traced(target, "gate") as traced:
+        assert "platform_hazards" in patched(traced)
+        assert set(files) <= set(traced.process.maps())
+        for function in ("malloc", "free"):
+            in_memory, in_file = code_of(traced, function)
+            assert in_memory == in_file
+
+
+def test_a_slot_that_holds_the_programs_own_plt_entry_does_not_loop(hazards):
+    target = hazards("-no-pie", "-fno-pic")
+    with Traced(target, "gate") as traced:
+        program = read_link_map(traced.process, traced.engine.modules).modules[0]
+        in_libc = [value for slot, value in slot_values(traced).items() if slot.owner.family == "glibc"]
+        assert any(program.start <= value < program.end for value in in_libc)
+        do(target, "libc", "initialised", "leak")
+        assert traced.held().keys() == {"site_in_libc", "site_initialised", "site_leak"}
+
+
+def test_a_library_is_not_written_to_before_it_is_relocated(hazards, library):
+    target = hazards()
+    with Traced(target, "gate") as traced:
+        assert target.ask(f"load {library('-DSIZE=70', '-DSLOW')}") == "relocating"
+        traced.until(lambda: PLUGIN in {module.name for module in traced.engine.modules.loaded})
+        assert PLUGIN in {slot.owner.module.name for slot in slot_values(traced)} and PLUGIN not in patched(
+            traced
+        )
+        assert target.ask("") == "ok"
+        traced.until(lambda: PLUGIN in patched(traced))
+        do(target, "plugin")
+        assert traced.held()["site_plugin"] == (1, 70)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("engine", ENGINES)
+def test_libraries_come_and_go(hazards, library, engine):
+    target = hazards()
+    with Traced(target, engine) as traced:
+        for size in (70, 900, 70):
+            do(target, f"load {library(f'-DSIZE={size}')}")
+            traced.until(lambda: follows_plugin(traced))
+            do(target, "plugin", "unload")
+            traced.until(lambda: not follows_plugin(traced))
+        assert traced.held()["site_plugin"] == (3, 1040)
+    do(target, "leak")
+
+
+def test_dlopen_still_searches_the_callers_runpath(hazards, library):
+    plugin = library("-DSIZE=70")
+    target = hazards(f"-Wl,--enable-new-dtags,-rpath={plugin.parent}")
+    with Traced(target, "gate"):
+        do(target, f"load {plugin.name}", "plugin")
+
+
+def test_a_library_in_a_namespace_of_its_own_is_a_blind_spot(hazards, library):
+    target = hazards()
+    with Traced(target, "gate") as traced:
+        do(target, f"load-apart {library('-DSIZE=70')}")
+        traced.until(lambda: traced.says(PLUGIN, "dlmopen"))
+        do(target, "plugin", "unload")
+
+
+def test_a_library_that_binds_to_another_allocator_is_left_with_it(hazards, library):
+    target = hazards("-Wl,--no-as-needed", "-ljemalloc")
+    with Traced(target, "gate") as traced:
+        do(target, f"load-deep {library('-DSIZE=70')}")
+        traced.until(lambda: traced.says(PLUGIN, "RTLD_DEEPBIND"))
+        assert PLUGIN not in patched(traced)
+        do(target, "plugin")
+
+
+def test_a_malloc_that_the_loader_passes_over_is_not_taken_for_the_real_one(hazards, library):
+    preloaded = library("-DALLOCATOR", "-Wl,--default-symver,-soname=libother.so")
+    target = hazards(env=os.environ | {"LD_PRELOAD": str(preloaded)})
+    with pytest.raises(EngineUnavailable, match="two mallocs"):
+        Traced(target, "gate")
+    with Traced(target) as traced:
+        do(target, "leak")
+        assert traced.held() == {"site_leak": (1, 100)}
+
+
+@pytest.mark.parametrize(("request_", "site"), [("reuse", "site_reused"), ("merge", "site_merged")])
+def test_frees_through_a_saved_pointer_are_not_a_leak(hazards, request_, site):
+    target = hazards()
+    do(target, "save")
+    with Traced(target, "gate") as traced:
+        do(target, *[request_, "leak"] * 30)
+        traced.until(lambda: traced.held()[site].blocks <= 2)
+        totals = traced.engine.totals()
+        doubted = {name for name, index, _ in traced.sites(totals) if totals.frees_missed[index]}
+        assert doubted == {site} and traced.says("freed unseen")
+        assert traced.held()["site_leak"] == (30, 3000)
+
+
+@pytest.mark.kernels
+def test_calls_that_bypass_the_gate_are_a_blind_spot(hazards):
+    target = hazards()
+    do(target, "save")
+    with Traced(target, "gate") as traced:
+        traced.until(lambda: traced.says("bypassed the gate", "platform_hazards+0x"), "saved-malloc")
+
+
+def test_the_audit_stops_in_a_storm_and_is_paid_for(hazards):
+    target, calls = hazards(), 50_000_000
+    do(target, "save")
+    with Traced(target, "gate") as traced:
+        tally, budget = traced.engine.recorder.tallies["audit"], traced.engine.budget
+        traced.until(lambda: tally["hits"], "leak")
+        do(target, f"storm {calls}")
+        hits = int(tally["hits"])
+        do(target, f"storm {calls // 10}")
+        assert 200 < hits == tally["hits"] < calls / 100
+        traced.engine.steer()
+        assert budget.beside >= 190 * budget.hit_seconds
+
+
+@pytest.mark.kernels
+def test_a_pointer_copied_during_the_attach_outlives_it(hazards):
+    target = hazards()
+    with Traced(target, "gate") as traced:
+        do(target, "save")
+        gates = find_gates(traced.process)
+    do(target, "saved-malloc", "reuse")
+    with Traced(target, "gate") as traced:
+        do(target, "saved-malloc", "reuse")
+        assert find_gates(traced.process) == gates
+        assert traced.held() == {"site_saved_malloc": (1, 130)}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "flags", [(), ("-static-libstdc++",), ("-ljemalloc",), ("-l:libtcmalloc_minimal.so.4",)], ids=str
+)
+def test_operator_new_can_still_throw(hazards, flags, engine):
+    target = hazards(*flags, stderr=subprocess.DEVNULL)
+    with Traced(target, engine):
+        do(target, "throw", "throw")
+
+
+def test_an_unknown_allocator_is_traced_and_named(hazards, library):
+    target = hazards(env=os.environ | {"LD_PRELOAD": str(library("-DALLOCATOR"))})
+    with Traced(target, "gate") as traced:
+        do(target, "leak", "initialised")
+        assert traced.held() == {"site_leak": (1, 100), "site_initialised": (1, 110)}
+        assert traced.says(PLUGIN, "does not know")
+
+
+def test_an_entry_point_that_is_not_hooked_is_a_blind_spot(hazards):
+    target = hazards("-Wl,--no-as-needed,-u,mi_heap_malloc,-u,mi_malloc_size", "-lmimalloc")
+    with Traced(target, "gate") as traced:
+        assert traced.says("uses mi_heap_malloc, which")
+
+
+def test_a_hidden_allocator_in_a_stripped_program_is_a_blind_spot(hazards):
+    flags = ("-Wl,-u,mallocx,--exclude-libs=ALL", "-l:libjemalloc_pic.a", "-s")
+    with Traced(hazards(*flags), "gate") as traced:
+        assert traced.says("jemalloc linked in")
+
+
+def test_a_stripped_static_program_is_refused_with_a_remedy(root, build, start, tmp_path):
+    program = shutil.copy(build("platform_calls.c", "-fno-builtin", "-static", compiler="g++"), tmp_path)
+    subprocess.run(["strip", program], check=True)
+    with pytest.raises(EngineUnavailable, match="No malloc was found") as refusal:
+        Traced(start(program))
+    assert "symbol table" in refusal.value.remedy
