@@ -50,29 +50,34 @@ def poisson(random, rate, end, start=0.0):
     return np.sort(random.uniform(start, end, random.poisson(rate * (end - start))))
 
 
-def steady_site(random, seconds, samples_per_second, longest_life):
+def steady_sites(random, count, seconds, longest_life):
     """Calls come singly or in bursts, and blocks live for a fixed, exponential or log-normal time."""
-    rate = 10 ** random.uniform(-2, 4)
-    burst = int(random.choice([1, 1, 3, 10, 30]))
-    life = longest_life * 10 ** random.uniform(-3, 0)
-    shape, spread = random.integers(3), random.choice([0, 0, 0.7])
-    weight = 2 ** max(int(np.ceil(np.log2(rate / samples_per_second))), 0)
-    # The sampling rate changes once, in either direction.
-    change, later = random.uniform(0, seconds), max(int(weight * random.choice([0.125, 1, 1, 4])), 1)
-    parts = []
-    for start, end, run in ((0, change, weight), (change, seconds, later)):
-        runs = int(rate * (end - start) / run * 1.3) + 3 * burst + 8
-        bursts = (np.arange(runs) * run + random.integers(0, run, runs)) // burst
-        born = start + np.cumsum(random.gamma(np.diff(bursts, prepend=-1), burst / rate))
-        _, which = np.unique(bursts[born < end], return_inverse=True)
-        draws = [
-            np.ones(len(which)),
-            random.exponential(1, len(which)),
-            random.lognormal(-0.5, 1, len(which)),
-        ]
-        sizes = np.ceil(100 * random.lognormal(0, spread, len(which)))
-        parts.append(blocks(born[born < end], life * draws[shape][which], sizes, run))
-    return joined(*parts)
+    rate, samples_per_second = 10 ** random.uniform(-2, 4, count), 10 ** random.uniform(-1, 1, count)
+    burst = random.choice([1, 1, 3, 10, 30], count)
+    life = longest_life * 10 ** random.uniform(-3, 0, count)
+    shape, spread = random.integers(3, size=count), random.choice([0, 0, 0.7], count)
+    weight = 2 ** np.maximum(np.ceil(np.log2(rate / samples_per_second)), 0)
+    # The sampling rate changes once, in either direction. So a site has two parts, side by side.
+    change, later = random.uniform(0, seconds, count), weight * random.choice([0.125, 1, 1, 4], count)
+    start, end, run = (
+        np.column_stack(pair).ravel()
+        for pair in ((0 * change, change), (change, 0 * change + seconds), (weight, np.maximum(later, 1)))
+    )
+    runs = (np.repeat(rate, 2) * (end - start) / run * 1.3).astype(int) + 3 * np.repeat(burst, 2) + 8
+
+    part, first = np.repeat(np.arange(2 * count), runs), np.cumsum(runs) - runs
+    site, number = part // 2, np.arange(len(part)) - first[part]
+    bursts = np.floor((number + random.random(len(part))) * run[part]) // burst[site]
+    waits = np.where(number == 0, bursts + 1, np.diff(bursts, prepend=0))
+    elapsed = np.cumsum(random.gamma(waits, (burst / rate)[site]))
+    born = start[part] + elapsed - np.append(0, elapsed)[first][part]
+    leader = np.maximum.accumulate(np.arange(len(part)) * (waits > 0))  # a burst's blocks die together
+    draws = [np.ones(len(part)), random.exponential(1, len(part)), random.lognormal(-0.5, 1, len(part))]
+    died = born + life[site] * np.choose(shape[site], draws)[leader]
+    sizes = np.ceil(100 * np.exp(spread[site] * random.normal(size=len(part))))
+    kept = born < end[part]
+    cuts = np.searchsorted(site[kept], np.arange(1, count))
+    return list(map(Samples, *(np.split(field[kept], cuts) for field in (born, died, sizes, run[part]))))
 
 
 def ticks(random, seconds):
@@ -122,7 +127,7 @@ def watch(times, sites, stacks=None, last_scan=None):
 
 def steady_program(random, seconds, sites=5000, longest_life=5.0):
     """Sites and their stacks. They allocate at 500 places, so that families are judged too."""
-    samples = [steady_site(random, seconds, 10 ** random.uniform(-1, 1), longest_life) for _ in range(sites)]
+    samples = steady_sites(random, sites, seconds, longest_life)
     places = (500 * random.random(sites) ** 3).astype(int)
     return samples, [
         stack_of(f"place{place}", f"caller{index}", "main") for index, place in enumerate(places)

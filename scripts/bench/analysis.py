@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
-"""Measures the verdicts on seeded simulations: false alarms, delay, stated errors, time and memory."""
+"""Measures the verdicts on seeded simulations: false alarms, delay, stated errors and CPU time."""
 
 import argparse
 import sys
 import time
-import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,45 +65,39 @@ def accuracy(_):
 
 
 def time_updates(label, updates, stacks):
-    """Each update reads what a screen shows. Memory is traced apart, since tracing is slow."""
+    """Each update reads what a screen shows."""
     analyzer, spent = Analyzer(), []
     for seconds, totals in updates():
         start = time.process_time()
-        sites, _ = analyzer.update(seconds, totals, stacks)
-        sites[:50]
+        sites, findings = analyzer.update(seconds, totals, stacks)
+        sites[:50], findings[:3]
         spent.append(1000 * (time.process_time() - start))
-    tracemalloc.start()
-    analyzer, held = Analyzer(), []
-    for seconds, totals in updates():
-        analyzer.update(seconds, totals, stacks)
-        held.append(tracemalloc.get_traced_memory()[0] / 1e6)
-    tracemalloc.stop()
-    print(f"{label:42}{np.mean(spent):8.1f}{max(spent):8.0f}{held[len(held) // 2]:9.0f}{held[-1]:7.0f}")
+    print(f"{label:42}{np.mean(spent):8.1f}{max(spent):8.0f}", flush=True)
 
 
 def cost(_):
-    print(f"{'CPU ms an update; MB halfway, at the end':42}    mean    most  halfway    end")
+    print(f"{'CPU ms an update':42}    mean    most")
     random = np.random.default_rng(0)
     sites, stacks = simulation.steady_program(random, 200)
     times = ticks(random, 200)
     recorded = list(zip(times, totals_at(times, sites)))
     time_updates("5,000 noisy sites, 200 s", lambda: recorded, stacks)
 
+    def month_of(count, leaking, moments):
+        rates, nothing = (np.arange(count) < leaking) * 2.0, np.zeros(count)
+        for seconds in moments:
+            live = 3 + np.floor(rates * seconds)
+            yield seconds, Totals(100 * live, live, live, *[nothing] * 3, live, nothing, live > 0, live < 0)
+
+    month = np.concatenate([np.arange(1.0, 60), np.geomspace(60, 30 * 86400, 80)])
+    then_seconds = np.concatenate([month, month[-1] + np.arange(1.0, 1000)])
+    time_updates("5,000 sites, 100 leaking, after 30 days", lambda: month_of(5000, 100, then_seconds), stacks)
+
     count = 100_000
     stacks = [stack_of(f"place{n % 2000}", f"caller{n}", *map(str, range(16)), "main") for n in range(count)]
-    month = np.concatenate([np.arange(1.0, 60), np.geomspace(60, 30 * 86400, 80)])
     for leaking in (100, count):
-        rates, nothing = (np.arange(count) < leaking) * 2.0, np.zeros(count)
-
-        def updates(rates=rates, nothing=nothing):
-            for seconds in month:
-                live = 3 + np.floor(rates * seconds)
-                yield (
-                    seconds,
-                    Totals(100 * live, live, live, *[nothing] * 3, live, nothing, live > 0, live < 0),
-                )
-
-        time_updates(f"100,000 sites, {leaking:,} leaking, 30 days", updates, stacks)
+        label = f"100,000 sites, {leaking:,} leaking, 30 days"
+        time_updates(label, partial(month_of, count, leaking, month), stacks)
 
 
 if __name__ == "__main__":
@@ -114,7 +108,7 @@ if __name__ == "__main__":
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--seconds", type=int, default=90)
     parser.add_argument(
-        "--life", type=float, nargs="+", default=[3], help="longest mean lifetime, in seconds"
+        "--life", type=float, nargs="+", default=[5], help="longest mean lifetime, in seconds"
     )
     arguments = parser.parse_args()
     for name, part in parts.items():

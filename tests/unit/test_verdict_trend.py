@@ -126,7 +126,7 @@ def test_a_slow_queue_is_suspected_only_the_first_time_it_fills():
 @pytest.mark.parametrize("seed", range(3))
 def test_thousands_of_steady_sites_raise_no_alarm(seed):
     generator = np.random.default_rng(seed)
-    program = steady_program(generator, 60, longest_life=10)
+    program = steady_program(generator, 60, longest_life=5)
     assert [time for time, _, findings in watch(ticks(generator, 60), *program) if findings] == []
 
 

@@ -106,6 +106,13 @@ def test_a_run_with_doubts_is_never_called_clean(changes, doubt):
     assert doubt in summary(run.TABLE, **changes)
 
 
+def test_a_leak_that_has_paused_or_is_partly_referenced_is_not_overstated():
+    leak = run.site(1, "f", verdict="lost", live_bytes=1000, bytes_per_second=100.0, age=5.0)
+    assert "It keeps rising, and nothing points to its blocks" in summary(leak)
+    leak = leak._replace(age=60.0, reachability=Reachability(500, 0, 5, 500))
+    assert "has paused, and nothing points to some of its blocks" in summary(leak)
+
+
 def test_what_was_lost_before_the_attach_is_told_with_its_likely_origin():
     groups = (BlockGroup(None, 4104, 200, origin=1), BlockGroup("FILE", 472, 3))
     text = summary(lost_earlier=groups)

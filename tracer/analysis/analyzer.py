@@ -13,7 +13,7 @@ from typing import Any, get_args
 import numpy as np
 
 from tracer.analysis.columns import Floats, Indices, ratio, widened
-from tracer.analysis.findings import DESCRIPTOR_BYTES, finding_of, label_stacks, suspicion
+from tracer.analysis.findings import DESCRIPTOR_BYTES, finding_of, label_stacks, survey, suspicion
 from tracer.analysis.lazy import Lazy
 from tracer.analysis.rise import SAMPLES_NEEDED, SHORTEST_SPAN
 from tracer.analysis.trend import GROWING, UNDECIDED, VERDICTS, Evidence, Judgement, Trend
@@ -52,6 +52,7 @@ class Analyzer:
         self._last_active: Floats = np.zeros(0)
         self._live_bytes = 0, 0
         self._labels: dict[int, int] = {}  # the finding of each leaking column
+        self._survey, self._surveyed = survey(()), 0  # and of how many stacks
 
     def update(
         self,
@@ -115,7 +116,7 @@ class Analyzer:
         current = list(map(stacks.__getitem__, self._ids.tolist()))
         changed = list(compress(count(), map(operator.is_not, current, self._stacks)))
         if not self._labels.keys().isdisjoint(changed):
-            self._labels = {}
+            self._labels, self._surveyed = {}, 0
         changed += range(len(self._stacks), len(current))
         self._stacks = current
         self._kinds = widened(self._kinds, len(current))
@@ -150,11 +151,14 @@ class Analyzer:
         if self._labels.keys() != set(columns):
             # Start-up code would make the event loop look like a minor branch.
             since = min(float(self._trend.records.first_time[leaking].min()) + 2, self._seconds / 2)
-            context = [stacks[row] for row in np.flatnonzero(self._last_active >= since).tolist()]
-            self._labels = dict(zip(columns, label_stacks([self._stacks[each] for each in columns], context)))
-        labels = np.array([self._labels[column] for column in columns])
-        order = np.argsort(labels, kind="stable")
-        return np.split(leaking[order], np.flatnonzero(np.diff(labels[order])) + 1)
+            active = np.union1d(np.flatnonzero(self._last_active >= since), self._ids[leaking])
+            if not 0.8 * len(active) <= self._surveyed <= 1.25 * len(active):
+                self._survey, self._surveyed = survey([stacks[row] for row in active.tolist()]), len(active)
+            labels = label_stacks([self._stacks[column] for column in columns], self._survey)
+            self._labels = dict(zip(columns, labels))
+        finding = np.array([self._labels[column] for column in columns])
+        order = np.argsort(finding, kind="stable")
+        return np.split(leaking[order], np.flatnonzero(np.diff(finding[order])) + 1)
 
 
 def _once(build: Callable[[], list[Finding]]) -> Callable[[slice], list[Finding]]:

@@ -6,6 +6,8 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from tracer.analysis.families import place
 from tracer.model import LEAKING, Finding, Frame, Site, Snapshot, Stack
@@ -19,13 +21,25 @@ _MANY_CALLERS = 5
 _WRAPPER_NAME = re.compile(r"(?i)[\w:]*(alloc|strn?dup|memdup)\d?(_?(n|array|or_die|checked))?(\(|$)")
 
 
+class Survey(NamedTuple):
+    """What the program's stacks say of its functions. It is dear to make, and changes slowly."""
+
+    trunk: set[Hashable]
+    callers: dict[Hashable, set[Hashable]]
+
+
+def survey(stacks: Sequence[Stack]) -> Survey:
+    return Survey(_trunk(_some(stacks)), _callers(_some(stacks)))
+
+
 def group(sites: Iterable[Site], context: Sequence[Stack] = ()) -> list[Finding]:
     """The findings among `sites`, the most suspicious first. `context` is the program's other stacks."""
     every = list(sites)
-    leaking = [site for site in every if site.verdict in LEAKING]
+    if not (leaking := [site for site in every if site.verdict in LEAKING]):
+        return []
     stacks = [site.stack for site in leaking]
     parts: dict[Hashable, list[Site]] = defaultdict(list)
-    for site, label in zip(leaking, label_stacks(stacks, context or [site.stack for site in every])):
+    for site, label in zip(leaking, label_stacks(stacks, survey(context or [site.stack for site in every]))):
         parts[label, site.pid].append(site)
     return sorted(map(finding_of, parts.values()), key=suspicion)
 
@@ -86,12 +100,9 @@ def combined_error(sites: Iterable[Site]) -> float:
     return sum(map(math.sqrt, variances.values()))
 
 
-def label_stacks(leaking: Sequence[Stack], context: Sequence[Stack]) -> list[int]:
+def label_stacks(leaking: Sequence[Stack], program: Survey) -> list[int]:
     """A number for each leaking stack, the same for those that belong to one bug."""
-    known = set(map(id, leaking))
-    others = [stack for stack in _some(context) if id(stack) not in known]
-    wrappers = _wrappers(_some(leaking), others)
-    trunk = _trunk([*_some(context)] or _some(leaking))
+    wrappers = _wrappers(_some(leaking), program.callers)
     parents = list(range(len(leaking)))
 
     def root(index: int) -> int:
@@ -101,7 +112,7 @@ def label_stacks(leaking: Sequence[Stack], context: Sequence[Stack]) -> list[int
 
     first_with: dict[Hashable, int] = {}
     for index, stack in enumerate(leaking):
-        for tie in _ties(stack, wrappers, trunk):
+        for tie in _ties(stack, wrappers, program.trunk):
             parents[root(index)] = root(first_with.setdefault((stack.kind, tie), index))
     return [root(index) for index in range(len(leaking))]
 
@@ -136,9 +147,9 @@ def _ties(stack: Stack, wrappers: set[Hashable], trunk: set[Hashable]) -> Iterab
         yield place(line)
 
 
-def _wrappers(leaking: Sequence[Stack], others: Sequence[Stack]) -> set[Hashable]:
+def _wrappers(leaking: Sequence[Stack], all_callers: dict[Hashable, set[Hashable]]) -> set[Hashable]:
     """Functions that allocate for their callers. That two leaks go through one says nothing."""
-    guilty, innocent = _callers(leaking), _callers(others)
+    guilty = _callers(leaking)
     named = {
         _function(frame)
         for stack in leaking
@@ -148,7 +159,7 @@ def _wrappers(leaking: Sequence[Stack], others: Sequence[Stack]) -> set[Hashable
     return named | {
         function
         for function, callers in guilty.items()
-        if len(callers) < _MANY_CALLERS and len(innocent.get(function, set()) - callers) >= 2
+        if len(callers) < _MANY_CALLERS and len(all_callers.get(function, set()) - callers) >= 2
     }
 
 
@@ -167,20 +178,21 @@ def _callers(stacks: Sequence[Stack]) -> dict[Hashable, set[Hashable]]:
 
 def _trunk(stacks: Sequence[Stack]) -> set[Hashable]:
     """main, event loops and dispatchers: the functions that much of one thread's work runs under."""
-    threads: dict[Hashable, list[Stack]] = defaultdict(list)
-    for stack in stacks:
+    threads: dict[Hashable, list[set[Hashable]]] = defaultdict(list)
+    every = [set(map(_function, stack.frames)) for stack in stacks]
+    for stack, functions in zip(stacks, every):
         if stack.complete:
             entry = next((frame for frame in reversed(stack.frames) if not in_runtime(frame)), None)
-            threads[entry and _function(entry)].append(stack)
+            threads[entry and _function(entry)].append(functions)
     trunk = set()
-    for part in [stacks, *threads.values()]:
-        counts = Counter(function for stack in part for function in set(map(_function, stack.frames)))
+    for part in [every, *threads.values()]:
+        counts = Counter(chain.from_iterable(part))
         trunk |= {function for function, count in counts.items() if count > _TRUNK_SHARE * len(part)}
     return trunk
 
 
 def _shared_frames(stacks: Sequence[Stack]) -> tuple[Frame, ...]:
-    """The innermost run of the first stack's frames whose functions are in all the others, from its own code."""
+    """The first stack's innermost run of frames that all the others share, led by the program's own."""
     frames = stacks[0].frames[stacks[0].lead :]
     common = set(map(_function, frames))
     for stack in _some(stacks)[1:]:

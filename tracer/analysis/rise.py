@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.analysis.columns import Flags, Floats, Indices, ratio
+from tracer.analysis.columns import Flags, Floats, Indices, ratio, widened
 from tracer.analysis.history import Past
 
 SHORTEST_SPAN = 16.0  # seconds; any shorter, and the rise after an attach passes for a leak
@@ -32,6 +32,9 @@ class Rise(NamedTuple):
     error: Floats
     block_rate: Floats
     gain: Floats  # over the span that the rate is from
+
+    def widened(self, columns: int) -> Rise:
+        return Rise._make(widened(field, columns).copy() for field in self)
 
 
 class _Span(NamedTuple):

@@ -16,7 +16,7 @@ from tracer.model import Verdict
 VERDICTS: tuple[Verdict, ...] = ("lost", "growing", "undecided", "steady")  # the most suspicious first
 LOST, GROWING, UNDECIDED, STEADY = range(4)
 _BATCH = 4096  # columns judged at once, which bounds the scratch memory
-_FAMILY_INTERVAL = 3.0  # seconds; families are the dearest part, and change slowly
+_INTERVAL = 3.0  # seconds between searches for a rise, which are dear; young runs have more
 _START_UP = 2.5
 
 
@@ -46,24 +46,29 @@ class Trend:
         self.history = History()
         self.records = Records()
         self.families = Families()
-        self._now = self._judged = 0.0
+        self._now = self._tick = 0.0
         self._variance: Floats = np.zeros(0)
         self._births: Floats = np.zeros((2, 0))  # the number of live blocks, and the sum of their birthdays
         self._recycles = np.zeros(0, bool)
-        self._rising = np.zeros(0, bool)
-        self._spread = no_rise(0)
-        self._spread_time = -np.inf
+        self._own = self._spread = no_rise(0)
+        self._own_time = self._spread_time = -np.inf
 
     def append(self, seconds: float, value: Floats, blocks: Floats, freed: Floats) -> None:
         """`freed` counts the blocks freed since the previous call."""
         self.history.append(seconds, value, blocks, freed)
         self.records.update(self._now, seconds, value, blocks)
-        self._now = seconds
+        self._now, self._tick = seconds, seconds - self._now
 
     def judge(self, now: Evidence) -> Judgement:
         samples_per_block = ratio(now.samples, now.blocks)
         self._note_recycling(now)
-        rise = self._own_rise(now, samples_per_block)
+        # Heavy samples that are gone still shaped the floors that they were in.
+        fading = 0.5 ** (self._tick / SHORTEST_SPAN)
+        self._variance = np.maximum(now.variance, fading * widened(self._variance, len(now.value)))
+        if self._now - self._own_time >= min(_INTERVAL, self._now / SHORTEST_SPAN) - self._tick / 2:
+            self._own, self._own_time = self._own_rise(now, samples_per_block), self._now
+        rise = self._own.widened(len(now.value))
+        rise.rising[~now.trusted | (now.value <= 0)] = False
         self._add_doubling(rise, now)
         self._add_spread(rise, now)
         lost = self._lost(rise, now, samples_per_block)
@@ -85,17 +90,13 @@ class Trend:
         """The blocks are younger than if all of the last tick's had stayed, so one of those was freed."""
         blocks, birthdays = widened(self._births, len(now.value))
         shortfall = blocks * self._now - birthdays - now.age
-        a_sample_for_a_tick = ratio(now.blocks, now.samples) * (self._now - self._judged)
+        a_sample_for_a_tick = ratio(now.blocks, now.samples) * self._tick
         self._recycles = widened(self._recycles, len(now.value)) | (shortfall > a_sample_for_a_tick)
         self._births = np.array([now.blocks, now.blocks * self._now - now.age])
 
     def _own_rise(self, now: Evidence, samples_per_block: Floats) -> Rise:
         rise = no_rise(len(now.value))
-        was_rising = widened(self._rising, len(now.value))
-        # Heavy samples that are gone still shaped the floors that they were in.
-        fading = 0.5 ** ((self._now - self._judged) / SHORTEST_SPAN)
-        self._variance = np.maximum(now.variance, fading * widened(self._variance, len(now.value)))
-        self._judged = self._now
+        was_rising = widened(self._own.rising, len(now.value))
         scale = Scale(samples_per_block, np.sqrt(self._variance), self._recycles)
         enough = (now.samples >= SAMPLES_NEEDED * 2 / 3) | (self.records.count >= SAMPLES_NEEDED * 2 / 3)
         candidates = np.flatnonzero(now.trusted & enough & (now.value > 0))
@@ -104,7 +105,6 @@ class Trend:
             found = find_rise(self.history.past(columns), scale.only(columns), was_rising[columns])
             for field, part in zip(rise, found):
                 field[columns] = part
-        self._rising = rise.rising.copy()
         return rise
 
     def _add_doubling(self, rise: Rise, now: Evidence) -> None:
@@ -116,9 +116,9 @@ class Trend:
             rise.gain[doubling] = now.value[doubling]
 
     def _add_spread(self, rise: Rise, now: Evidence) -> None:
-        if self._now - self._spread_time >= _FAMILY_INTERVAL:
+        if self._now - self._spread_time >= _INTERVAL:
             self._spread, self._spread_time = self._family_rise(now, ~rise.rising), self._now
-        spread = Rise(*(widened(field, len(now.value)) for field in self._spread))  # type: ignore[arg-type]
+        spread = self._spread.widened(len(now.value))
         joins = spread.rising & ~rise.rising & now.trusted & (now.value > 0)
         for field, part in zip(rise, spread):
             field[joins] = part[joins]

@@ -119,10 +119,20 @@ def forecasts(snapshot: Snapshot, found: list[Finding]) -> list[str]:
     return sentences
 
 
+def _has_paused(holder: Holder) -> bool:
+    """The blocks of a leak that goes on are half as old, on average, as they took to pile up."""
+    ages = [site.age for site in sites_of(holder) if site.age is not None]
+    return bool(ages) and min(ages) * holder.bytes_per_second > 1.5 * holder.live_bytes
+
+
 def meaning(holder: Holder) -> str:
     """What its verdict says, and no more."""
     if holder.verdict == "lost":
-        return "It keeps rising, and nothing points to its blocks: a leak."
+        scans = [site.reachability for site in sites_of(holder) if site.reachability]
+        lost = sum(scan.direct_bytes + scan.indirect_bytes for scan in scans)
+        which = "some of its blocks" if sum(scan.held_bytes for scan in scans) > lost / 4 else "its blocks"
+        course = "It rose at this rate and has paused" if _has_paused(holder) else "It keeps rising"
+        return f"{course}, and nothing points to {which}: a leak."
     if holder.verdict == "steady":
         return "It is not rising now."
     if holder.verdict == "undecided":
