@@ -1,22 +1,8 @@
-"""The results of `scan` and `mem`, as their views know them. Text from the target is not yet escaped."""
+"""The result of `mem`, as its views know it. Text from the target is not yet escaped."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Literal, NamedTuple
-
-from tracer.model import BlockGroup, Target
-
-
-class ScanReport(NamedTuple):
-    target: Target
-    blind_spots: tuple[str, ...]
-    live: tuple[BlockGroup, ...] | None  # with the lost blocks; None if the heap could not be walked
-    lost: tuple[BlockGroup, ...] | None  # None if reachability was not checked
-    seconds: float
-    passes: int
-    longest_pause: float
-    contents: Mapping[BlockGroup, bytes]  # the start of one block of each lost group, if asked for
 
 
 class Breakdown(NamedTuple):

@@ -90,7 +90,10 @@ def measure(pid: int, *options: str) -> Any:
 
 
 def compare(program: Path, children: int, gigabytes: float) -> None:
-    print(f"{children + 1:,} processes, one with {gigabytes:g} GB resident in a mapping of 150 GB")
+    print(f"{gigabytes:g} GB resident in a mapping of 150 GB, and {children:,} children")
+    with running(program, children, gigabytes):
+        print("  left alone for 20 s")
+        time.sleep(20)
     with running(program, children, gigabytes) as pid:
         assert measure(pid)[0]["private_bytes"] >= gigabytes * 1e9
         assert len(measure(pid, "--tree")) == children + 1

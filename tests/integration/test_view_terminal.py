@@ -38,7 +38,7 @@ def wait_for_the_end(tmp_path):
     wait_until(lambda: (tmp_path / "state").read_text() == "done", "the view to return")
 
 
-@pytest.mark.parametrize("ending", ["q", "C-c", signal.SIGTERM])
+@pytest.mark.parametrize("ending", ["q", "C-c", signal.SIGTERM, signal.SIGQUIT])
 def test_the_terminal_is_restored(terminal, show, tmp_path, ending):
     before = modes(terminal)
     pid = show()
@@ -47,6 +47,16 @@ def test_the_terminal_is_restored(terminal, show, tmp_path, ending):
     wait_for_the_end(tmp_path)
     wait_until(lambda: modes(terminal) == before, "the terminal's modes")
     assert "Traceback" not in terminal.screen()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_a_tree_in_order(terminal, start, tmp_path, ending):
+    before, root = modes(terminal), start("cat", ready=False)
+    terminal.run("sh", "-c", f'echo $$ >{tmp_path}/pid; exec "$@"', "-", *LEAKTOP, "mem", "--tree", root.pid)
+    terminal.wait_for("Enter attach")
+    os.kill(int((tmp_path / "pid").read_text()), ending)
+    assert "1 process: " in terminal.wait_for("\nready:")
+    assert modes(terminal) == before
 
 
 def test_suspending_restores_the_terminal_and_fg_the_view(terminal, show, tmp_path):

@@ -95,6 +95,8 @@ class Tree:
             return
         if in_unit(_read(root, "cgroup"), unit):
             self._unit = unit
+        if not read_counters(root):
+            Process(root).close()  # says why: it is a kernel thread, or has gone
         if member := read_member(root):
             self._members[root] = member
 

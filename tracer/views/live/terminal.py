@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -18,6 +19,7 @@ from tracer.views.live.prompt import Prompt
 from tracer.views.live.widgets import Canvas, keys
 
 Result = TypeVar("Result")
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class _Output:
@@ -80,6 +82,7 @@ class TerminalApp(App[Result]):
         self.theme = "ansi-dark"
         self._canvas = Canvas(self._lines)
         self._prompt: Prompt | None = None
+        self._unhandled: list[signal.Signals] = []
 
     def compose(self) -> ComposeResult:
         yield self._canvas
@@ -110,9 +113,17 @@ class TerminalApp(App[Result]):
     def action_repaint(self) -> None:
         self.screen.refresh(layout=True)
 
+    def on_load(self) -> None:
+        """A signal that the caller does not handle would end the process with the terminal still raw."""
+        loop = asyncio.get_running_loop()
+        for number in self._unhandled:
+            signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(self.exit))
+
     def take_terminal(self) -> Result | None:
         """Run until the user leaves. The mouse stays the terminal's, for copying a stack."""
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGTSTP, signal.SIGCONT)}
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGTSTP, signal.SIGCONT, *_ENDING)}
+        defaults = (signal.SIG_DFL, signal.default_int_handler)
+        self._unhandled = [number for number in _ENDING if handlers[number] in defaults]
         try:
             return self.run(mouse=False)
         finally:
