@@ -66,6 +66,9 @@ class Traces:
         if not self._count:
             self._began, self._started = trace.began, time.time()
         if main:
+            # A wrapper's memory went with its exec, and is of no interest unless it leaked.
+            if not self._settings.follow and self._count and not self._past[self._main].snapshot.findings:
+                del self._past[self._main]
             self._main, self._departed = self._count, None
         self.live[self._count] = trace
         self._seen.add(_identity(trace)[:2])
