@@ -9,7 +9,8 @@
 #define FAVOURED_BURST 32
 #define FAVOURED_HALVINGS 8
 #define FAVOURED_SIZE_CLASS 7 /* each doubling from here is spared one halving */
-#define SIZE_HALVINGS 5
+#define LARGE_SIZE_CLASS 15
+#define LARGE_HALVINGS 16
 #define UNPLANNED_SCOUT_BITS 2
 
 /* The caller, the depth of the stack and the size class stand in for the call stack. Each run hashes them
@@ -19,7 +20,10 @@ INLINE u32 bucket_of(u64 caller, u64 size)
     u64 stack, size_class = size | 1;
     __asm__("mov %%rsp, %0" : "=r"(stack));
     __asm__("rep bsr %0, %0" : "+r"(size_class) : : "cc"); /* lzcnt where there is one: either will do */
-    return (caller + ((stack * 8 + size_class) << 24)) * (GOLDEN + ((u64)state->control.token << 32)) >> (64 - BUCKET_BITS);
+    u64 multiplier = GOLDEN + ((u64)state->control.token << 32);
+    u32 hash = (caller + ((stack * 8 + size_class) << 24)) * multiplier >> (64 - BUCKET_BITS);
+    /* Large blocks have the last few buckets to themselves: small churn must not thin them. */
+    return unlikely(size >> LARGE_SIZE_CLASS) ? BUCKETS - 1 - (hash >> 6) : hash - (hash >> 6);
 }
 
 INLINE bool has_reached(u32 call, u32 mark) { return (s32)(call - mark) >= 0; }
@@ -65,7 +69,9 @@ INLINE int halvings_for_debt(int size_class, u32 wish)
     s32 credit = ONCE(state->control.credit);
     if (credit > 0)
         return 0;
-    int spared = wish & WISH_FAVOURED ? FAVOURED_HALVINGS : clamp(size_class - FAVOURED_SIZE_CLASS, SIZE_HALVINGS);
+    int spared = size_class >= LARGE_SIZE_CLASS ? LARGE_HALVINGS
+                 : wish & WISH_FAVOURED         ? FAVOURED_HALVINGS
+                                                : clamp(size_class - FAVOURED_SIZE_CLASS, FAVOURED_HALVINGS);
     u32 steps = -(u32)credit / (ONCE(state->control.debt_step) | 1);
     return clamp(1 + steps - spared, MAX_SHIFT);
 }

@@ -15,8 +15,9 @@ from tracer.engine.audit import Audit
 from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, EngineStopped
 from tracer.engine.budget import QUIET_ALLOWANCE
 from tracer.engine.detach import NotDetached, detach_gate
-from tracer.engine.guard import ANY_PROCESS, Guard, Probe
+from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.image import gate_image
+from tracer.engine.overlaps import Overlaps
 from tracer.engine.patcher import Patcher
 from tracer.engine.policy import Policy
 from tracer.engine.recorder import Capacity
@@ -41,7 +42,7 @@ class GateEngine(Engine):
     unused_programs = ALLOCATOR_PROGRAMS
 
     def start(self) -> None:
-        self._policy = Policy()
+        self._policy, self._overlaps = Policy(), Overlaps(self.recorder)
         self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
         self._superseded = False
@@ -53,8 +54,9 @@ class GateEngine(Engine):
         probes = [
             Probe(f"gate_{event}", path, offsets[f"probe_{event}"]) for event in ("released", "allocated")
         ]
+        legacy = Legacy("gate", self.process.memory_descriptor, self._state, self.recorder.token)
         # The file is the target's alone. A filter by pid would miss its vfork children.
-        self._guard = Guard(self.recorder.bpf, probes, ANY_PROCESS)
+        self._guard = Guard(self.recorder.bpf, probes, ANY_PROCESS, legacy=legacy)
         self._undo.callback(self._guard.close)
         self._audit = Audit(self.process, self.modules, self.recorder)
         self._undo.callback(self._audit.close)
@@ -141,7 +143,8 @@ class GateEngine(Engine):
 
         if (missed := int(tallies["missed_frees"])) > self._missed_frees:
             self._missed_frees, self._watchful_until = missed, time.monotonic() + _WATCHFUL_SECONDS
-        self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers())
+        audited = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers())
+        budget.beside += audited * budget.hit_seconds
         self._renew_credit(orders.samples_per_second * STEER_SECONDS)
         due = self._address("counters") + layout.offset_of(layout.COUNTER, "due")
         for bucket in orders.overdue.tolist():
@@ -150,13 +153,13 @@ class GateEngine(Engine):
         self._patcher.verify()
 
     def totals(self) -> Totals:
-        return self.recorder.totals(self._policy.thinned)
+        return self._overlaps.without_stale(self.recorder.totals(self._policy.thinned))
 
     def heaviest_sample(self) -> tuple[int, int]:
         return self._policy.heaviest_sample
 
     def blind_spots(self) -> list[str]:
-        spots = super().blind_spots() + self._patcher.blind_spots()
+        spots = super().blind_spots() + self._patcher.blind_spots() + self._overlaps.blind_spots
         if self._audit.blind_spot:
             spots.append(self._audit.blind_spot)
         if self._overflows:
