@@ -84,7 +84,9 @@ def slots(pid):
     """The contents of every GOT, by address."""
     found = {}
     every = regions(pid)
-    code = {region.path for region in every if "x" in region.permissions and "leaktop-gate" not in region.path}
+    code = {
+        region.path for region in every if "x" in region.permissions and "leaktop-gate" not in region.path
+    }
     for region in every:
         if region.offset == 0 and region.path in code and region.path.startswith("/"):
             if region.path not in _tables:

@@ -36,7 +36,11 @@ def whole_gates(process: Process) -> list[Mapping]:
 def detach_gate(subject: Subject) -> Detached:
     """The gate stays mapped: the target may have copied a pointer to it."""
     process, modules, exports = subject
-    if not (gates := whole_gates(process)):
+    process.require_memory()
+    gates = whole_gates(process)
+    if not process.alive():
+        raise process.gone()
+    if not gates:
         return Detached(0, 0.0)
     for gate in gates:
         process.write(gate.start + layout.GATE_STATE_OFFSET, layout.GATE_OFF.to_bytes(4, "little"))

@@ -20,7 +20,6 @@ from tracer.target.modules import Modules
 from tracer.target.process import Process
 from tracer.target.ptrace import CannotStop, Edit, map_gate, write_words
 
-_LINKED_IN = ("malloc", "mi_malloc", "tc_malloc")
 _VERIFY_SECONDS = 2.0
 _EAGER_SECONDS = 2.0  # for so long after a load, slots that are not ready are looked at on every occasion
 _RETRY_SECONDS = 5.0
@@ -29,17 +28,13 @@ _PAUSED_SHARE = 0.01  # of the time, at most, for a target that keeps loading li
 
 class Patcher:
     def __init__(self, process: Process, modules: Modules, exports: ExportsCache) -> None:
+        process.require_memory()
         self.subject = Subject(process, modules, exports)
         self.pause_seconds = 0.0
         self._problem: str | None = None
         self._foreign: list[str] = []
         self._surveyed = self._eager_until = self._not_before = 0.0
         self._link_map = self._read_link_map()
-        program = exports[self._link_map.modules[0]]
-        if any(function in program.defined for function in _LINKED_IN):
-            raise EngineUnavailable(
-                f"{program.module.name} has its allocator linked in, and calls it directly."
-            )
         self.hooks = Hooks([exports[module] for module in self._link_map.modules])
         self.gate = self._find_or_map()
 

@@ -13,6 +13,9 @@ from tracer.target.maps import Mapping, parse_executable_maps, parse_maps
 from tracer.text import decode
 
 _KERNEL_THREAD = 0x00200000
+PTRACE_REMEDY = (
+    "It takes root's CAP_SYS_PTRACE, kernel.yama.ptrace_scope below 3, and SELinux's deny_ptrace off."
+)
 
 
 def stat_fields(stat: bytes) -> list[bytes]:
@@ -30,6 +33,7 @@ class Process:
         self.pid = pid
         self._thread = pid
         self._directory = self._memory = -1
+        self._memory_denied = False
         try:
             self._directory = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
             stat = stat_fields(self._read("stat"))
@@ -41,8 +45,7 @@ class Process:
             self.start_ticks = int(stat[19])
             self.name = decode(self._read("comm").rstrip(b"\n"))
             self.command = decode(self.read_file("cmdline").rstrip(b"\0").replace(b"\0", b" ")) or self.name
-            # This descriptor stays bound to the address space, so no write can land in a successor.
-            self._memory = os.open(f"task/{self.live_thread()}/mem", os.O_RDWR, dir_fd=self._directory)
+            self._open_memory()
         except BaseException as error:
             self.close()
             if isinstance(error, (FileNotFoundError, ProcessLookupError)):
@@ -50,6 +53,15 @@ class Process:
             if isinstance(error, PermissionError):
                 raise NotPermitted(f"Not permitted to inspect process {pid}.") from None
             raise
+
+    def _open_memory(self) -> None:
+        """Either file stays bound to the address space, so no write can land in a successor."""
+        task = f"task/{self.live_thread()}"
+        try:
+            self._memory = os.open(f"{task}/mem", os.O_RDWR, dir_fd=self._directory)
+        except PermissionError:  # Yama can deny this even to root. The uprobe engine does without.
+            self._memory = os.open(f"{task}/pagemap", os.O_RDONLY, dir_fd=self._directory)
+            self._memory_denied = True
 
     def __enter__(self) -> Process:
         return self
@@ -138,20 +150,29 @@ class Process:
                 return time.clock_gettime(clock.value)
         raise self.gone()
 
+    def require_memory(self) -> None:
+        if self._memory_denied:
+            raise EngineUnavailable(
+                f"ptrace is not allowed on process {self.pid}, so its memory is out of reach.", PTRACE_REMEDY
+            )
+
     @property
     def memory_descriptor(self) -> int:
         """/proc/PID/mem, for C helpers that read in bulk."""
+        self.require_memory()
         return self._memory
 
     def alive(self) -> bool:
         """False after an exit and after an exec."""
         try:
-            return os.pread(self._memory, 1, 0) != b""
+            return os.pread(self._memory, 8, 0) != b""
         except OSError:  # nothing is mapped at 0, but there is an address space
             return True
 
     def read(self, address: int, size: int) -> bytes:
-        """Memory of the target; short or empty where it is not mapped."""
+        """Memory of the target; short or empty where it is not mapped, or not ours to read."""
+        if self._memory_denied:
+            return b""
         try:
             data = os.pread(self._memory, size, address)
         except (OSError, OverflowError):
@@ -167,7 +188,7 @@ class Process:
     def write(self, address: int, data: bytes) -> None:
         """Only for the gate's own pages. Anything else is written with the target stopped."""
         try:
-            written = os.pwrite(self._memory, data, address)
+            written = os.pwrite(self.memory_descriptor, data, address)
         except OSError as error:
             raise EngineUnavailable(
                 f"Cannot write to the gate of process {self.pid}: {error.strerror}."

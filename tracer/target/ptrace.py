@@ -15,7 +15,7 @@ from tracer.built import built
 from tracer.errors import EngineUnavailable
 from tracer.target.maps import PAGE
 from tracer.target.modules import Module
-from tracer.target.process import Process, status_fields
+from tracer.target.process import PTRACE_REMEDY, Process, status_fields
 
 # How long the first threads may be held while the last one stops, on each try.
 _PATIENCE_SECONDS = (0.01, 0.02, 0.05, 0.05, 0.1, 0.1, 0.25, 0.25, 0.5, 1.0)
@@ -83,7 +83,7 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
     if what == "seize":
         return CannotStop(
             f"ptrace is not allowed on process {process.pid} ({os.strerror(number)}).",
-            "It takes CAP_SYS_PTRACE, kernel.yama.ptrace_scope below 3, and SELinux's deny_ptrace off.",
+            PTRACE_REMEDY,
         )
     if what == "sandbox":
         return CannotStop(
