@@ -79,7 +79,8 @@ def test_escape_sequences_never_reach_the_terminal(root, build, start, children,
     children.append(tracer := Tracer("top", start(program).pid, "--batch", "--interval", 1))
     shown, deadline = "", time.monotonic() + PATIENCE
     while "evil" not in shown:
-        assert (line := read_line(tracer.stdout)) and time.monotonic() < deadline, shown
+        line = read_line(tracer.stdout)
+        assert line and time.monotonic() < deadline, shown
         shown += line
     tracer.terminate()
     shown += b"".join(tracer.communicate()).decode()
