@@ -143,3 +143,4 @@ def test_an_empty_run_still_makes_a_page(browser, visit):
         "No growth found: no recorded block is still held.",
         "No site holds anything.",
     ]
+    assert texts(browser, ".ytitle") == ["Held by the sites"]

@@ -108,10 +108,10 @@ def _finding(number: int, finding: Finding, frames: int | None) -> list[str]:
 
 
 def _stack(stack: Stack, limit: int | None) -> list[str]:
-    """With a limit, the runtime's frames give way first, and never a Python line."""
+    """With a limit, the runtime's frames give way first, but for the one called, and never a Python line."""
     lines, skipped = [printable(stack.allocator)], 0
     for index, frame in enumerate(stack.frames):
-        wanted = limit is None or 0 <= index - stack.lead < limit
+        wanted = limit is None or -1 <= index - stack.lead < limit
         if wanted or (frame.language == "python" and limit is not None and len(lines) < 2 * limit):
             if skipped:
                 lines.append(f"... {figures.plural(skipped, 'frame')}")

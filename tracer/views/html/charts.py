@@ -49,6 +49,7 @@ def timeline(source: Source, title: str = "") -> Json:
     layers += [layer(names.call_chain(names.own_frames(site.stack), 0), [site]) for site in rest[:room]]
     if others := rest[room:]:
         layers.append(layer(f"{len(others):,} other sites", others, "other"))
+    layers = layers or [layer("no site holds memory", (), "other")]  # an empty panel would have no axes
     return {
         "title": title,
         "seconds": seconds.round(2).tolist(),

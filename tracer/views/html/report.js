@@ -40,13 +40,13 @@ function drawTimeline(run, highest, longest) {
     other: ["#aab2bb"],
   };
   const trace = (name, y, axis, color, shown) => ({
-    x, y, yaxis: axis, name: asText(elide(name, 40)), mode: "lines", line: { color, width: 1.5 },
+    x, y, yaxis: axis, name: asText(elide(name, 44)), mode: "lines", line: { color, width: 1.5 },
     text: y.map((value) => format(value, shown)), hovertemplate: "%{text}",
   });
   const stacked = (axis, shown) => (layer) => {
     const color = palettes[layer.verdict].shift();
     palettes[layer.verdict].push(color);
-    const name = layer.verdict && layer.verdict !== "other" ? `${elide(layer.name, 30)} (${layer.verdict})` : layer.name;
+    const name = layer.verdict && layer.verdict !== "other" ? `${elide(layer.name, 34)} (${layer.verdict})` : layer.name;
     return { ...trace(name, layer.values, axis, color, shown), stackgroup: axis, fillcolor: color + "cc" };
   };
   const bytes = { tickformat: "~s", ticksuffix: "B" };
@@ -64,7 +64,7 @@ function drawTimeline(run, highest, longest) {
   const grid = { gridcolor: theme("--rule"), zerolinecolor: theme("--rule"), automargin: true };
   const layout = {
     ...baseLayout(), height: 60 + 95 * shares, hovermode: "x unified",
-    margin: { l: 80, r: innerWidth < 800 ? 10 : 330, t: 10, b: 45 },
+    margin: { l: 80, r: innerWidth < 800 ? 10 : 350, t: 10, b: 45 },
     showlegend: true, legend: { traceorder: "normal", ...(innerWidth < 800 && { orientation: "h", y: -0.2 }) },
     xaxis: { ...grid, anchor: "free", position: 0, hoverformat: ".1f", title: { text: `${unit} since the attach` } },
   };
