@@ -9,6 +9,8 @@ import pytest
 from pytest import approx
 
 from tests.support import Tracer, leaktop, require, wait_until
+from tracer.analysis import accounting_breakdown
+from tracer.footprint import Footprint
 from tracer.target import pagemap
 from tracer.target.memory import sizes
 from tracer.target.process import Process
@@ -91,6 +93,17 @@ def test_another_allocator_gives_null_and_says_why(root, build, start):
     assert process["breakdown"]["anonymous_bytes"] > 20_000_000
     assert "jemalloc" in process["blind_spots"][0]
     assert "heap and other anonymous mappings" in leaktop("mem", child.pid).stdout
+
+
+def test_a_target_that_is_partly_in_swap_is_read_only_on_request(shapes, monkeypatch):
+    shapes.ask("blocks 1000")
+    monkeypatch.setattr(accounting_breakdown, "sizes", lambda text: sizes(text) | {"VmSwap": 4096})
+    bare = Footprint(shapes.pid, "", "", 1, 0, 0, 4096)
+    with Process(shapes.pid) as process:
+        spared, (spot,) = accounting_breakdown.break_down(process, bare, False, lambda: True)
+        read, spots = accounting_breakdown.break_down(process, bare, True, lambda: True)
+    assert spared.heap_in_use_bytes is None and "--swap-in" in spot
+    assert read.heap_in_use_bytes == approx(1_000_000, rel=0.02) and not spots
 
 
 def test_python_objects_are_told_from_the_heap(root, start):

@@ -85,6 +85,18 @@ def test_a_job_that_is_killed_while_it_grows_is_still_named(shapes, watch_while)
     assert f"(pid {job.pid}) grew until it exited" in render_tree(report, 20)
 
 
+def test_a_worker_that_grew_and_ended_does_not_hide_the_leak(shapes, watch_while):
+    worker, leaker = processes = [shapes(), shapes()]
+
+    def step(second):
+        leaker.ask("private 100")
+        worker.ask("private 4096") if second < 10 else worker.end()
+
+    text = render_tree(watch_while(processes, step), 20)
+    assert text.startswith(f"mem_shapes (pid {leaker.pid}) is growing")
+    assert f"Grew until they exited: mem_shapes (pid {worker.pid}) +37." in text
+
+
 def test_no_page_is_counted_twice(shapes):
     parent, stranger = shapes(), shapes()
     parent.ask("private 40960")

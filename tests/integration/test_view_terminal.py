@@ -95,6 +95,8 @@ def test_no_color_and_an_ascii_locale(terminal, show):
     colour = re.compile(r"\x1b\[(\d+;)*(3[0-8]|4[0-8]|9[0-7]|10[0-7])[;m]")
     show()
     assert colour.search(terminal.screen("-e")) and not terminal.screen().isascii()
+    # Only red and magenta on the terminal's own background, so it may be light or dark.
+    assert {match[2] for match in colour.finditer(terminal.screen("-e"))} <= {"31", "35"}
     terminal.press("q")
     wait_until(lambda: terminal.screen().count("ready:") == 2, "the prompt")
     show("NO_COLOR=1", "LC_ALL=C")

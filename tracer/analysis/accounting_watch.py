@@ -76,9 +76,10 @@ class _Watched:
         )
 
 
-def _rank(process: Footprint) -> tuple[float, int]:
-    rate = process.trend.bytes_per_second if process.trend and process.growing else 0
-    return -rate, -(process.private_bytes or 0)
+def _rank(process: Footprint) -> tuple[int, ...]:
+    """By the gain, not the rate: a process that has only just started has the steepest."""
+    gain = process.trend.change_bytes if process.trend and process.growing else 0
+    return not process.growing, process.exited, -gain, -(process.private_bytes or 0), -process.resident_bytes
 
 
 class Watch:

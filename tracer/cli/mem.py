@@ -69,7 +69,7 @@ def _choose(watch: Watch) -> int | None:
 
     def menu() -> Menu:
         watch.sample()
-        watch.measure(seconds=0.2)
+        watch.measure(seconds=0.5)
         return tree_menu(watch.report())
 
     return pick(menu, interval=1, tree=True)
@@ -81,7 +81,7 @@ def _choose(watch: Watch) -> int | None:
 @click.option("-d", "--duration", type=DURATION, help="Watch for growth for this long: 90s, 15m, 12h, 7d.")
 @click.option("--format", "format_name", type=click.Choice(["text", "json"]), default="text")
 @click.option("-b", "--batch", is_flag=True, help="No live view, as without a terminal.")
-@click.option("--rows", type=click.IntRange(1), default=20, show_default=True, help="Processes in the table.")
+@click.option("--rows", type=click.IntRange(1), default=12, show_default=True, help="Processes in the table.")
 @click.option("--swap-in", is_flag=True, help="Read the heap even if that brings it back from swap.")
 def command(
     target: str, tree: bool, duration: float | None, format_name: str, batch: bool, rows: int, swap_in: bool
@@ -108,6 +108,7 @@ def command(
     elif pid := _choose(watch := Watch(Tree(target).members)):
         return trace(lambda: pid, Options())
     else:
+        watch.measure(stop=stop_on_signals().is_set)
         report = watch.report()
     if format_name == "json":
         return write_json(memory_document(report), sys.stdout)

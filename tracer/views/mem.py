@@ -144,8 +144,8 @@ def render_process(report: MemoryReport) -> str:
     parts = process.breakdown
     return paragraphs(
         [f"{shortened(process.command, 60)} (pid {process.pid})"],
-        wrapped(" ".join([*(_meaning(process, parts) if parts else ()), _trend(process)])),
         _totals(process),
         _table(process, parts) if parts else [],
+        wrapped(" ".join([*(_meaning(process, parts) if parts else ()), _trend(process)])),
         closing(report),
     )

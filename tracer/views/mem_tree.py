@@ -45,9 +45,12 @@ def _with_verdict(report: MemoryReport, verdict: str) -> list[Footprint]:
 def _headline(report: MemoryReport) -> str:
     if not report.processes:
         return "No process is left."
-    first, growing = report.processes[0], _with_verdict(report, "growing")
+    first = report.processes[0]
+    growing = [each for each in report.processes if each.growing and each.exited == first.exited]
     if not first.trend:
-        return f"{_named(first)} has the most private memory. To see which one grows, add --duration 1m."
+        known = all(each.private_bytes is not None for each in report.processes)
+        largest = f"{_named(first)} has the most private memory. " * known
+        return f"{largest}To see which one grows, add --duration 1m."
     if growing:
         verb = "grew until it exited" if first.exited else "is growing"
         sentence = f"{_named(first)} {verb}: {format_rate(_rate(first))}"
@@ -60,12 +63,20 @@ def _headline(report: MemoryReport) -> str:
     return f"No process kept growing in {format_duration(report.seconds or 0)}."
 
 
+def _changes(processes: Sequence[Footprint]) -> str:
+    changes = [(each.trend.change_bytes, _named(each)) for each in processes if each.trend]
+    listed = [f"{name} {format_change(size)}" for size, name in sorted(changes, reverse=True)[:_MOST_NAMED]]
+    return ", ".join(listed) + (f" and {len(changes) - len(listed):,} more" if changes[_MOST_NAMED:] else "")
+
+
 def _verdicts(report: MemoryReport) -> list[str]:
     sentences = []
     steady, undecided = _with_verdict(report, "steady"), _with_verdict(report, "undecided")
     if report.processes and (culprit := report.processes[0]).growing:
         if not culprit.exited:
             sentences.append(f"To see where: sudo leaktop top {culprit.pid}")
+            if exited := [each for each in report.processes if each.growing and each.exited]:
+                sentences.append(f"Grew until they exited: {_changes(exited)}.")
         cleared = {each.pid for each in steady}
         if above := [each for each in _ancestors(culprit, report) if each.pid in cleared]:
             sentences.append(f"Cleared, above it: {_census(above)}.")
@@ -75,14 +86,7 @@ def _verdicts(report: MemoryReport) -> list[str]:
     elif steady and undecided:
         sentences.append(f"Cleared: {_census(steady)}.")
     if undecided:
-        undecided.sort(key=lambda each: -_rate(each))
-        listed = [
-            f"{_named(each)} {format_change(each.trend.change_bytes)}"
-            for each in undecided[:_MOST_NAMED]
-            if each.trend
-        ]
-        more = f" and {len(undecided) - len(listed):,} more" if len(undecided) > len(listed) else ""
-        sentences.append(f"Rose only at times, or not watched for long enough: {', '.join(listed)}{more}.")
+        sentences.append(f"Rose only at times, or not watched for long enough: {_changes(undecided)}.")
     if report.seconds and _with_verdict(report, "steady"):
         sentences.append(
             f"Growth of less than {format_bytes(report.smallest_growth)} in these "
@@ -91,11 +95,15 @@ def _verdicts(report: MemoryReport) -> list[str]:
     return sentences
 
 
+def _private(processes: Sequence[Footprint]) -> str:
+    known = [each.private_bytes for each in processes if each.private_bytes is not None]
+    return f"{'at least ' * (len(known) < len(processes))}{format_bytes(sum(known))} private"
+
+
 def _total(report: MemoryReport) -> str:
     running = [process for process in report.processes if not process.exited]
     count = "1 process" if len(running) == 1 else f"{len(running):,} processes"
-    known = [each.private_bytes for each in running if each.private_bytes is not None]
-    total = f"{count}: {'at least ' * (len(known) < len(running))}{format_bytes(sum(known))} private"
+    total = f"{count}: {_private(running)}"
     shares = [each.proportional_bytes for each in running if each.proportional_bytes is not None]
     if len(shares) == len(running):
         total += f", {format_bytes(sum(shares))} with their part of shared pages"
@@ -117,8 +125,7 @@ def _table(report: MemoryReport, rows: int) -> list[str]:
         resident = format_bytes(each.resident_bytes)
         lines.append(layout.format(each.pid, each.parent, private, resident, rate, _note(each), command))
     if rest := report.processes[rows:]:
-        private = format_bytes(sum(each.private_bytes or 0 for each in rest))
-        lines.append(f"and {len(rest):,} more with {private} private")
+        lines.append(f"and {len(rest):,} more with {_private(rest)}")
     return lines
 
 

@@ -23,7 +23,7 @@ from tracer.views.live.terminal import TerminalApp
 from tracer.views.live.trends import Trends
 from tracer.views.live.widgets import MOVES, Cursor, keys
 
-_SHARE_OF_A_CORE = 0.008  # a refresh that costs more is done less often,
+_SHARE_OF_A_CORE = 0.006  # a refresh that costs more is done less often,
 _LONGEST_WAIT = 5.0  # but at least this often
 
 
@@ -94,8 +94,11 @@ class LiveView(TerminalApp[None]):
         now, before = time.monotonic(), time.thread_time()
         self._take_snapshot()
         self._canvas.redraw()
-        wait = min(_LONGEST_WAIT, (time.thread_time() - before) / _SHARE_OF_A_CORE)
-        self._next_refresh = now + 0.9 * max(self._interval, wait)
+        self.call_after_refresh(self._pace, now, before)  # painting costs as much as drawing
+
+    def _pace(self, began: float, cpu_before: float) -> None:
+        wait = min(_LONGEST_WAIT, (time.thread_time() - cpu_before) / _SHARE_OF_A_CORE)
+        self._next_refresh = began + max(0.9 * self._interval, wait)
 
     def _take_snapshot(self) -> None:
         self._snapshot = self._source.latest()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tracer.model import Finding, Frame, Site, Snapshot, Verdict
 from tracer.views import names
-from tracer.views.figures import Holder, sites_of
+from tracer.views.figures import Holder, growth_in_table, sites_of
 
 TABS = ("Findings", "Stacks", "Modules", "Callers")
 ORDERS = ("suspicion", "live", "growth", "blocks", "age")
@@ -129,7 +129,8 @@ class Listing:
     def _magnitude(self, item: Row | Site) -> tuple[float, ...]:
         holder = item if isinstance(item, Site) else item.holder
         if self.order == "growth":
-            return (holder.bytes_per_second, holder.blocks_per_second)
+            shown = growth_in_table(holder) != "-"  # noise goes last
+            return (shown, holder.bytes_per_second, holder.blocks_per_second)
         if self.order == "age":
             return (age_of(holder) or 0,)
         return self.amounts(holder)[:: 1 if self.order == "live" else -1]
