@@ -44,7 +44,7 @@ SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
 {
     u32 thread = process_and_thread();
     struct settings *now = element(&settings, 0);
-    struct walk *walk = now ? unwind(thread, return_address, sp, bp, shape, now->python.module) : 0;
+    struct walk *walk = now ? unwind(thread, return_address, sp, bp, shape) : 0;
     if (!walk)
         return UNKNOWN_STACK;
     u64 python_frame = 0;

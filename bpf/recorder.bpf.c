@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* The recorder's entry points: two for the gate, the rest for the allocator's own functions. */
+/* The recorder's entry points: the gate's, and those for the allocator's own functions. */
 #include "ledger.h"
+#include "system_calls.h"
 
 char licence[] SECTION("license") = "Dual MIT/GPL";
 

@@ -155,7 +155,7 @@ struct module {
 struct python {
     u64 runtime; /* the address of _PyRuntime; 0 without an interpreter */
     u64 code_type;
-    u32 module; /* its id */
+    struct range module;
     u32 version; /* the minor one */
     u32 first_interpreter;
     u32 next_interpreter;
@@ -196,6 +196,59 @@ struct code_record {
     u32 width; /* bytes a character */
 };
 
+/* ---- Descriptors and mappings ---- */
+
+#define SYSTEM_CALLS 512
+#define CALL_BUCKETS 1024
+#define SHAPE_SYSTEM_CALL 0x8000 /* plus the call's number */
+#define SHAPE_LIKE_AN_ARENA 0x4000 /* a mapping such as CPython makes for itself */
+
+/* What a system call does to the descriptors or the mappings, if it succeeds. */
+enum effect {
+    EFFECT_NONE,
+    EFFECT_OPEN, /* its result is a new descriptor */
+    EFFECT_SIGNALFD,
+    EFFECT_FCNTL,
+    EFFECT_BPF,
+    EFFECT_DUP2,
+    EFFECT_PIPE,
+    EFFECT_SOCKETPAIR,
+    EFFECT_RECVMSG,
+    EFFECT_RECVMMSG,
+    EFFECT_CLONE,
+    EFFECT_CLONE3,
+    EFFECT_CLOSE,
+    EFFECT_CLOSE_RANGE,
+    EFFECT_MMAP,
+    EFFECT_MUNMAP,
+    EFFECT_MREMAP,
+};
+
+struct watch {
+    u8 effects[SYSTEM_CALLS];
+    u8 shifts[CALL_BUCKETS]; /* leaktop thins the places whose descriptors and mappings do not last */
+    u64 call_nanoseconds; /* what any system call pays for the tracepoint */
+    u64 spent_at; /* when the allowance ran out; from then on, only releases are reported */
+    u64 last_release;
+    u64 sample_nanoseconds;
+    u64 samples;
+    u64 dropped;
+};
+
+#define CHANGE_MAPPING 1 /* else descriptors, whose numbers stand for addresses */
+#define CHANGE_ACQUIRES 2
+#define CHANGE_REPLACES 4 /* it may take the place of what is there */
+
+struct change {
+    u64 stack;
+    u64 start;
+    u64 size;
+    u64 at; /* nanoseconds of CLOCK_MONOTONIC */
+    u32 bucket;
+    u16 shift;
+    u16 flags;
+};
+
 /* ---- The recorder ---- */
 
 #define MAX_FRAMES 256
@@ -227,6 +280,7 @@ struct allowance {
 struct tallies {
     struct allowance recording;
     struct allowance audit;
+    struct allowance system_calls; /* in nanoseconds */
     u64 probe_nanoseconds; /* spent in the recorder */
     u64 last_return;
     u64 live_samples;

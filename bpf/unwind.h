@@ -124,10 +124,11 @@ INLINE enum stack_end step(struct cursor *at, u32 recipe)
     return return_address ? STACK_OPEN : STACK_COMPLETE;
 }
 
-SEPARATE int walk_some(u32 thread, u32 interpreter)
+SEPARATE int walk_some(u32 thread)
 {
+    struct settings *now = element(&settings, 0);
     struct walk *walk = map_lookup(&walks, &thread);
-    if (!walk)
+    if (!now || !walk)
         return STACK_UNREADABLE;
     struct stack_record *record = &walk->record;
     for (int i = 0; i < FRAMES_AT_A_TIME; i++) {
@@ -139,7 +140,7 @@ SEPARATE int walk_some(u32 thread, u32 interpreter)
         record->frames[depth] = frame;
         record->depth = depth + 1;
         record->key = mix(record->key, frame);
-        walk->in_interpreter |= found >> 32 == interpreter;
+        walk->in_interpreter |= walk->at.pc - now->python.module.start < now->python.module.size;
         enum stack_end end = step(&walk->at, found);
         if (end != STACK_OPEN)
             return end;
@@ -148,7 +149,7 @@ SEPARATE int walk_some(u32 thread, u32 interpreter)
 }
 
 /* The caller deletes the thread's walk when it is done with it. */
-INLINE struct walk *unwind(u32 thread, u64 return_address, u64 sp, u64 bp, u32 shape, u32 interpreter)
+INLINE struct walk *unwind(u32 thread, u64 return_address, u64 sp, u64 bp, u32 shape)
 {
     struct walk *walk = element(&blank_walk, 0);
     if (!walk || map_update(&walks, &thread, walk, INSERT_OR_REPLACE) || !(walk = map_lookup(&walks, &thread)))
@@ -159,7 +160,7 @@ INLINE struct walk *unwind(u32 thread, u64 return_address, u64 sp, u64 bp, u32 s
     walk->record.key = walk->record.shape = shape;
     int end = STACK_OPEN;
     for (int i = 0; i <= MAX_FRAMES / FRAMES_AT_A_TIME && end == STACK_OPEN; i++)
-        end = walk_some(thread, interpreter);
+        end = walk_some(thread);
     walk->record.end = end;
     return walk;
 }

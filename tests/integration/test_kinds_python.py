@@ -14,8 +14,7 @@ from tracer.engine import cpython, layout
 SCRIPT = PROGRAMS / "python_leaks.py"
 TOO_DEEP = 73_000
 SLEEPS = ("23", "230", "270")  # select, clock_nanosleep, pselect6
-# Every call is recorded, so that each block has its site.
-EVERY_CALL = {"gate": ("--engine", "gate", "--budget", "1000"), "uprobe": ("--engine", "uprobe")}
+EVERY_CALL = ("--engine", "uprobe")
 
 
 def _prefix(version):
@@ -64,14 +63,13 @@ def _check(target, tracer):
 @pytest.mark.parametrize("minor", cpython.VERSIONS)
 def test_each_version_agrees_with_its_traceback(start, attach, minor):
     target = start(_prefix(f"3.{minor}") / "bin" / "python", SCRIPT)
-    _check(target, attach(target.pid, *EVERY_CALL["uprobe"]))
+    _check(target, attach(target.pid, *EVERY_CALL))
 
 
-@pytest.mark.kernels
-def test_a_stripped_static_python_through_the_gate(start, attach):
+def test_a_stripped_static_python(start, attach):
     require(Path("/usr/bin/python3").exists(), "the distribution's Python")
     target = start("/usr/bin/python3", SCRIPT)
-    _check(target, attach(target.pid, *EVERY_CALL["gate"]))
+    _check(target, attach(target.pid, *EVERY_CALL))
 
 
 def test_a_shared_python_that_is_loaded_late_in_another_pid_namespace(build, start, attach):
@@ -81,7 +79,7 @@ def test_a_shared_python_that_is_loaded_late_in_another_pid_namespace(build, sta
         "unshare", "--pid", "--kill-child", *command, env={**os.environ, "PYTHONHOME": str(prefix)}
     )
     pid = int(Path(f"/proc/{target.pid}/task/{target.pid}/children").read_text())
-    tracer = attach(pid, *EVERY_CALL["uprobe"])
+    tracer = attach(pid, *EVERY_CALL)
     assert target.ask("") == "ready"
     libraries = set(re.findall(r"r-xp .* (/.*)", Path(f"/proc/{pid}/maps").read_text()))
     wait_until(lambda: libraries <= _open_files(tracer.pid), "leaktop to open them")
@@ -92,7 +90,7 @@ def test_a_shared_python_that_is_loaded_late_in_another_pid_namespace(build, sta
 @pytest.mark.parametrize(("version", "words"), [("3.8", "older than 3.9"), ("3.14t", "free-threaded")])
 def test_other_builds_get_native_frames_and_a_blind_spot(start, attach, version, words):
     target = start(_prefix(version) / "bin" / "python", SCRIPT)
-    tracer = attach(target.pid, *EVERY_CALL["uprobe"])
+    tracer = attach(target.pid, *EVERY_CALL)
     target.ask("")
     result = tracer.finish()
     [site] = [site for site in result["sites"] if site["live_bytes"] == 70_012]

@@ -23,6 +23,8 @@ def _claims():
             yield f"{name} == {value}"
     for number, shape in enumerate(layout.SHAPES):
         yield f"SHAPE_{shape.upper()} == {number}"
+    for number, effect in enumerate(layout.EFFECTS):
+        yield f"EFFECT_{effect} == {number}"
 
 
 def test_python_mirrors_the_header():

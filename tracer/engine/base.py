@@ -50,7 +50,8 @@ class Engine(abc.ABC):
         self.recorder = Recorder(*subject, self.capacity, sizes, self.unused_programs)
         self._undo.callback(self.recorder.close)
         self.budget = Budget(self.process, self.recorder.tallies, budget_percent)
-        self._code_size, self._next_look = "", 0.0
+        self.virtual_size = b""  # as /proc gave it at the last look
+        self._code_size, self._next_look = b"", 0.0
 
     @abc.abstractmethod
     def start(self) -> None: ...
@@ -76,7 +77,8 @@ class Engine(abc.ABC):
 
     def watch(self) -> None:
         """Notice libraries coming and going, and take in new stacks. Cheap enough for ten times a second."""
-        code_size = self.process.read_file("status").partition(b"VmLib:")[2][:16].decode()
+        status = self.process.read_file("status")
+        code_size, self.virtual_size = (status.partition(name)[2][:16] for name in (b"VmLib:", b"VmSize:"))
         changed = (code_size != self._code_size or time.monotonic() > self._next_look) and self._look()
         self._code_size = code_size
         if changed:

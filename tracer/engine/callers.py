@@ -9,6 +9,7 @@ from tracer.engine.exports import ExportsCache
 from tracer.engine.image import gate_image
 from tracer.errors import MalformedFile
 from tracer.model import Frame, Kind
+from tracer.target.elf import Elf
 from tracer.target.modules import Module
 
 _DEEPEST_WRAPPING = 4  # nothrow new[], nothrow new, new, malloc
@@ -33,6 +34,19 @@ def _readable(function: str) -> str:
     return "fopen" if function == "fopen64" else function
 
 
+def call_before(elf: Elf, after: int) -> tuple[int | None, int | None]:
+    """Of the call that returns to this address: the function's address, or its GOT slot's, or neither."""
+    call = elf.read(after - 6, 6)
+    target: int = after + struct.unpack("<i", call[2:])[0]
+    if call[1] != 0xE8:
+        return None, target if call[:2] == b"\xff\x15" else None
+    code = elf.read(target, 11)
+    jump = code.removeprefix(_ENDBR64).removeprefix(_BND)
+    if not jump.startswith(b"\xff\x25"):  # no PLT entry, but the function itself
+        return target, None
+    return None, target + len(code) - len(jump) + 6 + struct.unpack_from("<i", jump, 2)[0]
+
+
 class Callers:
     """Reads the call instruction, as tail jumps and stripped symbols hide the callee from the stack."""
 
@@ -42,22 +56,13 @@ class Callers:
 
     def _decode(self, module: Module, after: int) -> str | None:
         exports = self._exports[module]
-        call = module.elf.read(after - 6, 6)
-        target = after + struct.unpack("<i", call[2:])[0]
-        if call[1] == 0xE8:
-            code = module.elf.read(target, 11)
-            jump = code.removeprefix(_ENDBR64).removeprefix(_BND)
-            if not jump.startswith(b"\xff\x25"):  # no PLT entry, but the function itself
-                defined = exports.dynamic if exports.family else exports.defined
-                return next((name for name, symbol in defined.items() if symbol.address == target), None)
-            target += len(code) - len(jump) + 6 + struct.unpack_from("<i", jump, 2)[0]
-        elif call[:2] != b"\xff\x15":
-            return None
-        return next(
-            (relocation.symbol for relocation in exports.relocations if relocation.address == target), None
-        )
+        function, slot = call_before(module.elf, after)
+        if function:
+            defined = exports.dynamic if exports.family else exports.defined
+            return next((name for name, symbol in defined.items() if symbol.address == function), None)
+        return next((each.symbol for each in exports.relocations if each.address == slot), None)
 
-    def _callee(self, frame: Location) -> str | None:
+    def callee(self, frame: Location) -> str | None:
         """The allocating function that this frame calls, if it calls one."""
         if frame not in self._callees:
             try:
@@ -76,7 +81,7 @@ class Callers:
     def attribute(self, frames: tuple[Location, ...], shape: str, complete: bool) -> RawStack:
         function, first = shape.lower(), 0
         for index, frame in enumerate(frames[:_DEEPEST_WRAPPING]):
-            if callee := self._callee(frame):
+            if callee := self.callee(frame):
                 function, first = callee, index
             elif index and (wrapper := self._wrapper_around(frames[index - 1])):  # called through a pointer
                 function, first = wrapper, index

@@ -23,6 +23,11 @@ FRAME_MODULE_SHIFT = 48
 TRAP_TIMES = 32
 VARIANCE_SHIFT = 24
 NO_OFFSET = 255
+SYSTEM_CALLS = 512
+CALL_BUCKETS = 1024
+SHAPE_SYSTEM_CALL = 0x8000
+SHAPE_LIKE_AN_ARENA = 0x4000
+CHANGE_MAPPING, CHANGE_ACQUIRES, CHANGE_REPLACES = 1, 2, 4
 
 GATE_OFF, GATE_ON, GATE_WATCHFUL = range(3)
 STACK_COMPLETE, STACK_TOO_DEEP, STACK_NO_RULE, STACK_UNREADABLE = range(4)
@@ -30,6 +35,10 @@ RECORD_WHOLE, RECORD_NATIVE, RECORD_PYTHON = range(3)
 CODE_NAME, CODE_FILE, CODE_LINES = range(3)
 HOLD_NONE, HOLD_EXEC, HOLD_LOADER, HOLD_EXIT = range(4)
 SHAPES = ("MALLOC", "CALLOC", "MEMALIGN", "POSIX_MEMALIGN", "REALLOC", "REALLOCARRAY")
+EFFECTS = (
+    *("NONE", "OPEN", "SIGNALFD", "FCNTL", "BPF", "DUP2", "PIPE", "SOCKETPAIR", "RECVMSG", "RECVMMSG"),
+    *("CLONE", "CLONE3", "CLOSE", "CLOSE_RANGE", "MMAP", "MUNMAP", "MREMAP"),
+)
 
 
 def _struct(**fields: Any) -> np.dtype[np.void]:
@@ -81,7 +90,8 @@ MODULE = _struct(start="u8", end="u8", bias="u8", first_row="u4", rows="u4", id=
 PYTHON = _struct(
     runtime="u8",
     code_type="u8",
-    **dict.fromkeys(("module", "version", "first_interpreter", "next_interpreter"), "u4"),
+    module=RANGE,
+    **dict.fromkeys(("version", "first_interpreter", "next_interpreter"), "u4"),
     **dict.fromkeys(("first_thread", "thread_id"), "u4"),
     **dict.fromkeys(("next_thread", "pthread", "frame", "current_frame"), "u1"),
     **dict.fromkeys(("caller", "code", "instruction", "entry"), "u1"),
@@ -90,6 +100,17 @@ PYTHON = _struct(
 )
 PYTHON_FRAME = _struct(code="u8", instruction="u4", is_entry="u4")
 CODE_RECORD = _struct(code="u8", first_line="u4", size="u4", part="u4", width="u4")
+WATCH = _struct(
+    effects=("u1", SYSTEM_CALLS),
+    shifts=("u1", CALL_BUCKETS),
+    call_nanoseconds="u8",
+    spent_at="u8",
+    last_release="u8",
+    sample_nanoseconds="u8",
+    samples="u8",
+    dropped="u8",
+)
+CHANGE = _struct(stack="u8", start="u8", size="u8", at="u8", bucket="u4", shift="u2", flags="u2")
 SETTINGS = _struct(
     smallest="u8",
     largest="u8",
@@ -107,6 +128,7 @@ ALLOWANCE = _struct(hits="u8", limit="u8")
 TALLIES = _struct(
     recording=ALLOWANCE,
     audit=ALLOWANCE,
+    system_calls=ALLOWANCE,
     probe_nanoseconds="u8",
     last_return="u8",
     live_samples="u8",

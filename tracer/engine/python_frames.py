@@ -49,7 +49,7 @@ class _Code:
 class PythonFrames:
     def __init__(self) -> None:
         self.interpreter: Interpreter | None = None
-        self._found: dict[Module, Interpreter | None] = {}
+        self._examined: set[Module] = set()
         self._codes: defaultdict[int, _Code] = defaultdict(_Code)
         self._spots: dict[str, None] = {}
 
@@ -68,23 +68,28 @@ class PythonFrames:
             return None
 
     def publish(
-        self, python: NDArray[Any], by_id: Sequence[Module | None], program: Module | None, musl: bool
+        self, python: NDArray[Any], loaded: Sequence[Module], program: Module | None, musl: bool
     ) -> None:
-        """`by_id` has every module that was ever loaded. The latest interpreter among them is followed."""
-        for identity, module in enumerate(by_id):
-            if not module or module in self._found:
-                continue
-            found = self._found[module] = self._examine(module, program)
-            if not found:
-                continue
-            if self.interpreter:
+        """Of several interpreters, the one that was found last is followed."""
+        fresh = [module for module in loaded if module not in self._examined]
+        self._examined = set(loaded)
+        for found in filter(None, (self._examine(module, program) for module in fresh)):
+            module = found.module
+            if self.interpreter and self.interpreter.module in loaded:
                 self._spots[f"Of the target's Python interpreters, only {module.path} is followed."] = None
             self.interpreter = found
             python["runtime"] = 0
-            thread_id = _THREAD_ID_MUSL if musl else _THREAD_ID_GLIBC
-            fields = {"module": identity, "version": found.version, "thread_id": thread_id, **found.offsets}
-            for name, value in {**fields, "code_type": found.code_type, "runtime": found.runtime}.items():
-                python[name] = value
+            python["module"] = module.start, module.end - module.start
+            python["thread_id"] = _THREAD_ID_MUSL if musl else _THREAD_ID_GLIBC
+            python["version"], python["code_type"] = found.version, found.code_type
+            for name, offset in found.offsets.items():
+                python[name] = offset
+            python["runtime"] = found.runtime
+
+    def is_interpreter(self, at: Location | Frame) -> bool:
+        if not self.interpreter or not isinstance(at, Location) or not at.module:
+            return False
+        return at.module.code.inode == self.interpreter.module.code.inode
 
     def learn(self, record: bytes) -> None:
         """Take in a part of a code object."""
@@ -123,7 +128,7 @@ class PythonFrames:
         """Put the recorder's Python `frames` in the place of the interpreter's native ones."""
         if not (interpreter := self.interpreter):
             return stack
-        own = [isinstance(at, Location) and at.module is interpreter.module for at in stack.frames]
+        own = list(map(self.is_interpreter, stack.frames))
         loops = [
             is_own and any(at.offset in part for part in interpreter.loop)
             for is_own, at in zip(own, stack.frames)

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from tracer.engine import layout
 from tracer.engine.callers import Callers, Location, RawStack
 from tracer.engine.exports import ExportsCache
-from tracer.engine.libbpf import BpfObject
+from tracer.engine.libbpf import BpfObject, BpfUnavailable
 from tracer.engine.python_frames import PythonFrames
+from tracer.engine.system_callers import SystemCallers
 from tracer.engine.tables import UnwindTables
 from tracer.engine.totals import Blocks, Totals
 from tracer.target.loader import entry_module
@@ -25,6 +26,7 @@ from tracer.target.modules import Module, Modules
 from tracer.target.process import Process
 
 _RECORD_HEAD = struct.Struct("<QHHHH")
+SYSTEM_CALL_PROGRAM = "system_call_ended"
 _UNKNOWN_STACK = 0
 _START_UP_CODE_BYTES = 128
 # A stack's missed frees matter once there is one for this many live samples.
@@ -55,6 +57,7 @@ class Recorder:
         self._program = entry_module(process, modules)
         self._callers = Callers(exports)
         self._python = PythonFrames()
+        self.system_callers = SystemCallers(exports, self._callers, self._python, self._program)
         self._awaiting_python: dict[int, RawStack] = {}
         self._site_by_stack: dict[RawStack, int] = {}
         self._locations: dict[int, Location] = {}
@@ -62,10 +65,17 @@ class Recorder:
         self._published: list[Module] = []
         self._tables = UnwindTables(modules.loaded)
         entries = {"rows": self._tables.capacity, "blocks": capacity.blocks, "stacks": capacity.stacks}
-        self.bpf = BpfObject("recorder.bpf.o", entries, leave_out)
+        self.sees_system_calls = True
+        try:
+            self.bpf = BpfObject("recorder.bpf.o", entries, leave_out)
+        except BpfUnavailable:  # that program alone reads the kernel's memory, which a lockdown forbids
+            self.bpf = BpfObject("recorder.bpf.o", entries, [*leave_out, SYSTEM_CALL_PROGRAM])
+            self.sees_system_calls = False
         self.bpf.update("stacks", bytes(8), bytes(layout.STACK_TOTALS.itemsize))
         self._records = self.bpf.open_ring("new_stacks")
         self._codes = self.bpf.open_ring("new_codes")  # drained second, so that no stack is ahead of its code
+        self._changes = self.bpf.open_ring("changes")
+        self.watch = self.bpf.view("watches", layout.WATCH)[0]
         self.tallies = self.bpf.view("tallies", layout.TALLIES)[0]
         self.settings = self.bpf.view("settings", layout.SETTINGS)
         self.token = secrets.randbits(31) + 1
@@ -89,16 +99,16 @@ class Recorder:
         with self._lock:
             self._closed = True
             self.tallies = self.tallies.copy()  # a view would keep the maps alive
-            self.settings = self.settings.copy()
+            self.settings, self.watch = self.settings.copy(), self.watch.copy()
             self.bpf.close()
 
     def publish_modules(self) -> None:
         loaded, before = self._modules.loaded, self._published
-        self._tables.publish(self.bpf, self.settings, loaded)
-        self._published = loaded
         musl = any(self._exports[module].family == "musl" for module in loaded)
         with self._lock:
-            self._python.publish(self.settings["python"], self._tables.by_id, self._program, musl)
+            self._python.publish(self.settings["python"], loaded, self._program, musl)
+        self._tables.publish(self.bpf, self.settings, loaded)
+        self._published = loaded
         # Until now, the recorder took a library that had moved into another's place for the old one.
         replaced = {
             old
@@ -127,6 +137,8 @@ class Recorder:
             if module and module.code.inode in doubtful_files:
                 frames, complete = (*frames[:index], Location(None, 0)), False
                 break
+        if shape & layout.SHAPE_SYSTEM_CALL:
+            return self.system_callers.attribute(frames, shape, complete)
         return self._callers.attribute(frames, layout.SHAPES[shape], complete)
 
     def _whole_stacks(self, doubtful_files: Collection[int]) -> Iterator[tuple[int, RawStack]]:
@@ -168,6 +180,14 @@ class Recorder:
             at = np.searchsorted(self._keys, keys) % len(self._keys)
             sites: NDArray[np.int64] = np.where(self._keys[at] == keys, self._sites[at], 0)
             return sites
+
+    def take_changes(self) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """What has happened to descriptors and mappings since the last call, and the site of each."""
+        with self._lock:
+            self.collect_stacks()
+            changes = np.frombuffer(b"".join(self._changes), layout.CHANGE)
+            self._changes.clear()
+            return changes, self._sites_of(changes["stack"])
 
     def totals(self, thinned_buckets: NDArray[np.bool_] | None) -> Totals:
         keys, rows = self.bpf.read_all("stacks", layout.STACK_TOTALS)

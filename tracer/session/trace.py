@@ -16,6 +16,7 @@ from tracer.engine.base import STEER_SECONDS, EngineStopped, Subject
 from tracer.engine.choose import start_engine
 from tracer.engine.claim import claim
 from tracer.engine.exports import ExportsCache
+from tracer.engine.resources import Resources
 from tracer.errors import LeaktopError, TargetGone
 from tracer.model import Growth, Memory, Snapshot, Stack, Target
 from tracer.session.naming import Namer
@@ -50,13 +51,17 @@ class Trace:
             if pid == os.getpid():
                 raise LeaktopError("leaktop cannot trace itself.", "Choose another process.")
             undo.enter_context(claim(pid))
-            self.parent = int(process.status()["PPid"])
+            status = process.status()
+            self.parent = int(status["PPid"])
             self._accountant = Accountant(process)
             self._namer = Namer(process.path("root"))
             undo.callback(self._namer.close)
             subject = Subject(process, Modules(process), ExportsCache())
             self.engine = start_engine(subject, settings.engine, settings.budget_percent, settings.sizes)
             undo.callback(self.engine.close)
+            launched = self.parent == os.getpid() and status["State"].startswith("T")
+            self._resources = Resources(self.engine, from_the_start=launched)
+            undo.callback(self._resources.close)
             self.began, self._started = time.monotonic(), time.time()
             self._read_totals()
             self._undo = undo.pop_all()
@@ -74,6 +79,7 @@ class Trace:
             if not self.process.alive():
                 raise self.process.gone()
             self.engine.watch()
+            self._resources.watch()
             if time.monotonic() >= self._steer_at or self.engine.is_urgent():
                 self.engine.steer()
                 now = time.monotonic()
@@ -86,12 +92,13 @@ class Trace:
     def start_scan(self) -> None:
         self.scan = self.scan or Scan(self.engine)
 
-    def _read_totals(self) -> None:
-        totals = self.engine.totals()
+    def _read_totals(self, last: bool = False) -> None:
+        totals = self._resources.added_to(self.engine.totals(), last)
         self._totals, self._seconds = totals, time.monotonic() - self.began
 
     def _blind_spots(self) -> tuple[str, ...]:
-        spots = [*self.extra_blind_spots, *self.engine.blind_spots(), *self._namer.blind_spots]
+        spots = [*self.extra_blind_spots, *self.engine.blind_spots(), *self._resources.blind_spots()]
+        spots += self._namer.blind_spots
         if self.stopped:
             spots.insert(0, f"Recording ended early. {self.stopped} {self.stopped.remedy}".strip())
         stacks = self.engine.recorder.stacks
@@ -105,14 +112,14 @@ class Trace:
             spots.append(f"No loaded module's name contains {self._module!r}, and --module hides all else.")
         return (*spots, *self._scanned.blind_spots)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, last: bool = False) -> None:
         if self.scan and (result := self.scan.result()):
             self.scan = None
             self._scanned = (
                 result if result.checked_at else self._scanned._replace(blind_spots=result.blind_spots)
             )
         if not self.stopped:  # since then, blocks have been freed unseen
-            self._read_totals()
+            self._read_totals(last)
 
     def snapshot(self) -> Snapshot:
         self._catch_up()
@@ -122,12 +129,19 @@ class Trace:
         self._namer.update(self.engine.recorder.stacks[: len(self._totals.exact)], naming_seconds)
         scanned, seconds = self._scanned, self._seconds
         sites, findings = self.analyzer.update(
-            seconds, self._totals, self._namer.stacks, scanned.by_site, self._shown
+            seconds,
+            self._totals,
+            self._namer.stacks,
+            scanned.by_site,
+            self._shown,
+            self._resources.open_files.refers_to,
         )
         with contextlib.suppress(TargetGone):
             if self.process.alive():
                 self._memory = read_memory(self.process)
-                self._growth = self._accountant.update(self._memory, sites, last=naming_seconds > 0)
+                self._growth = self._accountant.update(
+                    self._memory, sites, last=naming_seconds > 0, live_bytes=self.analyzer.live_bytes()
+                )
         return Snapshot(
             self._target,
             self.engine.name,
@@ -151,7 +165,8 @@ class Trace:
                 self.scan.cancel()
             if self.running:
                 self.attend()
-            self._catch_up()
+            self._catch_up(last=True)
+            self._resources.close()
             self.engine.close()
             return self._judge(_NAMING_SECONDS)
         finally:

@@ -1,0 +1,240 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Reports what the target's system calls do to its descriptors and mappings. Ranges split and merge,
+ * so Python keeps their ledger. The tracepoint fires for every process on the host. */
+#pragma once
+
+#include "ledger.h"
+
+#define SKIPPED_BITS 12
+#define BUCKET_FRAMES 4
+#define MOST_MESSAGES 64
+#define MOST_CONTROL_MESSAGES 8
+#define MOST_RIGHTS 253
+#define COUNT_SHIFT 48
+#define PAGES(size) (((size) + 4095) & ~4095ull)
+enum { EBADF = 9, F_DUPFD = 0, F_DUPFD_CLOEXEC = 1030, CLOSE_RANGE_CLOEXEC = 4, CLONE_PIDFD = 0x1000 };
+enum { MAP_FIXED = 0x10, PRIVATE_ANONYMOUS = 0x22, MREMAP_DONTUNMAP = 4, SOL_SOCKET = 1, SCM_RIGHTS = 1 };
+enum { MESSAGE_CONTROL = 32, MULTIPLE_MESSAGE_SIZE = 64, CLONE3_PIDFD = 8 };
+/* The commands of bpf(2) that give a descriptor. */
+#define BPF_OPENERS (1 | 1 << 5 | 1 << 7 | 3 << 13 | 7 << 17 | 1 << 28 | 1 << 30 | 3ull << 32 | 1ull << 36)
+
+MAP(watches, MAP_ARRAY, u32, struct watch, 1, MAPPABLE);
+/* What was not sampled, so that its release need not be reported either. */
+MAP(skipped, MAP_ARRAY, u32, u64, 1 << SKIPPED_BITS, 0);
+RING(changes, 1 << 20);
+
+/* x86-64: the registers that a system call takes, in the order of pt_regs. */
+struct arguments {
+    u64 fourth, sixth, fifth, result, unused, third, second, first;
+};
+#define SAVED(registers, name) kernel_word((registers) + __builtin_offsetof(struct pt_regs, name))
+
+INLINE u64 kernel_word(u64 address)
+{
+    u64 word;
+    read_kernel(&word, sizeof word, address);
+    return word;
+}
+
+INLINE u64 *skipped_at(u64 start) { return element(&skipped, start * GOLDEN >> (64 - SKIPPED_BITS)); }
+
+INLINE void report(struct watch *watch, struct change *change)
+{
+    if (ring_output(&changes, change, sizeof *change, NO_WAKEUP))
+        ADD(watch->dropped, 1);
+}
+
+SEPARATE int release(u64 start, u64 size, u32 flags)
+{
+    struct watch *watch = element(&watches, 0);
+    u64 *skip = skipped_at(start);
+    if (!watch || !skip)
+        return 0;
+    struct change change = {.start = start, .size = size, .flags = flags & CHANGE_MAPPING};
+    change.at = watch->last_release = nanoseconds();
+    if (*skip == mix(start, size))
+        *skip = 0;
+    else
+        report(watch, &change);
+    return 0;
+}
+
+/* The depth of the stack and the first caller outside the C library stand in for the call stack. */
+SEPARATE int bucket_of_call(u64 ip, u64 sp, u64 bp)
+{
+    struct cursor at = {ip - 1, sp, bp};
+    u64 found = find_recipe(at.pc), library = found >> 32;
+    for (int i = 0; i < BUCKET_FRAMES && step(&at, found) == STACK_OPEN; i++)
+        if ((found = find_recipe(at.pc)) >> 32 != library)
+            break;
+    return (mix(at.pc * GOLDEN, sp) >> 32) % CALL_BUCKETS;
+}
+
+/* The upper half of `flags` adds to the stack's shape. */
+SEPARATE int acquire(u64 registers, u64 start, u64 size, u32 flags)
+{
+    struct watch *watch = element(&watches, 0);
+    u64 *skip = skipped_at(start), ip = SAVED(registers, ip), sp = SAVED(registers, sp), bp = SAVED(registers, bp);
+    if (!watch || !skip)
+        return 0;
+    struct change change = {.start = start, .size = size, .flags = flags | CHANGE_ACQUIRES};
+    u64 bucket = bucket_of_call(ip, sp, bp);
+    OPAQUE(bucket);
+    change.bucket = bucket &= CALL_BUCKETS - 1;
+    change.shift = watch->shifts[bucket] & 31;
+    if (watch->spent_at || random_word() & ((1u << change.shift) - 1)) {
+        if (flags & CHANGE_REPLACES)
+            release(start, size, flags);
+        *skip = mix(start, size);
+        return 0;
+    }
+    *skip = 0;
+    change.at = nanoseconds();
+    change.stack = identify_stack(ip, sp, bp, SHAPE_SYSTEM_CALL | flags >> 16 | SAVED(registers, orig_ax));
+    report(watch, &change);
+    ADD(watch->samples, 1);
+    ADD(watch->sample_nanoseconds, nanoseconds() - change.at);
+    return 0;
+}
+
+/* Descriptors that the kernel has written into the target's memory. */
+SEPARATE int acquire_written(u64 registers, u64 address, u32 count)
+{
+#pragma nounroll
+    for (u32 i = 0; i < MOST_RIGHTS && i < count; i++) {
+        u32 descriptor;
+        if (!read_user(&descriptor, sizeof descriptor, address + i * sizeof descriptor))
+            acquire(registers, descriptor, 1, 0);
+    }
+    return 0;
+}
+
+/* The number of descriptors that came with a message, and below that their address. */
+SEPARATE u64 find_rights(u64 message)
+{
+    struct range control;
+    struct {
+        u64 size;
+        u32 level, type;
+    } head;
+    if (read_user(&control, sizeof control, message + MESSAGE_CONTROL))
+        return 0;
+    u64 end = control.start + control.size, at = control.start;
+    for (int i = 0; i < MOST_CONTROL_MESSAGES && at + sizeof head <= end; i++, at += (head.size + 7) & ~7ull) {
+        if (read_user(&head, sizeof head, at) || head.size < sizeof head)
+            return 0;
+        if (head.level == SOL_SOCKET && head.type == SCM_RIGHTS)
+            return (head.size - sizeof head) / sizeof(u32) << COUNT_SHIFT | (at + sizeof head);
+    }
+    return 0;
+}
+
+INLINE void acquire_rights(u64 registers, u64 message)
+{
+    u64 rights = find_rights(message);
+    acquire_written(registers, rights & ((1ull << COUNT_SHIFT) - 1), rights >> COUNT_SHIFT);
+}
+
+INLINE u32 flags_of_mapping(const struct arguments *call)
+{
+    u64 size = call->second;
+    int like_an_arena = call->fourth == PRIVATE_ANONYMOUS && (size == 16 << 10 || size == 256 << 10 || size == 1 << 20);
+    return CHANGE_MAPPING | (call->fourth & MAP_FIXED ? CHANGE_REPLACES : 0) |
+           (like_an_arena ? SHAPE_LIKE_AN_ARENA << 16 : 0);
+}
+
+INLINE void apply(enum effect effect, u64 registers, const struct arguments *call, u64 result)
+{
+    u32 first = call->first, second = call->second;
+    switch (effect) {
+    case EFFECT_OPEN:
+        acquire(registers, result, 1, 0);
+        break;
+    case EFFECT_SIGNALFD:
+        if ((s32)first == -1)
+            acquire(registers, result, 1, 0);
+        break;
+    case EFFECT_FCNTL:
+        if (second == F_DUPFD || second == F_DUPFD_CLOEXEC)
+            acquire(registers, result, 1, 0);
+        break;
+    case EFFECT_BPF:
+        if (first < 64 && BPF_OPENERS >> first & 1)
+            acquire(registers, result, 1, 0);
+        break;
+    case EFFECT_DUP2:
+        if (first != second)
+            acquire(registers, result, 1, CHANGE_REPLACES);
+        break;
+    case EFFECT_PIPE:
+        acquire_written(registers, call->first, 2);
+        break;
+    case EFFECT_SOCKETPAIR:
+        acquire_written(registers, call->fourth, 2);
+        break;
+    case EFFECT_RECVMSG:
+        acquire_rights(registers, call->second);
+        break;
+    case EFFECT_RECVMMSG:
+#pragma nounroll
+        for (u64 i = 0; i < MOST_MESSAGES && i < result; i++)
+            acquire_rights(registers, call->second + i * MULTIPLE_MESSAGE_SIZE);
+        break;
+    case EFFECT_CLONE: /* a new thread comes through here too, with the result 0 */
+        if (result && first & CLONE_PIDFD)
+            acquire_written(registers, call->third, 1);
+        break;
+    case EFFECT_CLONE3:
+        if (result && user_word(call->first) & CLONE_PIDFD)
+            acquire_written(registers, user_word(call->first + CLONE3_PIDFD), 1);
+        break;
+    case EFFECT_CLOSE:
+        release(first, 1, 0);
+        break;
+    case EFFECT_CLOSE_RANGE:
+        if (!(call->third & CLOSE_RANGE_CLOEXEC))
+            release(first, (u64)second - first + 1, 0);
+        break;
+    case EFFECT_MMAP:
+        acquire(registers, result, PAGES(call->second), flags_of_mapping(call));
+        break;
+    case EFFECT_MUNMAP:
+        release(call->first, PAGES(call->second), CHANGE_MAPPING);
+        break;
+    case EFFECT_MREMAP:
+        if (!(call->fourth & MREMAP_DONTUNMAP))
+            release(call->first, PAGES(call->second), CHANGE_MAPPING);
+        acquire(registers, result, PAGES(call->third), CHANGE_MAPPING | CHANGE_REPLACES);
+        break;
+    default:
+        break;
+    }
+}
+
+SECTION("raw_tracepoint/sys_exit") int system_call_ended(u64 *context)
+{
+    struct settings *now = element(&settings, 0);
+    u32 ids[2];
+    if (!now || ids_in_namespace(now->namespace_device, now->namespace_inode, ids, sizeof ids) || ids[1] != now->pid)
+        return 0;
+    struct tallies *tally = element(&tallies, 0);
+    struct watch *watch = element(&watches, 0);
+    if (!tally || !watch)
+        return 0;
+    u64 registers = context[0], number = SAVED(registers, orig_ax), spent = watch->call_nanoseconds;
+    s64 result = context[1];
+    OPAQUE(number);
+    enum effect effect = number < SYSTEM_CALLS ? watch->effects[number] : EFFECT_NONE;
+    /* A close that fails has closed all the same. */
+    if (effect && (result >= 0 || (effect == EFFECT_CLOSE && result != -EBADF))) {
+        u64 began = nanoseconds();
+        struct arguments call;
+        read_kernel(&call, sizeof call, registers + __builtin_offsetof(struct pt_regs, r10));
+        apply(effect, registers, &call, result);
+        spent += nanoseconds() - began;
+    }
+    ADD(tally->system_calls.hits, spent);
+    if (tally->system_calls.hits > tally->system_calls.limit && !watch->spent_at)
+        watch->spent_at = nanoseconds();
+    return 0;
+}

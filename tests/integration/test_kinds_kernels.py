@@ -1,0 +1,45 @@
+"""Python frames, descriptors and mappings, through the gate and quickly enough for an emulated kernel."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+
+from tests.engines import Traced
+from tests.support import require
+from tracer.engine.resources import Resources
+from tracer.model import Frame
+
+SCRIPT = """import mmap, os, sys
+def leak():
+    kept.append(bytearray(99_999))
+    kept.append(os.pipe())
+    kept.append(mmap.mmap(-1, 1 << 20))
+kept = []
+print("ready", flush=True)
+for _ in sys.stdin:
+    leak()
+    print("done", flush=True)
+"""
+
+
+@pytest.mark.kernels
+def test_a_script_is_blamed_by_line_for_each_kind(root, start):
+    require(Path("/usr/bin/python3").exists(), "the distribution's Python")
+    target = start("/usr/bin/python3", "-IS", "-c", SCRIPT)
+    with Traced(target, "gate", 100_000) as traced:
+        with contextlib.closing(Resources(traced.engine, from_the_start=True)) as resources:
+            for _ in range(3):
+                target.ask("")
+            totals = resources.added_to(traced.engine.totals(), last=True)
+            assert not resources.blind_spots()
+        held = {}
+        for stack, blocks, size in zip(traced.engine.recorder.stacks, totals.live_blocks, totals.live_bytes):
+            lines = [(each.function, each.line) for each in stack.frames if isinstance(each, Frame)]
+            if blocks and lines and not 0 < size < 99_999:
+                held[(stack.kind, *lines)] = (blocks, size)
+    assert held == {
+        ("heap", ("leak", 3), ("<module>", 9)): (3, 300_000),
+        ("fd", ("leak", 4), ("<module>", 9)): (6, 0),
+        ("mmap", ("leak", 5), ("<module>", 9)): (3, 3 << 20),
+    }

@@ -1,0 +1,101 @@
+"""When system calls are watched, how ranges are kept, and how Python's line tables are read."""
+
+import random
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracer.engine.growth import Growth
+from tracer.engine.holdings import Held, Holdings
+from tracer.engine.python_lines import line_at
+
+
+def _watched(count_at, seconds):
+    """For each tenth of a second, whether system calls are watched."""
+    growth, watched = Growth(0, count_at(0)), []
+    for tick in range(1, 10 * seconds):
+        watched.append(tick / 10 < growth.watch_until)
+        growth.update(tick / 10, count_at(tick / 10))
+    return [False, *watched]
+
+
+@pytest.mark.parametrize("noise", [0, 5])
+@pytest.mark.parametrize("gap", [1, 10, 60, 200])
+def test_a_slow_leak_is_watched_after_its_first_few(gap, noise):
+    chance = random.Random(gap)
+    watched = _watched(lambda now: 20 + now // gap + chance.randint(0, noise), 30 * gap + 30)
+    missed = [leak for leak in range(1, 30) if not watched[10 * gap * leak]]
+    assert len(missed) <= (8 if noise else 2) and max(missed) < 20
+
+
+def test_a_leak_below_an_earlier_peak_is_watched():
+    watched = _watched(lambda now: 1000 if now < 100 else 10 + (now - 100) // 5, 300)
+    assert all(watched[1500:])
+
+
+@pytest.mark.parametrize(
+    "churn",
+    [
+        lambda now, chance: 0,
+        lambda now, chance: chance.randint(0, 1),
+        lambda now, chance: chance.gauss(500, 50) // 1,
+        lambda now, chance: 5 * (now % 10 < 1),
+        lambda now, chance: now % 30 // 1,
+        lambda now, chance: 40 * (now % 300 < 100),
+    ],
+)
+def test_churn_is_hardly_watched(churn):
+    chance = random.Random(1)
+    watched = _watched(lambda now: 20 + churn(now, chance), 3600)[6000:]
+    assert sum(watched) / len(watched) < 0.05
+
+
+def test_the_watch_ends_with_the_growth():
+    watched = _watched(lambda now: min(now, 100) // 0.2, 2000)
+    assert all(watched[10:1000]) and not any(watched[1300:])
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 40), st.integers(1, 12))))
+def test_ranges_agree_with_a_page_by_page_model(steps):
+    holdings, pages = Holdings(), {}
+    for number, (site, start, size) in enumerate(steps):
+        if site:
+            holdings.acquire(start, Held(site, 1, size, number, 0), None)
+        else:
+            holdings.release(start, start + size, number)
+        pages.update(dict.fromkeys(range(start, start + size), (site, number)))
+    for site in (1, 2, 3):
+        own = [number for owner, number in pages.values() if owner == site]
+        assert (holdings.accounts[site].live_bytes, holdings.accounts[site].live_blocks) == (
+            len(own),
+            len(set(own)),
+        )
+
+
+def test_a_close_that_is_reported_late_does_not_end_its_successor():
+    holdings = Holdings()
+    holdings.acquire(5, Held(1, 1, 1, 1.0, 0), 0.0)
+    holdings.acquire(5, Held(2, 1, 1, 2.0, 0), 0.0)
+    holdings.release(5, 6, 2.1)
+    assert [held.site for _, _, held in holdings] == [2]
+    holdings.release(5, 6, 3.0)
+    assert not list(holdings)
+
+
+def test_lines_are_those_of_the_running_interpreter():
+    functions = [each for each in vars(random.Random).values() if hasattr(each, "__code__")]
+    assert len(functions) > 20
+    for code in (function.__code__ for function in functions):
+        if sys.version_info < (3, 10):
+            from dis import findlinestarts
+
+            table, lines = code.co_lnotab, list(findlinestarts(code))
+        else:
+            table, lines = (
+                code.co_linetable,
+                [(start, line) for start, end, line in code.co_lines() if end > start],
+            )
+        for instruction, line in lines:
+            assert line_at(sys.version_info[1], table, code.co_firstlineno, instruction) == line

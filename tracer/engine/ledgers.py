@@ -1,0 +1,129 @@
+"""Descriptors and mappings by /proc: how much there is, and whether what was recorded is still there."""
+
+from __future__ import annotations
+
+import abc
+import bisect
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+
+from tracer.engine.growth import Growth
+from tracer.engine.holdings import Held, Holdings
+from tracer.engine.pace import Pace
+from tracer.target import descriptors
+from tracer.target.process import Process
+
+_SPAN = re.compile(rb"^(\w+)-(\w+) (?!.*\[(?:heap|stack)\]$)", re.MULTILINE)
+_LIVES_OUTLASTED = 2
+_SIGMAS = 3
+
+Doubt = tuple[int, int, Held]  # a range that is no longer what was recorded there
+
+
+class Ledger(abc.ABC):
+    def __init__(self, process: Process) -> None:
+        self.holdings = Holdings()
+        self.checking = Pace()
+        self._process, self._polling = process, Pace()
+        self.amount = self._at_first = self._measure()
+        self.polled_at = time.monotonic()
+        self.growth = Growth(self.polled_at, self.amount)
+        self._unrecorded_when_checked = 0.0
+
+    @abc.abstractmethod
+    def _measure(self) -> int: ...
+
+    @abc.abstractmethod
+    def _doubts(self) -> list[Doubt]:
+        """Compare the holdings with /proc."""
+
+    def poll(self, now: float, may_have_changed: bool = True, at_once: bool = False) -> None:
+        if at_once or (may_have_changed and self._polling.due):
+            with self._polling.working():
+                self.amount, self.polled_at = self._measure(), time.monotonic()
+        self.growth.update(now, self.amount)
+
+    @property
+    def unrecorded(self) -> float:
+        """The growth since the attach that the holdings do not account for."""
+        return self.amount - self._at_first - self.holdings.size
+
+    @property
+    def missed(self) -> int:
+        """The same, unless sampling could be the cause."""
+        unrecorded = self.unrecorded
+        return round(unrecorded) if unrecorded > _SIGMAS * math.sqrt(self.holdings.variance) else 0
+
+    @property
+    def has_shrunk(self) -> bool:
+        return self._unrecorded_when_checked - self.unrecorded > 0.01 * self.holdings.size
+
+    def check(self, catch_up: Callable[[], None]) -> None:
+        """Drop what was released unseen. `catch_up` takes in the changes that happened during the look."""
+        with self.checking.working():
+            doubts = self._doubts() if self.holdings.pieces else []
+            catch_up()
+            for start, end, held in doubts:
+                self.holdings.remove(start, end, time.monotonic(), only=held)
+            self.holdings.expect_no_more_releases()
+        self._unrecorded_when_checked = self.unrecorded
+
+    def lose_sight(self, seen_until: float) -> None:
+        """What is young where much has died young will soon be gone, and its place taken by its like."""
+        for start, end, held in self.holdings:
+            life = self.holdings.accounts[held.site].longest_life
+            if (
+                life
+                and seen_until - held.born < _LIVES_OUTLASTED * life
+                and not descriptors.is_unique(held.link)
+            ):
+                self.holdings.remove(start, end, None)
+
+
+class Descriptors(Ledger):
+    def _measure(self) -> int:
+        directory = self._process.path("fd")
+        try:
+            return os.stat(directory).st_size or len(os.listdir(directory))  # the size is 0 before Linux 6.2
+        except (FileNotFoundError, ProcessLookupError):
+            raise self._process.gone() from None
+
+    def _doubts(self, only_new: bool = False) -> list[Doubt]:
+        directory, doubts = self._process.path("fd"), []
+        for number, end, held in self.holdings.newcomers() if only_new else self.holdings:
+            found = descriptors.inspect(directory, number)
+            if not found or held.identity not in (None, found[0]):
+                doubts.append((number, end, held))
+            elif found[1] != held.link:
+                held.identity, held.link = found
+                held.name = descriptors.describe(directory, number, held.link)
+        if doubts and self._process.path("fd") != directory:  # that thread has exited
+            return []
+        return doubts
+
+    def identify_newcomers(self) -> None:
+        """At once, since a number can be reused as soon as the tracepoint is away."""
+        self._doubts(only_new=True)
+
+
+class Mappings(Ledger):
+    def _measure(self) -> int:
+        spans = _SPAN.findall(self._process.read_file("maps"))
+        return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+    def _doubts(self) -> list[Doubt]:
+        mappings, doubts = self._process.maps(), []
+        ends = [mapping.end for mapping in mappings]
+        for start, end, held in self.holdings:
+            at, index = start, bisect.bisect_right(ends, start)
+            while index < len(mappings) and (mapping := mappings[index]).start < end:
+                if held.identity in (None, mapping.inode):
+                    held.identity = mapping.inode
+                    doubts.append((at, mapping.start, held))
+                    at = mapping.end
+                index += 1
+            doubts.append((at, end, held))
+        return [doubt for doubt in doubts if doubt[0] < doubt[1]]

@@ -1,0 +1,111 @@
+"""Says what each site's descriptors are open on, and which sites' descriptors belong to recorded FILEs."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from tracer.engine.holdings import Holdings
+from tracer.engine.pace import Pace
+from tracer.engine.recorder import Recorder
+from tracer.target import descriptors
+from tracer.target.process import Process
+
+Names = tuple[tuple[str, int], ...]
+
+_FILE = struct.Struct("<2xH108xi4xi")  # glibc's magic number, its descriptor, and musl's
+_GLIBC_MAGIC = 0xFBAD
+_MOST_NAMES = 20
+_NEARLY_ALL = 0.75
+
+
+def _summary(counts: dict[str, float]) -> Names:
+    """The commonest first. Many files of one directory go under one name."""
+    if len(counts) > _MOST_NAMES:
+        neighbours = Counter(map(os.path.dirname, counts))
+        grouped: defaultdict[str, float] = defaultdict(float)
+        for name, count in counts.items():
+            directory = os.path.dirname(name)
+            grouped[os.path.join(directory, "*") if directory and neighbours[directory] > 3 else name] += (
+                count
+            )
+        counts = grouped
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    if rest := ranked[_MOST_NAMES:]:
+        ranked[_MOST_NAMES:] = [("others", sum(count for _, count in rest))]
+    return tuple((name, round(count)) for name, count in ranked)
+
+
+class OpenFiles:
+    def __init__(self, process: Process, recorder: Recorder, holdings: Holdings) -> None:
+        self.in_streams: set[int] = set()  # sites of kind fd that a site of kind file already shows
+        self._process, self._recorder, self._holdings = process, recorder, holdings
+        self._of_descriptors: dict[int, Names] = {}
+        self._of_streams: dict[int, Names] = {}
+        self._connections: dict[str, str] = {}  # by link
+        self._naming, self._reading_streams, self._reading_connections = Pace(), Pace(), Pace()
+
+    @property
+    def refers_to(self) -> dict[int, Names]:
+        return self._of_descriptors | self._of_streams
+
+    def _streams(self) -> dict[int, list[tuple[int, int]]]:
+        """The descriptor and weight of each recorded FILE, by site."""
+        blocks = self._recorder.blocks()
+        is_stream = np.array([stack.kind == "file" for stack in self._recorder.stacks])[blocks.site]
+        streams = defaultdict(list)
+        columns = (blocks.address, blocks.weight, blocks.site)
+        for address, weight, site in zip(*(column[is_stream].tolist() for column in columns)):
+            if len(data := self._process.read(address, _FILE.size)) == _FILE.size:
+                magic, in_glibc, in_musl = _FILE.unpack(data)
+                streams[site].append((in_glibc if magic == _GLIBC_MAGIC else in_musl, weight))
+        return streams
+
+    def _read_streams(self) -> None:
+        directory = self._process.path("fd")
+        owned: Counter[int] = Counter()
+        self._of_streams = {}
+        for site, streams in self._streams().items():
+            weights = dict(streams)
+            if 2 * len(weights) < len(streams):  # FILE after FILE on one descriptor uses up no descriptors
+                continue
+            counts: defaultdict[str, float] = defaultdict(float)
+            for number, weight in weights.items():
+                if found := descriptors.inspect(directory, number):
+                    name = self._connections.get(found[1]) or descriptors.describe(
+                        directory, number, found[1]
+                    )
+                    counts[name] += weight
+                if piece := self._holdings.pieces.get(number):
+                    owned[piece[1].site] += weight
+            self._of_streams[site] = _summary(counts)
+        for site, account in self._holdings.accounts.items():
+            if owned[site] >= _NEARLY_ALL * account.live_samples > 0:
+                self.in_streams.add(site)
+            elif account.live_samples:
+                self.in_streams.discard(site)
+
+    def _name_descriptors(self, last: bool) -> None:
+        links = {held.link for _, _, held in self._holdings if held.name.startswith("TCP")}
+        if links and (last or self._reading_connections.due):
+            with self._reading_connections.working():
+                self._connections = descriptors.tcp_connections(self._process, links)
+        with self._naming.working():
+            counts: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+            for _, _, held in self._holdings:
+                if held.name:
+                    counts[held.site][self._connections.get(held.link, held.name)] += held.weight
+            self._of_descriptors = {site: _summary(names) for site, names in counts.items()}
+
+    def update(self, has_streams: bool, last: bool) -> None:
+        if last or self._naming.due:
+            self._name_descriptors(last)
+        if not has_streams:
+            self._of_streams = {}
+            self.in_streams.clear()
+        elif last or self._reading_streams.due:
+            with self._reading_streams.working():
+                self._read_streams()

@@ -1,0 +1,142 @@
+"""Descriptors and mappings, beside either engine: polled always, and traced while they grow."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import numpy as np
+
+from tracer.engine import layout
+from tracer.engine.base import Engine
+from tracer.engine.growth import LINGER_SECONDS
+from tracer.engine.holdings import Held
+from tracer.engine.ledgers import Descriptors, Mappings
+from tracer.engine.open_files import OpenFiles
+from tracer.engine.system_callers import ALLOCATORS_OWN
+from tracer.engine.totals import Totals
+from tracer.engine.tracepoint import Tracepoint
+from tracer.errors import TargetGone
+from tracer.text import format_bytes
+
+_MAPPED_BY_MALLOC = 128 << 10  # blocks from this size may each have a mapping
+_NOTABLE_BYTES = 64 << 10
+
+
+class Resources:
+    def __init__(self, engine: Engine, from_the_start: bool) -> None:
+        """`from_the_start` is for a command that has yet to run: all that it will have is growth."""
+        self._engine, self._recorder = engine, engine.recorder
+        self._recorder.system_callers.find_gates(engine.process)
+        self._descriptors, self._mappings = Descriptors(engine.process), Mappings(engine.process)
+        self._ledgers = (self._descriptors, self._mappings)
+        self._tracepoint = Tracepoint(self._recorder, engine.budget)
+        self.open_files = OpenFiles(engine.process, self._recorder, self._descriptors.holdings)
+        self._virtual_size = engine.virtual_size
+        self._changed_at = time.monotonic()
+        self._missed_descriptors = self._missed_bytes = 0
+        self._starting_until = time.monotonic() + LINGER_SECONDS * from_the_start
+        self._tracepoint.steer(wanted=from_the_start)
+
+    def close(self) -> None:
+        self._tracepoint.close()
+
+    def _take_changes(self) -> None:
+        changes, sites = self._recorder.take_changes()
+        weight, since = self._tracepoint.weight, self._tracepoint.since
+        for (_, start, size, nanoseconds, bucket, shift, flags), site in zip(
+            changes.tolist(), sites.tolist()
+        ):
+            holdings, at = self._ledgers[flags & layout.CHANGE_MAPPING].holdings, nanoseconds / 1e9
+            if not flags & layout.CHANGE_ACQUIRES:
+                holdings.release(start, start + size, at)
+            elif site:
+                held = Held(site, weight * (1 << shift), size, at, bucket)
+                holdings.acquire(start, held, None if flags & layout.CHANGE_REPLACES else since)
+            else:  # there was no room for its stack
+                holdings.remove(start, start + size, at)
+
+    def watch(self) -> None:
+        """To be called about ten times a second, after the engine's `watch`."""
+        now, tracepoint = time.monotonic(), self._tracepoint
+        if self._engine.virtual_size != self._virtual_size:
+            self._virtual_size, self._changed_at = self._engine.virtual_size, now
+        self._descriptors.poll(now)
+        self._mappings.poll(now, may_have_changed=self._changed_at >= self._mappings.polled_at)
+        until = max(self._starting_until, *(ledger.growth.watch_until for ledger in self._ledgers))
+        was_attached = tracepoint.attached
+        seen_until = tracepoint.steer(now < until)
+        if not was_attached:
+            return
+        self._take_changes()
+        if seen_until is not None:
+            for ledger in self._ledgers:
+                ledger.lose_sight(seen_until)
+        self._descriptors.identify_newcomers()
+        tracepoint.thin(self._descriptors.holdings.releases + self._mappings.holdings.releases)
+        for ledger in self._ledgers:
+            ledger.holdings.releases.clear()
+
+    def _reconcile(self, heap: Totals, last: bool) -> None:
+        if last:
+            for ledger in self._ledgers:
+                ledger.poll(time.monotonic(), at_once=True)
+        self._take_changes()
+        for ledger in self._ledgers:
+            if last or ledger.checking.due or (ledger.has_shrunk and not self._tracepoint.attached):
+                ledger.check(self._take_changes)
+        stacks = self._recorder.stacks
+        holding = np.flatnonzero(heap.live_blocks > 0).tolist()
+        self.open_files.update(any(stacks[site].kind == "file" for site in holding), last)
+
+        accounts = self._mappings.holdings.accounts
+        seen = sum(account.live_bytes for site, account in accounts.items() if stacks[site] is ALLOCATORS_OWN)
+        large = heap.live_bytes[heap.live_bytes >= _MAPPED_BY_MALLOC * heap.live_blocks].sum()
+        self._missed_bytes = self._mappings.missed - int(max(large - seen, 0))
+        self._missed_descriptors = self._descriptors.missed
+
+    def added_to(self, heap: Totals, last: bool) -> Totals:
+        """The engine's totals, with the rows of descriptors and mappings filled in."""
+        if self._engine.process.alive():
+            with contextlib.suppress(TargetGone):
+                self._reconcile(heap, last)
+        stacks, now = self._recorder.stacks, time.monotonic()
+        totals = Totals._make(np.append(each, np.zeros(len(stacks) - len(each), each.dtype)) for each in heap)
+        is_whole = self._tracepoint.heaviest == 1 and not self._recorder.watch["dropped"]
+        for ledger in self._ledgers:
+            for site, account in ledger.holdings.accounts.items():
+                if stacks[site] is ALLOCATORS_OWN or site in self.open_files.in_streams:
+                    continue
+                for field in Totals._fields & vars(account).keys():
+                    getattr(totals, field)[site] = getattr(account, field)
+                if ledger is self._descriptors:
+                    totals.live_bytes[site] = 0
+                totals.mean_age[site] = (
+                    now - account.born / account.live_blocks if account.live_samples else np.nan
+                )
+                totals.exact[site] = is_whole and not account.variance_added
+        return totals
+
+    def blind_spots(self) -> list[str]:
+        tracepoint, spots = self._tracepoint, []
+        if tracepoint.problem:
+            spots.append(f"Descriptors and mappings are counted, but get no stacks. {tracepoint.problem}")
+        if count := self._missed_descriptors:
+            spots.append(
+                f"{count:,} more {'descriptor is' if count == 1 else 'descriptors are'} open than the sites "
+                "account for. Stacks for descriptors are taken only once their number has begun to grow."
+            )
+        if self._missed_bytes >= _NOTABLE_BYTES:
+            spots.append(
+                f"{format_bytes(self._missed_bytes)} more is mapped than the sites account for, perhaps by "
+                "the allocator. Stacks for mappings are taken only once their size has begun to grow."
+            )
+        if tracepoint.heaviest > 1:
+            spots.append(
+                "To keep within the budget, system calls were watched for as little as "
+                f"{1 / tracepoint.heaviest:.1%} of the time. Figures for descriptors and mappings are "
+                "estimates, and a rare leak may be missing."
+            )
+        if dropped := int(self._recorder.watch["dropped"]):
+            spots.append(f"{dropped:,} changes to descriptors and mappings came too fast to be recorded.")
+        return spots

@@ -1,0 +1,84 @@
+"""What a process's descriptors are open on."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import ipaddress
+import os
+import struct
+from collections.abc import Hashable
+
+from tracer.target.process import Process
+from tracer.text import decode
+
+_AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_INO = -100, 0x4000, 0x100
+_STATX = struct.Struct("<32xQ96xII112x")  # the inode, and its device
+_TCP_STATES = {1: "established", 2: "connecting", 8: "closed by the peer"}
+_LISTENING = 10
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def inspect(directory: str, descriptor: int) -> tuple[Hashable, str] | None:
+    """The identity of its file, which a rename does not change, and its link's text. None if it is closed."""
+    path = os.fsencode(f"{directory}/{descriptor}")
+    try:
+        link = decode(os.readlink(path))
+    except OSError:
+        return None
+    if not link.startswith("/"):
+        return link, link
+    # Unlike stat, this asks no file server, which might never answer.
+    answer = ctypes.create_string_buffer(_STATX.size)
+    _libc().statx(_AT_FDCWD, path, _AT_STATX_DONT_SYNC, _STATX_INO, answer)
+    return _STATX.unpack(answer), link
+
+
+def is_unique(link: str) -> bool:
+    """Whether opening the like of it again would give a different link."""
+    return link.startswith(("socket:", "pipe:"))
+
+
+def _endpoint(text: bytes) -> tuple[str, int]:
+    words, _, port = text.decode().partition(":")
+    raw = b"".join(bytes.fromhex(words[at : at + 8])[::-1] for at in range(0, len(words), 8))
+    address = ipaddress.ip_address(raw)
+    return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
+
+
+def tcp_connections(process: Process, links: set[str]) -> dict[str, str]:
+    """Describes those of these links that are TCP sockets, without the ports that are picked at random."""
+    rows = []
+    for table in ("net/tcp", "net/tcp6"):
+        with contextlib.suppress(OSError):
+            rows += [line.split() for line in process.read_file(table).splitlines()[1:]]
+    served = {int(row[1][-4:], 16) for row in rows if int(row[3], 16) == _LISTENING}
+    described = {}
+    for row in rows:
+        if (link := f"socket:[{int(row[9])}]") in links:
+            (_, port), (peer, peer_port), state = _endpoint(row[1]), _endpoint(row[2]), int(row[3], 16)
+            where = f"from {peer} to port {port}" if port in served else f"to {peer} port {peer_port}"
+            described[link] = (
+                "listening TCP socket"
+                if state == _LISTENING
+                else f"TCP connection {where}, {_TCP_STATES.get(state, 'closing')}"
+            )
+    return described
+
+
+def describe(directory: str, descriptor: int, link: str) -> str:
+    """A name that its like have in common."""
+    if link.startswith("socket:"):
+        try:
+            protocol = os.getxattr(f"{directory}/{descriptor}", "system.sockprotoname")
+        except OSError:
+            return "socket"
+        return decode(protocol).rstrip("\0").partition("-")[0] + " socket"
+    if link.startswith("anon_inode:"):
+        return link.partition(":")[2].strip("[]")
+    return link if link.startswith("/") else link.partition(":[")[0]
