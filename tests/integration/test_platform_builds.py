@@ -7,6 +7,8 @@ import pytest
 
 from tests.engines import ENGINES, Traced, glibc
 from tests.support import PROGRAMS, ROOT, require, require_tool
+from tracer.engine.gate import GateEngine
+from tracer.engine.uprobes import UprobeEngine
 
 JEMALLOC = ("-DJEMALLOC", "-ljemalloc")
 TCMALLOC = ("-DTCMALLOC", "-l:libtcmalloc_minimal.so.4")
@@ -93,6 +95,17 @@ def test_a_linked_in_allocator_is_traced_by_uprobes(root, build, start, name):
     with Traced(start(_program(build, name, *LINKED_IN[name]))) as traced:
         assert traced.engine.name == "uprobe" and "linked" in traced.engine.notices[0]
         _check_counts(traced, name)
+
+
+@pytest.mark.parametrize("engine", [GateEngine, UprobeEngine])
+@pytest.mark.parametrize(
+    ("table", "words"), [("blocks", "table of blocks was full"), ("stacks", "no frames")]
+)
+def test_a_full_table_is_a_blind_spot(root, build, start, monkeypatch, engine, table, words):
+    monkeypatch.setattr(engine, "capacity", engine.capacity._replace(**{table: 4}))
+    with Traced(start(_program(build, "lazy", *DYNAMIC["lazy"])), engine.name) as traced:
+        assert not traced.says(words) and traced.target.ask("1 1")
+        assert traced.says(words)
 
 
 def test_rust(root, start, tmp_path):

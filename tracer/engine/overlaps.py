@@ -22,12 +22,14 @@ _SAMPLES_A_MISSED_FREE = 20
 def overlapped(blocks: Blocks) -> NDArray[np.int64]:
     """The rows that a newer block overlaps. Live blocks never do."""
     order = np.argsort(blocks.address)
-    start, age = blocks.address[order], blocks.age[order]
+    start, age, site = blocks.address[order], blocks.age[order], blocks.site[order]
     end, rows = start + blocks.size[order], np.arange(len(order))
     furthest = np.maximum.accumulate(np.where(end == np.maximum.accumulate(end), rows, 0))
     this, before = np.tile(rows[1:], 2), np.append(rows[:-1], furthest[:-1])
     older = np.where(age[before] >= age[this], before, this)
-    return np.unique(order[older[start[this] < end[before]]]).astype(np.int64)
+    # Ages are in milliseconds. Within one site, a tie may go either way.
+    known = (age[before] != age[this]) | (site[before] == site[this])
+    return np.unique(order[older[known & (start[this] < end[before])]]).astype(np.int64)
 
 
 class Overlaps:

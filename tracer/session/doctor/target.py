@@ -32,6 +32,7 @@ def _listed(modules: Sequence[Module]) -> str:
 def _allocator(subject: Subject) -> Check:
     process, modules, exports = subject
     try:
+        process.require_memory()
         if not (link_map := read_link_map(process, modules)):
             raise EngineUnavailable("The target is statically linked.")
         allocator = Hooks([exports[module] for module in link_map.modules]).allocator
@@ -39,7 +40,8 @@ def _allocator(subject: Subject) -> Check:
         program = entry_module(process, modules)
         if not any(allocator_functions(exports[module], program) for module in modules.loaded):
             return Check("allocator", "failed", str(NoAllocator()), NoAllocator().remedy, BOTH)
-        return Check("allocator", "limited", str(error), "For the gate, link it dynamically.", GATE)
+        remedy = vars(error).get("remedy", "The gate needs one allocator, linked dynamically.")
+        return Check("allocator", "limited", str(error), remedy, GATE)
     if allocator.family:
         return Check("allocator", "ok", f"{allocator.family}, in {allocator.module.path}.")
     finding = f"malloc comes from {allocator.module.path}, which leaktop does not know."
