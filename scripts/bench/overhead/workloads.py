@@ -1,0 +1,102 @@
+"""What is traced. A workload starts behind a tool's wrapper, and then works on request."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from overhead import lab
+
+HERE = Path(__file__).resolve().parent
+
+
+class Running(NamedTuple):
+    pid: int
+    work: Callable[[float], float]  # for about this many seconds; gives the amount done
+
+
+Starter = Callable[[Sequence[str]], contextlib.AbstractContextManager[Running]]  # given the wrapper
+
+
+@contextlib.contextmanager
+def _program(command: Sequence[object], wrapper: Sequence[str]) -> Iterator[Running]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(lab.in_chroot([*wrapper, *command]), text=True, bufsize=1, **pipes) as child:
+
+        def answer(word: str) -> int:
+            return next(int(line.split()[1]) for line in child.stdout if line.startswith(word))
+
+        def work(seconds: float) -> float:
+            print(seconds, file=child.stdin)
+            return answer("steps ")
+
+        yield Running(answer("pid "), work)
+        child.communicate()
+
+
+def _loop(kind: str, threads: int = 1) -> Starter:
+    program, source = lab.ROOT / "build" / "loops", HERE / "loops.cpp"
+
+    def start(wrapper: Sequence[str]) -> contextlib.AbstractContextManager[Running]:
+        if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
+            subprocess.run(["g++", "-O2", "-Wall", "-Werror", "-pthread", source, "-o", program], check=True)
+        return _program([program, kind, threads], wrapper)
+
+    return start
+
+
+def _python(kind: str) -> Starter:
+    python = (lab.LAB / "leaky").resolve() / "bin" / "python"
+    command = [python, HERE / "python_loops.py", kind]
+    return lambda wrapper: _program(command, [f"CONDOR_LAB={python.parents[2]}", *wrapper])
+
+
+def _throughput(seconds: float) -> float:
+    rounds, end = 0, time.monotonic() + seconds
+    while time.monotonic() < end:
+        lab.run("load", "throughput", 1)
+        rounds += 1
+    return rounds
+
+
+def _idle(seconds: float) -> float:
+    time.sleep(seconds)
+    return seconds
+
+
+@contextlib.contextmanager
+def _schedd(work: Callable[[float], float], wrapper: Sequence[str]) -> Iterator[Running]:
+    # valgrind cannot follow clone(CLONE_VM).
+    knobs = ["USE_CLONE_TO_CREATE_PROCESSES=false"] if "valgrind" in wrapper else []
+    try:
+        yield Running(int(lab.run("schedd", "start", *knobs, SCHEDD_WRAPPER=shlex.join(wrapper))), work)
+    finally:
+        lab.run("schedd", "stop")
+
+
+class Workload(NamedTuple):
+    start: Starter
+    settling_seconds: float = 2
+    seconds: float = 2
+
+
+WORKLOADS = {
+    "schedd": Workload(partial(_schedd, _throughput), 4, 6),
+    "eventlog": Workload(_python("eventlog")),
+    "malloc": Workload(_loop("malloc"), 1, 1),
+    "malloc-2": Workload(_loop("malloc", 2), 1, 1),
+    "new": Workload(_loop("new"), 1, 1),
+    "new-2": Workload(_loop("new", 2), 1, 1),
+    "idle": Workload(partial(_schedd, _idle), 2, 10),
+    "python": Workload(_python("frames")),
+    "descriptors": Workload(_loop("descriptors"), 4, 4),
+    "large": Workload(_loop("large")),
+    "survivors": Workload(_loop("survivors"), 3, 2),
+    "bursts": Workload(_loop("bursts"), 0.1, 10),
+}

@@ -1,0 +1,121 @@
+#!/usr/bin/env python3
+"""Measures the gate's accuracy, its time to a verdict, and how leaktop grows with what it has recorded.
+
+Usage: sampling.py accuracy|naming|growth [RUNS]
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.support import ROOT, Child, Tracer
+from tracer.session.loop import Session
+from tracer.session.settings import Settings
+from tracer.session.trace import Trace
+
+SAMPLES_AT_THE_SAME_COST = 1200  # a second: 2% of a core, at 17 µs each
+SAMPLES_FOR_A_VERDICT = 15
+
+
+@contextlib.contextmanager
+def started() -> Iterator[Child]:
+    program = ROOT / "build" / "known"
+    source = Path(__file__).with_name("known.cpp")
+    if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
+        subprocess.run(["g++", "-O2", "-Wall", "-Werror", source, "-o", program], check=True)
+    target = Child([program])
+    try:
+        target.line()
+        yield target
+    finally:
+        target.end()
+
+
+def accuracy(runs: int) -> None:
+    misses, scores = [], []
+    for _ in range(runs):
+        with started() as target:
+            tracer = Tracer("top", target.pid, "--format", "json")
+            tracer.wait_for("attached")
+            truth = list(map(int, target.ask("mix 20").split()))
+            found = {
+                int(number[1]): site
+                for site in tracer.finish()["sites"]
+                if (number := re.search(r"site<(\d+)>", site["frames"][0]["function"]))
+            }
+        for number, held in enumerate(truth):
+            miss = found.get(number, {"live_bytes": 0})["live_bytes"] - held
+            if held >= sum(truth) / 100:
+                misses.append(abs(miss) / held)
+            if held and number in found:
+                scores.append(abs(miss) / max(found[number]["live_bytes_error"], 1))
+    within = statistics.fmean(miss <= 0.1 for miss in misses)
+    print(f"{len(misses)} sites that hold 1% or more: {within:.1%} within 10% of the truth")
+    print(f"median miss {statistics.median(misses):.1%}, worst {max(misses):.1%}")
+    for width, claimed in ((1, 0.68), (2, 0.95)):
+        covered = statistics.fmean(score <= width for score in scores)
+        print(f"{len(scores)} holders: {covered:.1%} within {width} stated errors, of {claimed:.0%} claimed")
+
+
+def seconds_to_verdict(kind: str) -> tuple[float | None, int]:
+    with started() as target:
+        churned = int(target.ask(f"{kind} 1"))
+        session = Session(target.pid, Settings(duration=60), lambda _: None)
+        target.send(f"{kind} 100")
+        last = session.run(lambda snapshot: session.stop() if snapshot.findings else None)
+        named = any("leak_" in (frame.function or "") for each in last.findings for frame in each.frames)
+        return last.seconds if named else None, churned
+
+
+def naming(runs: int) -> None:
+    for kind in ("own", "shared") * runs:
+        seconds, churned = seconds_to_verdict(kind)
+        by_bytes = SAMPLES_FOR_A_VERDICT * churned / SAMPLES_AT_THE_SAME_COST / 500
+        outcome = f"named after {seconds:.0f} s" if seconds else "not named in 60 s"
+        print(f"{kind} site: {outcome}; churn {churned / 1e9:.1f} GB/s; by bytes, {by_bytes / 3600:.0f} h")
+
+
+def _refresh_after(trace: Trace, target: Child, request: str) -> str:
+    asking = threading.Thread(target=target.ask, args=(request,))
+    asking.start()
+    while asking.is_alive():
+        asking.join(0.1)
+        trace.attend()
+    seconds = []
+    for _ in range(10):
+        time.sleep(1)
+        trace.attend()
+        began = time.perf_counter()
+        snapshot = trace.snapshot()
+        seconds.append(time.perf_counter() - began)
+    resident = re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())
+    return (
+        f"{sum(site.live_blocks for site in snapshot.sites):,} blocks at {len(snapshot.sites):,} sites: "
+        f"refresh {statistics.median(seconds) * 1000:.1f} ms, at most {max(seconds) * 1000:.0f}; "
+        f"{int(resident[1]) / 1000:.0f} MB"
+    )
+
+
+def growth(_runs: int) -> None:
+    for settings, requests in (
+        (Settings(), ["flood 1000000", "flood 9000000", "flood 40000000"]),
+        (Settings("uprobe"), ["stacks 100000"]),
+    ):
+        with started() as target, contextlib.closing(Trace(target.pid, settings)) as trace:
+            for request in requests:
+                print(_refresh_after(trace, target, request))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (accuracy, naming, growth)}
+    if not sys.argv[1:] or sys.argv[1] not in parts:
+        sys.exit(__doc__)
+    parts[sys.argv[1]](int(sys.argv[2]) if sys.argv[2:] else 5)
