@@ -19,7 +19,7 @@ enum field { UNTRIED, CUSTOMARY, ACCIDENTAL };
 // Blocks of one size that begin with the same word, or with any pointer into the heap.
 struct kind {
 	uint64_t lost, held;
-	uint64_t most_at_one_offset; // of the pointers to them that were disbelieved
+	uint64_t most_at_one_offset; // of the different pointers to them that were disbelieved
 };
 
 static uint64_t key_of(uint64_t first, uint64_t second)
@@ -126,7 +126,8 @@ static bool near_ghosts(struct heap *heap, struct chunk holder, uint64_t locatio
 	ssize_t got = pread(heap->reader.memory, words, MIN(sizeof words, end - from), from);
 	for (ssize_t i = 1; i < got / 8; i += 2) {
 		ssize_t next = i + (words[i] & ~SIZE_FLAGS) / 8;
-		if (is_header(words[i]) && words[i] & PREV_INUSE && next < got / 8 && is_header(words[next]))
+		bool after_free = words[i - 1] && words[i - 1] % GRANULE == 0 && words[i - 1] != words[i];
+		if (is_header(words[i]) && (words[i] & PREV_INUSE || after_free) && next < got / 8 && is_header(words[next]))
 			return true;
 	}
 	return false;
@@ -184,6 +185,9 @@ static bool note_disbelief(struct heap *heap, struct chunk target, uint64_t offs
 	if (!kind || residue->offsets.count >= MOST_FIELDS)
 		return false;
 	if (offset == target.size - HEADER) // a link to the next chunk, from when that was free
+		return true;
+	uint64_t *copies = checked(heap, table_put(&residue->offsets, target.address + HEADER + offset));
+	if (!copies || ++*copies > 1)
 		return true;
 	uint64_t *count = checked(heap, table_put(&residue->offsets, key_of(kind - residue->kinds, offset)));
 	if (count && ++*count > kind->most_at_one_offset)

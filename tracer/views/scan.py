@@ -111,8 +111,8 @@ def _caveat(report: ScanReport) -> list[str]:
     if not report.probable_bytes:
         return []
     return wrapped(
-        f"Of that, {format_bytes(report.probable_bytes)} is probable rather than certain: these blocks are like "
-        "the other lost ones, and only what look like leftovers in recycled memory point to them."
+        f"Of that, {format_bytes(report.probable_bytes)} is probable rather than certain: blocks that are "
+        "like the other lost ones, and that only leftovers in recycled memory point to."
     )
 
 

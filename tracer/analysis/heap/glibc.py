@@ -53,6 +53,12 @@ class HeapUnreadable(LeaktopError):
     """Says why, in a clause that can follow a colon."""
 
 
+def inconsistent(address: int) -> HeapUnreadable:
+    return HeapUnreadable(
+        f"the heap is inconsistent at {address:#x} (corrupt, or the target is stopped inside malloc)"
+    )
+
+
 class Run(NamedTuple):
     """A run of chunks: the first fields of `struct region` in native/heap/heap.h."""
 
@@ -120,6 +126,8 @@ class Malloc(NamedTuple):
                 start = _aligned(arena + self.top_offset + _ARENA_END)
             yield Run(start, heap + self._word(heap + _HEAP_SIZE), heap, heap + _HEAP_SIZE, _NON_MAIN_ARENA)
             heap = self._word(heap + 8)
+        if arena - info_size not in seen:  # the first heap holds the arena
+            raise inconsistent(arena)
 
 
 def _aligned(address: int) -> int:

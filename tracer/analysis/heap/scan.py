@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from tracer.analysis.heap.glibc import HeapUnreadable
+from tracer.analysis.heap.glibc import HeapUnreadable, inconsistent
 from tracer.analysis.heap.names import Names
 from tracer.analysis.heap.native import Cancelled, Pass
 from tracer.analysis.heap.result import HeapScan, Marked, take_census
 from tracer.analysis.heap.roots import RootSet, gather_roots, kept_by_kernel
-from tracer.analysis.heap.walk import WalkedHeap, inconsistent, walk_heap
+from tracer.analysis.heap.walk import WalkedHeap, walk_heap
 from tracer.target.memory import read_memory
 from tracer.target.modules import Module
 from tracer.target.process import Process
@@ -36,13 +36,11 @@ class _Scan:
         self,
         heap: WalkedHeap,
         modules: Sequence[Module],
-        held: Sequence[Thread] | None,
-        cancelled: Callable[[], bool],
+        cancelled: Callable[[], bool]
     ) -> None:
         self._heap = heap
         self._process = heap.malloc.process
         self._modules = modules
-        self._held = held
         self._cancelled = cancelled
         self._threads: Sequence[Thread] = ()
         self._in_kernel: list[int] = []
@@ -50,8 +48,6 @@ class _Scan:
         self.longest_pause = 0.0
 
     def _capture(self) -> Sequence[Thread]:
-        if self._held is not None:
-            return self._held
         for attempt in range(_CAPTURE_ATTEMPTS):
             time.sleep(0.05 * attempt)  # leaktop's own engine may hold the target for a moment
             try:
@@ -118,11 +114,10 @@ def scan_heap(
     modules: Sequence[Module],
     progress: Callable[[float], None] = lambda _: None,
     cancelled: Callable[[], bool] = lambda: False,
-    threads: Sequence[Thread] | None = None,
     swap_in: bool = False,
     holders: bool = False,
 ) -> HeapScan:
-    """`threads` are the registers of a target that the caller holds stopped. Raises only TargetGone."""
+    """`holders` notes who holds each block, which takes more memory. Raises only TargetGone."""
     memory = read_memory(process)
     expected = _EXPECTED_READINGS * (memory.anonymous_bytes + memory.swap_bytes) + 1
 
@@ -135,7 +130,7 @@ def scan_heap(
         heap = walk_heap(process, modules, keep_going, swap_in)
     except HeapUnreadable as reason:
         return HeapScan((_not_checked(reason),))
-    scan, names = _Scan(heap, modules, threads, cancelled), Names(process, modules)
+    scan, names = _Scan(heap, modules, cancelled), Names(process, modules)
     blind_spots, marked = heap.blind_spots, None
     try:
         roots = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tracer.analysis.heap.glibc import HeapUnreadable, Malloc, Run, find_malloc, other_allocators
+from tracer.analysis.heap.glibc import HeapUnreadable, Malloc, Run, find_malloc, inconsistent, other_allocators
 from tracer.analysis.heap.native import NativeHeap
 from tracer.analysis.heap.ranges import Range, merged, within, without
 from tracer.target.maps import PAGE, Mapping
@@ -98,9 +98,14 @@ def walk_heap(
             "(`leaktop scan --swap-in` does so)"
         )
     constants = merged(Range(module.start, module.end) for module in modules)
-    for _ in range(_ATTEMPTS):
+    for attempts_left in reversed(range(_ATTEMPTS)):
         arena_bytes = malloc.arena_bytes()
-        runs = _arena_runs(malloc)
+        try:
+            runs = _arena_runs(malloc)
+        except HeapUnreadable:  # an arena may have just given a heap back
+            if attempts_left:
+                continue
+            raise
         mapped = _mapped_chunks(malloc, runs, keep_going)
         native = NativeHeap(malloc, runs + (mapped or []), constants, keep_going)
         if not (broken_at := native.walk()):
@@ -127,9 +132,3 @@ def _closed_early(malloc: Malloc, runs: Sequence[Run]) -> bool:
     """Whether the main arena's run ends in a fencepost instead of the top chunk."""
     main = [run for run in runs if run.size_field and not run.arena_flag]
     return not main or (malloc.process.read_word(main[0].end - 8) or 0) | 1 == 17
-
-
-def inconsistent(address: int) -> HeapUnreadable:
-    return HeapUnreadable(
-        f"the heap is inconsistent at {address:#x} (corrupt, or the target is stopped inside malloc)"
-    )

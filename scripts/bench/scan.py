@@ -1,0 +1,114 @@
+#!/usr/bin/env python3
+"""Measures `leaktop scan`. Needs root and gcc; `schedd` needs the lab of tests/condor.
+
+Usage: scan.py sizes [MEGABYTES...]   time and memory, for several shapes of heap
+       scan.py pauses                 the longest pause, with many threads and deep stacks
+       scan.py schedd [JOBS]          the real schedd with a full queue, idle and under load
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+LAB = ROOT / "tests/condor"
+SHAPES = [(24, ""), (120, ""), (120, "shuffled"), (4000, "")]  # block size, and the order of the pointers
+QUERIES = "while [ ! -e enough ]; do condor_q -af ProcId; condor_qedit 1 JobPrio $RANDOM; {}; done"
+CHURN = "condor_rm $(printf 'executable=/bin/true\\nhold=true\\nqueue 100' | condor_submit -terse - | cut -d. -f1)"
+
+
+def scan(pid: int) -> dict[str, Any]:
+    """The result, with what the whole command took."""
+    began = time.monotonic()
+    command = [sys.executable, "-m", "tracer", "scan", str(pid), "--format", "json"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as scanner:
+        result = json.loads(scanner.stdout.read())
+        usage = os.wait4(scanner.pid, 0)[2]
+    cost = {"cpu": usage.ru_utime + usage.ru_stime, "peak": 1024 * usage.ru_maxrss}
+    return result | cost | {"wall": time.monotonic() - began}
+
+
+def describe(result: dict[str, Any]) -> str:
+    return (
+        f"{result['wall']:6.2f} s, {result['cpu']:6.2f} CPU s, {result['passes']} passes, "
+        f"{result['peak'] / 1e6:4.0f} MB, pause {1000 * result['longest_pause_seconds']:.2f} ms"
+        + "".join(f"\n    {spot}" for spot in result["blind_spots"])
+    )
+
+
+@contextlib.contextmanager
+def target(*arguments: object) -> Iterator[tuple[int, Callable[[], list[int]]]]:
+    """Its pid, and a way to ask for its lost blocks and the longest stall that it has felt."""
+    with tempfile.TemporaryDirectory() as directory:
+        program, source = f"{directory}/large", ROOT / "tests/programs/scan_large.c"
+        subprocess.run(["gcc", "-O2", "-pthread", "-D_GNU_SOURCE", source, "-o", program], check=True)
+        command = [program, *(str(word) for word in arguments if word != "")]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+
+            def ask() -> list[int]:
+                print("?", file=child.stdin, flush=True)
+                return [int(word) for word in child.stdout.readline().split()]
+
+            child.stdout.readline()
+            ask()
+            yield child.pid, ask
+
+
+def sizes(*megabytes: str) -> None:
+    for size in map(int, megabytes or ("100", "1000")):
+        for block, order in SHAPES if size <= 2000 else SHAPES[1:2]:
+            with target(size, block, 0, 0, order) as (pid, ask):
+                result = scan(pid)
+                lost, stall = ask()
+            print(
+                f"{size:6} MiB of {block:4} B {order:8} {describe(result)}, felt {stall / 1000:.2f} ms; "
+                f"{result['cpu'] / size * 1024:.1f} CPU s/GiB, memory {result['peak'] / (size << 20):.1%}, "
+                f"found {result['lost_blocks']} of {lost}"
+            )
+
+
+def pauses() -> None:
+    for threads, stack_kilobytes in ((0, 0), (100, 4), (2000, 4), (50, 7000)):
+        with target(100, 120, threads, stack_kilobytes) as (pid, ask):
+            result = scan(pid)
+            lost, stall = ask()
+        print(
+            f"{threads:4} threads {stack_kilobytes:4} KiB deep {describe(result)}, "
+            f"felt {stall / 1000:.2f} ms; found {result['lost_blocks']} of {lost}"
+        )
+
+
+def schedd(jobs: str = "100000") -> None:
+    def report(state: str) -> None:
+        for _ in range(3):
+            result = scan(pid)
+            print(f"{state:6} {result['live_blocks']} blocks, {result['lost_blocks']} lost: {describe(result)}")
+
+    pid = int(subprocess.check_output([LAB / "schedd", "start"]))
+    try:
+        subprocess.run([LAB / "load", "fill", jobs], check=True)
+        report("idle")
+        command = [LAB / "schedd", "run", "bash", "-c", QUERIES.format(CHURN)]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL):
+            try:
+                report("loaded")
+            finally:
+                subprocess.run([LAB / "schedd", "run", "touch", "enough"], check=True)
+    finally:
+        subprocess.run([LAB / "schedd", "stop"], check=True)
+
+
+if __name__ == "__main__":
+    benchmarks = {"sizes": sizes, "pauses": pauses, "schedd": schedd}
+    if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
+        sys.exit(__doc__)
+    benchmarks[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,79 @@
+"""Damages a sleeping program's heap at random, scans it, and mends it again.
+
+Usage: python -m tests.heap_fuzz PID LIBRARY SEED ROUNDS
+LIBRARY is native/heap built with sanitizers. Prints how the scans ended, as JSON.
+"""
+
+import json
+import os
+import random
+import sys
+from collections import Counter
+
+import numpy as np
+
+from tracer.analysis.heap import native, scan_heap
+from tracer.analysis.heap.walk import walk_heap
+from tracer.engine.totals import Blocks
+from tracer.target.modules import Modules
+from tracer.target.process import Process
+
+
+def places(process, modules):
+    """Addresses of words that malloc relies on, by kind."""
+    heap = walk_heap(process, modules)
+    malloc, runs = heap.malloc, heap.native.runs
+    headers, tcaches = [], []
+    for run in runs:
+        chunk = run.start
+        while run.size_field and chunk < run.end:
+            headers.append(chunk + 8)
+            size = process.read_word(chunk + 8) & ~7
+            tcaches += range(chunk + 16, chunk + size, 8) if size == 0x290 and chunk == run.start else ()
+            chunk += size or run.end
+    return {
+        "headers": headers,
+        "footers": [header - 8 for header in headers],
+        "links": [header + 8 for header in headers[:-1]],
+        "tcaches": tcaches,
+        "runs": [at + 8 * word for run in runs for at in (run.start, run.base) if at for word in range(4)],
+        "arenas": [at + 8 * word for at in malloc.arenas() for word in (*range(16), *range(266, 275))],
+        "totals": [malloc.n_mmaps_max // 8 * 8 + 8 * word for word in range(-1, 6)],
+    }
+
+
+def damaged(word, address, chance, pointers):
+    pointer = chance.choice(pointers) - chance.choice((0, 8, -8))
+    values = [0, 1, 2, 17, 33, 2**64 - 1, 2**63, 2**47 - 15, chance.getrandbits(64), pointer, address - 16]
+    values += [word + 16, word - 16, word ^ 1 << chance.randrange(24), word + 4096 * chance.randrange(99)]
+    values += [target ^ address >> 12 for target in (pointer, address, address - 16)]  # mangled links
+    return chance.choice(values) % 2**64
+
+
+def fuzz(process, chance, rounds):
+    modules = Modules(process).loaded
+    kinds = places(process, modules)
+    addresses = np.array(chance.sample(kinds["links"], 100), np.uint64)
+    ones = np.ones(len(addresses), np.int64)
+    traced = Blocks(**{**dict.fromkeys(Blocks._fields, ones), "address": addresses})
+    for kind in (list(kinds) * rounds)[:rounds]:
+        count = chance.choice((1, 1, 3, 300 if kind == "links" else 5))
+        sound = {at: process.read(at, 8) for at in chance.choices(kinds[kind], k=count)}
+        for at, word in sound.items():
+            value = damaged(int.from_bytes(word, "little"), at, chance, kinds["headers"])
+            process.write(at, value.to_bytes(8, "little"))
+        result = scan_heap(process, modules, holders=True)
+        result.by_site(traced)
+        assert result.checked or result.blind_spots
+        yield "checked" if result.checked else "blind"
+        for at, word in sound.items():
+            process.write(at, word)
+
+
+if __name__ == "__main__":
+    pid, library, seed, rounds = sys.argv[1:]
+    os.environ.pop("LD_PRELOAD", None)
+    native.built = lambda _: library
+    native._PATIENCE_MICROSECONDS = 0
+    with Process(int(pid)) as target:
+        print(json.dumps(Counter(fuzz(target, random.Random(int(seed)), int(rounds)))))

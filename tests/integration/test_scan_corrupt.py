@@ -1,0 +1,48 @@
+"""A corrupt heap gives a blind spot, never a crash or a hang."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.scanning import scan
+from tests.support import PATIENCE, ROOT
+from tracer.analysis.heap.walk import walk_heap
+from tracer.target.modules import Modules
+from tracer.target.process import Process
+
+pytestmark = pytest.mark.usefixtures("root")
+
+ROUNDS = int(os.environ.get("LEAKTOP_FUZZ_ROUNDS", 140))
+
+
+@pytest.mark.parametrize("victim", ["header", "heap"])
+def test_an_overflow_is_a_blind_spot(build, start, victim):
+    child = start(build("scan_graph.c"), 1, 500)
+    with Process(child.pid) as process:
+        run = next(run for run in walk_heap(process, Modules(process).loaded).native.runs if run.arena_flag)
+        process.write(run.start if victim == "header" else run.base, b"A" * 16)
+    document = scan(child.pid)
+    assert document["lost_bytes"] is None and "corrupt" in document["blind_spots"][0]
+
+
+def test_random_damage_under_sanitizers(build, start, tmp_path):
+    library = tmp_path / "libheap.so"
+    sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    sources = sorted((ROOT / "native/heap").glob("*.c"))
+    subprocess.run(["gcc", "-g", "-shared", "-fPIC", *sanitizers, *sources, "-o", library], check=True)
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    child = start(build("scan_graph.c"), 2, 900)
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.heap_fuzz", str(child.pid), library, str(ROUNDS), str(ROUNDS)],
+        cwd=ROOT,
+        env=os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE + ROUNDS,
+    )
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    outcomes = json.loads(done.stdout)
+    assert outcomes["blind"] > ROUNDS / 10 and outcomes["checked"] > ROUNDS / 10

@@ -1,0 +1,91 @@
+"""Random object graphs: the scan against valgrind, and against what the program knows of itself."""
+
+import os
+import re
+import subprocess
+from typing import NamedTuple
+
+import pytest
+
+from tests.conftest import Lab
+from tests.scanning import scans
+from tests.support import PATIENCE, ROOT, require, require_tool
+
+BLOCKS = 3000
+THREADS = 4
+EAGER = "-Wl,-z,now"  # lazy binding leaves registers on the stack
+OLDEST = ROOT / "build/glibc/oldest"
+LIBRARIES = {
+    "oldest": OLDEST / "lib64",
+    "lab": Lab.directory / "root/usr/lib/x86_64-linux-gnu",
+    "newest": ROOT / "build/glibc/newest/usr/lib/x86_64-linux-gnu",
+}
+
+pytestmark = pytest.mark.usefixtures("root")
+
+
+class Known(NamedTuple):
+    blocks: int
+    asked: int
+    usable: int
+
+
+@pytest.fixture
+def graph(build):
+    require(OLDEST.exists(), "the oldest glibc: run scripts/fetch-platforms")
+    return build("scan_graph.c", EAGER, f"--sysroot={OLDEST}", f"-B{OLDEST}/usr/lib64")
+
+
+def check(child):
+    """The scan finds just what the program lost. Gives the census, and what is known to be lost."""
+    lost, held = (Known(*map(int, child.line().split())) for _ in range(2))
+    (result,) = scans(child.pid)
+    assert result.blind_spots == ()
+    census = result.census
+    assert lost.blocks > 100 and held.blocks > 100
+    assert sum(group.blocks for group in census.lost) == lost.blocks
+    # An aligned block that was mmapped counts with the padding before it.
+    padding = 8192 * sum(group.blocks for group in census.live if group.size % 4096 == 4080)
+    assert 0 <= sum(group.bytes for group in census.lost) - lost.usable <= padding
+    # glibc has a tcache and a table of TLS for each thread.
+    assert 0 <= sum(group.blocks for group in census.live) - lost.blocks - held.blocks <= 4 * THREADS
+    extra = sum(group.bytes for group in census.live) - lost.usable - held.usable
+    assert 0 <= extra <= padding + 2000 * THREADS
+    return census, lost
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_agrees_with_valgrind(graph, start, seed):
+    require_tool("valgrind")
+    census, lost = check(start(graph, seed, BLOCKS))
+    command = ["valgrind", "--leak-check=full", "--undef-value-errors=no", graph, str(seed), str(BLOCKS)]
+    log = subprocess.run(command, input="", capture_output=True, text=True, timeout=PATIENCE).stderr
+    rows = re.findall(r"(\w+) (?:lost|reachable): (\d+) bytes in (\d+) blocks", log.replace(",", ""))
+    size, blocks = ({row[0]: int(row[column]) for row in rows} for column in (1, 2))
+
+    indirect = sum(group.indirect_blocks for group in census.lost)
+    # valgrind's verdict on a cycle depends on its addresses, which are low enough to turn up by chance.
+    assert lost.blocks - indirect == pytest.approx(blocks["definitely"], rel=0.02)
+    assert indirect == pytest.approx(blocks["indirectly"], rel=0.02)
+    lost_bytes = sum(group.bytes for group in census.lost)
+    assert lost_bytes == pytest.approx(size["definitely"] + size["indirectly"], rel=0.02)
+    held_bytes = sum(group.bytes for group in census.live) - lost_bytes
+    assert held_bytes == pytest.approx(size["still"] + size["possibly"], rel=0.03)
+
+
+@pytest.mark.parametrize("glibc", LIBRARIES)
+@pytest.mark.parametrize(
+    "tunables",
+    ["", "tcache_count=0", "tcache_count=100", "tcache_max=100000", "arena_max=1", "mmap_threshold=4096"],
+)
+def test_every_glibc(graph, start, glibc, tunables):
+    directory = LIBRARIES[glibc]
+    require(directory.exists(), f"{directory}: run scripts/setup")
+    loader = [directory / "ld-linux-x86-64.so.2", "--library-path", directory]
+    environment = os.environ | {"GLIBC_TUNABLES": tunables and f"glibc.malloc.{tunables}"}
+    check(start(*loader, graph, len(glibc + tunables), BLOCKS, env=environment))
+
+
+@pytest.mark.parametrize("flags", [("-static",), ("-static-pie",), ("-no-pie",)], ids=" ".join)
+def test_every_way_of_linking(build, start, flags):
+    check(start(build("scan_graph.c", EAGER, *flags), 7, BLOCKS))

@@ -1,0 +1,32 @@
+"""The scan on the real schedd."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.scanning import scan
+
+LOST_PER_CLUSTER = 5264
+LEAKED_SIZES = {size + spare for size in (24, 520, 648, 4104) for spare in (0, 16)}
+
+
+def test_finds_the_leak_and_nothing_else(lab):
+    pid = lab.start()
+    lab.load("fill", 3000)
+    with ThreadPoolExecutor() as pool:
+        load = pool.submit(lab.load, "throughput", 2)
+        scans = 0
+        while not scans or not load.done():
+            before, scans = scan(pid), scans + 1
+            assert (before["lost_bytes"], before["blind_spots"]) == (0, [])
+        load.result()
+
+    lab.schedd("stop")
+    pid = lab.start()
+    before = scan(pid)
+    lab.load("factory", 200)
+    after = scan(pid)
+    assert after["lost_bytes"] - before["lost_bytes"] == pytest.approx(200 * LOST_PER_CLUSTER, rel=0.1)
+    assert after["lost_blocks"] <= 4 * 200
+    assert {group["size"] for group in after["groups"]} <= LEAKED_SIZES
+    assert after["indirect_bytes"] > 0.7 * after["lost_bytes"]
