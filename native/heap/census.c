@@ -14,11 +14,10 @@ static bool is_constant(const struct heap *heap, uint64_t address)
 	return heap->setup.constant_count && address - range->start < range->end - range->start;
 }
 
-uint64_t tag_of(struct heap *heap, struct chunk chunk)
+uint64_t tag_of(struct heap *heap, struct chunk chunk, uint64_t word)
 {
-	if (is_file(heap, chunk))
+	if (is_file(chunk, word))
 		return TAG_FILE;
-	uint64_t word = reader_word(&heap->reader, chunk.address + HEADER);
 	if (word % 8 || !is_constant(heap, word))
 		return 0;
 	return heap->tags.count < MOST_TAGS || table_get(&heap->tags, word) ? word : 0;
@@ -27,10 +26,11 @@ uint64_t tag_of(struct heap *heap, struct chunk chunk)
 // Numbers keys from 1, in the order in which they turn up. 0 when memory runs out.
 static uint64_t number_of(struct heap *heap, struct table *table, uint64_t key)
 {
+	uint64_t known = table_get(table, key);
+	if (known)
+		return known;
 	uint64_t *number = checked(heap, table_put(table, key));
-	if (number && !*number)
-		*number = table->count;
-	return number ? *number : 0;
+	return number ? *number = table->count : 0;
 }
 
 static struct group *group_of(struct heap *heap, uint64_t tag, uint64_t size)
@@ -55,7 +55,7 @@ static struct group *group_of(struct heap *heap, uint64_t tag, uint64_t size)
 
 void count_block(struct heap *heap, struct chunk chunk, enum state state)
 {
-	struct group *group = group_of(heap, tag_of(heap, chunk), block_size(chunk));
+	struct group *group = group_of(heap, tag_of(heap, chunk, first_word(heap, chunk)), block_size(chunk));
 	if (!group)
 		return;
 	++*(state == HELD ? &group->held : state == DIRECT ? &group->direct : &group->indirect);
@@ -78,7 +78,7 @@ static struct group *known_group(struct heap *heap, uint64_t tag, uint64_t size)
 // False if the block has changed its type since it was counted.
 bool uncount_held(struct heap *heap, struct chunk chunk)
 {
-	struct group *group = known_group(heap, tag_of(heap, chunk), block_size(chunk));
+	struct group *group = known_group(heap, tag_of(heap, chunk, first_word(heap, chunk)), block_size(chunk));
 	return group && group->held && group->held--;
 }
 

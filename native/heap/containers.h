@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#pragma GCC visibility push(hidden) // so that calls are direct
+
 #define NONE UINT64_MAX
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -59,3 +61,5 @@ struct table {
 
 uint64_t table_get(const struct table *table, uint64_t key); // 0 if absent
 uint64_t *table_put(struct table *table, uint64_t key);      // NULL when memory runs out
+
+#pragma GCC visibility pop

@@ -3,6 +3,8 @@
 
 #include "heap.h"
 
+#pragma GCC visibility push(hidden)
+
 // A chunk has two words of header: the previous chunk's size if that is free (or else the last of its
 // data), and its own size with three flags. Its block, which malloc returns, comes after them.
 #define GRANULE 16ull
@@ -29,7 +31,6 @@ struct residue {
 	struct kind *kinds;
 	uint64_t certain;    // pointers into doubted blocks that lie among the headers of former chunks
 	struct chunk holder; // the block that is being scanned, if any
-	uint64_t holder_tag;
 };
 
 struct heap {
@@ -109,6 +110,11 @@ static inline uint64_t next_of(const struct heap *heap, const uint64_t *bits, ui
 	return heap->reader.failure ? NONE : bits_next(bits, from, heap->granules);
 }
 
+static inline uint64_t first_word(struct heap *heap, struct chunk chunk)
+{
+	return reader_word(&heap->reader, chunk.address + HEADER);
+}
+
 static inline bool is_doubted(const struct heap *heap, uint64_t start)
 {
 	return heap->residue.doubted && bit(heap->residue.doubted, start);
@@ -153,7 +159,7 @@ bool looks_cached(struct heap *heap, struct chunk chunk);
 
 // mark.c
 enum source { LIVE, DEAD, LOST };
-bool is_file(struct heap *heap, struct chunk chunk);
+bool is_file(struct chunk chunk, uint64_t first_word);
 int block_spans(struct heap *heap, struct chunk chunk, struct span spans[3]);
 void scan_span(struct heap *heap, struct span span, enum source source);
 void scan_block(struct heap *heap, struct chunk chunk, enum source source);
@@ -162,10 +168,12 @@ void rescue(struct heap *heap, struct region *region, uint64_t from, uint64_t to
 void flood(struct heap *heap, enum source source);
 
 // census.c
-uint64_t tag_of(struct heap *heap, struct chunk chunk);
+uint64_t tag_of(struct heap *heap, struct chunk chunk, uint64_t first_word);
 void count_block(struct heap *heap, struct chunk chunk, enum state state);
 bool uncount_held(struct heap *heap, struct chunk chunk);
 uint64_t sample_like(struct heap *heap, uint64_t tag, struct chunk chunk, uint64_t blocks[2 * SAMPLES]);
 
 // residue.c
 bool is_residue(struct heap *heap, uint64_t start, uint64_t pointer, uint64_t location);
+
+#pragma GCC visibility pop

@@ -9,10 +9,9 @@
 #define FILE_MAGIC 0xfbad
 enum { FILE_CHAIN = 104, FILE_PREVIOUS_CHAIN = 184, FILE_BYTES = 224 };
 
-bool is_file(struct heap *heap, struct chunk chunk)
+bool is_file(struct chunk chunk, uint64_t word)
 {
-	return block_size(chunk) >= FILE_BYTES &&
-	       (uint32_t)reader_word(&heap->reader, chunk.address + HEADER) >> 16 == FILE_MAGIC;
+	return block_size(chunk) >= FILE_BYTES && (uint32_t)word >> 16 == FILE_MAGIC;
 }
 
 // The parts of a block that are the program's own.
@@ -20,7 +19,7 @@ int block_spans(struct heap *heap, struct chunk chunk, struct span spans[3])
 {
 	uint64_t block = chunk.address + HEADER, end = block + block_size(chunk);
 	bool touched = chunk.size <= PAGE; // it shares each of its pages with a header
-	if (!is_file(heap, chunk)) {
+	if (!is_file(chunk, first_word(heap, chunk))) {
 		spans[0] = (struct span){.address = block, .end = end, .touched = touched};
 		return 1;
 	}
@@ -93,7 +92,7 @@ static void reach(struct heap *heap, struct region *region, uint64_t pointer, ui
 	}
 }
 
-static inline void scan_word(struct heap *heap, uint64_t word, uint64_t location, enum source source)
+__attribute__((always_inline)) static inline void scan_word(struct heap *heap, uint64_t word, uint64_t location, enum source source)
 {
 	uint64_t pointer = word & ADDRESS_BITS;
 	struct region *region = region_pointed_to(heap, pointer);
@@ -103,18 +102,19 @@ static inline void scan_word(struct heap *heap, uint64_t word, uint64_t location
 
 void scan_span(struct heap *heap, struct span span, enum source source)
 {
-	while (reader_next(&heap->reader, &span))
-		for (uint64_t i = 0; i < span.count; i++)
-			scan_word(heap, span.words[i], span.address + 8 * i, source);
+	uint64_t low = heap->low + HEADER, extent = heap->high - heap->low;
+	while (reader_next(&heap->reader, &span)) {
+		const uint64_t *words = span.words;
+		for (uint64_t i = 0, count = span.count; i < count; i++)
+			if ((words[i] & ADDRESS_BITS) - low < extent)
+				scan_word(heap, words[i], span.address + 8 * i, source);
+	}
 }
 
 void scan_block(struct heap *heap, struct chunk chunk, enum source source)
 {
 	struct span spans[3];
-	if (heap->residue.doubted) {
-		heap->residue.holder = chunk;
-		heap->residue.holder_tag = tag_of(heap, chunk);
-	}
+	heap->residue.holder = chunk;
 	for (int i = 0, count = block_spans(heap, chunk, spans); i < count; i++)
 		scan_span(heap, spans[i], source);
 	heap->residue.holder.region = NULL;

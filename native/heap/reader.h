@@ -6,6 +6,8 @@
 
 #include "containers.h"
 
+#pragma GCC visibility push(hidden)
+
 #define PAGE 4096ull
 #define PAGE_WORDS (PAGE / 8)
 
@@ -93,3 +95,5 @@ static inline bool reader_next(struct reader *reader, struct span *span)
 			return true;
 	}
 }
+
+#pragma GCC visibility pop

@@ -27,24 +27,19 @@ static uint64_t key_of(uint64_t first, uint64_t second)
 	return mix(mix(first) + second) | 1;
 }
 
-static uint64_t kind_key(struct heap *heap, uint64_t size, uint64_t first_word)
+static uint64_t kind_key(struct heap *heap, uint64_t size, uint64_t word)
 {
-	return key_of(size, region_of(heap, first_word) ? 1 : first_word);
+	return key_of(size, region_of(heap, word) ? 1 : word);
 }
 
 // malloc hands out one granule more than was asked for, if it cannot use the rest.
-static struct kind *kind_of(struct heap *heap, struct chunk chunk, uint64_t first_word)
+static struct kind *kind_of(struct heap *heap, struct chunk chunk, uint64_t word)
 {
 	struct residue *residue = &heap->residue;
-	uint64_t number = table_get(&residue->kind_numbers, kind_key(heap, chunk.size - GRANULE, first_word));
+	uint64_t number = table_get(&residue->kind_numbers, kind_key(heap, chunk.size - GRANULE, word));
 	if (!number)
-		number = table_get(&residue->kind_numbers, kind_key(heap, chunk.size, first_word));
+		number = table_get(&residue->kind_numbers, kind_key(heap, chunk.size, word));
 	return number ? &residue->kinds[number] : NULL;
-}
-
-static uint64_t first_word(struct heap *heap, struct chunk chunk)
-{
-	return reader_word(&heap->reader, chunk.address + HEADER);
 }
 
 static bool leaks(const struct kind *kind)
@@ -164,11 +159,12 @@ static enum field judge_field(struct heap *heap, const uint64_t *others, uint64_
 static bool is_accidental(struct heap *heap, uint64_t location, uint64_t pointer, struct chunk target)
 {
 	struct residue *residue = &heap->residue;
-	uint64_t others[2 * SAMPLES], count = sample_like(heap, residue->holder_tag, residue->holder, others);
+	uint64_t tag = tag_of(heap, residue->holder, reader_fresh_word(&heap->reader, residue->holder.address + HEADER));
+	uint64_t others[2 * SAMPLES], count = sample_like(heap, tag, residue->holder, others);
 	uint64_t place = location - residue->holder.address - HEADER, offset = pointer - target.address - HEADER;
 	if (count < 3)
 		return false;
-	uint64_t key = key_of(key_of(key_of(residue->holder_tag, residue->holder.size), place), key_of(target.size, offset));
+	uint64_t key = key_of(key_of(key_of(tag, residue->holder.size), place), key_of(target.size, offset));
 	if (residue->fields.count >= MOST_FIELDS)
 		return table_get(&residue->fields, key) == ACCIDENTAL;
 	uint64_t *field = checked(heap, table_put(&residue->fields, key));

@@ -91,7 +91,9 @@ def schedd(jobs: str = "100000") -> None:
     def report(state: str) -> None:
         for _ in range(3):
             result = scan(pid)
-            print(f"{state:6} {result['live_blocks']} blocks, {result['lost_blocks']} lost: {describe(result)}")
+            print(
+                f"{state:6} {result['live_blocks']} blocks, {result['lost_blocks']} lost: {describe(result)}"
+            )
 
     pid = int(subprocess.check_output([LAB / "schedd", "start"]))
     try:

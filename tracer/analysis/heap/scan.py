@@ -32,12 +32,7 @@ _EXPECTED_READINGS = 6  # of the whole memory: the walk, the marking, the full p
 
 
 class _Scan:
-    def __init__(
-        self,
-        heap: WalkedHeap,
-        modules: Sequence[Module],
-        cancelled: Callable[[], bool]
-    ) -> None:
+    def __init__(self, heap: WalkedHeap, modules: Sequence[Module], cancelled: Callable[[], bool]) -> None:
         self._heap = heap
         self._process = heap.malloc.process
         self._modules = modules

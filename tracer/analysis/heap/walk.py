@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tracer.analysis.heap.glibc import HeapUnreadable, Malloc, Run, find_malloc, inconsistent, other_allocators
+from tracer.analysis.heap.glibc import (
+    HeapUnreadable,
+    Malloc,
+    Run,
+    find_malloc,
+    inconsistent,
+    other_allocators,
+)
 from tracer.analysis.heap.native import NativeHeap
 from tracer.analysis.heap.ranges import Range, merged, within, without
 from tracer.target.maps import PAGE, Mapping
