@@ -1,12 +1,21 @@
 #include "reader.h"
 
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 // The bits of a pagemap entry.
 #define PRESENT (1ull << 63)
 #define SWAPPED (1ull << 62)
 #define FILE_PAGE (1ull << 61)
+
+// The ioctl PAGEMAP_SCAN of Linux 6.7, and its categories for pages that are present or swapped.
+struct page_search {
+	uint64_t size, flags, start, end, walk_end, found, room, most_pages, inverted, all_of, any_of, reported;
+};
+#define SEARCH_PAGES _IOWR('f', 16, struct page_search)
+#define TOUCHED_CATEGORIES (1 << 3 | 1 << 4)
+#define LONGEST_LEAP (16ull << 30) // the target cannot change its mappings meanwhile
 
 #define CHANGED 1ull
 enum { READ_AHEAD_PAGES = 32, FEWEST_SLOTS = 256, EFFORT_PER_REPORT = 4096 };
@@ -88,11 +97,33 @@ static bool wanted(struct reader *reader, uint64_t page, uint64_t end)
 	return reader->window[page - reader->window_start];
 }
 
+// Passes over untouched pages, of which a reservation can have terabytes. Older kernels make no headway.
+static uint64_t leap(struct reader *reader, uint64_t address, uint64_t end)
+{
+	for (end = end / PAGE * PAGE; address < end && reader_spend(reader, 1);) {
+		uint64_t found[3];
+		struct page_search search = {
+			.size = sizeof search, .start = address, .end = MIN(end, address + LONGEST_LEAP),
+			.found = (uint64_t)found, .room = 1, .most_pages = 1,
+			.any_of = TOUCHED_CATEGORIES, .reported = TOUCHED_CATEGORIES,
+		};
+		int count = ioctl(reader->pagemap, SEARCH_PAGES, &search);
+		if (count)
+			return count > 0 ? found[0] : address;
+		address = search.end;
+	}
+	return address;
+}
+
 uint64_t reader_skip(struct reader *reader, uint64_t address, uint64_t end)
 {
-	for (; address < end && !reader->failure; address = (address | (PAGE - 1)) + 1)
+	for (uint64_t passed = 1; address < end && !reader->failure; passed++) {
 		if (wanted(reader, address / PAGE, MAX(end, reader->ahead)))
 			return address;
+		address = (address | (PAGE - 1)) + 1;
+		if (passed % WINDOW_PAGES == 0)
+			address = leap(reader, address, end);
+	}
 	return end;
 }
 

@@ -22,8 +22,14 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 LAB = ROOT / "tests/condor"
 SHAPES = [(24, ""), (120, ""), (120, "shuffled"), (4000, "")]  # block size, and the order of the pointers
-QUERIES = "while [ ! -e enough ]; do condor_q -af ProcId; condor_qedit 1 JobPrio $RANDOM; {}; done"
-CHURN = "condor_rm $(printf 'executable=/bin/true\\nhold=true\\nqueue 100' | condor_submit -terse - | cut -d. -f1)"
+LOAD = r"""
+while [ ! -e enough ]; do
+    cluster=$(printf 'executable=/bin/true\nhold=true\nqueue 100' | condor_submit -terse - | cut -d. -f1)
+    condor_qedit 1 JobPrio $RANDOM
+    condor_q -af ProcId "$cluster"
+    condor_rm "$cluster"
+done
+"""
 
 
 def scan(pid: int) -> dict[str, Any]:
@@ -81,9 +87,12 @@ def pauses() -> None:
         with target(100, 120, threads, stack_kilobytes) as (pid, ask):
             result = scan(pid)
             lost, stall = ask()
+            time.sleep(result["wall"])
+            alone = ask()[1]
         print(
             f"{threads:4} threads {stack_kilobytes:4} KiB deep {describe(result)}, "
-            f"felt {stall / 1000:.2f} ms; found {result['lost_blocks']} of {lost}"
+            f"felt {stall / 1000:.2f} ms ({alone / 1000:.2f} unscanned); "
+            f"found {result['lost_blocks']} of {lost}"
         )
 
 
@@ -99,7 +108,7 @@ def schedd(jobs: str = "100000") -> None:
     try:
         subprocess.run([LAB / "load", "fill", jobs], check=True)
         report("idle")
-        command = [LAB / "schedd", "run", "bash", "-c", QUERIES.format(CHURN)]
+        command = [LAB / "schedd", "run", "bash", "-c", LOAD]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL):
             try:
                 report("loaded")
@@ -110,6 +119,7 @@ def schedd(jobs: str = "100000") -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
     benchmarks = {"sizes": sizes, "pauses": pauses, "schedd": schedd}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         sys.exit(__doc__)

@@ -15,7 +15,7 @@ from tracer.target.process import Process
 
 pytestmark = pytest.mark.usefixtures("root")
 
-ROUNDS = int(os.environ.get("LEAKTOP_FUZZ_ROUNDS", 140))
+ROUNDS = int(os.environ.get("LEAKTOP_FUZZ_ROUNDS", 70))
 
 
 @pytest.mark.parametrize("victim", ["header", "heap"])

@@ -70,6 +70,10 @@ APART static void hold_awkwardly()
     *sealed = calloc(1, 72);
     mprotect(sealed, 4096, PROT_NONE);
 
+    int sparse = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void **reserved = (void **)mmap(nullptr, 40ul << 30, PROT_READ | PROT_WRITE, sparse, -1, 0);
+    reserved[(35ul << 30) / 8] = calloc(1, 72);
+
     char *stack = (char *)(held[7] = calloc(1, 5 * 4096)); // a coroutine's, with a guard page
     mprotect((void *)((uintptr_t)stack / 4096 * 4096 + 8192), 4096, PROT_NONE);
     registry = new Registry;

@@ -35,8 +35,9 @@ class Scan:
     def _lasting_blocks(self) -> Blocks:
         """Those that were outstanding throughout: any other address may have changed hands."""
         blocks = self._engine.recorder.blocks()
-        on_heap = np.array([stack.kind in ("heap", "file") for stack in self._engine.recorder.stacks])
-        lasting = (blocks.age >= time.monotonic() - self._began - 0.002) & on_heap[blocks.site]
+        stacks = self._engine.recorder.stacks
+        on_heap = [site for site, stack in enumerate(stacks) if stack.kind in ("heap", "file")]
+        lasting = (blocks.age >= time.monotonic() - self._began - 0.002) & np.isin(blocks.site, on_heap)
         return Blocks._make(column[lasting] for column in blocks)
 
     def _run(self) -> None:

@@ -15,6 +15,7 @@ from tracer.analysis.heap.glibc import (
 )
 from tracer.analysis.heap.native import NativeHeap
 from tracer.analysis.heap.ranges import Range, merged, within, without
+from tracer.errors import EngineUnavailable
 from tracer.target.maps import PAGE, Mapping
 from tracer.target.memory import read_memory
 from tracer.target.modules import Module
@@ -78,6 +79,10 @@ def _mapped_chunks(
 
 
 def _find(process: Process, modules: Sequence[Module]) -> tuple[Malloc, list[str]]:
+    try:
+        process.require_memory()
+    except EngineUnavailable as error:
+        raise HeapUnreadable(f"{error} {error.remedy}".rstrip(".")) from None
     malloc = find_malloc(process, modules)
     others = " and ".join(other_allocators(modules, malloc))
     if not process.alive():
