@@ -54,6 +54,7 @@ def test_the_one_that_grows_outranks_the_large_one_and_a_reader_of_files(shapes,
 
     def step(second):
         leaker.ask("private 1024")
+        large.ask(f"blocks {200 * (second == 3)}")
         reader.ask(f"file 1024 {data}")
         stepper.ask(f"blocks {20000 * (second == 3)}")
 

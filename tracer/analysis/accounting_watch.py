@@ -15,6 +15,7 @@ from tracer.target.process import Process
 from tracer.target.tree import Counters, Member, read_counters, read_names, share_an_address_space
 
 _MOST_EXITED = 20
+_NEGLIGIBLE = 0.03  # of the culprit's gain; a daemon's one small step is no cause for doubt beside that
 _REMEASURE_FACTOR = 200  # measuring a process again takes at most one part in this many of a core
 
 
@@ -82,6 +83,13 @@ def _rank(process: Footprint) -> tuple[int, ...]:
     return not process.growing, process.exited, -gain, -(process.private_bytes or 0), -process.resident_bytes
 
 
+def _cleared_below(smallest: int, process: Footprint) -> Footprint:
+    trend = process.trend
+    if trend and trend.verdict == "undecided" and SMALLEST_GROWTH <= trend.change_bytes < smallest:
+        return process._replace(trend=trend._replace(verdict="steady"))
+    return process
+
+
 class Watch:
     def __init__(self, members: Callable[[], Sequence[Member]]) -> None:
         self._members = members
@@ -129,5 +137,8 @@ class Watch:
         spots = []
         if refused := sum(each.refused for each in self._watched.values()):
             spots.append(f"The private memory of {refused:,} of the processes can be read only by root.")
+        gain = max((each.trend.change_bytes for each in running if each.trend and each.growing), default=0)
+        smallest = max(SMALLEST_GROWTH, int(gain * _NEGLIGIBLE))
+        running = [_cleared_below(smallest, each) for each in running]
         processes = tuple(sorted([*running, *self._exited], key=_rank))
-        return MemoryReport(processes, self._seconds, SMALLEST_GROWTH, tuple(spots))
+        return MemoryReport(processes, self._seconds, smallest, tuple(spots))

@@ -90,7 +90,7 @@ def _verdicts(report: MemoryReport) -> list[str]:
     if report.seconds and _with_verdict(report, "steady"):
         sentences.append(
             f"Growth of less than {format_bytes(report.smallest_growth)} in these "
-            f"{format_duration(report.seconds)} would not show."
+            f"{format_duration(report.seconds)} may not show."
         )
     return sentences
 
