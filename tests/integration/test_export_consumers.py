@@ -10,6 +10,7 @@ import urllib.request
 import pytest
 
 from tests import sample_run
+from tests.leaktop_cron import ad_path, cron_settings, shown_in_pool
 from tests.support import PATIENCE, ROOT, require_tool, wait_until
 from tracer.views.exports import classad, pprof, prometheus
 
@@ -122,20 +123,12 @@ def test_systemd_accepts_the_unit():
 
 
 def test_condor_status_shows_what_the_cron_job_prints(lab):
-    settings = (CONTRIB / "htcondor" / "50-leaktop.conf").read_text().replace("/run/", "/pool/work/")
-    knobs = [line for line in settings.splitlines() if not line.startswith("#")]
-    lab.start(*knobs, "SCHEDD_CRON_LEAKTOP_PERIOD=1s", "SCHEDD_INTERVAL=1", "SCHEDD_MIN_INTERVAL=1")
-    path = lab.directory / "root" / "pool" / "work" / "leaktop-schedd.ad"
-
-    def shown():
-        columns = ("LeaktopVerdict", "LeaktopBytesPerHour", "LeaktopTopFunction")
-        return lab.schedd("run", "condor_status", "-schedd", "-af", *columns).strip()
-
+    lab.start(*cron_settings())
     odd = sample_run.site(1, 'a"b\\ $(X)', verdict="growing", bytes_per_second=1.0)
     for snapshot, expected in (
         (sample_run.snapshot(), "lost 10800000 Digest::load"),
         (sample_run.snapshot(sites=(odd,), findings=()), "growing 3600 a?b? $"),
         (sample_run.snapshot(sites=(sample_run.TABLE,), findings=()), "steady 0 undefined"),
     ):
-        path.write_bytes(classad.render(snapshot))
-        wait_until(lambda expected=expected: shown() == expected, expected)
+        ad_path(lab).write_bytes(classad.render(snapshot))
+        wait_until(lambda expected=expected: shown_in_pool(lab) == expected, expected)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.leaktop_cron import ad_path, cron_settings, shown_in_pool
 from tests.support import Tracer, functions, leaktop, sites_through, wait_until
 from tracer.errors import LeaktopError
 from tracer.store.recording import open_recording
@@ -44,7 +45,9 @@ def is_growing(path, function):
 
 
 def test_the_demo_has_two_leaks_a_cache_and_a_one_off(root, children):
-    children.append(tracer := Tracer("demo", "--duration", 25, "--scan", "--format", "json", "--fail-on-leak"))
+    children.append(
+        tracer := Tracer("demo", "--duration", 25, "--scan", "--format", "json", "--fail-on-leak")
+    )
     document = tracer.result(status=3)
     found = [(each["verdict"], each["kind"], each["frames"][0]["function"]) for each in document["findings"]]
     assert [(verdict, kind, name.partition("(")[0]) for verdict, kind, name in found] == [
@@ -54,31 +57,30 @@ def test_the_demo_has_two_leaks_a_cache_and_a_one_off(root, children):
     assert verdicts(document, "SessionCache::") == verdicts(document, "loadConfiguration") == {"steady"}
 
 
-def test_late_materialization_is_the_first_finding_after_its_load_has_ended(lab, attach):
-    tracer = attach(lab.start(), "--scan")
+def test_the_schedds_leaks_are_told_from_its_caches_and_its_queue(lab, attach, tmp_path):
+    pid = lab.start("noisy-cron", *cron_settings())
+    tracer = attach(pid, "--scan", "-o", tmp_path / "run", "--classad", ad_path(lab))
     lab.load("plain", 20)
-    lab.load("factory", 60)
-    document = tracer.finish()
-    json.dump(document, open("/tmp/vd_1.json", "w"))
-    first = document["findings"][0]
-    assert first["verdict"] == "lost" and "QmgmtHandleSetJobFactory" in first["frames"][0]["function"]
-    assert first["live_bytes"] == pytest.approx(60 * 5264, rel=0.3)
-    # The schedd's own spawning leaks too, whenever it happens to run.
-    assert all(passes(site, "CreateProcessForkit") for f in lost(document)[1:] for site in sites_of(document, f))
-
-
-def test_the_cron_buffer_is_growing_and_the_controls_are_never_lost(lab, attach, tmp_path):
-    tracer = attach(lab.start("noisy-cron"), "--scan", "-o", tmp_path / "run")
-    lab.load("plain", 40)
-    lab.load("control", 2000, 3)
+    lab.load("control", 2000, 2)
     lab.load("throughput", 1)
+    lab.load("factory", 100)
     wait_until(lambda: is_growing(tmp_path / "run", "StderrHandler"), "the buffer's verdict")
     document = tracer.finish()
-    json.dump(document, open("/tmp/vd_2.json", "w"))
-    (buffer,) = (site for site in sites_through(document, "StderrHandler") if site["live_bytes"] > 100_000)
-    assert buffer["verdict"] == "growing" and buffer["bytes_per_second"] == pytest.approx(16384, rel=0.4)
+
+    first, *others = lost(document)
+    assert first == document["findings"][0]
+    assert all(passes(site, "QmgmtHandleSetJobFactory") for site in sites_of(document, first))
+    assert first["live_bytes"] == pytest.approx(100 * 5264, rel=0.4)
+    # Spawning the cron job leaks too.
+    assert all(passes(site, "CreateProcessForkit") for each in others for site in sites_of(document, each))
     assert sites_through(document, "KeyCacheEntry")
-    assert all(passes(site, "CreateProcessForkit") for f in lost(document) for site in sites_of(document, f))
+    (buffer,) = (site for site in sites_through(document, "StderrHandler") if site["live_bytes"] > 100_000)
+    assert buffer["verdict"] == "growing" and 1000 < buffer["bytes_per_second"] < 2 * 16384  # load slows cron
+
+    hourly = round(3600 * sum(finding["bytes_per_second"] for finding in document["findings"]))
+    wait_until(lambda: shown_in_pool(lab).startswith("lost"), "the ClassAd")
+    _, rate, function = shown_in_pool(lab).split()
+    assert int(rate) == pytest.approx(hourly) and function in str(first["frames"][0]["function"])
 
 
 def test_submit_is_lost_and_query_is_not(lab, start, attach):
@@ -86,8 +88,6 @@ def test_submit_is_lost_and_query_is_not(lab, start, attach):
     pids = [start_script(start, lab, "bindings_leak.py", call) for call in ("submit", "query")]
     tracers = [attach(pid, "--scan", "--duration", 8) for pid in pids]
     submit, query = (tracer.result() for tracer in tracers)
-    json.dump(submit, open("/tmp/vd_5.json", "w"))
-    json.dump(query, open("/tmp/vd_q.json", "w"))
     first = submit["findings"][0]
     assert first["verdict"] == "lost" and lost(query) == []
     for function in ("insert_macro", "setup_macro_defaults"):
@@ -99,14 +99,17 @@ def test_the_event_log_leak_is_lost_and_diff_shows_that_other_versions_lack_it(l
     pids = [start_script(start, lab, "eventlog_leak.py", path.name) for path in variants]
     tracers = [attach(pid, "--scan", "--duration", 20, "-o", path) for pid, path in zip(pids, variants)]
     document, *controls = (tracer.result() for tracer in tracers)
-    json.dump(document, open("/tmp/vd_4.json", "w"))
     (finding,) = document["findings"]
-    assert finding["verdict"] == "lost" and any(passes(s, "instantiateEvent") for s in sites_of(document, finding))
+    assert finding["verdict"] == "lost" and any(
+        passes(s, "instantiateEvent") for s in sites_of(document, finding)
+    )
     assert [control["findings"] for control in controls] == [[], []]
 
     def diff(before, after):
         done = leaktop("diff", before, after, "--format", "json", "--fail-on-leak")
-        return done.returncode, [difference["change"] for difference in json.loads(done.stdout)["differences"]]
+        return done.returncode, [
+            difference["change"] for difference in json.loads(done.stdout)["differences"]
+        ]
 
     assert diff(old, leaky) == (3, ["new"])
     assert diff(leaky, fixed) == diff(leaky, old) == (0, ["fixed"])

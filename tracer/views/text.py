@@ -96,7 +96,8 @@ def _opening(snapshot: Snapshot, found: list[Finding]) -> list[str]:
 
 def _finding(number: int, finding: Finding, frames: int | None) -> list[str]:
     lead = names.call_chain(finding.frames[:1], _WIDTH)
-    module = finding.frames[0].module if finding.frames and finding.frames[0].function else None
+    own = finding.frames[0] if finding.frames else None
+    module = own.module or own.file if own and own.function else None
     where = f" in {names.module_name(module)}" if module else ""
     lines = [f"{number}. {finding.verdict.upper()} {figures.growth_with_error(finding)}: {lead}{where}"]
     lines += _wrap(conclusions.account(finding), "   ", "   ")

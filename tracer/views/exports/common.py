@@ -48,7 +48,8 @@ def function_and_module(frames: Sequence[Frame]) -> tuple[str, str]:
     """Of the first frame, short enough for a label."""
     if not frames:
         return "[no stack]", ""
-    return frame_name(frames[0])[:_LONGEST_LABEL], module_name(frames[0].module)[:_LONGEST_LABEL]
+    module = frames[0].module or frames[0].file  # a Python function's is its file
+    return frame_name(frames[0])[:_LONGEST_LABEL], module_name(module)[:_LONGEST_LABEL]
 
 
 def as_lines(lines: Sequence[str]) -> bytes:
