@@ -10,6 +10,7 @@
 #include "helper.h"
 
 #define SEIZING_MICROSECONDS 20000
+#define CROWD 16
 #define BLOCKED_MICROSECONDS 50000
 
 struct thread *threads;
@@ -162,17 +163,17 @@ static void stop_from(size_t first, long patience)
 {
     seize(first, patience);
     interrupt(first);
-    for (;;) {
-        struct thread *straggler = NULL;
-        for (size_t i = first; i < thread_count; i++)
-            straggler = has_settled(&threads[i]) ? straggler : &threads[i];
-        if (!straggler)
-            return;
-        /* A thread that waits for a disk or a vfork child cannot stop. Do not hold the rest for it. */
-        long held = now() - paused_at;
-        if (held > patience || (held > BLOCKED_MICROSECONDS && thread_count > 1 && read_status(straggler) == 'D'))
-            fail("slow", ETIMEDOUT);
-        await_news();
+    for (struct thread *thread = threads + first; thread < threads + thread_count; thread++) {
+        while (!has_settled(thread)) {
+            /* A thread that waits for a disk or a vfork child cannot stop. Do not hold the rest for it. */
+            long held = now() - paused_at;
+            if (held > patience || (held > BLOCKED_MICROSECONDS && thread_count > 1 && read_status(thread) == 'D'))
+                fail("slow", ETIMEDOUT);
+            if (threads + thread_count - thread > CROWD)
+                usleep(200); /* to be woken by each would take the CPU from the rest */
+            else
+                await_news();
+        }
     }
 }
 
