@@ -1,4 +1,5 @@
-/* leaktop-guard TALLIES_FD ALLOWANCE THREAD LEGACY FD OFFSET TOKEN (PROGRAM_FD entry|return|tracepoint PATH OFFSET)...
+/* leaktop-guard TALLIES_FD ALLOWANCE THREAD LEGACY FD OFFSET TOKEN
+ *               (PROGRAM_FD entry|return|tracepoint PATH OFFSET ADDRESS)...
  *
  * Owns a set of probes. A probe slows the target for as long as its descriptor is open, and a suspended
  * leaktop would keep it open; so they live here, in another session.
@@ -8,13 +9,14 @@
  *   gate   switches off the gate whose state is at OFFSET of the memory file FD, if it still holds TOKEN
  *   hold   frees the command that the BPF map FD holds; also when leaktop is suspended during a hold
  *   none
- * Prints "ready" or "failed ERRNO", and later "spent" or "suspended". */
+ * Prints "ready" or "failed ERRNO", and "spent" or "suspended" when it gives up. */
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/bpf.h>
 #include <linux/perf_event.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -27,11 +29,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "breakpoints.h"
 #include "shared.h"
 
-#define MOST_PROBES 256
 #define FIXED_WORDS 8
-#define WORDS_A_PROBE 4
+#define WORDS_A_PROBE 5
 
 static int events[MOST_PROBES], event_count;
 
@@ -51,6 +53,7 @@ static int open_probe(int type, pid_t thread, char **words)
 {
     if (!strcmp(words[1], "tracepoint"))
         return open_tracepoint(atoi(words[0]), words[2]);
+    note_breakpoint(thread, strtoull(words[4], NULL, 10));
     struct perf_event_attr attributes = {
         .size = sizeof attributes,
         .type = type,
@@ -73,11 +76,12 @@ static void *close_event(void *event)
     return NULL;
 }
 
-/* Each close waits for the kernel's grace periods. The last probes are the hottest, so they go first. */
+/* Each close waits for the kernel's grace periods. Side by side, they share some. */
 static _Noreturn void finish(const char *why, int number)
 {
     pthread_t closers[MOST_PROBES];
     int started = 0;
+    lift_breakpoints();
     dprintf(STDOUT_FILENO, "%s %d\n", why, number);
     while (event_count--)
         started += pthread_create(&closers[started], NULL, close_event, &events[event_count]) == 0;
@@ -99,6 +103,11 @@ static bool is_suspended(int stat_file)
     read_text(stat_file, stat, sizeof stat);
     const char *name_end = strrchr(stat, ')');
     return name_end && !strncmp(name_end, ") T", 3);
+}
+
+static bool is_spent(const volatile struct allowance *allowance)
+{
+    return allowance && allowance->hits > allowance->limit;
 }
 
 static void switch_gate_off(int memory, off_t state, u32 token)
@@ -146,17 +155,23 @@ int main(int argc, char **argv)
     int parent = open(text, O_RDONLY), type = open("/sys/bus/event_source/devices/uprobe/type", O_RDONLY);
     if (parent < 0 || type < 0 || read_text(type, text, sizeof text) < 0)
         finish("failed", errno);
-    setpriority(PRIO_PROCESS, 0, -20);
 
-    for (char **words = argv + FIXED_WORDS; *words; words += WORDS_A_PROBE)
+    for (char **words = argv + FIXED_WORDS; *words; words += WORDS_A_PROBE) {
         if (open_probe(atoi(text), atoi(argv[3]), words) != 0)
             finish("failed", errno);
+        confirm_breakpoints();
+        if (is_spent(allowance))
+            finish("spent", 0);
+    }
+    /* The target pays for any time that we wait for a CPU. */
+    if (sched_setscheduler(0, SCHED_FIFO | SCHED_RESET_ON_FORK, &(struct sched_param){.sched_priority = 1}) != 0)
+        setpriority(PRIO_PROCESS, 0, -20);
     dprintf(STDOUT_FILENO, "ready\n");
 
     /* Look often at first, when the rate of hits is still unknown. */
     struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
-    for (int looks = 0; poll(&input, 1, allowance ? 1 + looks / 5 : hold ? 100 : -1) <= 0; looks += looks < 100) {
-        if (allowance && allowance->hits > allowance->limit)
+    for (int looks = 0; poll(&input, 1, allowance ? 1 + looks / 10 : hold ? 100 : -1) <= 0; looks += looks < 100) {
+        if (is_spent(allowance))
             finish("spent", 0);
         if ((allowance || (hold && hold->reason)) && is_suspended(parent)) {
             if (hold)

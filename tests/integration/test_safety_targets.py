@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests import safety
-from tests.support import leaktop, sites_through, total, wait_until
+from tests.support import LEAKTOP, PATIENCE, ROOT, leaktop, sites_through, total, wait_until
 
 ENGINES = ["gate", "uprobe"]
 MEMFD_CREATE, URETPROBE, SOCKET = 319, 335, 41
@@ -305,6 +305,16 @@ def test_a_library_that_loads_slowly_is_patched_only_afterwards(moods, attach, h
     assert total(finish(tracer, target, "gate"), "plugin_allocate") == 1000
 
 
+def test_another_tools_probe_on_malloc_is_left_in_place(moods, attach):
+    """The other tool is a leaktop that, in a mount namespace of its own, does not see our claim."""
+    target = moods()
+    other = attach(target.pid, "--engine", "uprobe")
+    apart = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "sh"]
+    ours = [*apart, *LEAKTOP, "top", str(target.pid), "--engine", "uprobe", "-d", "0.1"]
+    subprocess.run(ours, cwd=ROOT, check=True, capture_output=True, timeout=PATIENCE)
+    finish(other, target, "uprobe")
+
+
 def test_auto_refuses_uprobes_on_a_busy_target(moods):
     target = moods("churn_for_ever", "no_descriptors")
     refusal = leaktop("top", target.pid, "-d", "5")
@@ -316,7 +326,8 @@ def test_auto_refuses_uprobes_on_a_busy_target(moods):
 def test_auto_takes_uprobes_away_from_a_target_that_turns_busy(moods, attach):
     target = moods("no_descriptors")
     tracer = attach(target.pid)
-    do(target, "leak", "churn_for_ever")
+    # The allowance is some thousands of calls. Left to the kernel, the probes stay for hundreds of thousands.
+    assert 100 < int(target.ask("outrun 100000000").split()[0]) < 100_000
     result = tracer.result()
     assert any("ended early" in spot and "budget" in spot for spot in result["blind_spots"])
     assert_left_alone(target.pid)

@@ -13,6 +13,7 @@ from tracer.built import built
 from tracer.engine import layout
 from tracer.engine.libbpf import BpfObject
 from tracer.errors import EngineUnavailable
+from tracer.target.maps import Mapping, parse_executable_maps
 
 ANY_PROCESS = -1
 _CLOSING_SECONDS = 10
@@ -37,8 +38,24 @@ class Legacy(NamedTuple):
 _NO_LEGACY = Legacy()
 
 
+def _code_of(thread: int) -> list[Mapping]:
+    with contextlib.suppress(OSError), open(f"/proc/{thread}/maps", "rb") as maps:
+        return parse_executable_maps(maps.read())
+    return []
+
+
+def _address(probe: Probe, code: Sequence[Mapping]) -> int:
+    """Where its breakpoint will be, or 0. The guard checks that one does appear there."""
+    with contextlib.suppress(OSError):
+        inode = os.stat(probe.path).st_ino
+        for each in code:
+            if each.inode == inode and 0 <= probe.offset - each.offset < each.end - each.start:
+                return each.start + probe.offset - each.offset
+    return 0
+
+
 class Guard:
-    """Probes are placed in the order given and removed in reverse, so the hottest should come last."""
+    """Probes are placed in the order given, so the hottest should come last."""
 
     def __init__(
         self,
@@ -54,8 +71,9 @@ class Guard:
             tallies = bpf.map_descriptor("tallies")
             index = layout.offset_of(layout.TALLIES, allowance) // layout.ALLOWANCE.itemsize
         command: list[object] = [built("leaktop-guard"), tallies, index, thread, *legacy]
+        code = _code_of(thread)
         for probe in probes:
-            command += [programs[probe.program], probe.kind, probe.path, probe.offset]
+            command += [programs[probe.program], probe.kind, probe.path, probe.offset, _address(probe, code)]
         try:
             self._helper = subprocess.Popen(
                 [str(word) for word in command],
@@ -69,7 +87,9 @@ class Guard:
             raise EngineUnavailable(f"Cannot start the helper that holds probes: {error.strerror}.") from None
         self._gave_up: str | None = None
         answer = self._answer()
-        if answer != ["ready"]:
+        if answer[0] == "spent":
+            self._gave_up = "spent"
+        elif answer != ["ready"]:
             self.close()
             cause = os.strerror(int(answer[1])) if answer[0] == "failed" else "the helper died"
             raise EngineUnavailable(f"Cannot place probes: {cause}.")
