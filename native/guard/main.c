@@ -5,7 +5,7 @@
  * leaktop would keep it open; so they live here, in another session.
  * They go when standard input closes. With an ALLOWANCE (an index into struct tallies; -1 for none), they also
  * go when it is used up or leaktop is suspended. THREAD is one of the target's, or -1 for any process.
- * If standard input closes with no byte written, leaktop has died, and the guard sees to its LEGACY:
+ * leaktop may have died when standard input closes, so the guard then sees to its LEGACY:
  *   gate   switches off the gate whose state is at OFFSET of the memory file FD, if it still holds TOKEN
  *   hold   frees the command that the BPF map FD holds; also when leaktop is suspended during a hold
  *   none
@@ -122,11 +122,13 @@ static void switch_gate_off(int memory, off_t state, u32 token)
 
 static void free_command(volatile struct hold *hold)
 {
+    pid_t command = hold->pid;
+    if (!command)
+        return;
     hold->wanted = 0;
     usleep(50000); /* for a probe that has just decided to stop it */
     hold->reason = HOLD_NONE;
-    if (hold->pid)
-        kill(hold->pid, SIGCONT);
+    kill(command, SIGCONT);
 }
 
 static void *map_shared(const char *descriptor, int protection)
@@ -179,10 +181,9 @@ int main(int argc, char **argv)
             finish("suspended", 0);
         }
     }
-    bool abandoned = read(STDIN_FILENO, text, 1) != 1;
-    if (abandoned && hold)
+    if (hold)
         free_command(hold);
-    if (abandoned && !strcmp(argv[4], "gate"))
+    if (!strcmp(argv[4], "gate"))
         switch_gate_off(atoi(argv[5]), strtoull(argv[6], NULL, 10), strtoul(argv[7], NULL, 10));
     finish("closed", 0);
 }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import NamedTuple
 
 from tracer.engine import layout
 from tracer.engine.base import Subject
 from tracer.engine.slots import find_gates, undo_edits
-from tracer.errors import LeaktopError
+from tracer.errors import EngineUnavailable, LeaktopError
 from tracer.target.loader import read_link_map
 from tracer.target.maps import Mapping
 from tracer.target.process import Process
@@ -43,7 +44,8 @@ def detach_gate(subject: Subject) -> Detached:
     if not gates:
         return Detached(0, 0.0)
     for gate in gates:
-        process.write(gate.start + layout.GATE_STATE_OFFSET, layout.GATE_OFF.to_bytes(4, "little"))
+        with contextlib.suppress(EngineUnavailable):  # the slots matter more
+            process.write(gate.start + layout.GATE_STATE_OFFSET, layout.GATE_OFF.to_bytes(4, "little"))
     restored, pause, cause = 0, 0.0, "Its slots keep changing."
     for _ in range(_TRIES):
         modules.refresh()

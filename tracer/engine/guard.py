@@ -110,8 +110,6 @@ class Guard:
     def release(self) -> None:
         """Start taking the probes away."""
         assert self._helper.stdin
-        with contextlib.suppress(OSError, ValueError):  # it has gone, or was released before
-            self._helper.stdin.write(b".")
         self._helper.stdin.close()
 
     def close(self) -> None:

@@ -45,6 +45,7 @@ class Launch:
         try:
             self.child = subprocess.Popen(command, preexec_fn=introduce, **streams)
         except OSError as error:
+            self._hold["pid"] = 0
             self._keeper.close()
             self._bpf.close()
             raise LeaktopError(
@@ -136,6 +137,7 @@ class Launch:
             self.child.wait(_GRACE_SECONDS)
         except subprocess.TimeoutExpired:
             self.child.kill()
+        self._hold["pid"] = 0  # it may be another process's soon
         guards = [*self._guards, self._keeper]
         for guard in guards:
             guard.release()
