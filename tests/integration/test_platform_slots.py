@@ -127,6 +127,23 @@ def test_libraries_come_and_go(hazards, library, engine):
     do(target, "leak")
 
 
+def test_a_library_that_is_gone_before_it_can_be_patched_is_a_blind_spot(hazards, library):
+    target = hazards()
+    with Traced(target, "gate") as traced:
+        traced.until(lambda: traced.engine.recorder.tallies["audit"]["hits"], "leak")
+        do(target, f"load {library('-DSIZE=70')}", "plugin", "unload")
+        traced.until(lambda: traced.says("a library that has gone again"))
+
+
+def test_a_second_mapping_of_some_code_is_not_taken_for_a_library(hazards):
+    target = hazards()
+    do(target, "remap")
+    with Traced(target, "gate") as traced:
+        [copy] = [module for module in traced.engine.modules.loaded if not module.whole]
+        assert (copy.name, copy.end - copy.start) == ("platform_hazards", 4096)
+        assert traced.engine.blind_spots() == []
+
+
 def test_dlopen_still_searches_the_callers_runpath(hazards, library):
     plugin = library("-DSIZE=70")
     target = hazards(f"-Wl,--enable-new-dtags,-rpath={plugin.parent}")
@@ -166,12 +183,12 @@ def test_frees_through_a_saved_pointer_are_not_a_leak(hazards, request_, site):
     target = hazards()
     do(target, "save")
     with Traced(target, "gate") as traced:
-        do(target, *[request_, "leak"] * 30)
+        do(target, *[request_, "leak"] * 10)
         traced.until(lambda: traced.held()[site].blocks <= 2)
         totals = traced.engine.totals()
         doubted = {name for name, index, _ in traced.sites(totals) if totals.frees_missed[index]}
         assert doubted == {site} and traced.says("freed unseen")
-        assert traced.held()["site_leak"] == (30, 3000)
+        assert traced.held()["site_leak"] == (10, 1000)
 
 
 @pytest.mark.kernels

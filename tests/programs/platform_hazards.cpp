@@ -1,5 +1,7 @@
 // Does, on request, the things that make patching a GOT dangerous. A request is a word, and perhaps an argument.
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -80,6 +82,7 @@ static bool serve(const std::string &word, const char *argument)
     else if (word == "load-apart") return (plugin = dlmopen(LM_ID_NEWLM, argument, RTLD_NOW));
     else if (word == "plugin") return call_plugin();
     else if (word == "unload") return !dlclose(plugin);
+    else if (word == "remap") return mmap(0, 4096, PROT_EXEC, MAP_PRIVATE, open("/proc/self/exe", O_RDONLY), 8192);
     else if (word == "storm") for (int i = atoi(argument); i; i--) saved_free(saved_malloc(150));
     else return false;
     return true;

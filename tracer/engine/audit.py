@@ -11,7 +11,7 @@ from tracer.engine.guard import Guard, Probe
 from tracer.engine.recorder import Recorder
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
-from tracer.target.modules import Modules
+from tracer.target.modules import Module, Modules
 from tracer.target.process import Process
 
 _HITS = 200
@@ -21,13 +21,18 @@ _EVERY_SECONDS = 300  # for so many hits; a target that is quieter still is watc
 
 class Audit:
     def __init__(self, process: Process, modules: Modules, recorder: Recorder) -> None:
-        self.blind_spot: str | None = None
         self.wants_watchful_gate = False  # so that every call through the gate comes from the gate's code
         self._process, self._modules, self._recorder = process, modules, recorder
         self._guard: Guard | None = None
         self._closing: list[Guard] = []
         self._began = self._next = time.monotonic()
-        self._hits = 0
+        self._hits = self._bypassed = 0
+        self._loaded_before: Sequence[Module] = ()
+        self._lasting = self._passing = ""
+
+    @property
+    def blind_spot(self) -> str:
+        return f"{self._lasting} {self._passing}".strip()
 
     def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]]) -> int:
         """Gives the hits since the last step, which the target has paid for."""
@@ -51,25 +56,35 @@ class Audit:
         recorder.settings["allocator"][0, : len(innocent)] = innocent[: layout.INNER_RANGES]
         recorder.tallies["audit"] = (0, _HITS)
         recorder.tallies["bypassed"] = 0
-        self._began, self._hits = time.monotonic(), 0
+        self._began, self._hits, self._bypassed = time.monotonic(), 0, 0
+        self._loaded_before = self._modules.loaded
         self._next = self._began + _SOONEST_SECONDS
         try:
             offset = cheap_probe_offset(module.elf, allocator.dynamic["malloc"].address)
             probe = Probe("audit_call", module.open_path or "", offset)
             self._guard = Guard(recorder.bpf, [probe], self._process.live_thread(), "audit")
         except (EngineUnavailable, MalformedFile) as error:
-            self.blind_spot = f"Calls that bypass the gate could not be looked for. {error}"
+            self._lasting = f"Calls that bypass the gate could not be looked for. {error}"
             self._finish()
 
     def _judge(self) -> None:
         tallies = self._recorder.tallies
-        if bypassed := int(tallies["bypassed"]):
-            caller = int(tallies["bypasser"]) - 1
-            module = self._modules.at(caller)
-            place = f"{module.name}+{caller - module.bias:#x}" if module else "generated code"
-            self.blind_spot = (
-                f"In a spot check, {bypassed} of {int(tallies['audit']['hits'])} calls to malloc "
-                f"bypassed the gate, one from {place}. Their blocks are not seen; --engine uprobe sees them."
+        bypassed = int(tallies["bypassed"])
+        if bypassed == self._bypassed:
+            return
+        self._bypassed, caller = bypassed, int(tallies["bypasser"]) - 1
+        module = self._modules.at(caller)
+        if module and module in self._loaded_before:
+            self._lasting = (
+                f"In a spot check, {bypassed} of {int(tallies['audit']['hits'])} calls to malloc bypassed "
+                f"the gate, one from {module.name}+{caller - module.bias:#x}. "
+                "Their blocks are not seen; --engine uprobe sees them."
+            )
+        else:
+            who = module.name if module else "generated code, or a library that has gone again,"
+            self._passing = (
+                f"Some calls to malloc were not seen: {who} made them before leaktop could point it at "
+                "the gate. --engine uprobe sees them."
             )
 
     def _finish(self) -> None:

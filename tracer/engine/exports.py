@@ -42,6 +42,8 @@ class Exports:
         self.dynamic: dict[str, Symbol] = {}
         self.relocations: list[Relocation] = []
         self.family: Family | None = None
+        if not module.whole:
+            return
         functions = gate_image().shapes
         try:
             table = module.elf.dynamic_symbols()

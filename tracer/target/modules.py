@@ -9,7 +9,7 @@ import os
 import resource
 import stat
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracer.errors import MalformedFile
 from tracer.target.elf import Elf
@@ -28,6 +28,7 @@ class Module:
     elf: Elf
     bias: int  # address in the process minus address in the file
     build_id: str | None
+    whole: bool = True  # or else only this code is mapped, as V8 does with a second copy of its builtins
 
     @property
     def path(self) -> str:
@@ -39,10 +40,12 @@ class Module:
 
     @functools.cached_property
     def start(self) -> int:
-        return self.bias + min(load.address for load in self.elf.loads)
+        return self.bias + min(load.address for load in self.elf.loads) if self.whole else self.code.start
 
     @functools.cached_property
     def end(self) -> int:
+        if not self.whole:
+            return self.code.end
         return self.bias + max(load.address + load.memory_size for load in self.elf.loads)
 
     @property
@@ -80,6 +83,12 @@ class _Files:
                 on_failure.pop_all()
         return self._elves[key]
 
+    def _is_whole(self, module: Module) -> bool:
+        start, inode = module.start // PAGE * PAGE, module.code.inode
+        return self._process.read(start, 4) == b"\x7fELF" or any(
+            (mapping.start, mapping.inode) == (start, inode) for mapping in self._process.maps()
+        )
+
     def module(self, code: Mapping) -> Module:
         if code.path == "[vdso]":
             return _place(
@@ -94,7 +103,8 @@ class _Files:
         except OSError as error:
             raise MalformedFile(f"{code.path} cannot be read ({error.strerror or error}).") from None
         if (elf, code) not in self._modules:
-            self._modules[elf, code] = _place(elf, code)
+            module = _place(elf, code)
+            self._modules[elf, code] = module if self._is_whole(module) else replace(module, whole=False)
         return self._modules[elf, code]
 
 
