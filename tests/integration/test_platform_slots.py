@@ -124,6 +124,7 @@ def test_libraries_come_and_go(hazards, library, engine):
             do(target, "plugin", "unload")
             traced.until(lambda: not follows_plugin(traced))
         assert traced.held()["site_plugin"] == (3, 1040)
+        assert traced.says("came and went", PLUGIN) == (engine == "gate")
     do(target, "leak")
 
 

@@ -32,7 +32,13 @@ class Audit:
 
     @property
     def blind_spot(self) -> str:
-        return f"{self._lasting} {self._passing}".strip()
+        passing = self._passing
+        if visitors := sorted({module.name for module in self._modules.visitors}):
+            passing = (
+                f"Libraries came and went, such as {visitors[0]}. Their calls in the first moment after "
+                "each load were not seen; --engine uprobe sees them."
+            )
+        return f"{self._lasting} {passing}".strip()
 
     def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]]) -> int:
         """Gives the hits since the last step, which the target has paid for."""

@@ -85,9 +85,10 @@ class _Files:
 
     def _is_whole(self, module: Module) -> bool:
         start, inode = module.start // PAGE * PAGE, module.code.inode
-        return self._process.read(start, 4) == b"\x7fELF" or any(
-            (mapping.start, mapping.inode) == (start, inode) for mapping in self._process.maps()
-        )
+        if self._process.read(start, 4) == b"\x7fELF":
+            return True
+        maps = self._process.maps()  # its memory may be out of reach, or it has just been unloaded
+        return module.code not in maps or any((each.start, each.inode) == (start, inode) for each in maps)
 
     def module(self, code: Mapping) -> Module:
         if code.path == "[vdso]":
@@ -117,7 +118,10 @@ class Modules:
         self._known: dict[Mapping, Module | None] = {}
         self.loaded: list[Module] = []  # by address
         self.unreadable: dict[str, str] = {}  # why, by path
+        self.visitors: set[Module] = set()  # loaded since the first look, and unloaded again
+        self._first: set[Module] = set()
         self.refresh()
+        self._first.update(self.loaded)
 
     def refresh(self) -> bool:
         """Whether the list has changed."""
@@ -132,6 +136,8 @@ class Modules:
             if module:
                 loaded.append(module)
         changed = loaded != self.loaded
+        if changed and loaded:
+            self.visitors |= set(self.loaded) - set(loaded) - self._first
         self._known, self.loaded = known, loaded
         return changed
 
