@@ -129,7 +129,7 @@ class Policy:
         favour = np.sqrt(sizes / _TYPICAL_BYTES).clip(1, _MOST_FAVOUR_FOR_SIZE)
 
         holding = np.flatnonzero((held_blocks > 0) | (survivors > 0.5))
-        bytes_held = np.maximum(held_blocks, survival * rates * self._recent_seconds) * sizes
+        bytes_held = np.maximum(held_blocks, survival * calls) * sizes
         claims = _claims(survival[holding], favour[holding], bytes_held[holding])
         for_holders = fit_shifts(rates[holding], claims, samples_per_second * (1 - _DISCOVERY_SHARE))
         left = samples_per_second - rates[holding] @ np.exp2(-for_holders)

@@ -14,8 +14,8 @@ import eventlog_leak
 def descend(depth, kept):
     """Blocks too large for Python's own pools, from 40 frames down. Some live for a while."""
     if depth:
-        return descend(depth - 1, kept)
-    for index in range(100):
+        descend(depth - 1, kept)
+    for index in range(0 if depth else 100):
         kept[(time.monotonic_ns() + index) % len(kept)] = bytes(600)
 
 

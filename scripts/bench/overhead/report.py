@@ -82,6 +82,6 @@ def chart(pairs: Iterable[Pair], path: Path) -> None:
         axes.set(title=workload, xscale="log", xlabel="CPU time, against untraced", xmargin=0.2)
         axes.set_yticks(range(len(tools)), tools)
         axes.set_ylim(len(tools) - 0.5, -0.5)
-        axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}×"))
+        axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
         axes.spines[["top", "right"]].set_visible(False)
     page.savefig(path, metadata={"Date": None})
