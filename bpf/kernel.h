@@ -7,7 +7,8 @@
 
 #define SECTION(name) __attribute__((section(name), used))
 #define INLINE static inline __attribute__((always_inline))
-/* The verifier checks a global function once, apart from its callers. It can take only scalars. */
+/* The verifier checks a global function once, apart from its callers. It can take only scalars.
+ * A chain of calls may be 8 deep and have 512 bytes of stack; older kernels round each function's up to 32. */
 #define SEPARATE __attribute__((noinline))
 /* Stops the compiler from moving a bounds check to where the verifier cannot follow it. */
 #define OPAQUE(value) __asm__ volatile("" : "+r"(value))

@@ -39,6 +39,12 @@ INLINE int send_stack(struct walk *walk, u32 thread, u64 python_frame)
     return send_record(&walk->record, RECORD_PYTHON);
 }
 
+SEPARATE int open_totals(u64 key)
+{
+    struct stack_totals blank = {0};
+    return map_update(&stacks, &key, &blank, INSERT_ONLY);
+}
+
 /* The key of the caller's stack. Its frames go to Python the first time that it is seen. */
 SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
 {
@@ -54,9 +60,8 @@ SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
         walk_python(thread, python_frame, 0);
     u64 key = walk->record.key;
     if (!map_lookup(&stacks, &key)) {
-        struct stack_totals blank = {0};
         if (send_stack(walk, thread, python_frame))
-            map_update(&stacks, &key, &blank, INSERT_ONLY);
+            open_totals(key);
         if (!map_lookup(&stacks, &key))
             key = UNKNOWN_STACK;
     }

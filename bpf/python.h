@@ -153,8 +153,8 @@ SEPARATE int send_text(u64 code, u64 object, u32 part, u32 first_line)
 
 #define FIELD(type, name) (*(type *)(walk->scratch + python->name))
 
-/* The digest of a code object. 0 if it is none, or if the frame is still being set up, as traceback has it. */
-SEPARATE u64 identify_code(u32 thread, u64 object, s32 instruction, int sending)
+/* Takes a code object in hand. 0 if it is none, or if the frame is still being set up, as traceback has it. */
+SEPARATE int take_code(u32 thread, u64 object, s32 instruction)
 {
     struct settings *now = element(&settings, 0);
     struct walk *walk = map_lookup(&walks, &thread);
@@ -165,15 +165,27 @@ SEPARATE u64 identify_code(u32 thread, u64 object, s32 instruction, int sending)
         return 0;
     if (python->first_traceable != NO_OFFSET && instruction < 2 * FIELD(s32, first_traceable))
         return 0;
-    u64 name = FIELD(u64, name), file = FIELD(u64, file), lines = FIELD(u64, lines);
-    u32 first_line = FIELD(u32, first_line);
-    u64 code = digest_text(first_line, name, CODE_NAME, thread);
-    code = digest_text(digest_text(code, file, CODE_FILE, thread), lines, CODE_LINES, thread) | 1;
+    walk->texts[CODE_NAME] = FIELD(u64, name);
+    walk->texts[CODE_FILE] = FIELD(u64, file);
+    walk->texts[CODE_LINES] = FIELD(u64, lines);
+    walk->first_line = FIELD(u32, first_line);
+    return 1;
+}
+
+INLINE u64 digest_code(const struct walk *walk, u32 thread)
+{
+    u64 code = digest_text(walk->first_line, walk->texts[CODE_NAME], CODE_NAME, thread);
+    code = digest_text(code, walk->texts[CODE_FILE], CODE_FILE, thread);
+    return digest_text(code, walk->texts[CODE_LINES], CODE_LINES, thread) | 1;
+}
+
+INLINE void send_code(const struct walk *walk, u64 code)
+{
     u8 sent = 1;
-    if (sending && !map_lookup(&sent_codes, &code) && send_text(code, name, CODE_NAME, first_line) &&
-        send_text(code, file, CODE_FILE, first_line) && send_text(code, lines, CODE_LINES, first_line))
+    if (!map_lookup(&sent_codes, &code) && send_text(code, walk->texts[CODE_NAME], CODE_NAME, walk->first_line) &&
+        send_text(code, walk->texts[CODE_FILE], CODE_FILE, walk->first_line) &&
+        send_text(code, walk->texts[CODE_LINES], CODE_LINES, walk->first_line))
         map_update(&sent_codes, &code, &sent, INSERT_OR_REPLACE);
-    return code;
 }
 
 /* Takes in one frame: into the record when sending, else into the key. */
@@ -198,8 +210,10 @@ SEPARATE int step_python(u32 thread, int sending)
     }
     if (python->version >= 12 && frame.is_entry) /* a stand-in for the native caller */
         frame.instruction = 0;
-    else
-        frame.code = identify_code(thread, object, frame.instruction, sending);
+    else if (take_code(thread, object, frame.instruction))
+        frame.code = digest_code(walk, thread);
+    if (sending && frame.code)
+        send_code(walk, frame.code);
 
     struct stack_record *record = &walk->record;
     u64 depth = record->depth;

@@ -24,6 +24,8 @@ struct walk {
     struct cursor at;
     u64 in_interpreter;
     u64 python_frame;
+    u64 texts[3]; /* of the code object in hand, by enum code_part */
+    u64 first_line;
     u8 scratch[256 + 8]; /* a word at any offset of one byte; a program's stack has no room */
     struct stack_record record;
 };
