@@ -45,11 +45,6 @@ def _between(value: int, most: int) -> int:
     return max(0, min(value, most))
 
 
-def _live_bytes(sites: Sequence[Site]) -> tuple[int, int]:
-    mapped = sum(site.live_bytes for site in sites if site.stack.kind == "mmap")
-    return sum(site.live_bytes for site in sites) - mapped, mapped
-
-
 def _resident_ranges(pagemap: Pagemap, mappings: Sequence[Mapping]) -> list[Range]:
     ranges = []
     for whole in anonymous_ranges(mappings):
@@ -103,13 +98,9 @@ class Accountant:
                 self._python_growth = python_arena_bytes(pagemap, without(mapped, self._old_pages))
 
     def update(
-        self,
-        memory: Memory,
-        sites: Sequence[Site],
-        last: bool = False,
-        live_bytes: tuple[int, int] | None = None,
+        self, memory: Memory, sites: Sequence[Site], live_bytes: tuple[int, int], last: bool
     ) -> Growth:
-        """With many sites or mappings this repeats its answer for a while, except for the `last` time."""
+        """`live_bytes` are the sites' allocated and mapped. Unless `last`, an answer may be repeated."""
         moved = memory.resident_bytes - self._first.resident_bytes - self._growth.resident_bytes
         share = _SHARE_WHEN_STALE if 10 * abs(moved) > abs(self._growth.resident_bytes) else _SHARE_OF_A_CORE
         if last or time.monotonic() >= self._updated + self._cost / share:
@@ -118,7 +109,7 @@ class Accountant:
                 self._examined_at = memory.anonymous_bytes
                 with contextlib.suppress(LeaktopError):  # it may have exited just now
                     self._examine()
-            self._growth = self._apportion(memory, sites, *(live_bytes or _live_bytes(sites)))
+            self._growth = self._apportion(memory, sites, *live_bytes)
             self._cost = time.thread_time() - began
         return self._growth
 

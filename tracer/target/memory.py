@@ -13,8 +13,6 @@ from typing import Literal, NamedTuple
 from tracer.model import Memory
 from tracer.target.process import Process
 
-_SIZE = re.compile(rb"^(\w+):\s+(\d+) kB$", re.MULTILINE)
-
 
 class _Hierarchy(NamedTuple):
     """The files of one version of cgroups."""
@@ -30,13 +28,20 @@ _V1 = _Hierarchy(
 _V2 = _Hierarchy("memory.max", "memory.current", ("active_file", "inactive_file"))
 
 
-def sizes(text: bytes) -> dict[str, int]:
-    """The `Name: 12 kB` lines of status, smaps or meminfo, in bytes."""
-    return {name.decode(): int(count) * 1024 for name, count in _SIZE.findall(text)}
+def sizes(text: bytes, *names: str) -> dict[str, int]:
+    """The `Name: 12 kB` lines of status, smaps or meminfo, in bytes: these, or all."""
+    wanted = "|".join(names).encode() or rb"\w+"
+    found = re.findall(rb"\n(%s):\s+(\d+) kB(?=\n)" % wanted, b"\n" + text)
+    return {name.decode(): int(count) * 1024 for name, count in found}
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
 
 
 def read_memory(process: Process) -> Memory:
-    status = sizes(process.read_file("status"))
+    status = sizes(process.read_file("status"), "VmSize", "VmRSS", "RssAnon", "VmSwap")
     if "VmSize" not in status:
         raise process.gone()
     headroom, limited_by = _headroom(process)
@@ -66,7 +71,7 @@ def _descriptor_limit(process: Process) -> int | None:
 
 
 def _headroom(process: Process) -> tuple[int | None, Literal["cgroup", "host"] | None]:
-    host = sizes(Path("/proc/meminfo").read_bytes())
+    host = sizes(_read("/proc/meminfo"), "MemTotal", "MemAvailable")
     available = host.get("MemAvailable")
     try:
         membership = os.fsdecode(process.read_file("cgroup"))
@@ -80,21 +85,26 @@ def _headroom(process: Process) -> tuple[int | None, Literal["cgroup", "host"] |
 
 @functools.cache
 def _cgroup_mounts() -> str:
-    lines = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).split("\n")
+    lines = os.fsdecode(_read("/proc/self/mountinfo")).split("\n")
     return "\n".join(line for line in lines if " - cgroup" in line)
 
 
 def cgroup_headroom(membership: str, mountinfo: str, host_bytes: int) -> int | None:
     """The least room under any limit of the cgroup or its ancestors; None without one."""
     rooms = []
-    for directory, files in _memory_cgroups(membership, mountinfo):
+    for directory, files in _levels(membership, mountinfo):
         with contextlib.suppress(OSError, ValueError):  # no controller at this level, or "max"
-            limit = int((directory / files.limit).read_text())
+            limit = int(_read(f"{directory}/{files.limit}"))
             if limit < host_bytes:
-                stat = dict(line.split() for line in (directory / "memory.stat").read_text().splitlines())
-                used = int((directory / files.usage).read_text())
+                stat = dict(line.split() for line in _read(f"{directory}/memory.stat").decode().splitlines())
+                used = int(_read(f"{directory}/{files.usage}"))
                 rooms.append(max(0, limit - used + sum(int(stat.get(name, 0)) for name in files.cache)))
     return min(rooms, default=None)
+
+
+@functools.lru_cache(64)
+def _levels(membership: str, mountinfo: str) -> list[tuple[Path, _Hierarchy]]:
+    return list(_memory_cgroups(membership, mountinfo))
 
 
 def _memory_cgroups(membership: str, mountinfo: str) -> Iterator[tuple[Path, _Hierarchy]]:
