@@ -89,8 +89,8 @@ def cost(_):
             live = 3 + np.floor(rates * seconds)
             yield seconds, Totals(100 * live, live, live, *[nothing] * 3, live, nothing, live > 0, live < 0)
 
-    month = np.concatenate([np.arange(1.0, 60), np.geomspace(60, 30 * 86400, 80)])
-    then_seconds = np.concatenate([month, month[-1] + np.arange(1.0, 1000)])
+    month = np.concatenate([np.arange(1.0, 60, 3), np.geomspace(60, 30 * 86400, 30)])
+    then_seconds = np.concatenate([month, month[-1] + np.arange(1.0, 500)])
     time_updates("5,000 sites, 100 leaking, after 30 days", lambda: month_of(5000, 100, then_seconds), stacks)
 
     count = 100_000

@@ -126,6 +126,20 @@ def test_a_written_rule_is_never_wider_than_its_leak_nor_broken_by_a_name(saved)
     assert hidden_bytes(saved(write(snapshot, "valgrind")), snapshot) == 2
 
 
+def test_a_leak_in_python_or_in_unknown_code_gets_no_rule_that_would_hide_others(saved):
+    strdup = Frame("strdup", "/lib/libc.so.6", 1)
+
+    def site(size, frame, verdict):
+        return Site(size, Stack("heap", "malloc", (strdup, frame), False, lead=1), size, 1, verdict=verdict)
+
+    lose, keep = (Frame(name, None, None, "job.py", 7, "python") for name in ("lose", "keep"))
+    sites = [site(1, lose, "lost"), site(10, Frame(None, None, None), "lost"), site(100, keep, "steady")]
+    snapshot = snapshot_of(sites)
+    assert hidden_bytes(saved(write(snapshot, "lsan")), snapshot) == 1
+    assert hidden_bytes(saved(rules := write(snapshot, "valgrind")), snapshot) == 0
+    assert "cannot name the leak at lose" in rules and "at unknown code" in rules
+
+
 def test_what_was_hidden_is_counted_and_leaves_the_findings(saved):
     snapshot = snapshot_of([site._replace(bytes_per_second=1) for site in known_leaks().sites])
     snapshot = snapshot._replace(

@@ -191,6 +191,14 @@ def test_a_leak_that_stopped_with_its_load_is_lost_and_outranks_a_faster_cache()
     assert findings[0].bytes_per_second == pytest.approx(1000, rel=0.25)
 
 
+def test_a_rare_route_or_a_single_burst_does_not_inflate_the_rate_of_a_leak():
+    sites = [blocks(every(0.1, 0.05, 10)), blocks([4.5] * 3), blocks([4.5] * 30)]
+    stacks = [stack_of("load", "usual", "main"), stack_of("load", "rare", "main"), stack_of("other", "main")]
+    scan = {n: Reachability(100 * len(site.born), 0, len(site.born), 0) for n, site in enumerate(sites)}
+    *_, (_, _, findings) = watch(np.arange(1.0, 35), sites, stacks, scan)
+    assert [finding.bytes_per_second for finding in findings] == pytest.approx([1030, 100], rel=0.02)
+
+
 def run(sites, stacks, change=lambda totals: totals, **options):
     analyzer, times = Analyzer(), np.arange(1.0, 30)
     for time, totals in zip(times, totals_at(times, sites)):

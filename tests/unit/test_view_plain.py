@@ -85,9 +85,10 @@ def test_only_files_with_their_own_descriptor_count_towards_the_limit(allocator,
 
 
 def test_a_clean_run_says_how_small_a_leak_it_could_have_seen():
-    assert "No growth found in 1 site. This run could have seen a leak of 36.0 kB an hour" in summary(
-        run.TABLE
-    )
+    text = summary(run.TABLE)
+    assert "No growth found in 1 site. This run could have seen a steady leak of 15 blocks" in text
+    assert "heavy churn needed 36.0 kB an hour" in text
+    assert "churn" not in summary(run.TABLE, smallest_leak=0.0)
 
 
 @pytest.mark.parametrize(

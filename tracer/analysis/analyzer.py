@@ -15,7 +15,7 @@ import numpy as np
 from tracer.analysis.columns import Floats, Indices, ratio, widened
 from tracer.analysis.findings import DESCRIPTOR_BYTES, finding_of, label_stacks, survey, suspicion
 from tracer.analysis.lazy import Lazy
-from tracer.analysis.rise import SAMPLES_NEEDED, SHORTEST_SPAN
+from tracer.analysis.promises import SAMPLES_NEEDED, SHORTEST_SPAN
 from tracer.analysis.trend import GROWING, UNDECIDED, VERDICTS, Evidence, Judgement, Trend
 from tracer.engine.totals import Totals
 from tracer.model import Finding, Kind, Reachability, Series, Site, Stack

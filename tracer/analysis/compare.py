@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tracer.analysis.findings import DESCRIPTOR_BYTES, combined_error, group, suspicion
 from tracer.analysis.matching import UNNAMED, Signature, build_ids, signature
-from tracer.analysis.rise import SAMPLES_NEEDED
+from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.comparison import CHANGES, Change, Comparison, Difference, Run, Side
 from tracer.model import Finding, Site, Snapshot
 from tracer.text import format_duration

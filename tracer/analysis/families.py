@@ -42,6 +42,13 @@ class Families:
         sums: Floats = np.bincount(self.of[level], amounts)[self.of[level]].astype(float)
         return sums
 
+    def greatest(self, level: int, amounts: Floats) -> Floats:
+        """For each column, the maximum over its family."""
+        most = np.full(len(amounts), -np.inf)
+        np.maximum.at(most, self.of[level], amounts)
+        greatest: Floats = most[self.of[level]]
+        return greatest
+
     def batches(self, level: int, members: Flags, size: int) -> Iterator[tuple[Indices, Indices]]:
         """Columns in order of family, and where each family starts. No family is split."""
         columns = np.flatnonzero(members)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tracer.analysis.columns import Flags, Floats, ratio, widened
-from tracer.analysis.rise import SHORTEST_SPAN
+from tracer.analysis.promises import SHORTEST_SPAN
 
 _QUIET = 8.0  # seconds without a new high after which a site is at rest
 

@@ -13,9 +13,8 @@ import numpy as np
 
 from tracer.analysis.columns import Flags, Floats, Indices, ratio, widened
 from tracer.analysis.history import Past
+from tracer.analysis.promises import SHORTEST_SPAN
 
-SHORTEST_SPAN = 16.0  # seconds; any shorter, and the rise after an attach passes for a leak
-SAMPLES_NEEDED = 15  # recorded blocks by which a steady leak has its verdict
 WINDOWS = 12
 _FLOOR_SAMPLES = 11  # those of SAMPLES_NEEDED that lie between the first floor and the last
 _SHORTEST_STALL = 5.0

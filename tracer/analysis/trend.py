@@ -9,8 +9,9 @@ import numpy as np
 from tracer.analysis.columns import Flags, Floats, Indices, ratio, widened
 from tracer.analysis.families import DEPTHS, Families
 from tracer.analysis.history import History
+from tracer.analysis.promises import SAMPLES_NEEDED, SHORTEST_SPAN
 from tracer.analysis.records import Records
-from tracer.analysis.rise import SAMPLES_NEEDED, SHORTEST_SPAN, Rise, Scale, find_rise, no_rise
+from tracer.analysis.rise import Rise, Scale, find_rise, no_rise
 from tracer.model import Verdict
 
 VERDICTS: tuple[Verdict, ...] = ("lost", "growing", "undecided", "steady")  # the most suspicious first
@@ -177,12 +178,22 @@ class Trend:
         flags: Flags = lost | (recent & explains & (together | beside_one))
         return flags
 
+    def _time_spent_losing(self, lost: Flags) -> Floats:
+        """A family's routes take turns, so they share one period. One or two rises do not show a pace."""
+        records = self.records
+        rises, last, minus_first = (
+            self.families.greatest(0, np.where(lost, field, -np.inf))
+            for field in (records.count, records.last_time, -records.began)
+        )
+        return np.where(rises >= 3, last, self._now) + minus_first
+
     def _plain_rate(self, now: Evidence, verdict: Indices) -> tuple[Floats, Floats]:
         """Without a rise to measure: the recent slope of a steady site, else the mean since it began."""
         then, earlier = self.history.values_since(self._now - SHORTEST_SPAN / 2, len(now.value))
         steady, records = verdict == STEADY, self.records
         change = np.where(steady, now.value.astype(earlier.dtype) - earlier, now.value)
-        end = np.where(verdict == LOST, records.last_time, self._now)
-        seconds = np.where(steady, self._now - then, end - records.began)
+        seconds = np.where(steady, self._now - then, self._now - records.began)
+        if (lost := verdict == LOST).any():
+            seconds[lost] = self._time_spent_losing(lost)[lost]
         steps = np.where(steady, 1, np.maximum(records.count, 1))
         return ratio(change, seconds), ratio(np.abs(change) / np.sqrt(steps), seconds)

@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from itertools import takewhile
 
+from tracer.analysis.promises import SAMPLES_NEEDED
+from tracer.comparison import Run
 from tracer.model import LEAKING, Finding, Site, Snapshot
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
@@ -74,14 +76,15 @@ def _total_rate(found: list[Finding]) -> str:
     return ", ".join(parts)
 
 
-def sensitivity(snapshot: Snapshot) -> str:
+def sensitivity(snapshot: Snapshot | Run) -> str:
     if snapshot.smallest_leak is None or not snapshot.smallest_leak < float("inf"):
         return "How small a leak this run could have seen is not known."
-    where = "in what it traced" if snapshot.blind_spots else "anywhere"
-    return (
-        f"This run could have seen a leak of {format_bytes(snapshot.smallest_leak * HOUR)} an hour {where}; "
-        "a slower one, or one in code that did not run, may remain."
-    )
+    where = ", in what it traced" if snapshot.blind_spots else ""
+    sentences = [f"This run could have seen a steady leak of {SAMPLES_NEEDED} blocks or more{where}."]
+    if snapshot.smallest_leak:
+        hourly = format_bytes(snapshot.smallest_leak * HOUR)
+        sentences.append(f"One that shares its call site with heavy churn needed {hourly} an hour.")
+    return " ".join([*sentences, "A slower one, or one in code that did not run, may remain."])
 
 
 def _holds_descriptors(finding: Finding) -> bool:

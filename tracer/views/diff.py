@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections import Counter
 
 from tracer.comparison import CHANGES, Comparison, Difference, Run, Side
 from tracer.model import LEAKING, Kind
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import figures, names
+from tracer.views import conclusions, figures, names
 from tracer.views.document import SCHEMA, Json, frame_document, target_document
 
 _FRAMES = 6
@@ -38,9 +39,7 @@ def _headline(comparison: Comparison) -> list[str]:
     found = ", ".join(f"{counts[change]:,} {change}" for change in CHANGES if counts[change])
     lines = [f"Leaks: {found}." if found else "Neither run found a leak."]
     if counts["fixed"] or not found:
-        smallest = comparison.new.smallest_leak
-        seen = f"is {figures.format_rate(smallest)}" if smallest is not None else "is not known"
-        lines.append(f"The smallest leak that NEW could have seen anywhere {seen}.")
+        lines += textwrap.wrap(f"Of NEW: {conclusions.sensitivity(comparison.new)}", 78)
         lines.append("A leak shows only if its code runs: give both runs the same load.")
     return lines
 

@@ -1,4 +1,4 @@
-"""Reads a suppression file as people save it."""
+"""The lines of a suppression file, as people save it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracer.errors import LeaktopError
-from tracer.text import decode
+from tracer.model import Frame
+from tracer.text import decode, printable
 
 _LARGEST_FILE = 16 << 20
 _COMMENT = re.compile(r"(?:^|\s)#.*")  # a # with no space before it is part of a name, as in {lambda()#1}
@@ -26,6 +27,12 @@ class Line(NamedTuple):
     def mistake(self, problem: str, remedy: str) -> BadSuppressions:
         shown = self.text if len(self.text) <= 60 else self.text[:57] + "..."
         return BadSuppressions(f'{self.path}, line {self.number}: {problem}: "{shown}"', remedy)
+
+
+def no_rule(lead: Frame | None) -> str:
+    """A comment, for a leak that the format could hide only along with much else."""
+    where = lead and (lead.function or (lead.module and f"{lead.module}+{lead.offset or 0:#x}"))
+    return f"# This format cannot name the leak at {printable(where or 'unknown code')} alone."
 
 
 def read_lines(path: Path) -> list[Line]:

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tracer.analysis.findings import is_named_like_a_wrapper
-from tracer.analysis.suppressions.lines import Line
+from tracer.analysis.suppressions.lines import Line, no_rule
 from tracer.model import Site, Stack
-from tracer.text import printable
 
 
 class Rule(NamedTuple):
@@ -53,10 +52,10 @@ def write(sites: Iterable[Site]) -> str:
 
 def _rule_for(site: Site) -> str:
     """A rule hides all that runs under its function, so a wrapper, a library or main would hide too much."""
-    own = [frame for frame in site.stack.frames[site.stack.lead :] if frame.language == "native"]
-    frame = next((frame for frame in own if not is_named_like_a_wrapper(frame)), None)
-    if frame is None or not frame.function or frame.function == "main":
-        where = printable(frame.function or f"{frame.module}+{frame.offset or 0:#x}") if frame else "no frame"
-        return f"# No rule names the leak at {where} alone. valgrind's format is more exact."
-    pattern = "".join(char if char.isprintable() and char not in "$#" else "*" for char in frame.function)
+    frame = next((f for f in site.stack.frames[site.stack.lead :] if not is_named_like_a_wrapper(f)), None)
+    if frame is None or frame.function in (None, "main", "<module>"):
+        return no_rule(frame)
+    pattern = "".join(
+        char if char.isprintable() and char not in "$#" else "*" for char in frame.function or ""
+    )
     return f"leak:^{pattern}" + ("" if "*" in pattern else "$")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
-from tracer.analysis.suppressions.lines import Line
+from tracer.analysis.suppressions.lines import Line, no_rule
 from tracer.model import Frame, Site, Stack
 from tracer.text import printable
 
@@ -153,10 +154,16 @@ def _tops(stack: Stack) -> list[tuple[Frame, ...]]:
 
 
 def write(sites: Iterable[Site]) -> str:
-    stacks = {_locations_for(site.stack): site.stack for site in sites if site.stack.frames}
-    blocks = []
-    for number, (locations, stack) in enumerate(stacks.items(), 1):
-        lead = stack.frames[min(stack.lead, len(stack.frames) - 1)]
+    rules: dict[tuple[str, ...], Frame] = {}
+    comments = set()
+    for site in sites:
+        own = site.stack.frames[site.stack.lead :]
+        if own and own[0].module and own[0].language == "native":
+            rules[_locations_for(site.stack)] = own[0]
+        else:
+            comments.add(no_rule(own[0] if own else None) + "\n")
+    blocks = sorted(comments)
+    for number, (locations, lead) in enumerate(rules.items(), 1):
         name = printable(lead.function or "unnamed code").replace("#", "")
         lines = "".join(f"   {line}\n" for line in (f"leak {number} in {name}", "Memcheck:Leak", *locations))
         blocks.append(f"{{\n{lines}}}\n")
@@ -170,7 +177,9 @@ def _locations_for(stack: Stack) -> tuple[str, ...]:
         name = _SEEN_AS.get(stack.allocator, [(stack.allocator,)])[0][0]
         lines = [f"fun:{name}*" if name.startswith("_Zn") else f"fun:{name}"]
     # Whether inlined calls are seen depends on the debug information at hand, so "..." allows for them.
-    for frame in [frame for frame in stack.frames if frame.language == "native"][:_FRAMES_WRITTEN]:
+    # Where there is Python, valgrind sees the interpreter instead, so the rule ends there.
+    known = takewhile(lambda frame: frame.language == "native" and frame.module, stack.frames)
+    for frame in islice(known, max(_FRAMES_WRITTEN, stack.lead + 1)):
         name = frame.symbol or frame.function or ""
         if frame.inlined:
             lines += ["..."] * (lines[-1] != "...")

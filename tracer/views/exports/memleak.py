@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tracer.model import Block, Frame, Site, Snapshot, Source
 from tracer.text import printable
 from tracer.views.exports.common import as_lines, whole_stack
-from tracer.views.names import module_name
+from tracer.views.names import frame_place, module_name
 
 
 class Layout(NamedTuple):
@@ -63,5 +63,6 @@ def _report(snapshot: Snapshot, stacks: list[_Outstanding], layout: Layout, list
 
 
 def _frame(frame: Frame) -> str:
-    module = f" [{module_name(frame.module)}]" if frame.module else ""
+    place = frame_place(frame) if frame.language == "python" else frame.module and module_name(frame.module)
+    module = f" [{place}]" if place else ""
     return f"\t\t0x{frame.offset or 0:016x}\t{printable(frame.function or '[unknown]')}{module}"
