@@ -222,14 +222,16 @@ enum effect {
     EFFECT_MMAP,
     EFFECT_MUNMAP,
     EFFECT_MREMAP,
+    EFFECT_EXEC,
 };
 
 struct watch {
     u8 effects[SYSTEM_CALLS];
     u8 shifts[CALL_BUCKETS]; /* leaktop thins the places whose descriptors and mappings do not last */
     u64 call_nanoseconds; /* what any system call pays for the tracepoint */
+    u64 first_call_at;
     u64 spent_at; /* when the allowance ran out; from then on, only releases are reported */
-    u64 last_release;
+    u64 last_change_at;
     u64 sample_nanoseconds;
     u64 samples;
     u64 dropped;

@@ -51,11 +51,12 @@ SEPARATE int release(u64 start, u64 size, u32 flags)
     if (!watch || !skip)
         return 0;
     struct change change = {.start = start, .size = size, .flags = flags & CHANGE_MAPPING};
-    change.at = watch->last_release = nanoseconds();
-    if (*skip == mix(start, size))
+    if (*skip == mix(start, size)) {
         *skip = 0;
-    else
-        report(watch, &change);
+        return 0;
+    }
+    change.at = nanoseconds();
+    report(watch, &change);
     return 0;
 }
 
@@ -225,9 +226,13 @@ SECTION("raw_tracepoint/sys_exit") int system_call_ended(u64 *context)
     s64 result = context[1];
     OPAQUE(number);
     enum effect effect = number < SYSTEM_CALLS ? watch->effects[number] : EFFECT_NONE;
+    if (!watch->first_call_at)
+        watch->first_call_at = nanoseconds();
+    if (effect == EFFECT_EXEC && !result)
+        now->pid = 0; /* it is another program from here on */
     /* A close that fails has closed all the same. */
     if (effect && (result >= 0 || (effect == EFFECT_CLOSE && result != -EBADF))) {
-        u64 began = nanoseconds();
+        u64 began = watch->last_change_at = nanoseconds();
         struct arguments call;
         read_kernel(&call, sizeof call, registers + __builtin_offsetof(struct pt_regs, r10));
         apply(effect, registers, &call, result);

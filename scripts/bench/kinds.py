@@ -33,7 +33,9 @@ for line in sys.stdin:
 
 class Target(subprocess.Popen[str]):
     def __init__(self) -> None:
-        super().__init__([sys.executable, "-c", TARGET], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        super().__init__(
+            [sys.executable, "-c", TARGET], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
         self.stdout.readline()
 
     def ask(self, expression: str) -> float:

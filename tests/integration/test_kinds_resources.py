@@ -81,6 +81,9 @@ def _check_all(result, rounds):
     for name in ("fopen", "fdopen"):  # one site each, not two
         site = _only(result, f"leak_{name}")
         assert (site["kind"], site["refers_to"]) == ("file", [{"name": "/dev/full", "descriptors": rounds}])
+    for name in ("popen", "tmpfile"):
+        [site] = sites_through(result, f"leak_{name}")
+        assert (site["kind"], sum(each["descriptors"] for each in site["refers_to"])) == ("file", rounds)
     assert [site["kind"] for site in sites_through(result, "leak_malloc")] == ["heap"]
     assert sum(site["kind"] == "mmap" for site in result["sites"]) == len(MAPPINGS) + 1
     for function in ("overwritten", "mapped_over", "connected", "closed_by_range"):

@@ -142,6 +142,8 @@ LEAK(recvmsg, pass_rights(0))
 LEAK(recvmmsg, pass_rights(1))
 LEAK(fopen, FILE *file = fopen("/dev/full", "r"); need(!!file); if (churning) fclose(file))
 LEAK(fdopen, FILE *file = fdopen(open("/dev/full", O_RDONLY), "r"); need(!!file); if (churning) fclose(file))
+LEAK(popen, FILE *file = popen(":", "r"); need(!!file); if (churning) pclose(file))
+LEAK(tmpfile, FILE *file = tmpfile(); need(!!file); if (churning) fclose(file))
 LEAK(mmap, keep_mapped(ANONYMOUS(NULL, 5 * PAGE - 1, 0), 5 * PAGE))
 LEAK(mremap, keep_mapped(mremap(mapped_over(), 3 * PAGE, 9 * PAGE, MREMAP_MAYMOVE), 9 * PAGE))
 LEAK(fixed, keep_mapped(ANONYMOUS(mapped_over(), 3 * PAGE, MAP_FIXED), 3 * PAGE))
@@ -156,7 +158,7 @@ static void (*const leaks[])(void) = {
     leak_dup,     leak_dup2,       leak_dup3,    leak_fcntl,         leak_eventfd,        leak_epoll_create1,
     leak_signalfd, leak_pidfd_open, leak_clone,  leak_timerfd_create, leak_inotify_init1, leak_memfd_create,
     leak_recvmsg, leak_recvmmsg,   leak_fopen,   leak_fdopen,        leak_mmap,           leak_mremap,
-    leak_fixed,   leak_partly,     leak_thread,  leak_malloc,
+    leak_fixed,   leak_partly,     leak_thread,  leak_malloc,        leak_popen,          leak_tmpfile,
 };
 
 OWN void closed_by_range(void)

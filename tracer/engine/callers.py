@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from typing import NamedTuple
+
+import numpy as np
 
 from tracer.engine.exports import ExportsCache
 from tracer.engine.image import gate_image
@@ -13,6 +16,8 @@ from tracer.target.elf import Elf
 from tracer.target.modules import Module
 
 _DEEPEST_WRAPPING = 4  # nothrow new[], nothrow new, new, malloc
+_C_LIBRARIES = ("glibc", "musl")
+_VARIANT = re.compile(r"_*(.*?)(?:64)?(?:_2|_chk)?$")  # __open64_2 is open
 _ENDBR64, _BND = b"\xf3\x0f\x1e\xfa", b"\xf2"
 
 
@@ -47,11 +52,19 @@ def call_before(elf: Elf, after: int) -> tuple[int | None, int | None]:
     return None, target + len(code) - len(jump) + 6 + struct.unpack_from("<i", jump, 2)[0]
 
 
+def _imports(elf: Elf) -> dict[int, str]:
+    """By the address of their slots."""
+    table = elf.dynamic_symbols()
+    names = {index: table.name(index) for index in np.flatnonzero(table.entries["section"] == 0).tolist()}
+    return {relocation.address: relocation.symbol for relocation in elf.relocations(names)}
+
+
 class Callers:
     """Reads the call instruction, as tail jumps and stripped symbols hide the callee from the stack."""
 
     def __init__(self, exports: ExportsCache) -> None:
         self._exports = exports
+        self._imports: dict[Module, dict[int, str]] = {}
         self._callees: dict[Location, str | None] = {}
 
     def _decode(self, module: Module, after: int) -> str | None:
@@ -72,6 +85,25 @@ class Callers:
             self._callees[frame] = name if gate_image().shapes.get(name or "", "FREE") != "FREE" else None
         return self._callees[frame]
 
+    def in_c_library(self, frame: Location) -> bool:
+        if not frame.module:
+            return False
+        return self._exports[frame.module].family in _C_LIBRARIES or frame.module.name.startswith(
+            "libpthread"
+        )
+
+    def imported_callee(self, frame: Location) -> str | None:
+        """The function of another module that this frame calls, whichever it is."""
+        if not (module := frame.module):
+            return None
+        try:
+            if module not in self._imports:
+                self._imports[module] = _imports(module.elf)
+            name = self._imports[module].get(call_before(module.elf, frame.offset + 1)[1] or 0)
+        except MalformedFile:
+            return None
+        return _VARIANT.sub(r"\1", name, 1) if name and name != "syscall" else None
+
     def _wrapper_around(self, frame: Location) -> str | None:
         if not frame.module or not (exports := self._exports[frame.module]).family:
             return None
@@ -79,6 +111,8 @@ class Callers:
         return next((name for name in inside if name in gate_image().shapes), None)
 
     def attribute(self, frames: tuple[Location, ...], shape: str, complete: bool) -> RawStack:
+        if len(frames) > 1 and self.in_c_library(frames[0]) and self.imported_callee(frames[1]) == "popen":
+            return RawStack("file", "popen", frames[1:], complete)
         function, first = shape.lower(), 0
         for index, frame in enumerate(frames[:_DEEPEST_WRAPPING]):
             if callee := self.callee(frame):

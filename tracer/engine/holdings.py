@@ -44,6 +44,7 @@ class Holdings:
     def __init__(self) -> None:
         self.accounts: defaultdict[int, Account] = defaultdict(Account)
         self.releases: Counter[int] = Counter()  # weighted, by bucket; for the caller to clear
+        self.changed: set[int] = set()  # sites; likewise
         self.pieces: dict[int, tuple[int, Held]] = {}  # the end and the owner, by start
         self._starts: list[int] = []
         self._new: set[int] = set()
@@ -86,6 +87,7 @@ class Holdings:
         self.remove(start, end, held.born)
         self._place(start, end, held)
         self._new.add(start)
+        self.changed.add(held.site)
         account = self._count(held, 1)
         account.live_bytes += held.weight * held.size
         account.allocated_blocks += held.weight
@@ -113,6 +115,7 @@ class Holdings:
                 continue
             self.accounts[held.site].live_bytes -= held.weight * (min(last, end) - max(first, start))
             self._new.discard(first)
+            self.changed.add(held.site)
             held.pieces -= 1
             for left in ((first, start), (end, last)):
                 if left[0] < left[1]:

@@ -37,7 +37,7 @@ HOLD_NONE, HOLD_EXEC, HOLD_LOADER, HOLD_EXIT = range(4)
 SHAPES = ("MALLOC", "CALLOC", "MEMALIGN", "POSIX_MEMALIGN", "REALLOC", "REALLOCARRAY")
 EFFECTS = (
     *("NONE", "OPEN", "SIGNALFD", "FCNTL", "BPF", "DUP2", "PIPE", "SOCKETPAIR", "RECVMSG", "RECVMMSG"),
-    *("CLONE", "CLONE3", "CLOSE", "CLOSE_RANGE", "MMAP", "MUNMAP", "MREMAP"),
+    *("CLONE", "CLONE3", "CLOSE", "CLOSE_RANGE", "MMAP", "MUNMAP", "MREMAP", "EXEC"),
 )
 
 
@@ -104,8 +104,9 @@ WATCH = _struct(
     effects=("u1", SYSTEM_CALLS),
     shifts=("u1", CALL_BUCKETS),
     call_nanoseconds="u8",
+    first_call_at="u8",
     spent_at="u8",
-    last_release="u8",
+    last_change_at="u8",
     sample_nanoseconds="u8",
     samples="u8",
     dropped="u8",

@@ -71,15 +71,12 @@ class Ledger(abc.ABC):
             self.holdings.expect_no_more_releases()
         self._unrecorded_when_checked = self.unrecorded
 
-    def lose_sight(self, seen_until: float) -> None:
+    def lose_sight(self, seen_until: float, identified_until: float) -> None:
         """What is young where much has died young will soon be gone, and its place taken by its like."""
         for start, end, held in self.holdings:
             life = self.holdings.accounts[held.site].longest_life
-            if (
-                life
-                and seen_until - held.born < _LIVES_OUTLASTED * life
-                and not descriptors.is_unique(held.link)
-            ):
+            is_unmistakable = held.born < identified_until and descriptors.is_unique(held.link)
+            if seen_until - held.born <= _LIVES_OUTLASTED * life and not is_unmistakable:
                 self.holdings.remove(start, end, None)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from tracer.engine.holdings import Holdings
 from tracer.engine.pace import Pace
 from tracer.engine.recorder import Recorder
+from tracer.engine.totals import Totals
 from tracer.target import descriptors
 from tracer.target.process import Process
 
@@ -43,6 +44,8 @@ class OpenFiles:
     def __init__(self, process: Process, recorder: Recorder, holdings: Holdings) -> None:
         self.in_streams: set[int] = set()  # sites of kind fd that a site of kind file already shows
         self._process, self._recorder, self._holdings = process, recorder, holdings
+        self._stream_sites: list[int] = []
+        self._sites_seen = 0
         self._of_descriptors: dict[int, Names] = {}
         self._of_streams: dict[int, Names] = {}
         self._connections: dict[str, str] = {}  # by link
@@ -55,7 +58,7 @@ class OpenFiles:
     def _streams(self) -> dict[int, list[tuple[int, int]]]:
         """The descriptor and weight of each recorded FILE, by site."""
         blocks = self._recorder.blocks()
-        is_stream = np.array([stack.kind == "file" for stack in self._recorder.stacks])[blocks.site]
+        is_stream = np.isin(blocks.site, self._stream_sites)
         streams = defaultdict(list)
         columns = (blocks.address, blocks.weight, blocks.site)
         for address, weight, site in zip(*(column[is_stream].tolist() for column in columns)):
@@ -100,10 +103,13 @@ class OpenFiles:
                     counts[held.site][self._connections.get(held.link, held.name)] += held.weight
             self._of_descriptors = {site: _summary(names) for site, names in counts.items()}
 
-    def update(self, has_streams: bool, last: bool) -> None:
+    def update(self, heap: Totals, last: bool) -> None:
+        stacks, sites = self._recorder.stacks, range(self._sites_seen, len(heap.live_blocks))
+        self._stream_sites += [site for site in sites if stacks[site].kind == "file"]
+        self._sites_seen = sites.stop
         if last or self._naming.due:
             self._name_descriptors(last)
-        if not has_streams:
+        if not heap.live_blocks[self._stream_sites].any():
             self._of_streams = {}
             self.in_streams.clear()
         elif last or self._reading_streams.due:

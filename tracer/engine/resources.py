@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from tracer.engine import layout
 from tracer.engine.base import Engine
 from tracer.engine.growth import LINGER_SECONDS
-from tracer.engine.holdings import Held
+from tracer.engine.holdings import Account, Held
 from tracer.engine.ledgers import Descriptors, Mappings
 from tracer.engine.open_files import OpenFiles
 from tracer.engine.system_callers import ALLOCATORS_OWN
@@ -21,6 +22,7 @@ from tracer.text import format_bytes
 
 _MAPPED_BY_MALLOC = 128 << 10  # blocks from this size may each have a mapping
 _NOTABLE_BYTES = 64 << 10
+_ROW = np.dtype([(field.name, "f8") for field in dataclasses.fields(Account)])
 
 
 class Resources:
@@ -33,8 +35,9 @@ class Resources:
         self._tracepoint = Tracepoint(self._recorder, engine.budget)
         self.open_files = OpenFiles(engine.process, self._recorder, self._descriptors.holdings)
         self._virtual_size = engine.virtual_size
-        self._changed_at = time.monotonic()
+        self._changed_at = self._identified_until = time.monotonic()
         self._missed_descriptors = self._missed_bytes = 0
+        self._rows = np.zeros(0, _ROW)  # by site
         self._starting_until = time.monotonic() + LINGER_SECONDS * from_the_start
         self._tracepoint.steer(wanted=from_the_start)
 
@@ -44,16 +47,17 @@ class Resources:
     def _take_changes(self) -> None:
         changes, sites = self._recorder.take_changes()
         weight, since = self._tracepoint.weight, self._tracepoint.since
+        smallest, largest = self._recorder.settings[["smallest", "largest"]].item()
         for (_, start, size, nanoseconds, bucket, shift, flags), site in zip(
             changes.tolist(), sites.tolist()
         ):
             holdings, at = self._ledgers[flags & layout.CHANGE_MAPPING].holdings, nanoseconds / 1e9
             if not flags & layout.CHANGE_ACQUIRES:
                 holdings.release(start, start + size, at)
-            elif site:
+            elif site and (smallest <= size <= largest or not flags & layout.CHANGE_MAPPING):
                 held = Held(site, weight * (1 << shift), size, at, bucket)
                 holdings.acquire(start, held, None if flags & layout.CHANGE_REPLACES else since)
-            else:  # there was no room for its stack
+            else:  # it is not wanted, or there was no room for its stack
                 holdings.remove(start, start + size, at)
 
     def watch(self) -> None:
@@ -64,30 +68,29 @@ class Resources:
         self._descriptors.poll(now)
         self._mappings.poll(now, may_have_changed=self._changed_at >= self._mappings.polled_at)
         until = max(self._starting_until, *(ledger.growth.watch_until for ledger in self._ledgers))
-        was_attached = tracepoint.attached
-        seen_until = tracepoint.steer(now < until)
-        if not was_attached:
-            return
-        self._take_changes()
-        if seen_until is not None:
+        if tracepoint.attached:
+            self._take_changes()
+            self._descriptors.identify_newcomers()
+            if not tracepoint.has_given_up:
+                self._identified_until = now
+            tracepoint.thin(self._descriptors.holdings.releases + self._mappings.holdings.releases)
             for ledger in self._ledgers:
-                ledger.lose_sight(seen_until)
-        self._descriptors.identify_newcomers()
-        tracepoint.thin(self._descriptors.holdings.releases + self._mappings.holdings.releases)
-        for ledger in self._ledgers:
-            ledger.holdings.releases.clear()
+                ledger.holdings.releases.clear()
+        if (seen_until := tracepoint.steer(now < until)) is not None:
+            self._take_changes()
+            for ledger in self._ledgers:
+                ledger.lose_sight(seen_until, self._identified_until)
+            self._descriptors.identify_newcomers()
 
     def _reconcile(self, heap: Totals, last: bool) -> None:
         if last:
             for ledger in self._ledgers:
                 ledger.poll(time.monotonic(), at_once=True)
-        self._take_changes()
         for ledger in self._ledgers:
             if last or ledger.checking.due or (ledger.has_shrunk and not self._tracepoint.attached):
                 ledger.check(self._take_changes)
         stacks = self._recorder.stacks
-        holding = np.flatnonzero(heap.live_blocks > 0).tolist()
-        self.open_files.update(any(stacks[site].kind == "file" for site in holding), last)
+        self.open_files.update(heap, last)
 
         accounts = self._mappings.holdings.accounts
         seen = sum(account.live_bytes for site, account in accounts.items() if stacks[site] is ALLOCATORS_OWN)
@@ -95,26 +98,33 @@ class Resources:
         self._missed_bytes = self._mappings.missed - int(max(large - seen, 0))
         self._missed_descriptors = self._descriptors.missed
 
+    def _update_rows(self) -> None:
+        stacks = self._recorder.stacks
+        if missing := len(stacks) - len(self._rows):
+            self._rows = np.concatenate([self._rows, np.zeros(missing, _ROW)])
+        for ledger in self._ledgers:
+            while ledger.holdings.changed:
+                if stacks[site := ledger.holdings.changed.pop()] is not ALLOCATORS_OWN:
+                    self._rows[site] = dataclasses.astuple(ledger.holdings.accounts[site])
+                    self._rows["live_bytes"][site] *= ledger is self._mappings
+
     def added_to(self, heap: Totals, last: bool) -> Totals:
         """The engine's totals, with the rows of descriptors and mappings filled in."""
+        self._take_changes()
         if self._engine.process.alive():
             with contextlib.suppress(TargetGone):
                 self._reconcile(heap, last)
-        stacks, now = self._recorder.stacks, time.monotonic()
-        totals = Totals._make(np.append(each, np.zeros(len(stacks) - len(each), each.dtype)) for each in heap)
+        self._update_rows()
+        count = len(self._rows)
+        totals = Totals._make(np.append(each, np.zeros(count - len(each), each.dtype)) for each in heap)
+        sites = np.setdiff1d(np.flatnonzero(self._rows["allocated_blocks"]), list(self.open_files.in_streams))
+        rows = self._rows[sites]
+        for field in set(Totals._fields) & set(_ROW.names or ()):
+            getattr(totals, field)[sites] = rows[field]
+        with np.errstate(invalid="ignore"):
+            totals.mean_age[sites] = time.monotonic() - rows["born"] / rows["live_blocks"]
         is_whole = self._tracepoint.heaviest == 1 and not self._recorder.watch["dropped"]
-        for ledger in self._ledgers:
-            for site, account in ledger.holdings.accounts.items():
-                if stacks[site] is ALLOCATORS_OWN or site in self.open_files.in_streams:
-                    continue
-                for field in Totals._fields & vars(account).keys():
-                    getattr(totals, field)[site] = getattr(account, field)
-                if ledger is self._descriptors:
-                    totals.live_bytes[site] = 0
-                totals.mean_age[site] = (
-                    now - account.born / account.live_blocks if account.live_samples else np.nan
-                )
-                totals.exact[site] = is_whole and not account.variance_added
+        totals.exact[sites] = (rows["variance_added"] == 0) & is_whole
         return totals
 
     def blind_spots(self) -> list[str]:

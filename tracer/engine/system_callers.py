@@ -4,33 +4,20 @@ from __future__ import annotations
 
 import re
 
-import numpy as np
-
 from tracer.engine import layout
-from tracer.engine.callers import Callers, Location, RawStack, call_before
+from tracer.engine.callers import Callers, Location, RawStack
 from tracer.engine.exports import ExportsCache
 from tracer.engine.image import gate_image
 from tracer.engine.python_frames import PythonFrames
 from tracer.engine.system_calls import BY_NUMBER
-from tracer.errors import MalformedFile
-from tracer.target.elf import Elf
 from tracer.target.maps import GATE_PATH
 from tracer.target.modules import Module
 from tracer.target.process import Process
 
 # The one site of all that the heap's allocator, or Python's, maps for itself. It is never shown.
 ALLOCATORS_OWN = RawStack("mmap", "", (), True)
-_C_LIBRARIES = ("glibc", "musl")
 _ALLOCATOR_LIBRARY = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
 _DEEPEST_ALLOCATOR = 24  # frames
-_VARIANT = re.compile(r"_*(.*?)(?:64)?(?:_2|_chk)?$")  # __open64_2 is open
-
-
-def _imports(elf: Elf) -> dict[int, str]:
-    """By the address of their slots."""
-    table = elf.dynamic_symbols()
-    names = {index: table.name(index) for index in np.flatnonzero(table.entries["section"] == 0).tolist()}
-    return {relocation.address: relocation.symbol for relocation in elf.relocations(names)}
 
 
 class SystemCallers:
@@ -38,7 +25,6 @@ class SystemCallers:
         self, exports: ExportsCache, callers: Callers, python: PythonFrames, program: Module | None
     ) -> None:
         self._exports, self._callers, self._python, self._program = exports, callers, python, program
-        self._imports: dict[Module, dict[int, str]] = {}
         self._allocating: dict[Location, bool] = {}
         self._gates: list[range] = []
 
@@ -47,24 +33,6 @@ class SystemCallers:
         self._gates = [
             range(code.start, code.end) for code in process.executable_maps() if code.path == GATE_PATH
         ]
-
-    def _in_c_library(self, frame: Location) -> bool:
-        if not frame.module:
-            return False
-        return self._exports[frame.module].family in _C_LIBRARIES or frame.module.name.startswith(
-            "libpthread"
-        )
-
-    def _imported_callee(self, frame: Location) -> str | None:
-        if not (module := frame.module):
-            return None
-        try:
-            if module not in self._imports:
-                self._imports[module] = _imports(module.elf)
-            name = self._imports[module].get(call_before(module.elf, frame.offset + 1)[1] or 0)
-        except MalformedFile:
-            return None
-        return _VARIANT.sub(r"\1", name, 1) if name and name != "syscall" else None
 
     def _is_allocating(self, frame: Location) -> bool:
         """Whether the frame is in an allocator's function, or calls one."""
@@ -82,7 +50,9 @@ class SystemCallers:
     def attribute(self, frames: tuple[Location, ...], shape: int, complete: bool) -> RawStack:
         call = BY_NUMBER[shape % layout.SYSTEM_CALLS]
         is_mapping = call.effect in ("MMAP", "MREMAP")
-        first = next((index for index, frame in enumerate(frames) if not self._in_c_library(frame)), 0)
+        first = next(
+            (index for index, frame in enumerate(frames) if not self._callers.in_c_library(frame)), 0
+        )
         if is_mapping and any(
             self._is_allocating(frame) if frame.module else any(frame.offset in gate for gate in self._gates)
             for frame in frames[:_DEEPEST_ALLOCATOR]
@@ -90,7 +60,7 @@ class SystemCallers:
             return ALLOCATORS_OWN
         if shape & layout.SHAPE_LIKE_AN_ARENA and self._python.is_interpreter(frames[first]):
             return ALLOCATORS_OWN
-        function = self._imported_callee(frames[first]) if first else None
+        function = self._callers.imported_callee(frames[first]) if first else None
         # Without that name, the C library's frames must tell what was called.
         kept = frames[first if function or first == 1 else 0 :]
         return RawStack("mmap" if is_mapping else "fd", function or call.name, kept, complete)

@@ -51,6 +51,7 @@ _BY_EFFECT = {
     "MMAP": {"mmap": 9},
     "MUNMAP": {"munmap": 11},
     "MREMAP": {"mremap": 25},
+    "EXEC": {"execve": 59, "execveat": 322},
 }
 
 

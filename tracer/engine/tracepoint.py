@@ -20,7 +20,7 @@ from tracer.engine.recorder import SYSTEM_CALL_PROGRAM, Recorder
 from tracer.engine.system_calls import BY_NUMBER
 from tracer.errors import EngineUnavailable
 
-_CALL_NANOSECONDS = 100  # see docs/descriptors.md
+_CALL_NANOSECONDS = 160  # by scripts/bench/kinds.py
 _SHARE_AT_LEAST = 1 / 3  # of the budget; it may also have what the heap leaves
 _CHURN_SHARE = 1 / 4  # of that, for samples that are released again
 _UNBUDGETED = 0.05  # of a core, for the same, in a run with no budget
@@ -56,6 +56,11 @@ class Tracepoint:
     def attached(self) -> bool:
         return self._guard is not None
 
+    @property
+    def has_given_up(self) -> bool:
+        """Its helper has taken it away, and `steer` has yet to notice."""
+        return bool(self._guard and self._guard.gave_up())
+
     def _settle(self, now: float) -> None:
         total = int(self._recorder.tallies["system_calls"]["hits"]) / 1e9
         spent, elapsed = total - self._spent, max(now - self._at, 1e-6)
@@ -78,7 +83,7 @@ class Tracepoint:
         debt = max(-self._credit, 0) / (self._earning * _SAVED_SECONDS)
         self.weight = max(self._while_on / self._earning * (1 + debt), 1.0)
         self._allow(max(self._credit if self.weight == 1 else 0, self._earning * _CYCLE_SECONDS))
-        self._recorder.watch["spent_at"] = 0
+        self._recorder.watch["first_call_at"] = self._recorder.watch["spent_at"] = 0
         try:
             probe = Probe(SYSTEM_CALL_PROGRAM, "sys_exit", kind="tracepoint")
             self._guard = Guard(self._recorder.bpf, [probe], ANY_PROCESS, "system_calls")
@@ -91,10 +96,13 @@ class Tracepoint:
 
     def _detach(self, now: float, guard: Guard) -> float:
         watch = self._recorder.watch
-        ran_out, gone = int(watch["spent_at"]) / 1e9, guard.gave_up()
+        ran_out, gone = int(watch["spent_at"]) / 1e9, self.has_given_up
+        watch["spent_at"] = 1  # whatever came in its last moments might never be seen to go
         guard.release()
         self._leaving.append(guard)
         self._guard = None
+        # On a busy host, the helper's answer can come long after the first call.
+        self._began = min(self._began, int(watch["first_call_at"]) / 1e9 or now)
         length = max((ran_out or now) - self._began, 1e-4)
         if self.weight > 1:
             # The pause varies, so as not to fall into step with the target.
@@ -104,7 +112,8 @@ class Tracepoint:
             self._covered_until = ran_out or now
         spent = (self._spent - self._spent_at_start) / length
         self._while_on = max(spent, self._recent if self.weight == 1 and ran_out else 0)
-        return max(ran_out, int(watch["last_release"]) / 1e9, self._began) if gone else now
+        # A busy target that has just lost the CPU has not grown any older meanwhile.
+        return int(watch["last_change_at"]) / 1e9 if gone or ran_out or self.weight > 1 else now
 
     def steer(self, wanted: bool) -> float | None:
         """If it has just come off: until when releases were seen."""
@@ -116,7 +125,7 @@ class Tracepoint:
                 self._attach(now)
             return None
         overlong = self.weight > 1 and (now - self._began) * self.weight > 2 * _CYCLE_SECONDS
-        if not wanted or overlong or self._recorder.watch["spent_at"] or guard.gave_up():
+        if not wanted or overlong or self._recorder.watch["spent_at"] or self.has_given_up:
             return self._detach(now, guard)
         if self.weight == 1:
             self._allow(self._credit)
