@@ -149,14 +149,11 @@ def open_files(pid):
 
 
 def guards_of(pid):
+    """Its helpers that have placed uprobes, and now wait in poll."""
     found = []
     for child in children_of(pid):
         with contextlib.suppress(OSError):
-            if status(child)["Name"] == "leaktop-guard" and "VmSize" in status(child):
+            words, call = (Path(f"/proc/{child}/{name}").read_bytes() for name in ("cmdline", "syscall"))
+            if b"leaktop-guard\0" in words and b"\0entry\0" in words and call.startswith(b"7 "):
                 found.append(child)
     return found
-
-
-def is_polling(guard):
-    """It has placed its probes."""
-    return Path(f"/proc/{guard}/syscall").read_text().startswith("7 ")

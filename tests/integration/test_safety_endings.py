@@ -132,7 +132,7 @@ def test_a_suspended_leaktop_loses_its_uprobes_and_says_so(target, attach):
 
 def test_a_killed_guard_ends_the_recording_and_says_so(target, attach):
     tracer = attach(target.pid)
-    for guard in safety.guards_of(tracer.pid):
+    for guard in wait_until(lambda: safety.guards_of(tracer.pid), "the guard"):
         with contextlib.suppress(ProcessLookupError):
             os.kill(guard, signal.SIGKILL)
     assert any("was killed" in spot for spot in tracer.result()["blind_spots"])

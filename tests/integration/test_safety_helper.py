@@ -16,7 +16,7 @@ from tracer.engine.detach import NotDetached, detach_gate, whole_gates
 from tracer.engine.exports import ExportsCache
 from tracer.engine.image import gate_image
 from tracer.engine.patcher import Patcher
-from tracer.errors import EngineUnavailable, NoSuchTarget, TargetGone
+from tracer.errors import EngineUnavailable
 from tracer.target import ptrace
 from tracer.target.modules import Modules
 from tracer.target.process import Process
@@ -189,16 +189,23 @@ def test_slots_are_safe_to_write_while_a_library_comes_and_goes(build, start, su
     assert max(restored) > 0 and [gate.start for gate in safety.gates(target.pid)] == [patcher.gate.start]
 
 
-def test_an_exec_from_a_second_thread_never_deadlocks_with_the_helper(build, start):
-    target = start(build("safety_moods.cpp", "-rdynamic"), "exec", ready=False)
-    gone = 0
-    for _ in range(100):
-        try:
-            with Process(target.pid) as process:
-                ptrace.write_words(process, [])
-        except (TargetGone, NoSuchTarget):
-            gone += 1
-    assert gone and target.poll() is None
+def test_an_exec_from_a_second_thread_never_deadlocks_with_the_helper(build, start, subject_of, tmp_path):
+    """The exec begins when the helper has seized two threads, and is about to seize the third."""
+    target = start(build("safety_moods.cpp", "-rdynamic"))
+    assert target.ask("second_thread") == "ok"
+    memory, mark = subject_of(target).process.memory_descriptor, tmp_path / "struck"
+    command = [built("leaktop-ptrace"), target.pid, memory, 1_000_000, "write", 0]
+    edits = tmp_path / "edits"
+    edits.touch()
+    with edits.open() as no_edits:
+        saboteur = [build("safety_saboteur.c"), "wait", 3, mark]
+        helper = start(*saboteur, *command, ready=False, stdin=no_edits, pass_fds=[memory])
+    wait_until(mark.exists, "the first seizes")
+    target.send("exec")
+    wait_until(lambda: safety.status(target.pid)["State"][0] == "Z", "the exec to end the first thread")
+    mark.unlink()
+    assert helper.line().startswith("failed"), "only its deadline ended the helper"
+    assert target.line() == "ready"
 
 
 def test_the_helper_is_out_of_reach_of_leaktops_terminal(build, start, subject_of, tmp_path, monkeypatch):

@@ -78,11 +78,22 @@ def test_exceptions_jumps_coroutines_cancellation_and_children(moods, attach, en
     assert safety.slots(target.pid) == before
 
 
-@pytest.mark.parametrize(
-    "mood", ["handler", "load_slowly {plugin}", "deny_write_execute", f"kill_on {SOCKET}", "jail {empty}"]
-)
-def test_the_gate_goes_in_anyway(moods, attach, plugin, tmp_path, mood):
-    target = moods(mood.format(plugin=plugin, empty=tmp_path))
+def test_the_gate_takes_little_stack(moods, attach):
+    target = moods()
+    untraced = int(target.ask("measure_stack").split()[0])
+    tracer = attach(target.pid)
+    traced = int(target.ask("measure_stack").split()[0])
+    assert total(tracer.finish(), "measure_stack") == 1000, "the call was not sampled"
+    assert untraced < traced <= untraced + 256
+
+
+def test_a_target_inside_a_constructor(moods, attach, plugin):
+    target = moods(f"load_slowly {plugin}")
+    finish(attach(target.pid), target, "gate")
+
+
+def test_a_jailed_and_sandboxed_target_inside_a_signal_handler(moods, attach, tmp_path):
+    target = moods("handler", "deny_write_execute", f"kill_on {SOCKET}", f"jail {tmp_path}")
     finish(attach(target.pid), target, "gate")
 
 
@@ -215,17 +226,11 @@ def test_an_exec_ends_the_trace(moods, attach, engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_five_hundred_threads_that_come_and_go(moods, attach, engine):
-    target = moods("crowd 500")
-    finish(attach(target.pid, "--engine", engine), target, engine)
-    assert len(safety.threads(target.pid)) > 450
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_main_thread_that_has_exited(moods, attach, engine):
-    target = moods("lose_main")
+def test_five_hundred_threads_that_come_and_go_and_no_main_thread(moods, attach, engine):
+    target = moods("lose_main", "crowd 500")
     wait_until(lambda: safety.status(target.pid)["State"][0] == "Z", "the main thread's exit")
     finish(attach(target.pid, "--engine", engine), target, engine)
+    assert int(safety.status(target.pid)["Threads"]) > 500
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -236,7 +241,6 @@ def test_a_main_thread_that_exits_during_the_trace(moods, attach, engine):
     do(target, "lose_main")
     if engine == "uprobe":  # the kernel falls silent, so the probes are placed anew
         wait_until(lambda: set(safety.guards_of(tracer.pid)) - guards, "a new guard")
-        wait_until(lambda: all(map(safety.is_polling, safety.guards_of(tracer.pid))), "its probes")
     result = finish(tracer, target, engine)
     assert engine == "gate" or any("thread's exit" in spot for spot in result["blind_spots"])
 

@@ -163,21 +163,33 @@ static void spawn(bool waits)
     await(clone(leak_in_clone, stack + sizeof stack, CLONE_VM | CLONE_VFORK | SIGCHLD, waits ? stack : nullptr));
 }
 
+// Says how many bytes of such a stack one call to malloc takes.
+static void measure_stack()
+{
+    alignas(16) static char stack[16384];
+    memset(stack, 0x5a, sizeof stack);
+    auto allocate = [](void *) { return int(!(kept = malloc(1000))); };
+    await(clone(allocate, stack + sizeof stack, CLONE_VM | CLONE_VFORK | SIGCHLD, nullptr));
+    size_t untouched = 0;
+    while (stack[untouched] == 0x5a)
+        untouched++;
+    dprintf(1, "%zu ", sizeof stack - untouched);
+}
+
 static void exec_self()
 {
-    execl("/proc/thread-self/exe", "moods", argument, nullptr);
+    execl("/proc/thread-self/exe", "moods", nullptr);
     REQUIRE(false);
 }
 
 // ---- Threads ----
 
-static void *relay(void *naps)
+static void *relay(void *)
 {
     void *volatile block = malloc(64);
     free(block);
-    if (naps)
-        usleep(500000 + gettid() % 500 * 1000);
-    in_thread(relay, naps);
+    usleep(500000 + gettid() % 500 * 1000);
+    in_thread(relay);
     return nullptr;
 }
 
@@ -185,6 +197,12 @@ static void *sleep_for_ever(void *)
 {
     for (;;)
         pause();
+}
+
+static void *take_over(void *)
+{
+    serve_from_here();
+    return nullptr;
 }
 
 // ---- Libraries ----
@@ -337,10 +355,11 @@ static const struct {
     {"fork", leak_in_fork},
     {"spawn", [] { spawn(false); }},
     {"spawn_slowly", [] { spawn(true); }},
+    {"measure_stack", measure_stack},
     {"exec", exec_self},
-    {"crowd", [] { for (int i = atoi(argument); i--;) in_thread(relay, line); }},
-    {"relay", [] { in_thread(relay); }},
-    {"lose_main", [] { in_thread([](void *) { return serve_from_here(), (void *)0; }), syscall(SYS_exit, 0); }},
+    {"crowd", [] { for (int i = atoi(argument); i--;) in_thread(relay); }},
+    {"second_thread", [] { in_thread(sleep_for_ever), in_thread(take_over), sleep_for_ever(nullptr); }},
+    {"lose_main", [] { in_thread(take_over), syscall(SYS_exit, 0); }},
     {"load", [] { load(argument); }},
     {"load_slowly", [] { serves_in_constructor = true, load(argument); }},
     {"reload", [] { in_thread(reload_for_ever, strdup(argument)); }},
@@ -386,17 +405,10 @@ static void serve()
     }
 }
 
-// With an argument, it execs itself from a second thread over and over.
-int main(int argc, char **argv)
+int main()
 {
     memcpy(allocator_code, (void *)malloc, 32);
     memcpy(allocator_code + 32, (void *)free, 32);
-    if ((argument = argv[1])) {
-        for (int i = 0; i < 20; i++)
-            in_thread(sleep_for_ever);
-        in_thread([](void *) { return usleep(3000 + gettid() % 64 * 100), exec_self(), (void *)0; });
-        sleep_for_ever(nullptr);
-    }
     say("ready\n");
     serve();
 }

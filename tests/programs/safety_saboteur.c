@@ -1,6 +1,7 @@
-/* saboteur kill|fail|stall N MARK COMMAND...
+/* saboteur kill|fail|stall|wait N MARK COMMAND...
  * Runs leaktop's ptrace helper, and strikes as it is about to make its Nth step; then creates the file MARK.
- * It does not strike if MARK exists. Every system call can fail; only some can change what a kill does. */
+ * `wait` goes on when MARK is removed. It does not strike if MARK exists.
+ * Every system call can fail; only some can change what a kill does. */
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -52,6 +53,10 @@ int main(int argc, char **argv)
         call.orig_rax = -1;
         call.rax = -EIO;
         ptrace(PTRACE_SETREGS, helper, 0, &call);
+        ptrace(PTRACE_DETACH, helper, 0, 0);
+    } else if (!strcmp(argv[1], "wait")) {
+        while (access(argv[3], F_OK) == 0)
+            usleep(1000);
         ptrace(PTRACE_DETACH, helper, 0, 0);
     } else if (!strcmp(argv[1], "kill")) {
         kill(helper, SIGKILL);
