@@ -102,7 +102,7 @@ static void refresh_caches(struct heap *heap, bool changed_only)
 void heap_confirm(struct heap *heap, const struct roots *roots, bool changed_only, struct pass *pass)
 {
 	struct reader *reader = &heap->reader;
-	uint64_t suspects = heap->suspects, changes = reader->changes, bytes_read = reader->bytes_read;
+	uint64_t rescued = heap->rescued, changes = reader->changes, bytes_read = reader->bytes_read;
 	*pass = (struct pass){0};
 	heap->confirming = true;
 	reader_resize(reader, 0);
@@ -122,7 +122,7 @@ void heap_confirm(struct heap *heap, const struct roots *roots, bool changed_onl
 	flood(heap, LIVE);
 	if (!pass->broken_at)
 		heap->stale_known = reader->expect_known = true;
-	pass->rescued = suspects - heap->suspects;
+	pass->rescued = heap->rescued - rescued;
 	pass->suspects = heap->suspects;
 	pass->changed_pages = reader->changes - changes;
 	pass->bytes_read = reader->bytes_read - bytes_read;

@@ -53,7 +53,7 @@ struct heap {
 	uint64_t restless_fastbins; // a bit for each size whose list changed while it was followed
 
 	uint64_t *suspect; // set at every granule of the blocks to which no pointer was found yet
-	uint64_t suspects;
+	uint64_t suspects, rescued;
 	struct queue pending;
 	struct queue deferred; // reached only in the middle, so far
 	uint64_t *holders;  // by rank: the address of the pointer that reached the block

@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 enum {
-	FEWEST_LOST = 4,   // for a kind to count as leaking
-	HELD_PER_LOST = 32,
-	CHANCE_SHARE = 4,  // see `by_chance`
+	FEWEST_LOST = 3, // for a kind to count as leaking
+	HELD_PER_LOST = 64,
+	CHANCE_SHARE = 4, // see `by_chance`
 	GHOST_WINDOW = 1024,
 	LARGEST_GHOST = 1 << 20,
 	MOST_FIELDS = 1 << 18,
@@ -80,8 +80,9 @@ static void count_lost(struct heap *heap)
 	}
 }
 
-void heap_doubt(struct heap *heap)
+uint64_t heap_doubt(struct heap *heap)
 {
+	uint64_t suspects = heap->suspects;
 	struct table sizes = {0};
 	uint64_t *doubted = NULL;
 	find_kinds(heap, &sizes);
@@ -106,6 +107,10 @@ void heap_doubt(struct heap *heap)
 		}
 	}
 	heap->residue.doubted = doubted;
+	if (heap->suspects == suspects)
+		return false;
+	heap->stale_known = false;
+	return true;
 }
 
 static bool is_header(uint64_t word)

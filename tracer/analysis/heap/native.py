@@ -78,7 +78,7 @@ class _Setup(ctypes.Structure):
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(built("libheap.so")))
     library.heap_new.restype = library.heap_groups.restype = c_void_p
-    for name in ("heap_walk", "heap_find_mapped", "heap_suspect_all", "heap_path"):
+    for name in ("heap_walk", "heap_find_mapped", "heap_suspect_all", "heap_doubt", "heap_path"):
         getattr(library, name).restype = c_uint64
     return library
 
@@ -161,8 +161,8 @@ class NativeHeap:
         self._call("heap_mark", _words([_place(array) for array in arrays]), len(classes))
         return bool(noted)
 
-    def doubt(self) -> None:
-        self._call("heap_doubt")
+    def doubt(self) -> bool:
+        return bool(self._call("heap_doubt"))
 
     def settle_doubts(self) -> None:
         self._call("heap_settle_doubts")

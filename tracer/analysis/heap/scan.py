@@ -25,6 +25,7 @@ MOST_PASSES = 64
 # After this many, passes read only the pages that were seen to change, unless the heap is small.
 FULL_PASSES = 2
 SMALL_HEAP = 64 << 20
+_DOUBT_AFTER = 4  # quiet passes: by then, hardly any live block is among the suspects
 _MOST_BROKEN_PASSES = 4
 _CAPTURE_ATTEMPTS = 3
 _LEAST_FOR_HOLDERS = 256 << 20
@@ -77,10 +78,10 @@ class _Scan:
     def confirm(self) -> None:
         quiet = still = broken = 0
         rescued: list[int] = []
-        small = False
+        small = doubted = fresh_doubts = False
         while quiet < QUIET_PASSES and still < STILL_PASSES and len(rescued) < MOST_PASSES:
             last = quiet == QUIET_PASSES - 1 or len(rescued) == MOST_PASSES - 1
-            full = small or last or still > 0 or len(rescued) < FULL_PASSES
+            full = small or last or fresh_doubts or still > 0 or len(rescued) < FULL_PASSES
             result, stood_still = self._pass(full)
             if not result.suspects:
                 return
@@ -92,6 +93,13 @@ class _Scan:
             quiet = 0 if result.rescued else quiet + 1
             still = still + 1 if stood_still and not result.rescued else 0
             rescued.append(result.rescued)
+            fresh_doubts = False
+            if not doubted and (
+                quiet == _DOUBT_AFTER or still == STILL_PASSES or len(rescued) == QUIET_PASSES
+            ):
+                doubted, fresh_doubts = True, self._heap.native.doubt()
+                if fresh_doubts:
+                    quiet = still = 0
         # Beside a large leak, some passing value always looks like a pointer into it. More than that
         # means that live blocks are still among the suspects.
         if len(rescued) == MOST_PASSES and sum(rescued[-QUIET_PASSES:]) > max(
@@ -134,7 +142,6 @@ def scan_heap(
             room = max(memory.anonymous_bytes // 16, _LEAST_FOR_HOLDERS) if holders else 0
             if not heap.native.mark(roots.classes, room) and holders:
                 blind_spots += ("The heap has too many blocks to note who holds each.",)
-            heap.native.doubt()
             scan.confirm()
             heap.native.settle_doubts()
             marked = Marked(heap.native, names, roots)
