@@ -88,9 +88,7 @@ def test_a_preloaded_allocator(root, build, start, name):
         _check_counts(traced, name)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.kernels] * (name == "glibc")) for name in LINKED_IN]
-)
+@pytest.mark.parametrize("name", LINKED_IN)
 def test_a_linked_in_allocator_is_traced_by_uprobes(root, build, start, name):
     with Traced(start(_program(build, name, *LINKED_IN[name]))) as traced:
         assert traced.engine.name == "uprobe" and "linked" in traced.engine.notices[0]

@@ -28,7 +28,6 @@ def doctor(*arguments, under=()):
     return done.returncode, failures, done.stdout
 
 
-@pytest.mark.kernels
 def test_everything_works_here(root):
     checks = list(examine(None))
     assert [check for check in checks if check.state != "ok"] == []

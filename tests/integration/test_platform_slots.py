@@ -113,8 +113,7 @@ def test_a_library_is_not_written_to_before_it_is_relocated(hazards, library):
         assert traced.held()["site_plugin"] == (1, 70)
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [pytest.param("gate", marks=pytest.mark.kernels), "uprobe"])
 def test_libraries_come_and_go(hazards, library, engine):
     target = hazards()
     with Traced(target, engine) as traced:
