@@ -23,7 +23,8 @@ class Region(NamedTuple):
 
 
 def threads(pid):
-    return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+    """The oldest first."""
+    return list(map(int, os.listdir(f"/proc/{pid}/task")))
 
 
 def status(thread):
