@@ -175,6 +175,8 @@ static void stop_from(size_t first, long patience)
                 await_news();
         }
     }
+    if (thread_count == 1) /* so far it has only waited for a CPU, and held up no other */
+        paused_at = now();
 }
 
 void stop_threads(pid_t pid, long patience)
