@@ -18,7 +18,7 @@
 enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_LRU_HASH = 9, MAP_RING = 27 };
 enum { MAPPABLE = 1 << 10 };
 enum { INSERT_OR_REPLACE, INSERT_ONLY };
-enum { NO_WAKEUP = 1, EEXIST = 17 };
+enum { UNREAD_BYTES = 0, NO_WAKEUP = 1, EEXIST = 17 };
 
 #define MAP(name, kind, key_type, value_type, entries, flags) \
     struct { \
@@ -49,6 +49,7 @@ static long (*const ring_output)(void *ring, void *data, u64 size, u64 flags) = 
 static void *(*const ring_reserve)(void *ring, u64 size, u64 flags) = (void *)131;
 static void (*const ring_submit)(void *data, u64 flags) = (void *)132;
 static void (*const ring_discard)(void *data, u64 flags) = (void *)133;
+static u64 (*const ring_query)(void *ring, u64 what) = (void *)134;
 
 INLINE void *element(void *array, u32 index) { return map_lookup(array, &index); }
 

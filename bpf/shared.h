@@ -228,9 +228,11 @@ enum effect {
 struct watch {
     u8 effects[SYSTEM_CALLS];
     u8 shifts[CALL_BUCKETS]; /* leaktop thins the places whose descriptors and mappings do not last */
+    u32 deaths[CALL_BUCKETS]; /* samples released since it last did; they thin a place until it does again */
     u64 call_nanoseconds; /* what any system call pays for the tracepoint */
     u64 first_call_at;
-    u64 spent_at; /* when the allowance ran out; from then on, only releases are reported */
+    u64 deadline;
+    u64 spent_at; /* when that or the allowance ran out; from then on, only releases are reported */
     u64 last_change_at;
     u64 sample_nanoseconds;
     u64 samples;

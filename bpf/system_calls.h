@@ -5,7 +5,9 @@
 
 #include "ledger.h"
 
-#define SKIPPED_BITS 12
+#define RECENT_BITS 12
+#define CHANGES_BYTES (2 << 20)
+#define DEATHS_A_HALVING 128
 #define BUCKET_FRAMES 4
 #define MOST_MESSAGES 64
 #define MOST_CONTROL_MESSAGES 8
@@ -19,9 +21,9 @@ enum { MESSAGE_CONTROL = 32, MULTIPLE_MESSAGE_SIZE = 64, CLONE3_PIDFD = 8 };
 #define BPF_OPENERS (1 | 1 << 5 | 1 << 7 | 3 << 13 | 7 << 17 | 1 << 28 | 1 << 30 | 3ull << 32 | 1ull << 36)
 
 MAP(watches, MAP_ARRAY, u32, struct watch, 1, MAPPABLE);
-/* What was not sampled, so that its release need not be reported either. */
-MAP(skipped, MAP_ARRAY, u32, u64, 1 << SKIPPED_BITS, 0);
-RING(changes, 1 << 20);
+/* A digest of each recent range, plus 1 + its bucket if it was sampled. If not, its release need not be reported. */
+MAP(recent, MAP_ARRAY, u32, u64, 1 << RECENT_BITS, 0);
+RING(changes, CHANGES_BYTES);
 
 /* x86-64: the registers that a system call takes, in the order of pt_regs. */
 struct arguments {
@@ -36,7 +38,7 @@ INLINE u64 kernel_word(u64 address)
     return word;
 }
 
-INLINE u64 *skipped_at(u64 start) { return element(&skipped, start * GOLDEN >> (64 - SKIPPED_BITS)); }
+INLINE u64 *recent_at(u64 start) { return element(&recent, start * GOLDEN >> (64 - RECENT_BITS)); }
 
 INLINE void report(struct watch *watch, struct change *change)
 {
@@ -47,14 +49,18 @@ INLINE void report(struct watch *watch, struct change *change)
 SEPARATE int release(u64 start, u64 size, u32 flags)
 {
     struct watch *watch = element(&watches, 0);
-    u64 *skip = skipped_at(start);
-    if (!watch || !skip)
+    u64 *seen = recent_at(start);
+    if (!watch || !seen)
         return 0;
     struct change change = {.start = start, .size = size, .flags = flags & CHANGE_MAPPING};
-    if (*skip == mix(start, size)) {
-        *skip = 0;
+    u64 bucket = *seen - mix(start, size) - 1;
+    if (bucket + 1 <= CALL_BUCKETS)
+        *seen = 0;
+    if (bucket + 1 == 0)
         return 0;
-    }
+    OPAQUE(bucket);
+    if (bucket < CALL_BUCKETS)
+        watch->deaths[bucket]++;
     change.at = nanoseconds();
     report(watch, &change);
     return 0;
@@ -75,24 +81,27 @@ SEPARATE int bucket_of_call(u64 ip, u64 sp, u64 bp)
 SEPARATE int acquire(u64 registers, u64 start, u64 size, u32 flags)
 {
     struct watch *watch = element(&watches, 0);
-    u64 *skip = skipped_at(start), ip = SAVED(registers, ip), sp = SAVED(registers, sp), bp = SAVED(registers, bp);
-    if (!watch || !skip)
+    u64 *seen = recent_at(start), ip = SAVED(registers, ip), sp = SAVED(registers, sp), bp = SAVED(registers, bp);
+    if (!watch || !seen)
         return 0;
     struct change change = {.start = start, .size = size, .flags = flags | CHANGE_ACQUIRES};
     u64 bucket = bucket_of_call(ip, sp, bp);
     OPAQUE(bucket);
     change.bucket = bucket &= CALL_BUCKETS - 1;
-    change.shift = watch->shifts[bucket] & 31;
+    u32 shift = watch->shifts[bucket] + watch->deaths[bucket] / DEATHS_A_HALVING;
+    change.shift = shift < MAX_SHIFT ? shift : MAX_SHIFT;
     if (watch->spent_at || random_word() & ((1u << change.shift) - 1)) {
         if (flags & CHANGE_REPLACES)
             release(start, size, flags);
-        *skip = mix(start, size);
+        *seen = mix(start, size);
         return 0;
     }
-    *skip = 0;
+    *seen = mix(start, size) + 1 + change.bucket;
     change.at = nanoseconds();
     change.stack = identify_stack(ip, sp, bp, SHAPE_SYSTEM_CALL | flags >> 16 | SAVED(registers, orig_ax));
     report(watch, &change);
+    if (ring_query(&changes, UNREAD_BYTES) > CHANGES_BYTES / 2) /* keep room for the releases */
+        watch->spent_at = change.at;
     ADD(watch->samples, 1);
     ADD(watch->sample_nanoseconds, nanoseconds() - change.at);
     return 0;
@@ -233,6 +242,10 @@ SECTION("raw_tracepoint/sys_exit") int system_call_ended(u64 *context)
     /* A close that fails has closed all the same. */
     if (effect && (result >= 0 || (effect == EFFECT_CLOSE && result != -EBADF))) {
         u64 began = watch->last_change_at = nanoseconds();
+        if (began > watch->deadline && !watch->spent_at) {
+            watch->spent_at = watch->deadline;
+            tally->system_calls.limit = 0;
+        }
         struct arguments call;
         read_kernel(&call, sizeof call, registers + __builtin_offsetof(struct pt_regs, r10));
         apply(effect, registers, &call, result);

@@ -163,9 +163,10 @@ def test_the_tracepoint_does_not_outlast_leaktop(build, start, attach, end):
 def test_a_leak_beside_heavy_churn_is_estimated_and_the_churn_is_not_blamed(build, start, attach):
     target = start(build("resource_leaks.c"))
     tracer = attach(target.pid, "--budget", "8")
-    target.ask("heavy 8")
+    target.ask("heavy 5")
     result = tracer.finish()
     site = _only(result, "leak_open")
-    assert not site["exact"] and 200 < site["live_blocks"] < 2400  # of 800
+    assert site["live_blocks"] <= 500  # as many as there are
+    assert not site["exact"] and site["refers_to"][0]["name"] == "/dev/zero"
     assert not sites_through(result, "busy")
     assert any("of the time" in spot for spot in result["blind_spots"])

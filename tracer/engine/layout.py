@@ -103,8 +103,10 @@ CODE_RECORD = _struct(code="u8", first_line="u4", size="u4", part="u4", width="u
 WATCH = _struct(
     effects=("u1", SYSTEM_CALLS),
     shifts=("u1", CALL_BUCKETS),
+    deaths=("u4", CALL_BUCKETS),
     call_nanoseconds="u8",
     first_call_at="u8",
+    deadline="u8",
     spent_at="u8",
     last_change_at="u8",
     sample_nanoseconds="u8",

@@ -101,6 +101,12 @@ class Descriptors(Ledger):
             return []
         return doubts
 
+    @property
+    def credence(self) -> float:
+        """How much of what the samples stand for, beyond themselves, can be there by the count."""
+        inferred = self.holdings.size - len(self.holdings.pieces)
+        return min(max(1 + self.unrecorded / inferred, 0), 1) if inferred >= 1 else 1.0
+
     def identify_newcomers(self) -> None:
         """At once, since a number can be reused as soon as the tracepoint is away."""
         self._doubts(only_new=True)

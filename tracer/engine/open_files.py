@@ -91,7 +91,7 @@ class OpenFiles:
             elif account.live_samples:
                 self.in_streams.discard(site)
 
-    def _name_descriptors(self, last: bool) -> None:
+    def _name_descriptors(self, credence: float, last: bool) -> None:
         links = {held.link for _, _, held in self._holdings if held.name.startswith("TCP")}
         if links and (last or self._reading_connections.due):
             with self._reading_connections.working():
@@ -100,15 +100,17 @@ class OpenFiles:
             counts: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
             for _, _, held in self._holdings:
                 if held.name:
-                    counts[held.site][self._connections.get(held.link, held.name)] += held.weight
+                    counts[held.site][self._connections.get(held.link, held.name)] += (
+                        1 + (held.weight - 1) * credence
+                    )
             self._of_descriptors = {site: _summary(names) for site, names in counts.items()}
 
-    def update(self, heap: Totals, last: bool) -> None:
+    def update(self, heap: Totals, credence: float, last: bool) -> None:
         stacks, sites = self._recorder.stacks, range(self._sites_seen, len(heap.live_blocks))
         self._stream_sites += [site for site in sites if stacks[site].kind == "file"]
         self._sites_seen = sites.stop
         if last or self._naming.due:
-            self._name_descriptors(last)
+            self._name_descriptors(credence, last)
         if not heap.live_blocks[self._stream_sites].any():
             self._of_streams = {}
             self.in_streams.clear()

@@ -90,7 +90,7 @@ class Resources:
             if last or ledger.checking.due or (ledger.has_shrunk and not self._tracepoint.attached):
                 ledger.check(self._take_changes)
         stacks = self._recorder.stacks
-        self.open_files.update(heap, last)
+        self.open_files.update(heap, self._descriptors.credence, last)
 
         accounts = self._mappings.holdings.accounts
         seen = sum(account.live_bytes for site, account in accounts.items() if stacks[site] is ALLOCATORS_OWN)
@@ -121,6 +121,8 @@ class Resources:
         rows = self._rows[sites]
         for field in set(Totals._fields) & set(_ROW.names or ()):
             getattr(totals, field)[sites] = rows[field]
+        inferred = (rows["live_blocks"] - rows["live_samples"]) * (rows["live_bytes"] == 0)
+        totals.live_blocks[sites] -= inferred * (1 - self._descriptors.credence)
         with np.errstate(invalid="ignore"):
             totals.mean_age[sites] = time.monotonic() - rows["born"] / rows["live_blocks"]
         is_whole = self._tracepoint.heaviest == 1 and not self._recorder.watch["dropped"]

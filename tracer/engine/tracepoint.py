@@ -46,7 +46,7 @@ class Tracepoint:
         self._spent = self._spent_at_start = self._recent = 0.0  # the last is a rate
         self._burst = _BURST_SECONDS * (budget.percent or 0)
         self._credit, self._earning = self._burst, QUIET_ALLOWANCE
-        self._while_on = 0.0  # CPU seconds a second
+        self._past_cost, self._past_length = 0.0, 1.0  # of the times that it was attached; they fade
         self._churn = np.zeros(layout.CALL_BUCKETS)  # releases a second
         recorder.watch["call_nanoseconds"] = _CALL_NANOSECONDS
         for number, call in BY_NUMBER.items():
@@ -80,19 +80,25 @@ class Tracepoint:
     def _attach(self, now: float) -> None:
         while self._leaving:  # two at once would report each call twice
             self._leaving.pop().close()
-        debt = max(-self._credit, 0) / (self._earning * _SAVED_SECONDS)
-        self.weight = max(self._while_on / self._earning * (1 + debt), 1.0)
-        self._allow(max(self._credit if self.weight == 1 else 0, self._earning * _CYCLE_SECONDS))
-        self._recorder.watch["first_call_at"] = self._recorder.watch["spent_at"] = 0
+        if self._budget.percent is not None:
+            debt = max(-self._credit, 0) / (self._earning * _SAVED_SECONDS)
+            self.weight = max(self._past_cost / self._past_length / self._earning * (1 + debt), 1.0)
+        self._allow(max(self._credit if self.weight == 1 else 0, 2 * self._earning * _CYCLE_SECONDS))
+        watch = self._recorder.watch
+        watch["deadline"], watch["first_call_at"], watch["spent_at"] = _NO_LIMIT, 0, 0
         try:
             probe = Probe(SYSTEM_CALL_PROGRAM, "sys_exit", kind="tracepoint")
             self._guard = Guard(self._recorder.bpf, [probe], ANY_PROCESS, "system_calls")
         except EngineUnavailable as error:
             self.problem = str(error)
             return
+        ready = time.monotonic()  # on a busy host, long after the first call
+        self._began = min(ready, int(watch["first_call_at"]) / 1e9 or ready)
+        if self.weight > 1:
+            watch["deadline"] = int(max(self._began + _CYCLE_SECONDS / self.weight, ready) * 1e9)
         self.heaviest = max(self.heaviest, self.weight)
         self.since, self._spent_at_start = now, self._spent
-        self._began, self._covered_until = time.monotonic(), max(self._covered_until, now - _CYCLE_SECONDS)
+        self._covered_until = max(self._covered_until, now - _SAVED_SECONDS)
 
     def _detach(self, now: float, guard: Guard) -> float:
         watch = self._recorder.watch
@@ -101,17 +107,18 @@ class Tracepoint:
         guard.release()
         self._leaving.append(guard)
         self._guard = None
-        # On a busy host, the helper's answer can come long after the first call.
-        self._began = min(self._began, int(watch["first_call_at"]) / 1e9 or now)
-        length = max((ran_out or now) - self._began, 1e-4)
+        length = max(min(ran_out or now, int(watch["deadline"]) / 1e9) - self._began, 1e-4)
+        cost = self._spent - self._spent_at_start
         if self.weight > 1:
-            # The pause varies, so as not to fall into step with the target.
             self._covered_until += length * self.weight
+            # The pause varies, so as not to fall into step with the target.
             self._rest_until = self._covered_until + random.uniform(-0.4, 0.4) * _CYCLE_SECONDS
+            self._past_cost, self._past_length = self._past_cost / 2 + cost, self._past_length / 2 + length
         else:
             self._covered_until = ran_out or now
-        spent = (self._spent - self._spent_at_start) / length
-        self._while_on = max(spent, self._recent if self.weight == 1 and ran_out else 0)
+            rate = max(cost / length, self._recent) if ran_out else 0.0
+            self._past_length = _CYCLE_SECONDS / max(rate / self._earning, 1)
+            self._past_cost = rate * self._past_length
         # A busy target that has just lost the CPU has not grown any older meanwhile.
         return int(watch["last_change_at"]) / 1e9 if gone or ran_out or self.weight > 1 else now
 
@@ -120,12 +127,12 @@ class Tracepoint:
         self._settle(now := time.monotonic())
         if not (guard := self._guard):
             if not wanted and now > self._rest_until:
-                self._while_on, self._covered_until = 0.0, now
+                self._past_cost, self._covered_until = 0.0, now
             elif wanted and now >= self._rest_until and not self.problem:
                 self._attach(now)
             return None
-        overlong = self.weight > 1 and (now - self._began) * self.weight > 2 * _CYCLE_SECONDS
-        if not wanted or overlong or self._recorder.watch["spent_at"] or self.has_given_up:
+        watch = self._recorder.watch
+        if not wanted or watch["spent_at"] or now * 1e9 > int(watch["deadline"]) or self.has_given_up:
             return self._detach(now, guard)
         if self.weight == 1:
             self._allow(self._credit)
@@ -142,6 +149,7 @@ class Tracepoint:
         places = max(int((self._churn > _FEWEST_SAMPLES).sum()), 1)
         each = max(seconds / sample / places, _FEWEST_SAMPLES) * self.weight
         watch["shifts"] = np.ceil(np.log2(np.maximum(self._churn / each, 1)))
+        watch["deaths"] = 0
 
     def close(self) -> None:
         for guard in filter(None, (self._guard, *self._leaving)):
