@@ -19,7 +19,8 @@ typedef int s32;
 typedef long long s64;
 
 #define BUCKET_BITS 15
-#define BUCKETS (1 << BUCKET_BITS)
+#define LARGE_BUCKET_BITS 9 /* large blocks have their own, so that small churn cannot thin them */
+#define BUCKETS ((1 << BUCKET_BITS) + (1 << LARGE_BUCKET_BITS))
 #define SET_LINE_BITS 15
 #define SET_LINES (1 << SET_LINE_BITS)
 #define SET_WAYS 16
@@ -34,8 +35,8 @@ typedef long long s64;
 
 enum gate_mode {
     GATE_OFF,
-    GATE_ON,
-    GATE_WATCHFUL, /* also looks at unsampled results, to notice blocks that were freed behind its back */
+    GATE_WATCHFUL = 2, /* also looks at unsampled results, to notice blocks that were freed behind its back */
+    GATE_ON = 0x7f4a7c15, /* the only odd one; with the token, it is the multiplier of the buckets' hash */
 };
 
 struct counter {
@@ -94,7 +95,6 @@ struct gate_config {
     u64 malloc;
     u64 memalign;
     u64 file_size;
-    struct range operator_new;
     struct range inner[INNER_RANGES]; /* the allocator's own code, whose calls are nested ones */
 };
 

@@ -9,10 +9,12 @@ struct place {
     u32 tag;
 };
 
+INLINE u64 hash_of(u64 address) { return address * (GOLDEN << 17); }
+
 INLINE struct place place_of(u64 address)
 {
-    u64 hash = address * GOLDEN;
-    return (struct place){hash >> 32 & (SET_LINES - 1), ((u32)hash & ~3u) | 1};
+    u64 hash = hash_of(address);
+    return (struct place){hash >> (64 - SET_LINE_BITS), ((u32)(hash >> 17) & ~3u) | 1};
 }
 
 /* Blocks are aligned, which leaves a tag's low bits free. */
@@ -22,10 +24,12 @@ INLINE bool is_scout(struct place place) { return place.tag & SCOUT_MARK; }
 
 INLINE u32 filter_bit(u32 tag) { return tag >> 28; }
 
+/* Every free comes here. Read two lines at a time, the filter is indexed by the hash's top bits as they are. */
 INLINE bool may_be_recorded(u64 address)
 {
-    struct place place = place_of(address);
-    return state->filter[place.line] >> filter_bit(place.tag) & 1;
+    typedef u32 __attribute__((may_alias)) two_lines;
+    u64 hash = hash_of(address);
+    return ((two_lines *)state->filter)[hash >> (65 - SET_LINE_BITS)] >> (hash >> (60 - SET_LINE_BITS) & 31) & 1;
 }
 
 INLINE bool replace_tag(u32 line, u32 old, u32 new)

@@ -99,28 +99,44 @@ SLOW_RESIZE(REALLOCARRAY, b * c, !b || !c)
 SLOW_NEW(NEW, SHAPE_MALLOC, call(config.malloc, size, 0, 0))
 SLOW_NEW(NEW_ALIGNED, SHAPE_MEMALIGN, (b & (b - 1)) || !b ? 0 : call(config.memalign, b, size, 0))
 
+/* For the plain forms alone, which have one argument. */
+static __attribute__((noinline)) u64 new_by_malloc(PARAMETERS)
+{
+    (void)b, (void)c, (void)bucket;
+    u64 address = ((u64(*)(u64))config.malloc)(a);
+    if (unlikely(!address))
+        JUMP((function *)real)(a, 0, 0, 0, 0);
+    return address;
+}
+
 SLOW_PATH u64 slow_FREE(PARAMETERS)
 {
     report_release(a, RELEASE_FREE);
     JUMP((function *)real)(a, b, c, real, bucket);
 }
 
-INLINE bool is_due(u64 caller, u64 size, u64 *bucket)
+INLINE u64 mode_and_token(void)
 {
-    u32 mode = ONCE(state->control.mode);
-    if (unlikely(mode == GATE_OFF))
-        return false;
-    *bucket = bucket_of(caller, size);
-    return count_call(*bucket) || mode == GATE_WATCHFUL;
+    typedef u64 __attribute__((may_alias)) both;
+    return ONCE(*(both *)&state->control);
 }
 
-/* operator new has been counted already, by its own caller. A FILE is counted by its opener. */
+INLINE bool is_due(u64 caller, u64 size, u64 *bucket)
+{
+    u64 multiplier = mode_and_token();
+    if (!unlikely(~multiplier & 1))
+        return count_call(*bucket = bucket_of(caller, size, multiplier));
+    if ((u32)multiplier == GATE_OFF)
+        return false;
+    count_call(*bucket = bucket_of(caller, size, multiplier - GATE_WATCHFUL + GATE_ON));
+    return true;
+}
+
+/* A FILE is counted by its opener. */
 INLINE bool is_malloc_due(u64 caller, u64 size, u64 *bucket)
 {
-    if (caller - config.operator_new.start < config.operator_new.size)
-        return false;
     if (unlikely(size == config.file_size))
-        caller += state->file_opener;
+        caller += ONCE(state->file_opener);
     return is_due(caller, size, bucket);
 }
 
@@ -143,12 +159,17 @@ INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
 #define TAKES_SLOW_PATH_OPEN (state->file_opener = CALLER, false)
 #define slow_OPEN slow_FREE
 
+/* The real operator new would come through the gate again, by malloc's slot, so the gate does its job. */
+#define TAKES_SHORT_CUT(shape) (slow_##shape == slow_NEW && mode_and_token() & 1 && a)
+
 #define HOOK(shape, name) \
     EXPORTED u64 real_##name; \
     EXPORTED __attribute__((aligned(64))) u64 hook_##shape##__##name(PARAMETERS) \
     { \
         if (unlikely(TAKES_SLOW_PATH_##shape)) \
             JUMP slow_##shape(a, b, c, real_##name, bucket); \
+        if (TAKES_SHORT_CUT(shape)) \
+            JUMP new_by_malloc(a, b, c, real_##name, bucket); \
         __asm__("" : "=r"(bucket)); /* whatever the register holds */ \
         JUMP((function *)real_##name)(a, b, c, real, bucket); \
     }

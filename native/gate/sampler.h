@@ -15,20 +15,20 @@
 
 /* The caller, the depth of the stack and the size class stand in for the call stack. Each run hashes them
  * differently, so that two sites that collide in one are apart in the next. */
-INLINE u32 bucket_of(u64 caller, u64 size)
+INLINE u64 bucket_of(u64 caller, u64 size, u64 multiplier)
 {
-    u64 stack, size_class = size | 1;
-    __asm__("mov %%rsp, %0" : "=r"(stack));
-    __asm__("rep bsr %0, %0" : "+r"(size_class) : : "cc"); /* lzcnt where there is one: either will do */
-    u64 multiplier = GOLDEN + ((u64)state->control.token << 32);
-    u32 hash = (caller + ((stack * 8 + size_class) << 24)) * multiplier >> (64 - BUCKET_BITS);
-    /* Large blocks have the last few buckets to themselves: small churn must not thin them. */
-    return unlikely(size >> LARGE_SIZE_CLASS) ? BUCKETS - 1 - (hash >> 6) : hash - (hash >> 6);
+    u64 place = size;
+    /* rep bsr is lzcnt where there is one: either will do. The class fits in the bits that rsp leaves free. */
+    __asm__("rep bsr %0, %0; add %%rsp, %0" : "+r"(place) : : "cc");
+    u64 hash = (caller + (place << 24)) * multiplier;
+    if (unlikely(size >= 1 << LARGE_SIZE_CLASS))
+        return (1 << BUCKET_BITS) + (hash >> (64 - LARGE_BUCKET_BITS));
+    return hash >> (64 - BUCKET_BITS);
 }
 
 INLINE bool has_reached(u32 call, u32 mark) { return (s32)(call - mark) >= 0; }
 
-INLINE bool count_call(u32 bucket)
+INLINE bool count_call(u64 bucket)
 {
     struct counter *counter = &state->counters[bucket];
     return has_reached(++counter->calls, counter->due);

@@ -50,7 +50,7 @@ class Hooks:
             return False
         if not is_operator(function) and not shape.startswith("NEW"):
             return True
-        # The gate answers a sampled new with malloc. That is only right where new is known to do the same.
+        # The gate answers new with malloc. That is only right where new is known to do the same.
         if definer.family == "c++":
             return shape != "FREE" and self._first(_scalar(function)) is definer
         checks_pairs = "debug" in definer.module.name
@@ -86,13 +86,12 @@ class Hooks:
         )
         config["memalign"] = self.allocator.span(aligned)[0] if aligned else 0
         config["file_size"] = _FILE_BYTES.get(str(self._libc and self._libc.family), 0)
-        operators = {
-            function: definer.span(function)
+        operators = [
+            definer.span(function)
             for function in self.by_function
             if is_operator(function) and (definer := self._definers[function][0]).family == "c++"
-        }
-        config["operator_new"] = operators.get("_Znwm", (0, 0))
-        inner = [(gate, layout.GATE_CODE_BYTES), *operators.values(), *self.allocator_ranges()]
+        ]
+        inner = [(gate, layout.GATE_CODE_BYTES), *operators, *self.allocator_ranges()]
         config["inner"][0, : len(inner)] = inner[: layout.INNER_RANGES]
         return config.tobytes()
 

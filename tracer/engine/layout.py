@@ -8,7 +8,7 @@ import numpy as np
 
 GATE_CODE_BYTES = 0x10000
 GATE_STATE_OFFSET = 0x30000
-BUCKETS = 1 << 15
+BUCKETS = (1 << 15) + (1 << 9)
 SET_LINES = 1 << 15
 SET_WAYS = 16
 MAX_SHIFT = 26
@@ -29,7 +29,7 @@ SHAPE_SYSTEM_CALL = 0x8000
 SHAPE_LIKE_AN_ARENA = 0x4000
 CHANGE_MAPPING, CHANGE_ACQUIRES, CHANGE_REPLACES = 1, 2, 4
 
-GATE_OFF, GATE_ON, GATE_WATCHFUL = range(3)
+GATE_OFF, GATE_WATCHFUL, GATE_ON = 0, 2, 0x7F4A7C15
 STACK_COMPLETE, STACK_TOO_DEEP, STACK_NO_RULE, STACK_UNREADABLE = range(4)
 RECORD_WHOLE, RECORD_NATIVE, RECORD_PYTHON = range(3)
 CODE_NAME, CODE_FILE, CODE_LINES = range(3)
@@ -83,7 +83,7 @@ GATE_STATE = _struct(
 )
 RANGE = _struct(start="u8", size="u8")
 GATE_CONFIG = _struct(
-    malloc="u8", memalign="u8", file_size="u8", operator_new=RANGE, inner=(RANGE, INNER_RANGES)
+    malloc="u8", memalign="u8", file_size="u8", inner=(RANGE, INNER_RANGES)
 )
 
 MODULE = _struct(start="u8", end="u8", bias="u8", first_row="u4", rows="u4", id="u4", unused="u4")
