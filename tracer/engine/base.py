@@ -16,7 +16,7 @@ from tracer.target.modules import Modules
 from tracer.target.process import Process
 
 _LOOKING_SHARE = 0.001  # of a core
-STEER_SECONDS = 0.5
+STEER_SECONDS = 1.0
 ALL_SIZES = (0, (1 << 64) - 1)
 GATE_PROGRAMS = ("gate_allocated", "gate_released", "audit_call")
 ALLOCATOR_PROGRAMS = (

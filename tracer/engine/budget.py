@@ -33,7 +33,7 @@ class Budget:
         self.credit = QUIET_ALLOWANCE * _SAVED_SECONDS
         self.beside = 0.0  # spent on descriptors and mappings since the last update
         self._process, self._tallies = process, tallies
-        self._at, self._cpu = time.monotonic(), process.cpu_seconds()
+        self.updated, self._cpu = time.monotonic(), process.cpu_seconds()
         self._hits = self._in_recorder = 0
         # Sums that fade with time.
         self._elapsed = self._added = self._own = self._earned = 0.0
@@ -53,7 +53,7 @@ class Budget:
         trap = (
             _COLD_TRAP_FACTOR * int(timed[(len(timed) - 1) // 2]) / 1e9 if len(timed) else _FIRST_HIT_SECONDS
         )
-        elapsed, used = max(now - self._at, 1e-6), cpu - self._cpu
+        elapsed, used = max(now - self.updated, 1e-6), cpu - self._cpu
         probing = (hits - self._hits) * trap + (in_recorder - self._in_recorder) / 1e9
         own = max(used - probing - passing, 0.0)
         allowed = max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * elapsed)
@@ -70,7 +70,7 @@ class Budget:
         self.hit_seconds = self._recent_probing / self._recent_hits
         self.allowance = max(self._earned / self._elapsed, earned / max(elapsed, _SHORTEST_SECONDS))
         self.credit = min(self.credit + earned - probing, self.most_credit)
-        self._at, self._cpu, self._hits, self._in_recorder = now, cpu, hits, in_recorder
+        self.updated, self._cpu, self._hits, self._in_recorder = now, cpu, hits, in_recorder
         return elapsed
 
     def cost(self) -> Cost | None:

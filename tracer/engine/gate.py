@@ -28,6 +28,7 @@ from tracer.target.maps import PAGE
 _HITS_A_SAMPLE = 2  # its allocation and its free
 _WATCHFUL_SECONDS = 30
 _LATE_SECONDS = 5
+_LEARNING_STEER_SECONDS = 0.35
 # What a malloc and its free pay to pass the gate unsampled: with its tables cached, and with many buckets
 # in use. See docs/performance.md.
 _PASSING_SECONDS_CACHED, _PASSING_SECONDS_SCATTERED = 3e-9, 8e-9
@@ -113,6 +114,8 @@ class GateEngine(Engine):
             self._patcher.repatch()
 
     def is_urgent(self) -> bool:
+        if self._policy.is_learning and time.monotonic() > self.budget.updated + _LEARNING_STEER_SECONDS:
+            return True
         return int(self._read("control")["credit"][0]) < 0 < self.budget.credit
 
     def steer(self) -> None:

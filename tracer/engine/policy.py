@@ -69,6 +69,7 @@ class Policy:
     def __init__(self) -> None:
         self.thinned = np.zeros(BUCKETS, bool)  # has ever let a call go unrecorded
         self.heaviest_sample = (1, 0)  # the weight and size at which a leak would hide best
+        self.is_learning = False  # buckets are still appearing
         self._active = np.zeros(0, np.int64)
         self._counts = np.zeros((3, BUCKETS), np.uint32)  # calls, blocks followed, and survivors among them
         # Sums that fade with time.
@@ -92,7 +93,8 @@ class Policy:
         address_filter: NDArray[Any],
         tallies: Any,
     ) -> None:
-        active = self._active = np.flatnonzero(counters["calls"])
+        active = np.flatnonzero(counters["calls"] != 0)
+        self._active, self.is_learning = active, len(active) > len(self._active) * 1.02
         plans = self._plans = plans.take(active)
         calls = counters["calls"][active]
         self._until_pick = (plans["pick"] - calls).astype(np.int32)

@@ -105,9 +105,13 @@ class Resolver:
         return {offset: found for offset, found in places.items() if found}
 
 
-def to_frames(places: Mapping[Frame, Sequence[Place]], sandbox: Sandbox) -> dict[Frame, tuple[Frame, ...]]:
-    """Fills in bare frames, which have only a module, an offset and a build id."""
-    readable = demangle({each.symbol for found in places.values() for each in found if each.symbol}, sandbox)
+def to_frames(
+    places: Mapping[Frame, Sequence[Place]], sandbox: Sandbox, demangled: dict[str, str] | None = None
+) -> dict[Frame, tuple[Frame, ...]]:
+    """Fills in bare frames, which have only a module, an offset and a build id. `demangled` is a cache."""
+    readable = {} if demangled is None else demangled
+    symbols = {each.symbol for found in places.values() for each in found if each.symbol}
+    readable.update(demangle([symbol for symbol in symbols if symbol not in readable], sandbox))
 
     def fill(bare: Frame, place: Place, inlined: bool) -> Frame:
         function = readable[place.symbol] if place.symbol else None

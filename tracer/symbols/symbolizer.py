@@ -16,8 +16,10 @@ from tracer.target.elf import Elf
 from tracer.target.modules import Module
 
 # New stacks trickle in for as long as a run lasts. After a first allowance, they wait for their turn.
-_ALLOWANCE_SECONDS = 10.0
-_SHARE_OF_A_CORE = 0.003
+_ALLOWANCE_SECONDS = 2.0
+_SHARE_OF_A_CORE = 0.002
+# A batch costs much the same at any size, so the pause between two grows with the age of the run.
+_PAUSE_SHARE, _LONGEST_PAUSE_SECONDS = 0.2, 20.0
 
 _Batch = dict[Module, set[int]]
 
@@ -39,6 +41,7 @@ class _Stage:
         self._waiting: _Batch = {}
         self._busy = False
         self._paid_until = -_ALLOWANCE_SECONDS / _SHARE_OF_A_CORE
+        self._began = self._rested_at = time.monotonic()
         self.thread = threading.Thread(target=self._run, name="symbols", daemon=True)
         self.thread.start()
 
@@ -56,7 +59,7 @@ class _Stage:
             self._busy = False
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._waiting or self.sandbox.closed)
-            rest = self._paid_until - time.monotonic()
+            rest = max(self._paid_until, self._rested_at) - time.monotonic()
             self._changed.wait_for(lambda: self.hurried or self.sandbox.closed, rest)
             batch, self._waiting, self._busy = self._waiting, {}, True
         return {} if self.sandbox.closed else batch
@@ -70,7 +73,9 @@ class _Stage:
                 self._complain(f"Some frames could not be named: {error!r}.")
             batch.clear()  # an unloaded module's file should not stay open
             cost = time.thread_time() + self.sandbox.cpu_seconds - before
-            earliest = time.monotonic() - _ALLOWANCE_SECONDS / _SHARE_OF_A_CORE
+            now = time.monotonic()
+            self._rested_at = now + min((now - self._began) * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS)
+            earliest = now - _ALLOWANCE_SECONDS / _SHARE_OF_A_CORE
             self._paid_until = max(self._paid_until, earliest) + cost / _SHARE_OF_A_CORE
 
 
@@ -81,6 +86,7 @@ class Symbolizer:
         self._resolver = Resolver(root, debug_directories)
         self._changed = threading.Condition()
         self._resolved: dict[tuple[Module, int], tuple[Frame, ...]] = {}
+        self._demangled: dict[str, str] = {}
         self._names = _Stage(self._changed, self._name, self._resolver.complain)
         self._details = _Stage(self._changed, self._detail, self._resolver.complain)
         self._stages = (self._names, self._details)
@@ -138,7 +144,7 @@ class Symbolizer:
 
     def _publish(self, places: dict[tuple[Module, int], list[Place]], sandbox: Sandbox) -> None:
         bare = {key: Frame(None, key[0].path, key[1], build_id=key[0].build_id) for key in places}
-        frames = to_frames({bare[key]: found for key, found in places.items()}, sandbox)
+        frames = to_frames({bare[key]: found for key, found in places.items()}, sandbox, self._demangled)
         with self._changed:
             self._resolved.update((key, frames[bare[key]]) for key in places)
 
