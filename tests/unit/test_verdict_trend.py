@@ -164,6 +164,12 @@ def test_a_block_an_hour_is_found_in_a_run_with_long_gaps():
     assert last(judged).bytes_per_second == pytest.approx(100 / 3600, rel=0.05)
 
 
+def test_a_leak_that_begins_late_in_a_long_run_is_found_as_soon_and_dropped_when_it_ends():
+    times = np.concatenate([np.arange(100.0, 9900, 100), np.arange(9950.0, 10_100)])
+    found = alarms(course(blocks(every(0.1, 10_000, 10_050)), times))
+    assert min(found) <= 10_020 and 10_050 < max(found) < 10_080
+
+
 def scanned(samples, seconds, lost, held=0):
     scan = {0: Reachability(100 * lost, 0, lost, 100 * held)}
     *_, (_, (site,), _) = watch(np.append(np.arange(1.0, seconds), seconds), [samples], last_scan=scan)

@@ -61,11 +61,11 @@ def no_rise(count: int) -> Rise:
     return Rise(np.zeros(count, bool), *np.zeros((4, count)))
 
 
-def find_rise(past: Past, scale: Scale, was_rising: Flags) -> Rise:
+def find_rise(past: Past, scale: Scale, was_rising: Flags, longest: float = np.inf) -> Rise:
     best = no_rise(len(was_rising))
     fell = past.low[1:] < past.high[:-1]
     last_fall = np.where(fell, past.last[1:, None], -np.inf).max(axis=0, initial=-np.inf)
-    for span in _spans(past):
+    for span in _spans(past, longest):
         # Most sites are ruled out here, for far less than their windows would cost.
         begin = past.first[span.start]
         memory = begin - _MEMORY * (past.last[-1] - begin)
@@ -90,10 +90,10 @@ def find_rise(past: Past, scale: Scale, was_rising: Flags) -> Rise:
     return best
 
 
-def _spans(past: Past) -> Iterator[_Span]:
-    """Shortest first. The last is the whole history."""
+def _spans(past: Past, longest: float) -> Iterator[_Span]:
+    """Shortest first. They go up to the whole history, or to `longest` seconds."""
     now, length, previous = past.last[-1], SHORTEST_SPAN, -1
-    while previous != 0 and now - past.first[0] >= SHORTEST_SPAN:
+    while previous != 0 and length <= longest and now - past.first[0] >= SHORTEST_SPAN:
         start = max(int(np.searchsorted(past.first, now - length, "right")) - 1, 0)
         first = past.first[start:]
         edges = first[0] + (now - first[0]) * np.arange(WINDOWS) / WINDOWS

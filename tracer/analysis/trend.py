@@ -18,6 +18,7 @@ VERDICTS: tuple[Verdict, ...] = ("lost", "growing", "undecided", "steady")  # th
 LOST, GROWING, UNDECIDED, STEADY = range(4)
 _BATCH = 4096  # columns judged at once, which bounds the scratch memory
 _INTERVAL = 3.0  # seconds between searches for a rise, which are dear; young runs have more
+_THOROUGH_INTERVAL = 15.0  # at most; in old runs, the searches between look only for what has just begun
 _START_UP = 2.5
 
 
@@ -52,7 +53,7 @@ class Trend:
         self._births: Floats = np.zeros((2, 0))  # the number of live blocks, and the sum of their birthdays
         self._recycles = np.zeros(0, bool)
         self._own = self._spread = no_rise(0)
-        self._own_time = self._spread_time = -np.inf
+        self._searched = self._searched_thoroughly = -np.inf
 
     def append(self, seconds: float, value: Floats, blocks: Floats, freed: Floats) -> None:
         """`freed` counts the blocks freed since the previous call."""
@@ -66,11 +67,18 @@ class Trend:
         # Heavy samples that are gone still shaped the floors that they were in.
         fading = 0.5 ** (self._tick / SHORTEST_SPAN)
         self._variance = np.maximum(now.variance, fading * widened(self._variance, len(now.value)))
-        if self._now - self._own_time >= min(_INTERVAL, self._now / SHORTEST_SPAN) - self._tick / 2:
-            self._own, self._own_time = self._own_rise(now, samples_per_block), self._now
+        soon = self._now + self._tick / 2
+        thorough = soon - self._searched_thoroughly >= min(
+            max(self._now / 100, _INTERVAL), _THOROUGH_INTERVAL
+        )
+        if thorough or soon - self._searched >= min(_INTERVAL, self._now / SHORTEST_SPAN):
+            self._own = self._own_rise(now, samples_per_block, thorough or self._now < 4 * SHORTEST_SPAN)
+            self._searched = self._now
         rise = self._own.widened(len(now.value))
         rise.rising[~now.trusted | (now.value <= 0)] = False
         self._add_doubling(rise, now)
+        if thorough:
+            self._spread, self._searched_thoroughly = self._family_rise(now, ~rise.rising), self._now
         self._add_spread(rise, now)
         lost = self._lost(rise, now, samples_per_block)
 
@@ -95,15 +103,16 @@ class Trend:
         self._recycles = widened(self._recycles, len(now.value)) | (shortfall > a_sample_for_a_tick)
         self._births = np.array([now.blocks, now.blocks * self._now - now.age])
 
-    def _own_rise(self, now: Evidence, samples_per_block: Floats) -> Rise:
-        rise = no_rise(len(now.value))
+    def _own_rise(self, now: Evidence, samples_per_block: Floats, thorough: bool) -> Rise:
+        rise = no_rise(len(now.value)) if thorough else self._own.widened(len(now.value))
+        longest = np.inf if thorough else 2 * SHORTEST_SPAN
         was_rising = widened(self._own.rising, len(now.value))
         scale = Scale(samples_per_block, np.sqrt(self._variance), self._recycles)
         enough = (now.samples >= SAMPLES_NEEDED * 2 / 3) | (self.records.count >= SAMPLES_NEEDED * 2 / 3)
-        candidates = np.flatnonzero(now.trusted & enough & (now.value > 0))
+        candidates = np.flatnonzero(now.trusted & enough & (now.value > 0) & ~rise.rising)
         for start in range(0, len(candidates), _BATCH):
             columns = candidates[start : start + _BATCH]
-            found = find_rise(self.history.past(columns), scale.only(columns), was_rising[columns])
+            found = find_rise(self.history.past(columns), scale.only(columns), was_rising[columns], longest)
             for field, part in zip(rise, found):
                 field[columns] = part
         return rise
@@ -117,8 +126,6 @@ class Trend:
             rise.gain[doubling] = now.value[doubling]
 
     def _add_spread(self, rise: Rise, now: Evidence) -> None:
-        if self._now - self._spread_time >= _INTERVAL:
-            self._spread, self._spread_time = self._family_rise(now, ~rise.rising), self._now
         spread = self._spread.widened(len(now.value))
         joins = spread.rising & ~rise.rising & now.trusted & (now.value > 0)
         for field, part in zip(rise, spread):
