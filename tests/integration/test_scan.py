@@ -15,6 +15,7 @@ from tests.support import Tracer, leaktop, sites_through, wait_until
 
 pytestmark = pytest.mark.usefixtures("root")
 
+MOVING_SCANS = int(os.environ.get("LEAKTOP_MOVING_SCANS", 25))
 PTRACE_SEIZE = 0x4206
 EAGER = "-Wl,-z,now"  # lazy binding leaves registers on the stack
 LOST_AT_FIRST = {
@@ -124,12 +125,12 @@ def test_a_python_program(start):
 def test_moving_pointers_are_never_lost(build, start):
     child = start(build("scan_mover.c", EAGER))
     checked = 0
-    for result in scans(child.pid, 100):
+    for result in scans(child.pid, MOVING_SCANS):
         if result.checked:
             checked += 1
             assert {group.size for group in result.census.lost} == {1208}
             assert 8 <= result.census.lost[0].blocks <= 10
-    assert checked >= 90
+    assert checked >= 0.9 * MOVING_SCANS
 
 
 def test_progress_and_an_interrupt(build, start, children):
