@@ -125,6 +125,25 @@ def test_churn_is_not_named(root, build, children):
     assert _only(result, "leak_thread") and not result["findings"]
 
 
+@pytest.mark.parametrize("library", ["libjemalloc.so.2", "libtcmalloc_minimal.so.4"])
+def test_another_allocator_keeps_its_own_mappings_and_no_others(root, build, children, library):
+    command = (build("resource_leaks.c", "-Wl,--no-as-needed", f"-l:{library}"), "all", 3)
+    children.append(tracer := Tracer("run", "--format", "json", *AMPLE, "--", *command))
+    mapped = {functions(site)[0] for site in tracer.result()["sites"] if site["kind"] == "mmap"}
+    assert mapped == {f"leak_{name}" for name in (*MAPPINGS, "thread")}
+
+
+def test_threads_that_take_each_others_places_are_not_confused(root, build, children):
+    command = (build("resource_leaks.c"), "race", 1)
+    children.append(tracer := Tracer("run", "--format", "json", *AMPLE, "--", *command))
+    result = tracer.result()
+    held = {
+        site["kind"]: site["live_blocks"] for site in sites_through(result, "rival") if site["kind"] != "heap"
+    }
+    assert held.keys() == {"fd", "mmap"} and all(1000 < count <= 2000 for count in held.values())
+    assert not sites_through(result, "busy")
+
+
 def test_what_is_released_after_the_tracepoint_has_gone_is_not_held(build, start, attach):
     target = start(build("resource_leaks.c"))
     tracer = attach(target.pid, *AMPLE)

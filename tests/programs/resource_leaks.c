@@ -179,6 +179,15 @@ OWN void busy(int rounds)
     }
 }
 
+OWN void *rival(void *argument)
+{
+    for (int i = 0; i < 500; i++) {
+        busy(40);
+        need(open("/dev/zero", O_RDONLY) >= 0 && ANONYMOUS(NULL, 3 * PAGE, 0) != MAP_FAILED);
+    }
+    return argument;
+}
+
 static double seconds(void)
 {
     struct timespec now;
@@ -209,9 +218,12 @@ static void obey(const char *verb, int count)
             for (double began = seconds(), leaked = 0; leaked < 100; busy(16))
                 for (; leaked < 100 && leaked < 100 * (seconds() - began); leaked++)
                     leak_open();
-        } else if (!strcmp(verb, "work")) { /* a fixed amount of the same */
-            busy(2000);
-            leak_open();
+        } else if (!strcmp(verb, "race")) {
+            pthread_t threads[4];
+            for (int each = 0; each < 4; each++)
+                need(!pthread_create(&threads[each], NULL, rival, NULL));
+            for (int each = 0; each < 4; each++)
+                pthread_join(threads[each], NULL);
         }
     }
 }

@@ -33,6 +33,9 @@ class RawStack(NamedTuple):
     complete: bool
 
 
+NO_STACK = RawStack("heap", "malloc", (), False)  # of site 0
+
+
 def _readable(function: str) -> str:
     if function.startswith("_Zn"):
         return "operator new[]" if function.startswith("_Zna") else "operator new"

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.engine import layout
-from tracer.engine.callers import Callers, Location, RawStack
+from tracer.engine.callers import NO_STACK, Callers, Location, RawStack
 from tracer.engine.exports import ExportsCache
 from tracer.engine.libbpf import BpfObject, BpfUnavailable
 from tracer.engine.python_frames import PythonFrames
@@ -49,7 +49,7 @@ class Recorder:
         leave_out: Collection[str],
     ) -> None:
         self.capacity = capacity
-        self.stacks = [RawStack("heap", "malloc", (), False)]  # by site; the first takes what has no stack
+        self.stacks = [NO_STACK]  # by site
         self._lock = threading.RLock()  # scans and views read blocks from their own threads
         self._closed = False
         self._modules = modules
@@ -59,7 +59,7 @@ class Recorder:
         self._python = PythonFrames()
         self.system_callers = SystemCallers(exports, self._callers, self._python, self._program)
         self._awaiting_python: dict[int, RawStack] = {}
-        self._site_by_stack: dict[RawStack, int] = {}
+        self._site_by_stack: dict[RawStack, int] = {NO_STACK: 0}
         self._locations: dict[int, Location] = {}
         self._keys, self._sites = np.array([_UNKNOWN_STACK], np.uint64), np.zeros(1, np.int64)
         self._published: list[Module] = []

@@ -57,7 +57,7 @@ class Resources:
             elif site and (smallest <= size <= largest or not flags & layout.CHANGE_MAPPING):
                 held = Held(site, weight * (1 << shift), size, at, bucket)
                 holdings.acquire(start, held, None if flags & layout.CHANGE_REPLACES else since)
-            else:  # it is not wanted, or there was no room for its stack
+            else:  # it is not wanted, or has no stack
                 holdings.remove(start, start + size, at)
 
     def watch(self) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from itertools import takewhile
 
 from tracer.engine import layout
-from tracer.engine.callers import Callers, Location, RawStack
+from tracer.engine.callers import NO_STACK, Callers, Location, RawStack
 from tracer.engine.exports import ExportsCache
 from tracer.engine.image import gate_image
 from tracer.engine.python_frames import PythonFrames
@@ -18,6 +19,10 @@ from tracer.target.process import Process
 ALLOCATORS_OWN = RawStack("mmap", "", (), True)
 _ALLOCATOR_LIBRARY = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
 _DEEPEST_ALLOCATOR = 24  # frames
+
+
+def _in_allocator(frame: Location) -> bool:
+    return bool(frame.module and _ALLOCATOR_LIBRARY.match(frame.module.name))
 
 
 class SystemCallers:
@@ -36,31 +41,30 @@ class SystemCallers:
 
     def _is_allocating(self, frame: Location) -> bool:
         """Whether the frame is in an allocator's function, or calls one."""
-        assert frame.module
+        if not frame.module:
+            return any(frame.offset in gate for gate in self._gates)
         if frame not in self._allocating:
             exports = self._exports[frame.module]
             symbols = exports.defined if frame.module is self._program else exports.dynamic
             names = [name for name, at in symbols.items() if 0 <= frame.offset - at.address < at.size]
             shapes = {gate_image().shapes.get(name or "") for name in (*names, self._callers.callee(frame))}
-            self._allocating[frame] = bool(
-                shapes - {None, "OPEN"} or _ALLOCATOR_LIBRARY.match(frame.module.name)
-            )
+            self._allocating[frame] = bool(shapes - {None, "OPEN"})
         return self._allocating[frame]
 
     def attribute(self, frames: tuple[Location, ...], shape: int, complete: bool) -> RawStack:
         call = BY_NUMBER[shape % layout.SYSTEM_CALLS]
+        beneath = list(takewhile(lambda at: self._callers.in_c_library(at) or _in_allocator(at), frames))
+        first = len(beneath) % len(frames)
+        function = self._callers.imported_callee(frames[first]) if first else None
         is_mapping = call.effect in ("MMAP", "MREMAP")
-        first = next(
-            (index for index, frame in enumerate(frames) if not self._callers.in_c_library(frame)), 0
-        )
-        if is_mapping and any(
-            self._is_allocating(frame) if frame.module else any(frame.offset in gate for gate in self._gates)
-            for frame in frames[:_DEEPEST_ALLOCATOR]
+        if is_mapping and (
+            any(map(self._is_allocating, frames[:_DEEPEST_ALLOCATOR]))
+            or (any(map(_in_allocator, beneath)) and function != call.name)  # tcmalloc has an mmap of its own
+            or (shape & layout.SHAPE_LIKE_AN_ARENA and self._python.is_interpreter(frames[first]))
         ):
             return ALLOCATORS_OWN
-        if shape & layout.SHAPE_LIKE_AN_ARENA and self._python.is_interpreter(frames[first]):
-            return ALLOCATORS_OWN
-        function = self._callers.imported_callee(frames[first]) if first else None
-        # Without that name, the C library's frames must tell what was called.
+        if is_mapping and beneath and not first:  # cut short in the C library, so it may be malloc's
+            return NO_STACK
+        # Without the function's name, the C library's frames must tell what was called.
         kept = frames[first if function or first == 1 else 0 :]
         return RawStack("mmap" if is_mapping else "fd", function or call.name, kept, complete)
