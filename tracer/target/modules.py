@@ -128,7 +128,9 @@ class Modules:
         known: dict[Mapping, Module | None] = {}
         loaded: list[Module] = []
         for code in self._process.executable_maps():
-            if code.path == GATE_PATH or not (code.inode or code.path == "[vdso]"):
+            # The vDSO has no file, and Yama can put the target's memory out of reach.
+            readable = code.inode or (code.path == "[vdso]" and self._process.read(code.start, 1))
+            if code.path == GATE_PATH or not readable:
                 continue
             if loaded and code.inode == loaded[-1].code.inode and code.start < loaded[-1].end:
                 continue
