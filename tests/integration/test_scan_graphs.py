@@ -58,13 +58,22 @@ def check(child):
 def test_agrees_with_valgrind(graph, start, seed):
     require_tool("valgrind")
     census, lost = check(start(graph, seed, BLOCKS))
-    command = ["valgrind", "--leak-check=full", "--undef-value-errors=no", graph, str(seed), str(BLOCKS)]
+    high = "--aspace-minaddr=0x200000000"  # or else plain numbers pass for pointers
+    command = [
+        "valgrind",
+        high,
+        "--leak-check=full",
+        "--undef-value-errors=no",
+        graph,
+        str(seed),
+        str(BLOCKS),
+    ]
     log = subprocess.run(command, input="", capture_output=True, text=True, timeout=PATIENCE).stderr
     rows = re.findall(r"(\w+) (?:lost|reachable): (\d+) bytes in (\d+) blocks", log.replace(",", ""))
     size, blocks = ({row[0]: int(row[column]) for row in rows} for column in (1, 2))
 
     indirect = sum(group.indirect_blocks for group in census.lost)
-    # valgrind's verdict on a cycle depends on its addresses, which are low enough to turn up by chance.
+    # valgrind's verdict on a cycle depends on the order of its addresses.
     assert lost.blocks - indirect == pytest.approx(blocks["definitely"], rel=0.02)
     assert indirect == pytest.approx(blocks["indirectly"], rel=0.02)
     lost_bytes = sum(group.bytes for group in census.lost)
