@@ -6,7 +6,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress, count
+from itertools import compress, count, islice
 from types import MappingProxyType
 from typing import Any, get_args
 
@@ -88,7 +88,7 @@ class Analyzer:
         tick = _Tick(self._ids, list(self._stacks), now, judged, dict(reachability), dict(refers_to))
         sites = Lazy(len(order), lambda part: tick.sites(order[part]))
         parts = self._parts(order[judged.verdict[order] <= GROWING], stacks)
-        findings = Lazy(len(parts), _once(lambda: [finding_of(tick.sites(part)) for part in parts]))
+        findings = Lazy(len(parts), _once(lambda: tick.findings(parts)))
         return sites, findings
 
     def live_bytes(self) -> tuple[int, int]:
@@ -185,6 +185,10 @@ class _Tick:
     ) -> None:
         self._ids, self._stacks, self._now, self._judged = ids, stacks, now, judged
         self._reachability, self._refers_to = reachability, refers_to
+
+    def findings(self, parts: list[Indices]) -> list[Finding]:
+        sites = iter(self.sites(np.concatenate(parts)))  # at once: each call has a fixed cost
+        return [finding_of(islice(sites, len(part))) for part in parts]
 
     def sites(self, columns: Indices) -> list[Site]:
         now, judged = self._now, self._judged
