@@ -18,6 +18,7 @@ _LASTING_SECONDS = 30.0
 _DISCOVERY_SHARE = 0.1  # for all buckets alike; scouts come with these samples
 _SUSPECT_SHARE = 0.4  # of the rest; what remains goes by bytes
 _LARGE_HOLDER = 0.1  # of all bytes; a larger one needs no more samples
+_PAID_RUN_SECONDS = 6
 _TYPICAL_BYTES = 64
 _MOST_FAVOUR_FOR_SIZE = 32
 
@@ -150,8 +151,10 @@ class Policy:
         runs = np.exp2(shifts)
         promoted = shifts < discovery - 2
         unscouted = promoted & ((proven > 1.5) | (recent > runs))  # its samples say enough
-        # A wait that will be over within a second is not cut short: that would cost accuracy.
-        replan = (self._plans["shift"] > shifts + 1) & (self._until_pick > recent)
+        # Cutting a run short costs accuracy, above all once its sample stands for calls that are yet to come.
+        paid_for = self._plans["pick"] == self._plans["run_end"]
+        patience = np.where(paid_for, _PAID_RUN_SECONDS, 1)
+        replan = (self._plans["shift"] > shifts + 1) & (self._until_pick > patience * recent)
         late_scout = ~unscouted & (self._until_due > np.maximum(recent, runs / 2 ** (layout.SCOUT_BITS - 2)))
         wishes = np.zeros(BUCKETS, np.uint8)
         wishes[active] = (
