@@ -62,8 +62,7 @@ def finish(tracer, target, engine, pid=None):
     return result
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [pytest.param("gate", marks=pytest.mark.kernels), "uprobe"])
 def test_exceptions_jumps_coroutines_cancellation_and_children(moods, attach, engine):
     target = moods()
     before = safety.slots(target.pid)
