@@ -44,8 +44,9 @@ def description(command: click.Command) -> Iterator[str]:
 
 
 def options(context: click.Context) -> Iterator[str]:
-    for parameter in context.command.params:
-        if record := parameter.get_help_record(context):
+    # --help is listed once, for the program as a whole.
+    for parameter in context.command.params if context.parent else context.command.get_params(context):
+        if isinstance(parameter, click.Option) and (record := parameter.get_help_record(context)):
             yield from entry(*record)
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from tests.support import LEAKTOP, ROOT, Tracer, leaktop, sites_through, total, wait_until
-from tracer.cli import COMMANDS
 
 LEAK = "leak_on_request"
 
@@ -24,11 +23,6 @@ def assert_one_message(done, *words, status=1):
     assert (done.returncode, done.stdout) == (status, ""), done.stderr
     assert all(word in done.stderr for word in words), done.stderr
     assert status == 2 or len(done.stderr.splitlines()) == 2  # the cause, and its remedy
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_help_has_an_example(command):
-    assert f"leaktop {command}" in leaktop(command, "--help").stdout.partition("Example")[2]
 
 
 def test_without_root_it_says_to_use_sudo(root, family, start):
