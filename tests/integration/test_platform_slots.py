@@ -114,7 +114,9 @@ def test_a_library_is_not_written_to_before_it_is_relocated(hazards, library):
 
 
 @pytest.mark.parametrize("engine", [pytest.param("gate", marks=pytest.mark.kernels), "uprobe"])
-def test_libraries_come_and_go(hazards, library, engine):
+def test_libraries_come_and_go(hazards, library, monkeypatch, engine):
+    # Emulated traps are so dear that even these few calls would be thinned.
+    monkeypatch.setattr("tracer.engine.budget.QUIET_ALLOWANCE", 10.0)
     target = hazards()
     with Traced(target, engine) as traced:
         for size in (70, 900, 70):
