@@ -9,65 +9,65 @@
 
 // A run of chunks: the main heap, a heap of another arena, or one mmapped chunk.
 struct region {
-	uint64_t start, end; // from the first chunk; heap_walk lowers `end` to where it stopped
-	uint64_t base;       // the run now ends at `base` plus the word at `size_field`
-	uint64_t size_field; // 0 for an mmapped chunk
-	uint64_t arena_flag; // what its blocks have for NON_MAIN_ARENA
-	uint64_t first;      // heap_new sets this to the index of the region's first granule
+    uint64_t start, end; // from the first chunk; heap_walk lowers `end` to where it stopped
+    uint64_t base;       // the run now ends at `base` plus the word at `size_field`
+    uint64_t size_field; // 0 for an mmapped chunk
+    uint64_t arena_flag; // what its blocks have for NON_MAIN_ARENA
+    uint64_t first;      // heap_new sets this to the index of the region's first granule
 };
 
 enum root_flags {
-	ROOT_DEAD = 1,         // unused stack
-	ROOT_PRIVATE_FILE = 2, // only the pages that the target wrote can hold its pointers
-	ROOT_STACK = 4,        // read in every pass, changed or not
+    ROOT_DEAD = 1,         // unused stack
+    ROOT_PRIVATE_FILE = 2, // only the pages that the target wrote can hold its pointers
+    ROOT_STACK = 4,        // read in every pass, changed or not
 };
 
 struct range {
-	uint64_t start, end, flags;
+    uint64_t start, end, flags;
 };
 
 struct roots {
-	const struct range *ranges;
-	uint64_t range_count;
-	const uint64_t *words; // pointers outside memory: in registers, or left with the kernel
-	uint64_t word_count;
+    const struct range *ranges;
+    uint64_t range_count;
+    const uint64_t *words; // pointers outside memory: in registers, or left with the kernel
+    uint64_t word_count;
 };
 
 // The arrays are sorted, and must outlive the heap.
 struct setup {
-	int memory, pagemap;
-	progress_callback *progress;
-	struct region *regions;
-	uint64_t region_count;
-	const uint64_t *fastbins; // the address of each arena's array of them
-	uint64_t fastbin_count;
-	const struct range *constants; // where a vtable may lie
-	uint64_t constant_count;
-	uint64_t safe_linking; // whether the links of tcache and fastbins are mangled
-	uint64_t patience;     // microseconds to wait, at first, for a thread in the middle of malloc
+    int memory, pagemap;
+    progress_callback *progress;
+    struct region *regions;
+    uint64_t region_count;
+    const uint64_t *fastbins; // the address of each arena's array of them
+    uint64_t fastbin_count;
+    const struct range *constants; // where a vtable may lie
+    uint64_t constant_count;
+    uint64_t safe_linking; // whether the links of tcache and fastbins are mangled
+    uint64_t patience;     // microseconds to wait, at first, for a thread in the middle of malloc
 };
 
 struct usage {
-	uint64_t blocks, used_bytes, free_bytes, used_resident_bytes, free_resident_bytes;
+    uint64_t blocks, used_bytes, free_bytes, used_resident_bytes, free_resident_bytes;
 };
 
 struct pass {
-	uint64_t rescued, suspects; // blocks that this pass cleared, but for doubted ones; and all that are left
-	uint64_t changed_pages, bytes_read;
-	uint64_t broken_at; // 0 if every chain of chunks held
+    uint64_t rescued, suspects; // blocks that this pass cleared, but for doubted ones; and all that are left
+    uint64_t changed_pages, bytes_read;
+    uint64_t broken_at; // 0 if every chain of chunks held
 };
 
 enum state { UNKNOWN, HELD, DIRECT, INDIRECT };
 
 struct block {
-	uint64_t address, size, state;
+    uint64_t address, size, state;
 };
 
 // Blocks of one size and tag. The tag is their first word if that may be a vtable, TAG_FILE, or 0.
 struct group {
-	uint64_t tag, size, held, direct, indirect;
-	uint64_t doubted; // of the lost ones: those that only residue points to
-	uint64_t example;
+    uint64_t tag, size, held, direct, indirect;
+    uint64_t doubted; // of the lost ones: those that only residue points to
+    uint64_t example;
 };
 enum { TAG_FILE = 1 };
 
