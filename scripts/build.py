@@ -23,6 +23,7 @@ LIBRARY = [*HOST, "-shared", "-fPIC"]
 DEMO = [
     *("-target", "x86_64-linux-gnu.2.28", "-O2", "-g", "-fdebug-compilation-dir=.", "-fomit-frame-pointer"),
     *("-fasynchronous-unwind-tables", "-fno-exceptions", "-fno-sized-deallocation", "-fno-builtin", "-fPIC"),
+    "-Wl,--build-id",
 ]
 
 # What each part is built from, and how. A flag that starts with {built}/ names an earlier part.

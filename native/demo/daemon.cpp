@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 // The real thing is spread over many files, which keeps the compiler from merging its functions.
@@ -21,7 +20,6 @@ enum {
     TICKS_PER_POLL = 50,
     CACHED_SESSIONS = 300,
     CONFIGURATION_BYTES = 2 << 20,
-    CONFIGURATION_DELAY_SECONDS = 4,
 };
 
 // Not a leak: it grows for three seconds, then drops an entry for each one it takes.
@@ -67,6 +65,8 @@ private:
 
 SessionCache sessionCache;
 char *configuration;
+// In .data: without one, valgrind 3.19 may not read the symbols.
+char logPath[] = "/dev/null";
 
 class Daemon {
 public:
@@ -74,11 +74,7 @@ public:
 
     SEPARATE void run()
     {
-        time_t started = time(nullptr);
         for (unsigned tick = 0; waitForTick(); tick++) {
-            // Late, so that a tracer that attaches after "ready" sees it.
-            if (!configuration && time(nullptr) - started >= CONFIGURATION_DELAY_SECONDS)
-                loadConfiguration();
             for (unsigned request = 0; request < REQUESTS_PER_TICK; request++)
                 handleRequest(request);
             sessionCache.remember(tick);
@@ -95,11 +91,16 @@ private:
         size_t length;
     };
 
-    static bool waitForTick()
+    // Any input completes the start-up, which leaktop can thus be there to see.
+    bool waitForTick()
     {
         pollfd input = {STDIN_FILENO, POLLIN, 0};
         char ignored[256];
-        return ::poll(&input, 1, TICK_MILLISECONDS) <= 0 || read(STDIN_FILENO, ignored, sizeof ignored) > 0;
+        if (::poll(&input, 1, TICK_MILLISECONDS) <= 0)
+            return true;
+        if (!configuration)
+            loadConfiguration();
+        return read(STDIN_FILENO, ignored, sizeof ignored) > 0;
     }
 
     // Not a leak: large and never freed, but allocated once.
@@ -129,9 +130,9 @@ private:
 
 int main()
 {
-    int log = open("/dev/null", O_RDONLY);
+    int log = open(logPath, O_RDONLY);
     if (log < 0) {
-        perror("/dev/null");
+        perror(logPath);
         return 1;
     }
     Daemon daemon(log);

@@ -18,8 +18,15 @@ def _own(names):
 
 def _in_use_by_valgrind(program):
     require_tool("valgrind")
-    options = ["--leak-check=full", "--show-leak-kinds=all", "--num-callers=50", "--soname-synonyms=somalloc=NONE"]
-    log = subprocess.run(["valgrind", *options, program], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    options = [
+        "--leak-check=full",
+        "--show-leak-kinds=all",
+        "--num-callers=50",
+        "--soname-synonyms=somalloc=NONE",
+    ]
+    log = subprocess.run(
+        ["valgrind", *options, program], stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
     held = collections.defaultdict(lambda: [0, 0])
     pattern = r"([\d,]+)(?: \(([\d,]+) direct.*?\))? bytes in ([\d,]+) blocks are .*\n((?:==\d+== +(?:at|by) .*\n)+)"
     for size, direct, blocks, stack in re.findall(pattern, log.stderr):

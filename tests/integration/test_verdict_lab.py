@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-import time
 
 import pytest
 
@@ -46,7 +45,6 @@ def is_growing(path, function):
 
 
 def test_the_demo_has_two_leaks_a_cache_and_a_one_off(root, children):
-    began = time.time()
     children.append(
         tracer := Tracer("demo", "--duration", 25, "--scan", "--format", "json", "--fail-on-leak")
     )
@@ -56,10 +54,7 @@ def test_the_demo_has_two_leaks_a_cache_and_a_one_off(root, children):
         ("lost", "heap", "QueueClient::query"),
         ("lost", "file", "LogReader::reopen"),
     ]
-    assert verdicts(document, "SessionCache::") == {"steady"}
-    # The one-off comes 3 s after the start, and a loaded machine may not have attached by then.
-    missed = document["started"] - began > 2
-    assert verdicts(document, "loadConfiguration") in ([{"steady"}, set()] if missed else [{"steady"}])
+    assert verdicts(document, "SessionCache::") == verdicts(document, "loadConfiguration") == {"steady"}
 
 
 def test_the_schedds_leaks_are_told_from_its_caches_and_its_queue(lab, attach, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import subprocess
 from typing import Any
 
@@ -27,16 +28,17 @@ def command(**given: Any) -> None:
       sudo leaktop demo --duration 30s
     """
     with contextlib.ExitStack() as stack:
+        reading, writing = os.pipe()
 
         def start() -> int:
             # It exits when its input closes. In its own session, it outlasts a Ctrl-C for the last scan.
-            pipe = subprocess.PIPE
             daemon = subprocess.Popen(
-                [built("leaktop-demo")], stdin=pipe, stdout=pipe, start_new_session=True
+                [built("leaktop-demo")], stdin=reading, stdout=subprocess.PIPE, start_new_session=True
             )
             stack.enter_context(daemon)
+            stack.callback(os.close, writing)
             if not daemon.stdout or daemon.stdout.readline() != b"ready\n":
                 raise LeaktopError("The demo daemon did not start.", "It needs libstdc++.so.6; install that.")
             return daemon.pid
 
-        trace(start, Options(**given)._replace(scan=True))
+        trace(start, Options(**given)._replace(scan=True), on_attached=lambda: os.write(writing, b"start\n"))

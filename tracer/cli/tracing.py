@@ -128,7 +128,11 @@ def _conclude(session: Session, options: Options, messages: _Messages) -> None:
         raise LeaktopError("Whether it leaks is not known, as recording ended early.", session.failure.remedy)
 
 
-def trace(find_target: Callable[[], int | Launch], options: Options) -> None:
+def trace(
+    find_target: Callable[[], int | Launch],
+    options: Options,
+    on_attached: Callable[[], object] = lambda: None,
+) -> None:
     """`find_target` is called only once everything else is known to be in order."""
     if options.format_name in formats.BINARY and sys.stdout.isatty():
         raise click.UsageError(f"{options.format_name} is binary; redirect the output to a file.")
@@ -153,6 +157,7 @@ def trace(find_target: Callable[[], int | Launch], options: Options) -> None:
             on_ending_signals(lambda: session.stop("interrupted"))
             if interrupted.is_set():
                 session.stop("interrupted")
+            on_attached()
             if has_live_view(options):
                 sinks.add(_run_with_view(session, sinks, messages, options.interval or 1))
             else:
