@@ -126,7 +126,7 @@ class PythonFrames:
 
     def merge(self, stack: RawStack, frames: bytes, complete: bool) -> RawStack:
         """Put the recorder's Python `frames` in the place of the interpreter's native ones."""
-        if not (interpreter := self.interpreter):
+        if not (interpreter := self.interpreter) or not stack.frames:  # a site that stands for many stacks
             return stack
         own = list(map(self.is_interpreter, stack.frames))
         loops = [
