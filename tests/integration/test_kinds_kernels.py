@@ -15,6 +15,8 @@ def leak():
     kept.append(bytearray(99_999))
     kept.append(os.pipe())
     kept.append(mmap.mmap(-1, 1 << 20))
+    kept.append(bytes(40 << 20))
+    kept.append([float(each) for each in range(50_000)])
 kept = []
 print("ready", flush=True)
 for _ in sys.stdin:
@@ -38,8 +40,9 @@ def test_a_script_is_blamed_by_line_for_each_kind(root, start):
             lines = [(each.function, each.line) for each in stack.frames if isinstance(each, Frame)]
             if blocks and lines and not 0 < size < 99_999:
                 held[(stack.kind, *lines)] = (blocks, size)
-    assert held == {
-        ("heap", ("leak", 3), ("<module>", 9)): (3, 300_000),
-        ("fd", ("leak", 4), ("<module>", 9)): (6, 0),
-        ("mmap", ("leak", 5), ("<module>", 9)): (3, 3 << 20),
+    # Lines 6 and 7 make malloc and Python map memory for themselves, which gets no site.
+    assert {key: value for key, value in held.items() if key[0] != "heap" or key[1] == ("leak", 3)} == {
+        ("heap", ("leak", 3), ("<module>", 11)): (3, 300_000),
+        ("fd", ("leak", 4), ("<module>", 11)): (6, 0),
+        ("mmap", ("leak", 5), ("<module>", 11)): (3, 3 << 20),
     }

@@ -17,6 +17,7 @@ from tracer.target.modules import Module
 
 _DEEPEST_WRAPPING = 4  # nothrow new[], nothrow new, new, malloc
 _C_LIBRARIES = ("glibc", "musl")
+_GLIBC_PARTS = ("libpthread", "libdl.", "libdl-", "ld-")
 _VARIANT = re.compile(r"_*(.*?)(?:64)?(?:_2|_chk)?$")  # __open64_2 is open
 _ENDBR64, _BND = b"\xf3\x0f\x1e\xfa", b"\xf2"
 
@@ -92,7 +93,7 @@ class Callers:
         if not frame.module:
             return False
         return self._exports[frame.module].family in _C_LIBRARIES or frame.module.name.startswith(
-            "libpthread"
+            _GLIBC_PARTS
         )
 
     def imported_callee(self, frame: Location) -> str | None:
