@@ -115,7 +115,7 @@ def test_a_library_is_not_written_to_before_it_is_relocated(hazards, library):
 
 @pytest.mark.parametrize("engine", [pytest.param("gate", marks=pytest.mark.kernels), "uprobe"])
 def test_libraries_come_and_go(hazards, library, monkeypatch, engine):
-    # Emulated traps are so dear that even these few calls would be thinned.
+    # Emulated traps are so dear that even these few calls could be thinned.
     monkeypatch.setattr("tracer.engine.budget.QUIET_ALLOWANCE", 10.0)
     target = hazards()
     with Traced(target, engine) as traced:
@@ -123,7 +123,7 @@ def test_libraries_come_and_go(hazards, library, monkeypatch, engine):
             do(target, f"load {library(f'-DSIZE={size}')}")
             traced.until(lambda: follows_plugin(traced))
             do(target, "plugin", "unload")
-            traced.until(lambda: not follows_plugin(traced))
+            traced.until(lambda: PLUGIN not in {module.name for module in traced.engine.modules.loaded})
         assert traced.held()["site_plugin"] == (3, 1040)
         assert traced.says("came and went", PLUGIN) == (engine == "gate")
     do(target, "leak")
