@@ -1,14 +1,17 @@
 """Python frames, descriptors and mappings, through the gate and quickly enough for an emulated kernel."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.engines import Traced
 from tests.support import require
+from tracer.engine.ledgers import Descriptors
 from tracer.engine.resources import Resources
 from tracer.model import Frame
+from tracer.target.process import Process
 
 SCRIPT = """import mmap, os, sys
 def leak():
@@ -23,6 +26,18 @@ for _ in sys.stdin:
     leak()
     print("done", flush=True)
 """
+
+
+def test_descriptors_that_come_and_go_are_not_said_to_be_missed(start):
+    source = "print('ready')\nwhile True: kept = [open('/dev/null') for _ in range(int(input()))]; print()"
+    target = start(sys.executable, "-uc", source)
+    with Process(target.pid) as process:
+        ledger, missed = Descriptors(process), []
+        for count in (2, 0, 2, 9):
+            target.ask(count)
+            ledger.poll(0, at_once=True)
+            missed.append(ledger.missed)
+    assert missed == [2, 0, 0, 9]
 
 
 @pytest.mark.kernels

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Callable
 
 from tracer.engine.growth import Growth
@@ -19,6 +20,7 @@ from tracer.target.process import Process
 _SPAN = re.compile(rb"^(\w+)-(\w+) (?!.*\[(?:heap|stack)\]$)", re.MULTILINE)
 _LIVES_OUTLASTED = 2
 _SIGMAS = 3
+_LASTING_POLLS = 100
 
 Doubt = tuple[int, int, Held]  # a range that is no longer what was recorded there
 
@@ -32,6 +34,8 @@ class Ledger(abc.ABC):
         self.polled_at = time.monotonic()
         self.growth = Growth(self.polled_at, self.amount)
         self._unrecorded_when_checked = 0.0
+        self._peak, self._deepest_fall = self.amount, 0
+        self._recent = deque([0.0], _LASTING_POLLS)  # of `unrecorded`
 
     @abc.abstractmethod
     def _measure(self) -> int: ...
@@ -45,6 +49,9 @@ class Ledger(abc.ABC):
             with self._polling.working():
                 self.amount, self.polled_at = self._measure(), time.monotonic()
         self.growth.update(now, self.amount)
+        self._peak = max(self._peak, self.amount)
+        self._deepest_fall = max(self._deepest_fall, self._peak - self.amount)
+        self._recent.append(self.unrecorded)
 
     @property
     def unrecorded(self) -> float:
@@ -53,8 +60,9 @@ class Ledger(abc.ABC):
 
     @property
     def missed(self) -> int:
-        """The same, unless sampling could be the cause."""
-        unrecorded = self.unrecorded
+        """The same, unless sampling or churn could be the cause."""
+        if (unrecorded := self.unrecorded) <= self._deepest_fall:
+            unrecorded = min(unrecorded, *self._recent)
         return round(unrecorded) if unrecorded > _SIGMAS * math.sqrt(self.holdings.variance) else 0
 
     @property
