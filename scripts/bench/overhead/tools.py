@@ -76,7 +76,7 @@ def attached(tool: Tool, pid: int) -> Iterator[Attached]:
     if not tool.attach:
         yield Attached()
         return
-    log = lab.ROOT / "build" / "tool.log"
+    log = lab.ROOT / "build" / f"tool-{os.getpid()}.log"
     with open(log, "w") as output:
         child = subprocess.Popen(tool.attach(pid), cwd=lab.ROOT, stdout=output, stderr=output)
     try:
