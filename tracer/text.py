@@ -16,12 +16,9 @@ def decode(raw: bytes) -> str:
 
 
 def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if abs(count) < 999.5:
-            break
-        count /= 1000
-    else:
-        unit = "TB"
+    unit, *larger = "B", "kB", "MB", "GB", "TB"
+    while larger and abs(count) >= 999.5:
+        count, unit = count / 1000, larger.pop(0)
     return f"{count:.0f} {unit}" if unit == "B" or abs(count) >= 99.95 else f"{count:.1f} {unit}"
 
 

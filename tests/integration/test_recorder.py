@@ -28,7 +28,8 @@ def _in_use_by_valgrind(program):
         ["valgrind", *options, program], stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
     held = collections.defaultdict(lambda: [0, 0])
-    pattern = r"([\d,]+)(?: \(([\d,]+) direct.*?\))? bytes in ([\d,]+) blocks are .*\n((?:==\d+== +(?:at|by) .*\n)+)"
+    pattern = r"([\d,]+)(?: \(([\d,]+) direct.*?\))? bytes in ([\d,]+) blocks are .*\n"
+    pattern += r"((?:==\d+== +(?:at|by) .*\n)+)"
     for size, direct, blocks, stack in re.findall(pattern, log.stderr):
         entry = held[_own(re.findall(r"0x\w+: (\w+)", stack))]
         entry[0] += int((direct or size).replace(",", ""))

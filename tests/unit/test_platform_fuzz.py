@@ -79,7 +79,7 @@ def _mutations(original, count):
 
 def _module(data):
     elf = Elf(io.BytesIO(data), "sample")
-    return Module(Mapping(0, 1, "r-xp", 0, "0:0", 1, "sample", False), elf, 1 << 40, elf.build_id)
+    return Module(Mapping(0, 1, "r-xp", 0, "0:0", 1, "sample"), elf, 1 << 40, elf.build_id)
 
 
 def _read_as_a_run_does(data, program):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import time
 from typing import ClassVar, NamedTuple
 
 from tracer.engine.budget import Budget
 from tracer.engine.exports import ExportsCache
+from tracer.engine.pace import Pace
 from tracer.engine.recorder import Capacity, Recorder
 from tracer.engine.totals import Totals
 from tracer.errors import LeaktopError
@@ -51,7 +51,7 @@ class Engine(abc.ABC):
         self._undo.callback(self.recorder.close)
         self.budget = Budget(self.process, self.recorder.tallies, budget_percent)
         self.virtual_size = b""  # as /proc gave it at the last look
-        self._code_size, self._next_look = b"", 0.0
+        self._code_size, self._looking = b"", Pace(_LOOKING_SHARE, shortest=1)
 
     @abc.abstractmethod
     def start(self) -> None: ...
@@ -66,20 +66,14 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def _follow_modules(self, changed: bool) -> None: ...
 
-    def _look(self) -> bool:
-        # One library may replace another of the same size. A huge map is slow to read, so it is read rarely.
-        began = time.thread_time()
-        changed = self.modules.refresh()
-        self._next_look = time.monotonic() + max(
-            1, (time.thread_time() - began) / _LOOKING_SHARE * (not changed)
-        )
-        return changed
-
     def watch(self) -> None:
         """Notice libraries coming and going, and take in new stacks. Cheap enough for ten times a second."""
         status = self.process.read_file("status")
         code_size, self.virtual_size = (status.partition(name)[2][:16] for name in (b"VmLib:", b"VmSize:"))
-        changed = (code_size != self._code_size or time.monotonic() > self._next_look) and self._look()
+        changed = False
+        if code_size != self._code_size or self._looking.due:  # a library may replace one of the same size
+            with self._looking.working():
+                changed = self.modules.refresh()
         self._code_size = code_size
         if changed:
             self.recorder.publish_modules()

@@ -10,13 +10,12 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.engine.recorder import Recorder
+from tracer.engine.pace import Pace
+from tracer.engine.recorder import SAMPLES_A_MISSED_FREE, Recorder
 from tracer.engine.totals import Blocks, Totals
 
 _SHARE_OF_A_CORE = 0.001
 _CLOCK_STEP = 0.002
-# As for addresses that are handed out again: a few such frees do not explain a rise.
-_SAMPLES_A_MISSED_FREE = 20
 
 
 def overlapped(blocks: Blocks) -> NDArray[np.int64]:
@@ -37,17 +36,16 @@ class Overlaps:
         self.blind_spots: list[str] = []
         self._recorder = recorder
         self._stale = Blocks(*(np.zeros(0, np.int64),) * len(Blocks._fields))  # type: ignore[arg-type]
-        self._next = 0.0
+        self._looking = Pace(_SHARE_OF_A_CORE)
 
     def _look(self) -> None:
-        began, cpu = time.monotonic(), time.thread_time()
+        began = time.monotonic()
         blocks = self._recorder.blocks()
         on_heap = np.array([stack.kind in ("heap", "file") for stack in self._recorder.stacks])
         # The table changes while it is read. Only blocks from before were surely in it together.
         settled = on_heap[blocks.site] & (blocks.age > time.monotonic() - began + _CLOCK_STEP)
         rows = np.flatnonzero(settled)[overlapped(Blocks._make(column[settled] for column in blocks))]
         self._stale = Blocks._make(column[rows] for column in blocks)
-        self._next = began + (time.thread_time() - cpu) / _SHARE_OF_A_CORE
         if len(rows):
             self.blind_spots = [
                 f"{len(rows):,} recorded blocks were freed unseen, as through a pointer to free saved before "
@@ -55,8 +53,9 @@ class Overlaps:
             ]
 
     def without_stale(self, totals: Totals) -> Totals:
-        if time.monotonic() > self._next:
-            self._look()
+        if self._looking.due:
+            with self._looking.working():
+                self._look()
         stale, count = self._stale, len(totals.exact)
         if not len(stale.site):
             return totals
@@ -70,5 +69,5 @@ class Overlaps:
             live_blocks=totals.live_blocks - blocks,
             freed_blocks=totals.freed_blocks + blocks,
             exact=totals.exact & (samples == 0),
-            frees_missed=totals.frees_missed | (samples * _SAMPLES_A_MISSED_FREE > totals.live_samples),
+            frees_missed=totals.frees_missed | (samples * SAMPLES_A_MISSED_FREE > totals.live_samples),
         )

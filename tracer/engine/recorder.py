@@ -30,7 +30,7 @@ SYSTEM_CALL_PROGRAM = "system_call_ended"
 _UNKNOWN_STACK = 0
 _START_UP_CODE_BYTES = 128
 # A stack's missed frees matter once there is one for this many live samples.
-_SAMPLES_A_MISSED_FREE = 20
+SAMPLES_A_MISSED_FREE = 20
 
 
 class Capacity(NamedTuple):
@@ -226,7 +226,7 @@ class Recorder:
             live_samples=live_samples,
             mean_age=mean_age,
             exact=exact,
-            frees_missed=by_site(rows["missed_frees"]) * _SAMPLES_A_MISSED_FREE > live_samples,
+            frees_missed=by_site(rows["missed_frees"]) * SAMPLES_A_MISSED_FREE > live_samples,
         )
 
     def blocks(self) -> Blocks:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracer.analysis.analyzer import Analyzer
+from tracer.engine.pace import Pace
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
 from tracer.model import Series, Snapshot
 from tracer.session.family import SITE_BITS, YOUNGEST_SECONDS, Relative, find_relatives, joined, renumbered
@@ -48,7 +49,7 @@ class Traces:
         self._count = self._main = 0
         self._seen: set[tuple[int, int]] = set()
         self._departed: Relative | None = None
-        self._restart_deadline = self._next_search = 0.0
+        self._restart_deadline, self._searching = 0.0, Pace(_SEARCH_SHARE, shortest=0.5, longest=10)
         self._untraced, self._why_untraced = 0, ""
         self._began = self._started = 0.0
         self._notes: list[str] = []
@@ -133,12 +134,11 @@ class Traces:
                 )
 
     def find_newcomers(self) -> None:
-        if time.monotonic() < self._next_search:
+        if not self._searching.due:
             return
-        began = time.thread_time()
         departed = self._departed if self.awaits_restart else None
-        relatives = find_relatives([trace.process.pid for trace in self.live.values()], departed)
-        self._next_search = time.monotonic() + min(max((time.thread_time() - began) / _SEARCH_SHARE, 0.5), 10)
+        with self._searching.working():
+            relatives = find_relatives([trace.process.pid for trace in self.live.values()], departed)
         self._seen &= {each[:2] for each in (*relatives, *map(_identity, self.live.values()))}
         for relative in relatives:
             if relative[:2] not in self._seen:
@@ -146,7 +146,7 @@ class Traces:
                 self._try_adding(
                     relative.pid, self._departed is not None and relative[2:] == self._departed[2:]
                 )
-                self._next_search = 0  # the next one after the others' upkeep
+                self._searching.hurry()  # the next one after the others' upkeep
                 return
 
     def snapshot(self) -> Snapshot:

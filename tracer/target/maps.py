@@ -11,7 +11,6 @@ PAGE = 4096
 # The gate's code is mapped from a memfd of this name, with its state right behind it.
 GATE_PATH = "/memfd:leaktop-gate"
 GATE_BYTES = 4 << 20
-_DELETED = " (deleted)"
 _EXECUTABLE = re.compile(rb"^[^ ]+ ..x.*", re.MULTILINE)
 
 
@@ -23,7 +22,6 @@ class Mapping(NamedTuple):
     device: str
     inode: int
     path: str  # empty if anonymous
-    deleted: bool
 
     @property
     def executable(self) -> bool:
@@ -41,8 +39,7 @@ def parse_mapping(line: bytes) -> Mapping:
         int(offset, 16),
         device.decode(),
         int(inode),
-        path.removesuffix(_DELETED),
-        path.endswith(_DELETED),
+        path.removesuffix(" (deleted)"),
     )
 
 
