@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -67,12 +68,13 @@ def _choose(watch: Watch) -> int | None:
     from tracer.views.live.picker import pick
     from tracer.views.mem_tree import tree_menu
 
-    def menu() -> Menu:
-        watch.sample()
-        watch.measure(seconds=0.5)
-        return tree_menu(watch.report())
+    def menus() -> Iterator[Menu]:
+        while True:  # a new Watch has its first sample already
+            watch.measure(seconds=0.5)
+            yield tree_menu(watch.report())
+            watch.sample()
 
-    return pick(menu, interval=1, tree=True)
+    return pick(menus().__next__, interval=1, tree=True)
 
 
 @click.command("mem")
@@ -101,6 +103,8 @@ def command(
     from tracer.views.mem import memory_document, render_process
     from tracer.views.mem_tree import render_tree
 
+    if tree and sys.stderr.isatty():  # thousands of them take seconds
+        click.echo("reading the processes", err=True)
     if not tree:
         report = _one_process(target, duration, swap_in)
     elif duration or not has_live_view(Options(batch=batch, format_name=format_name)):
