@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 
 from tracer.footprint import MemoryReport
@@ -20,7 +21,10 @@ def short_command(command: str) -> str:
 
 
 def wrapped(text: str) -> list[str]:
-    return textwrap.wrap(text, 78, break_long_words=False, break_on_hyphens=False)
+    """A `command` stays on one line, so that it can be copied."""
+    joined = re.sub("`leaktop [^`]*`", lambda command: command[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(joined, 78, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]
 
 
 def paragraphs(*blocks: list[str]) -> str:

@@ -119,7 +119,9 @@ def _caveat(report: ScanReport) -> list[str]:
 def _advice(report: ScanReport) -> str:
     trace = f"`leaktop top {report.target.pid} --scan`"
     if report.lost:
-        return f"A few lost blocks are common. To see whether more are being lost, and where: {trace}."
+        share = _bytes(report.lost) / (_bytes(report.live or report.lost) or 1)
+        extent = f"{share:.0%}" if share >= 0.01 else "Less than 1%"
+        return f"{extent} of the heap in use is lost. To see whether more is being lost, and where: {trace}."
     return f"Memory can grow while it is still referenced. To see where, and who holds it: {trace}."
 
 
@@ -128,7 +130,8 @@ def render_scan(report: ScanReport, rows: int) -> str:
         f"{shortened(report.target.command, 60)} (pid {report.target.pid}), scanned in {report.seconds:.1f} s"
     )
     if report.longest_pause:
-        title += f"; longest pause {1000 * report.longest_pause:.1f} ms"
+        milliseconds = 1000 * report.longest_pause
+        title += f"; longest pause {milliseconds:.{1 if milliseconds >= 0.1 else 3}f} ms"
     census = []
     if report.live is not None:
         census = [f"In use: {format_bytes(_bytes(report.live))} in {plural(_blocks(report.live), 'block')}."]

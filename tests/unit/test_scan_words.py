@@ -1,0 +1,25 @@
+from tracer.model import BlockGroup, Target
+from tracer.views.mem_words import wrapped
+from tracer.views.scan import ScanReport, render_scan
+
+
+def scanned(lost_blocks, pause=0.002):
+    live, lost = [BlockGroup(None, 24, 1000)], [BlockGroup(None, 24, lost_blocks)]
+    return render_scan(ScanReport(Target(7, "daemon"), (), live, lost, 0, 1.0, 2, pause, {}), rows=5)
+
+
+def test_it_says_how_much_of_the_heap_is_lost():
+    assert "30% of the heap in use is lost." in scanned(300)
+    assert "Less than 1% of the heap in use is lost." in scanned(1)
+
+
+def test_a_short_pause_is_not_shown_as_none():
+    assert "longest pause 0.032 ms" in scanned(1, pause=0.000032)
+    assert "longest pause 2.0 ms" in scanned(1)
+
+
+def test_a_command_is_never_split_over_lines():
+    for words in range(40):
+        assert any(
+            "`leaktop top 7 --scan`" in line for line in wrapped("a " * words + "`leaktop top 7 --scan`")
+        )
