@@ -55,7 +55,8 @@ def test_a_signal_ends_a_tree_in_order(terminal, start, tmp_path, ending):
     terminal.run("sh", "-c", f'echo $$ >{tmp_path}/pid; exec "$@"', "-", *LEAKTOP, "mem", "--tree", root.pid)
     terminal.wait_for("Enter attach")
     os.kill(int((tmp_path / "pid").read_text()), ending)
-    assert "1 process: " in terminal.wait_for("\nready:")
+    screen = terminal.wait_for("\nready:")
+    assert "reading the processes" in screen and "1 process: " in screen
     assert modes(terminal) == before
 
 
