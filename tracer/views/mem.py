@@ -84,8 +84,8 @@ def _parts_in_words(process: Footprint, parts: Breakdown) -> list[tuple[int, str
         (parts.file_bytes, "{} is mapped files, such as its code, which the kernel can mostly take back."),
         (
             parts.heap_free,
-            f"The heap has {format_bytes(in_use or 0)} in use; another {{}} has been freed, and malloc keeps "
-            "it for reuse. That is no leak: it is used again before the process grows.",
+            f"The heap has {format_bytes(parts.heap_in_use)} in use; another {{}} has been freed, and malloc "
+            "keeps it for reuse. That is no leak: it is used again before the process grows.",
         ),
         (
             parts.heap_in_use + parts.heap_overhead,

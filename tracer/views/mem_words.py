@@ -22,7 +22,7 @@ def short_command(command: str) -> str:
 
 def wrapped(text: str) -> list[str]:
     """A `command` stays on one line, so that it can be copied."""
-    joined = re.sub("`leaktop [^`]*`", lambda command: command[0].replace(" ", "\0"), text)
+    joined = re.sub(r"`leaktop [^`]*`|--duration \d", lambda command: command[0].replace(" ", "\0"), text)
     lines = textwrap.wrap(joined, 78, break_long_words=False, break_on_hyphens=False)
     return [line.replace("\0", " ") for line in lines]
 
