@@ -87,3 +87,10 @@ def test_one_line_of_python_is_one_finding():
 
 def test_stacks_without_frames_are_findings_of_their_own():
     assert members(grouped(stack_of(), stack_of())) == [[0], [1]]
+
+
+def test_a_stack_joined_from_afar_does_not_rename_a_finding_after_the_event_loop():
+    deep = [f"layer{index}" for index in range(9)]
+    most = [stack_of(f"copy{index}", "remember", *deep, *LOOP) for index in range(12)]
+    (finding,) = grouped(*most, stack_of("copy3", "elsewhere", *LOOP))
+    assert finding.frames[0].function == "remember"

@@ -7,7 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tracer.analysis.families import place
 from tracer.model import LEAKING, Finding, Frame, Site, Snapshot, Stack
@@ -18,7 +18,9 @@ _REACH = 10  # frames from the program's own function within which two stacks mu
 _CONTEXT = 1000  # stacks that are enough to tell the trunk from a branch
 _TRUNK_SHARE = 0.4
 _MANY_CALLERS = 5
+_MOST_OF_THE_RATE = 0.9
 _WRAPPER_NAME = re.compile(r"(?i)[\w:]*(alloc|strn?dup|memdup)\d?(_?(n|array|or_die|checked))?(\(|$)")
+_Item = TypeVar("_Item")
 
 
 class Survey(NamedTuple):
@@ -55,7 +57,7 @@ def suspicion(item: Site | Finding) -> tuple[int, float, int]:
 def finding_of(sites: Iterable[Site]) -> Finding:
     ranked = tuple(sorted(sites, key=suspicion))
     return Finding(
-        frames=_shared_frames([site.stack for site in ranked]),
+        frames=_shared_frames(ranked),
         sites=ranked,
         kind=ranked[0].stack.kind,
         verdict=ranked[0].verdict,
@@ -117,8 +119,8 @@ def label_stacks(leaking: Sequence[Stack], program: Survey) -> list[int]:
     return [root(index) for index in range(len(leaking))]
 
 
-def _some(stacks: Sequence[Stack]) -> Sequence[Stack]:
-    return stacks[:: len(stacks) // _CONTEXT + 1]
+def _some(items: Sequence[_Item]) -> Sequence[_Item]:
+    return items[:: len(items) // _CONTEXT + 1]
 
 
 def _function(frame: Frame) -> Hashable:
@@ -191,14 +193,17 @@ def _trunk(stacks: Sequence[Stack]) -> set[Hashable]:
     return trunk
 
 
-def _shared_frames(stacks: Sequence[Stack]) -> tuple[Frame, ...]:
-    """The first stack's innermost run of frames that all the others share, led by the program's own."""
-    frames = stacks[0].frames[stacks[0].lead :]
-    common = set(map(_function, frames))
-    for stack in _some(stacks)[1:]:
-        common.intersection_update(map(_function, stack.frames))
-    shared = [_function(frame) in common for frame in frames]
-    start = next((at for at, frame in enumerate(frames) if shared[at] and not in_runtime(frame)), None)
-    if start is None:
-        return frames
-    return frames[start : [*shared, False].index(False, start)]
+def _shared_frames(sites: Sequence[Site]) -> tuple[Frame, ...]:
+    """The first stack's innermost run of frames that the others share, led by the program's own."""
+    frames = sites[0].stack.frames[sites[0].stack.lead :]
+    some = [(set(map(_function, site.stack.frames)), -suspicion(site)[1]) for site in _some(sites)]
+    whole = sum(rate for _, rate in some)
+    apart = [[rate for functions, rate in some if _function(frame) not in functions] for frame in frames]
+    by_all = [not rates for rates in apart]
+    by_most = [sum(rates) <= (1 - _MOST_OF_THE_RATE) * whole for rates in apart]
+    # Stacks that were joined through others may all meet only in the event loop. Then most must do.
+    for shared, reach in ((by_all, _REACH), (by_most, _REACH), (by_all, len(frames))):
+        for start, frame in enumerate(frames[:reach]):
+            if shared[start] and not in_runtime(frame):
+                return frames[start : [*shared, False].index(False, start)]
+    return frames
