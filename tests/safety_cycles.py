@@ -23,7 +23,7 @@ from pathlib import Path
 import tracer.cli
 from tests import safety
 from tests.support import PATIENCE, PROGRAMS, Child, wait_until
-from tracer.analysis.accounting import Accountant
+from tracer.analysis.accounting.growth import Accountant
 from tracer.engine import tables
 from tracer.engine.exports import Exports
 from tracer.symbols.symbolizer import Symbolizer

@@ -10,7 +10,7 @@ from pytest import approx
 from tests.support import LEAKTOP, leaktop, require_tool, wait_until
 from tests.terminal import Terminal
 from tracer.analysis import accounting_watch
-from tracer.analysis.accounting_watch import Watch
+from tracer.analysis.accounting.watch import Watch
 from tracer.target import lookup, tree
 from tracer.target.tree import Tree, read_member
 from tracer.views.mem_tree import render_tree

@@ -21,7 +21,7 @@ from tracer.footprint import MemoryReport
 from tracer.text import format_duration
 
 if TYPE_CHECKING:
-    from tracer.analysis.accounting_watch import Watch
+    from tracer.analysis.accounting.watch import Watch
     from tracer.views.live.choice import Menu
 
 _FEWEST_SAMPLES = 12
@@ -46,8 +46,8 @@ def _watch_for(watch: Watch, duration: float | None, stop: threading.Event) -> M
 
 
 def _one_process(target: str, duration: float | None, swap_in: bool) -> MemoryReport:
-    from tracer.analysis.accounting_breakdown import break_down
-    from tracer.analysis.accounting_watch import Watch
+    from tracer.analysis.accounting.breakdown import break_down
+    from tracer.analysis.accounting.watch import Watch
     from tracer.target.lookup import find_pid
     from tracer.target.process import Process
     from tracer.target.tree import read_member
@@ -97,7 +97,7 @@ def command(
       sudo leaktop mem condor_schedd
       sudo leaktop mem --tree condor_master --duration 5m
     """
-    from tracer.analysis.accounting_watch import Watch
+    from tracer.analysis.accounting.watch import Watch
     from tracer.target.tree import Tree
     from tracer.views.document import write_json
     from tracer.views.mem import memory_document, render_process

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tracer import __version__
-from tracer.analysis.accounting import Accountant
+from tracer.analysis.accounting.growth import Accountant
 from tracer.analysis.analyzer import Analyzer, smallest_leak
 from tracer.engine.base import STEER_SECONDS, EngineStopped, Subject
 from tracer.engine.choose import start_engine

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.analysis.accounting_python import python_arena_bytes, runs_python
+from tracer.analysis.accounting.arenas import python_arena_bytes, runs_python
 from tracer.analysis.heap.glibc import HeapUnreadable, other_allocators
 from tracer.analysis.heap.native import Usage
 from tracer.analysis.heap.ranges import Range, merged, without

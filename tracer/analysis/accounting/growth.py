@@ -9,7 +9,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from tracer.analysis.accounting_python import LARGEST_WALKED, python_arena_bytes, runs_python
+from tracer.analysis.accounting.arenas import LARGEST_WALKED, python_arena_bytes, runs_python
 from tracer.analysis.findings import rates_by_module
 from tracer.analysis.heap.glibc import Malloc, find_malloc
 from tracer.analysis.heap.ranges import Range, without

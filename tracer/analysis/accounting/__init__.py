@@ -1,0 +1,1 @@
+"""Where a process's memory is, and where its growth went."""
