@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 from tests.support import Tracer, leaktop, require, wait_until
-from tracer.analysis import accounting_breakdown
+from tracer.analysis.accounting import breakdown
 from tracer.footprint import Footprint
 from tracer.target import pagemap
 from tracer.target.memory import sizes
@@ -97,11 +97,11 @@ def test_another_allocator_gives_null_and_says_why(root, build, start):
 
 def test_a_target_that_is_partly_in_swap_is_read_only_on_request(shapes, monkeypatch):
     shapes.ask("blocks 1000")
-    monkeypatch.setattr(accounting_breakdown, "sizes", lambda text: sizes(text) | {"VmSwap": 4096})
+    monkeypatch.setattr(breakdown, "sizes", lambda text: sizes(text) | {"VmSwap": 4096})
     bare = Footprint(shapes.pid, "", "", 1, 0, 0, 4096)
     with Process(shapes.pid) as process:
-        spared, (spot,) = accounting_breakdown.break_down(process, bare, False, lambda: True)
-        read, spots = accounting_breakdown.break_down(process, bare, True, lambda: True)
+        spared, (spot,) = breakdown.break_down(process, bare, False, lambda: True)
+        read, spots = breakdown.break_down(process, bare, True, lambda: True)
     assert spared.heap_in_use_bytes is None and "--swap-in" in spot
     assert read.heap_in_use_bytes == approx(1_000_000, rel=0.02) and not spots
 

@@ -9,7 +9,6 @@ from pytest import approx
 
 from tests.support import LEAKTOP, leaktop, require_tool, wait_until
 from tests.terminal import Terminal
-from tracer.analysis import accounting_watch
 from tracer.analysis.accounting.watch import Watch
 from tracer.target import lookup, tree
 from tracer.target.tree import Tree, read_member
@@ -27,7 +26,7 @@ def shapes(root, build, start):
 def watch_while(monkeypatch):
     """Samples these processes after each of twelve steps, which the watch takes for seconds."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(accounting_watch, "time", clock)
+    monkeypatch.setattr("tracer.analysis.accounting.watch.time", clock)
 
     def run(processes, step):
         members = [read_member(each.pid) for each in processes]
