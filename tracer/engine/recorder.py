@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tracer.engine import layout
 from tracer.engine.callers import NO_STACK, Callers, Location, RawStack
 from tracer.engine.exports import ExportsCache
+from tracer.engine.extensions import Extensions
 from tracer.engine.libbpf import BpfObject, BpfUnavailable
 from tracer.engine.python_frames import PythonFrames
 from tracer.engine.system_callers import SystemCallers
@@ -57,6 +58,7 @@ class Recorder:
         self._program = entry_module(process, modules)
         self._callers = Callers(exports)
         self._python = PythonFrames()
+        self._extensions = Extensions()
         self.system_callers = SystemCallers(exports, self._callers, self._python, self._program)
         self._awaiting_python: dict[int, RawStack] = {}
         self._site_by_stack: dict[RawStack, int] = {NO_STACK: 0}
@@ -216,7 +218,7 @@ class Recorder:
             exact[:] = False
         with np.errstate(invalid="ignore", divide="ignore"):
             mean_age = np.where(live_blocks > 0, np.maximum(by_site(ages), 0) / live_blocks / 1000, np.nan)
-        return Totals(
+        totals = Totals(
             live_bytes=by_site(live("bytes")),
             live_blocks=live_blocks,
             allocated_blocks=by_site(added["blocks"]),
@@ -228,6 +230,7 @@ class Recorder:
             exact=exact,
             frees_missed=by_site(rows["missed_frees"]) * SAMPLES_A_MISSED_FREE > live_samples,
         )
+        return self._extensions.corrected(totals, by_site(added["bytes"]), self.stacks, time.monotonic())
 
     def blocks(self) -> Blocks:
         addresses, rows = np.zeros(0, np.uint64), np.zeros(0, layout.BLOCK)
