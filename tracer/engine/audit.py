@@ -33,10 +33,15 @@ class Audit:
     @property
     def blind_spot(self) -> str:
         passing = self._passing
-        if visitors := sorted({module.name for module in self._modules.visitors}):
+        if visitors := sorted({module.name for module in self._modules.visitors if module.whole}):
             passing = (
                 f"Libraries came and went, such as {visitors[0]}. Their calls in the first moment after "
                 "each load were not seen; --engine uprobe sees them."
+            )
+        elif not passing and (late := sorted(module.name for module in self._modules.late if module.whole)):
+            passing = (
+                f"Libraries were loaded during the run, such as {late[0]}. Their calls in the first moment "
+                "after each load were not seen; --engine uprobe sees them."
             )
         return f"{self._lasting} {passing}".strip()
 

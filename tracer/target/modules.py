@@ -123,6 +123,11 @@ class Modules:
         self.refresh()
         self._first.update(self.loaded)
 
+    @property
+    def late(self) -> set[Module]:
+        """Loaded since the first look, and still there."""
+        return set(self.loaded) - self._first
+
     def refresh(self) -> bool:
         """Whether the list has changed."""
         known: dict[Mapping, Module | None] = {}
