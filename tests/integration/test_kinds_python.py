@@ -33,6 +33,14 @@ def _open_files(pid):
     return set(listing.stdout.splitlines())
 
 
+def _rests(pid):
+    return Path(f"/proc/{pid}/syscall").read_text().split()[0] in SLEEPS
+
+
+def _waits(pid):
+    return int(re.search(r"\nvoluntary_ctxt_switches:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
 def _check(target, tracer):
     expected = {int(size): frames for size, frames in json.loads(target.ask("")).items()}
     result = tracer.finish()
@@ -83,7 +91,10 @@ def test_a_shared_python_that_is_loaded_late_in_another_pid_namespace(build, sta
     assert target.ask("") == "ready"
     libraries = set(re.findall(r"r-xp .* (/.*)", Path(f"/proc/{pid}/maps").read_text()))
     wait_until(lambda: libraries <= _open_files(tracer.pid), "leaktop to open them")
-    wait_until(lambda: Path(f"/proc/{tracer.pid}/syscall").read_text().split()[0] in SLEEPS, "its next rest")
+    # A stack may have made it open them, and then it takes them in only after its next rest.
+    wait_until(lambda: _rests(tracer.pid), "its next rest")
+    waits = _waits(tracer.pid)
+    wait_until(lambda: _waits(tracer.pid) > waits and _rests(tracer.pid), "the rest after that")
     _check(target, tracer)
 
 

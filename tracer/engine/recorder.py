@@ -123,6 +123,7 @@ class Recorder:
         if not (location := self._locations.get(frame)):
             identity, address = divmod(frame, 1 << layout.FRAME_MODULE_SHIFT)
             module = self._tables.by_id[identity] or self._modules.at(address)
+            module = module or self._modules.just_loaded_at(address)
             location = Location(module, address - module.bias if module else address)
             if identity:
                 self._locations[frame] = location

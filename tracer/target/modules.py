@@ -11,7 +11,7 @@ import stat
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from tracer.errors import MalformedFile
+from tracer.errors import MalformedFile, TargetGone
 from tracer.target.elf import Elf
 from tracer.target.maps import GATE_PATH, PAGE, Mapping
 from tracer.target.process import Process
@@ -120,6 +120,8 @@ class Modules:
         self.unreadable: dict[str, str] = {}  # why, by path
         self.visitors: set[Module] = set()  # loaded since the first look, and unloaded again
         self._first: set[Module] = set()
+        self._code_size = b""
+        self._fresh: list[Module | None] = []
         self.refresh()
         self._first.update(self.loaded)
 
@@ -146,6 +148,7 @@ class Modules:
         if changed and loaded:
             self.visitors |= set(self.loaded) - set(loaded) - self._first
         self._known, self.loaded = known, loaded
+        self._code_size, self._fresh = b"", []
         return changed
 
     def _open(self, code: Mapping) -> Module | None:
@@ -160,3 +163,15 @@ class Modules:
 
     def at(self, address: int) -> Module | None:
         return next((module for module in self.loaded if module.start <= address < module.end), None)
+
+    def just_loaded_at(self, address: int) -> Module | None:
+        """One that has come since the last look. The next look finds the same object."""
+        try:
+            size = self._process.read_file("status").partition(b"VmLib:")[2][:16]
+            if size != self._code_size:  # or else generated code would have the map read for each frame
+                fresh = [code for code in self._process.executable_maps() if code not in self._known]
+                self._code_size = size
+                self._fresh = [self._open(code) for code in fresh if code.inode and code.path != GATE_PATH]
+        except TargetGone:
+            return None
+        return next((new for new in self._fresh if new and new.code.start <= address < new.code.end), None)
