@@ -63,14 +63,14 @@ def test_the_schedds_leaks_are_told_from_its_caches_and_its_queue(lab, attach, t
     lab.load("plain", 20)
     lab.load("control", 2000, 2)
     lab.load("throughput", 1)
-    lab.load("factory", 100)
+    lab.load("factory", 400)
     wait_until(lambda: is_growing(tmp_path / "run", "StderrHandler"), "the buffer's verdict")
     document = tracer.finish()
 
     first, *others = lost(document)
     assert first == document["findings"][0]
     assert all(passes(site, "QmgmtHandleSetJobFactory") for site in sites_of(document, first))
-    assert first["live_bytes"] == pytest.approx(100 * 5264, rel=0.4)
+    assert first["live_bytes"] == pytest.approx(400 * 5264, rel=0.4)
     # Spawning the cron job leaks too.
     assert all(passes(site, "CreateProcessForkit") for each in others for site in sites_of(document, each))
     assert sites_through(document, "KeyCacheEntry")

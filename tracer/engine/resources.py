@@ -104,7 +104,8 @@ class Resources:
             self._rows = np.concatenate([self._rows, np.zeros(missing, _ROW)])
         for ledger in self._ledgers:
             while ledger.holdings.changed:
-                if stacks[site := ledger.holdings.changed.pop()] is not ALLOCATORS_OWN:
+                site = ledger.holdings.changed.pop()
+                if stacks[site] is not ALLOCATORS_OWN:
                     self._rows[site] = dataclasses.astuple(ledger.holdings.accounts[site])
                     self._rows["live_bytes"][site] *= ledger is self._mappings
 

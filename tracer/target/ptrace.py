@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import struct
@@ -18,6 +19,7 @@ from tracer.target.modules import Module
 from tracer.target.process import PTRACE_REMEDY, Process, status_fields
 
 # How long the first threads may be held while the last one stops, on each try.
+_MFD_CLOEXEC = 1
 _PATIENCE_SECONDS = (0.01, 0.02, 0.05, 0.05, 0.1, 0.1, 0.25, 0.25, 0.5, 1.0)
 # Obstacles that are met before anything is stopped are waited out for so long.
 _WAITING_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
@@ -166,7 +168,10 @@ def _ask(process: Process, operation: Sequence[object], data: bytes | None = Non
 
 @contextlib.contextmanager
 def _as_files(data: bytes | None) -> Iterator[list[int]]:
-    with open(os.memfd_create("leaktop"), "wb") as file:
+    # Pythons that were built against an old glibc, as conda's are, lack os.memfd_create.
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"leaktop", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb") as file:
         file.write(data or b"")
         file.flush()
         yield [] if data is None else [file.fileno()]
