@@ -28,14 +28,14 @@ INLINE int send_record(struct stack_record *record, enum record_part part)
 }
 
 /* The Python frames are walked a second time, into the room that the native ones have left. */
-INLINE int send_stack(struct walk *walk, u32 thread, u64 python_frame)
+INLINE int send_stack(struct walk *walk, u32 slot, u64 python_frame)
 {
     if (!send_record(&walk->record, python_frame ? RECORD_NATIVE : RECORD_WHOLE))
         return 0;
     if (!python_frame)
         return 1;
     walk->record.depth = 0;
-    walk->record.end = walk_python(thread, python_frame, 1);
+    walk->record.end = walk_python(slot, python_frame, 1);
     return send_record(&walk->record, RECORD_PYTHON);
 }
 
@@ -48,24 +48,26 @@ SEPARATE int open_totals(u64 key)
 /* The key of the caller's stack. Its frames go to Python the first time that it is seen. */
 SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
 {
-    u32 thread = process_and_thread();
     struct settings *now = element(&settings, 0);
-    struct walk *walk = now ? unwind(thread, return_address, sp, bp, shape) : 0;
+    if (!now)
+        return UNKNOWN_STACK;
+    u32 slot = borrow_walk();
+    struct walk *walk = unwind(slot, return_address, sp, bp, shape);
     if (!walk)
         return UNKNOWN_STACK;
     u64 python_frame = 0;
     if (now->python.runtime && (walk->in_interpreter || walk->record.end != STACK_COMPLETE))
-        python_frame = innermost_python_frame(thread);
+        python_frame = innermost_python_frame(slot);
     if (python_frame)
-        walk_python(thread, python_frame, 0);
+        walk_python(slot, python_frame, 0);
     u64 key = walk->record.key;
     if (!map_lookup(&stacks, &key)) {
-        if (send_stack(walk, thread, python_frame))
+        if (send_stack(walk, slot, python_frame))
             open_totals(key);
         if (!map_lookup(&stacks, &key))
             key = UNKNOWN_STACK;
     }
-    map_delete(&walks, &thread);
+    give_back(walk);
     return key;
 }
 

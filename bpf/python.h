@@ -33,10 +33,10 @@ INLINE u64 frame_of(const struct python *python, u64 state, u32 own_id)
 }
 
 /* Looks at one more thread state. Gives its frame if it is the one, and 1 after the last. */
-SEPARATE u64 search_next_state(u32 thread, u32 own_id)
+SEPARATE u64 search_next_state(u32 slot, u32 own_id)
 {
     struct settings *now = element(&settings, 0);
-    struct walk *walk = map_lookup(&walks, &thread);
+    struct walk *walk = element(&walks, slot);
     if (!now || !walk)
         return 1;
     const struct python *python = &now->python;
@@ -51,36 +51,36 @@ SEPARATE u64 search_next_state(u32 thread, u32 own_id)
     }
     u64 frame = search->state ? frame_of(python, search->state, own_id) : 0;
     if (frame)
-        map_update(&thread_states, &thread, &search->state, INSERT_OR_REPLACE);
+        map_update(&thread_states, &own_id, &search->state, INSERT_OR_REPLACE);
     return frame;
 }
 
-SEPARATE u64 search_states(u32 thread, u32 own_id)
+SEPARATE u64 search_states(u32 slot, u32 own_id)
 {
     u64 frame = 0;
 #pragma nounroll
     for (int i = 0; i < THREADS_AT_A_TIME && !frame; i++)
-        frame = search_next_state(thread, own_id);
+        frame = search_next_state(slot, own_id);
     return frame;
 }
 
 /* 0 if the thread runs no Python code. */
-SEPARATE u64 innermost_python_frame(u32 thread)
+SEPARATE u64 innermost_python_frame(u32 slot)
 {
     struct settings *now = element(&settings, 0);
-    struct walk *walk = map_lookup(&walks, &thread);
+    struct walk *walk = element(&walks, slot);
     u32 ids[2];
     if (!now || !walk || ids_in_namespace(now->namespace_device, now->namespace_inode, ids, sizeof ids))
         return 0;
     const struct python *python = &now->python;
-    u64 *hint = map_lookup(&thread_states, &thread), frame = hint ? frame_of(python, *hint, ids[0]) : 0;
+    u64 *hint = map_lookup(&thread_states, &ids[0]), frame = hint ? frame_of(python, *hint, ids[0]) : 0;
     if (frame && user_word((user_word(frame + python->code) & ~(u64)REFERENCE_TAGS) + OBJECT_TYPE) == python->code_type)
         return frame;
     frame = 0;
     *(struct search *)walk->scratch = (struct search){user_word(python->runtime + python->first_interpreter), 0};
 #pragma nounroll
     for (int i = 0; i < MOST_THREAD_BATCHES && !frame; i++)
-        frame = search_states(thread, ids[0]);
+        frame = search_states(slot, ids[0]);
     return frame == 1 ? 0 : frame;
 }
 
@@ -103,10 +103,10 @@ INLINE struct text text_of(const struct python *python, u64 object, enum code_pa
 }
 
 /* A freed code object's address is soon another's, so code is known by its contents: by how each text ends. */
-SEPARATE u64 digest_text(u64 digest, u64 object, u32 part, u32 thread)
+SEPARATE u64 digest_text(u64 digest, u64 object, u32 part, u32 slot)
 {
     struct settings *now = element(&settings, 0);
-    struct walk *walk = map_lookup(&walks, &thread);
+    struct walk *walk = element(&walks, slot);
     if (!now || !walk)
         return 0;
     struct text text = text_of(&now->python, object, part);
@@ -154,10 +154,10 @@ SEPARATE int send_text(u64 code, u64 object, u32 part, u32 first_line)
 #define FIELD(type, name) (*(type *)(walk->scratch + python->name))
 
 /* Takes a code object in hand. 0 if it is none, or if the frame is still being set up, as traceback has it. */
-SEPARATE int take_code(u32 thread, u64 object, s32 instruction)
+SEPARATE int take_code(u32 slot, u64 object, s32 instruction)
 {
     struct settings *now = element(&settings, 0);
-    struct walk *walk = map_lookup(&walks, &thread);
+    struct walk *walk = element(&walks, slot);
     if (!now || !walk)
         return 0;
     const struct python *python = &now->python;
@@ -172,11 +172,11 @@ SEPARATE int take_code(u32 thread, u64 object, s32 instruction)
     return 1;
 }
 
-INLINE u64 digest_code(const struct walk *walk, u32 thread)
+INLINE u64 digest_code(const struct walk *walk, u32 slot)
 {
-    u64 code = digest_text(walk->first_line, walk->texts[CODE_NAME], CODE_NAME, thread);
-    code = digest_text(code, walk->texts[CODE_FILE], CODE_FILE, thread);
-    return digest_text(code, walk->texts[CODE_LINES], CODE_LINES, thread) | 1;
+    u64 code = digest_text(walk->first_line, walk->texts[CODE_NAME], CODE_NAME, slot);
+    code = digest_text(code, walk->texts[CODE_FILE], CODE_FILE, slot);
+    return digest_text(code, walk->texts[CODE_LINES], CODE_LINES, slot) | 1;
 }
 
 INLINE void send_code(const struct walk *walk, u64 code)
@@ -189,10 +189,10 @@ INLINE void send_code(const struct walk *walk, u64 code)
 }
 
 /* Takes in one frame: into the record when sending, else into the key. */
-SEPARATE int step_python(u32 thread, int sending)
+SEPARATE int step_python(u32 slot, int sending)
 {
     struct settings *now = element(&settings, 0);
-    struct walk *walk = map_lookup(&walks, &thread);
+    struct walk *walk = element(&walks, slot);
     if (!now || !walk)
         return STACK_UNREADABLE;
     const struct python *python = &now->python;
@@ -210,8 +210,8 @@ SEPARATE int step_python(u32 thread, int sending)
     }
     if (python->version >= 12 && frame.is_entry) /* a stand-in for the native caller */
         frame.instruction = 0;
-    else if (take_code(thread, object, frame.instruction))
-        frame.code = digest_code(walk, thread);
+    else if (take_code(slot, object, frame.instruction))
+        frame.code = digest_code(walk, slot);
     if (sending && frame.code)
         send_code(walk, frame.code);
 
@@ -227,15 +227,15 @@ SEPARATE int step_python(u32 thread, int sending)
     return walk->python_frame ? STACK_OPEN : STACK_COMPLETE;
 }
 
-SEPARATE int walk_python(u32 thread, u64 frame, int sending)
+SEPARATE int walk_python(u32 slot, u64 frame, int sending)
 {
-    struct walk *walk = map_lookup(&walks, &thread);
+    struct walk *walk = element(&walks, slot);
     if (!walk)
         return STACK_UNREADABLE;
     walk->python_frame = frame;
     int end = STACK_OPEN;
 #pragma nounroll
     for (int i = 0; i < MAX_PYTHON_FRAMES && end == STACK_OPEN; i++)
-        end = step_python(thread, sending);
+        end = step_python(slot, sending);
     return end == STACK_OPEN ? STACK_TOO_DEEP : end;
 }

@@ -6,6 +6,8 @@
 
 #define CACHE_BITS 15
 #define FRAMES_AT_A_TIME 16
+#define WALKS 512
+#define WALKS_TRIED 16
 #define GOLDEN 0x9e3779b97f4a7c15ull
 
 /* Two CPUs may fill an entry at once. A mixture of the two fails the check. */
@@ -18,9 +20,11 @@ struct cursor {
     u64 pc; /* inside the instruction that the frame is executing */
     u64 sp;
     u64 bp;
+    u64 bp_at; /* where it is saved, if it has yet to be read: few frames need it, and reads are dear */
 };
 
 struct walk {
+    u64 users;
     struct cursor at;
     u64 in_interpreter;
     u64 python_frame;
@@ -34,9 +38,8 @@ MAP(settings, MAP_ARRAY, u32, struct settings, 1, MAPPABLE);
 MAP(modules, MAP_ARRAY, u32, struct module, 2 * MAX_MODULES, MAPPABLE);
 MAP(rows, MAP_ARRAY, u32, struct row, 1, MAPPABLE);
 MAP(cache, MAP_ARRAY, u32, struct cached, 1 << CACHE_BITS, 0);
-/* By thread, not by CPU: a uprobe's program can be preempted by another. */
-MAP(walks, MAP_HASH, u32, struct walk, 512, 0);
-MAP(blank_walk, MAP_ARRAY, u32, struct walk, 1, 0);
+/* Not one for each CPU: a uprobe's program can be preempted by another. */
+MAP(walks, MAP_ARRAY, u32, struct walk, WALKS, 0);
 
 INLINE u64 mix(u64 digest, u64 word) { return (digest ^ digest >> 29 ^ word) * GOLDEN; }
 
@@ -89,16 +92,19 @@ SEPARATE u64 find_recipe(u64 pc)
 
 INLINE enum stack_end step(struct cursor *at, u32 recipe)
 {
-    u64 cfa, return_address, bp_slot = RECIPE_BP_SLOT(recipe), bp_at = 0;
+    u64 cfa, return_address, bp_slot = RECIPE_BP_SLOT(recipe);
+    if (at->bp_at && (RECIPE_RULE(recipe) == RULE_BP || RECIPE_RULE(recipe) == RULE_REALIGNED)) {
+        read_user(&at->bp, 8, at->bp_at); /* zero if it fails */
+        at->bp_at = 0;
+    }
     switch (RECIPE_RULE(recipe)) {
     case RULE_END:
         return STACK_COMPLETE;
     case RULE_SIGNAL:
         cfa = at->sp;
-        return read_user(&at->pc, 8, cfa + SIGNAL_IP) | read_user(&at->bp, 8, cfa + SIGNAL_BP) |
-                       read_user(&at->sp, 8, cfa + SIGNAL_SP)
-                   ? STACK_UNREADABLE
-                   : STACK_OPEN;
+        at->bp_at = cfa + SIGNAL_BP;
+        return read_user(&at->pc, 8, cfa + SIGNAL_IP) | read_user(&at->sp, 8, cfa + SIGNAL_SP) ? STACK_UNREADABLE
+                                                                                             : STACK_OPEN;
     case RULE_SP:
         cfa = at->sp + RECIPE_CFA_OFFSET(recipe);
         break;
@@ -110,7 +116,7 @@ INLINE enum stack_end step(struct cursor *at, u32 recipe)
         break;
     case RULE_REALIGNED:
         read_user(&cfa, 8, at->bp + RECIPE_CFA_OFFSET(recipe));
-        bp_at = at->bp;
+        at->bp_at = at->bp;
         break;
     default:
         return STACK_NO_RULE;
@@ -118,18 +124,18 @@ INLINE enum stack_end step(struct cursor *at, u32 recipe)
     if (cfa <= at->sp || read_user(&return_address, 8, cfa - 8))
         return STACK_UNREADABLE;
     if (bp_slot == BP_LOST)
-        at->bp = 0;
-    else if (bp_at || bp_slot != BP_UNCHANGED)
-        read_user(&at->bp, 8, bp_at ? bp_at : cfa - 8 * bp_slot); /* zero if it fails */
+        at->bp = at->bp_at = 0;
+    else if (bp_slot != BP_UNCHANGED && RECIPE_RULE(recipe) != RULE_REALIGNED)
+        at->bp_at = cfa - 8 * bp_slot;
     at->sp = cfa;
     at->pc = return_address - 1;
     return return_address ? STACK_OPEN : STACK_COMPLETE;
 }
 
-SEPARATE int walk_some(u32 thread)
+SEPARATE int walk_some(u32 slot)
 {
     struct settings *now = element(&settings, 0);
-    struct walk *walk = map_lookup(&walks, &thread);
+    struct walk *walk = element(&walks, slot);
     if (!now || !walk)
         return STACK_UNREADABLE;
     struct stack_record *record = &walk->record;
@@ -150,19 +156,38 @@ SEPARATE int walk_some(u32 thread)
     return STACK_OPEN;
 }
 
-/* The caller deletes the thread's walk when it is done with it. */
-INLINE struct walk *unwind(u32 thread, u64 return_address, u64 sp, u64 bp, u32 shape)
+INLINE void give_back(struct walk *walk) { ADD(walk->users, -1); }
+
+/* The slot of a walk that no one else is using, or WALKS. Older kernels have no compare-and-swap. */
+SEPARATE u32 borrow_walk(void)
 {
-    struct walk *walk = element(&blank_walk, 0);
-    if (!walk || map_update(&walks, &thread, walk, INSERT_OR_REPLACE) || !(walk = map_lookup(&walks, &thread)))
+    u32 first = (u32)process_and_thread() * GOLDEN >> 32;
+#pragma nounroll
+    for (u32 i = 0; i < WALKS_TRIED; i++) {
+        u32 slot = (first + i) % WALKS;
+        struct walk *walk = element(&walks, slot);
+        if (!walk)
+            break;
+        ADD(walk->users, 1);
+        if (*(volatile u64 *)&walk->users == 1)
+            return slot;
+        give_back(walk);
+    }
+    return WALKS;
+}
+
+/* The caller gives the walk back when it is done with it. */
+INLINE struct walk *unwind(u32 slot, u64 return_address, u64 sp, u64 bp, u32 shape)
+{
+    struct walk *walk = element(&walks, slot);
+    if (!walk)
         return 0;
-    walk->at.pc = return_address - 1;
-    walk->at.sp = sp;
-    walk->at.bp = bp;
+    walk->at = (struct cursor){.pc = return_address - 1, .sp = sp, .bp = bp};
+    walk->in_interpreter = walk->record.depth = 0;
     walk->record.key = walk->record.shape = shape;
     int end = STACK_OPEN;
     for (int i = 0; i <= MAX_FRAMES / FRAMES_AT_A_TIME && end == STACK_OPEN; i++)
-        end = walk_some(thread);
+        end = walk_some(slot);
     walk->record.end = end;
     return walk;
 }

@@ -19,6 +19,7 @@ _SAVED_SECONDS = 5.0  # how much unspent allowance a burst may draw on
 _FIRST_HIT_SECONDS = 5e-6  # until hits have been timed
 # A trap is timed with warm caches, and it also evicts the target's own lines. See docs/performance.md.
 _COLD_TRAP_FACTOR = 1.5
+_WARM_HITS = 100_000  # a CPU second, from which traps keep their own caches warm
 # Even if merely passing the gate costs more than the budget, sampling keeps this share of it.
 _SAMPLING_SHARE_AT_LEAST = 1 / 3
 
@@ -50,10 +51,9 @@ class Budget:
         hits, in_recorder = int(self._tallies["recording"]["hits"]), int(self._tallies["probe_nanoseconds"])
         traps = self._tallies["trap_nanoseconds"]
         timed = np.sort(traps[traps > 0])
-        trap = (
-            _COLD_TRAP_FACTOR * int(timed[(len(timed) - 1) // 2]) / 1e9 if len(timed) else _FIRST_HIT_SECONDS
-        )
         elapsed, used = max(now - self.updated, 1e-6), cpu - self._cpu
+        trap = int(timed[(len(timed) - 1) // 2]) / 1e9 if len(timed) else _FIRST_HIT_SECONDS
+        trap *= 1 if hits - self._hits > _WARM_HITS * used else _COLD_TRAP_FACTOR
         probing = (hits - self._hits) * trap + (in_recorder - self._in_recorder) / 1e9
         own = max(used - probing - passing, 0.0)
         allowed = max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * elapsed)
