@@ -1,44 +1,43 @@
 """Measures the CPU time that each tracer adds to each workload.
 
-Every run starts the workload afresh, lets it settle, and then measures it. Untraced runs come before and
-after each traced one, and the tools take turns, so that a drift in the machine's speed cancels.
+Each pair is two fresh copies of the workload, one traced and one not. They run at once and on the same core,
+so the scheduler interleaves them every few milliseconds, and changes in the machine's speed hit both alike.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import math
+import os
 import time
-from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product, repeat
 from pathlib import Path
 
 from overhead import lab, report
 from overhead.report import Pair
-from overhead.tools import TOOLS, Tool, attached
-from overhead.workloads import WORKLOADS, Workload
+from overhead.tools import TOOLS, attached
+from overhead.workloads import WORKLOADS, Running
 
 
-def _run(workload: Workload, tool: Tool) -> tuple[float, float | None, float | None]:
-    with workload.start(tool.wrapper) as running:
-        with attached(tool, running.pid) as tracer:
-            running.work(workload.settling_seconds)
+def _cost(running: Running, seconds: float) -> float:
+    before = lab.cpu_seconds([running.pid])
+    done = running.work(seconds)
+    return (lab.cpu_seconds([running.pid]) - before) / done
+
+
+def _measure(workload_name: str, tool_name: str) -> Pair:
+    workload, tool = WORKLOADS[workload_name], TOOLS[tool_name]
+    with workload.start(tool.wrapper) as traced, workload.start(tool.baseline) as plain:
+        for running in (traced, plain):
+            os.sched_setaffinity(running.pid, sorted(os.sched_getaffinity(0))[: workload.cores])
+        with attached(tool, traced.pid) as tracer, ThreadPoolExecutor(2) as pool:
+            list(pool.map(_cost, (traced, plain), repeat(workload.settling_seconds)))
             members = list(lab.family(tracer.pid)) if tracer.pid else []
-            began, before, own = time.monotonic(), lab.cpu_seconds([running.pid]), lab.cpu_seconds(members)
-            done = running.work(workload.seconds)
-            cost = (lab.cpu_seconds([running.pid]) - before) / done
+            began, own = time.monotonic(), lab.cpu_seconds(members)
+            costs = list(pool.map(_cost, (traced, plain), repeat(workload.seconds)))
             own_cores = (lab.cpu_seconds(members) - own) / (time.monotonic() - began) if members else None
-        return cost, own_cores, tracer.shown_ratio
-
-
-def _measure(name: str, tools: Sequence[str]) -> Iterator[Pair]:
-    workload, latest = WORKLOADS[name], {}
-    for tool_name in tools:
-        tool = TOOLS[tool_name]
-        before = latest.get(tool.baseline) or _run(workload, Tool(tool.baseline))[0]
-        cost, *rest = _run(workload, tool)
-        latest = {tool.baseline: _run(workload, Tool(tool.baseline))[0]}
-        yield Pair(name, tool_name, cost, math.sqrt(before * latest[tool.baseline]), *rest)
+    return Pair(workload_name, tool_name, *costs, own_cores, tracer.shown_ratio)
 
 
 def main() -> None:
@@ -53,10 +52,10 @@ def main() -> None:
     parser.epilog = f"Workloads: {', '.join(WORKLOADS)}. Tools: {', '.join(TOOLS)}."
     arguments = parser.parse_args()
     with open(arguments.results, "a", buffering=1) as results:
-        for name in arguments.workloads:
-            for pair in _measure(name, arguments.tools * arguments.rounds):
-                print(f"{pair.workload}, {pair.tool}: {pair.cost / pair.baseline:.3f}", flush=True)
-                print(json.dumps(pair._asdict()), file=results)
+        for _, workload, tool in product(range(arguments.rounds), arguments.workloads, arguments.tools):
+            pair = _measure(workload, tool)
+            print(f"{workload}, {tool}: {pair.cost / pair.baseline:.3f}", flush=True)
+            print(json.dumps(pair._asdict()), file=results)
     pairs = [Pair(**json.loads(line)) for line in arguments.results.read_text().splitlines()]
     print(report.table(pairs))
     if arguments.chart:

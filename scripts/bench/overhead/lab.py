@@ -27,6 +27,14 @@ def run(script: str, *arguments: object, **environment: str) -> str:
     return subprocess.check_output(command, text=True, env={**os.environ, **environment})
 
 
+def twin() -> Path:
+    """A second lab, so that two pools can run at once. Its files are links to the first's."""
+    if not (place := LAB / "twin").exists():
+        (place / "log").mkdir(parents=True)
+        subprocess.run(["cp", "--archive", "--link", LAB / "root", LAB / "done", place], check=True)
+    return place
+
+
 def in_chroot(command: Sequence[object]) -> list[str]:
     """The command keeps its pid, and sees the checkout and the lab's Python at their own paths."""
     places = [LAB / "root", ROOT, (LAB / "leaky").resolve()]

@@ -19,7 +19,7 @@ class Pair(NamedTuple):
     workload: str
     tool: str
     cost: float  # the workload's CPU seconds for a unit of work
-    baseline: float  # the same, in the untraced runs before and after
+    baseline: float  # the same, in the untraced copy
     own_cores: float | None  # the tool's
     shown_ratio: float | None
 

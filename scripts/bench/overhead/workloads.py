@@ -14,6 +14,7 @@ from typing import NamedTuple
 from overhead import lab
 
 HERE = Path(__file__).resolve().parent
+_idle_labs = [lab.twin(), lab.LAB]
 
 
 class Running(NamedTuple):
@@ -57,42 +58,46 @@ def _python(kind: str) -> Starter:
     return lambda wrapper: _program(command, [f"CONDOR_LAB={python.parents[2]}", *wrapper])
 
 
-def _throughput(seconds: float) -> float:
+def _throughput(place: Path, seconds: float) -> float:
     rounds, end = 0, time.monotonic() + seconds
     while time.monotonic() < end:
-        lab.run("load", "throughput", 1)
+        lab.run("load", "throughput", 1, CONDOR_LAB=str(place))
         rounds += 1
     return rounds
 
 
-def _idle(seconds: float) -> float:
+def _idle(_place: Path, seconds: float) -> float:
     time.sleep(seconds)
     return seconds
 
 
 @contextlib.contextmanager
-def _schedd(work: Callable[[float], float], wrapper: Sequence[str]) -> Iterator[Running]:
+def _schedd(work: Callable[[Path, float], float], wrapper: Sequence[str]) -> Iterator[Running]:
+    place = _idle_labs.pop()
     # valgrind cannot follow clone(CLONE_VM).
     knobs = ["USE_CLONE_TO_CREATE_PROCESSES=false"] if "valgrind" in wrapper else []
     try:
-        yield Running(int(lab.run("schedd", "start", *knobs, SCHEDD_WRAPPER=shlex.join(wrapper))), work)
+        pid = lab.run("schedd", "start", *knobs, CONDOR_LAB=str(place), SCHEDD_WRAPPER=shlex.join(wrapper))
+        yield Running(int(pid), partial(work, place))
     finally:
-        lab.run("schedd", "stop")
+        lab.run("schedd", "stop", CONDOR_LAB=str(place))
+        _idle_labs.append(place)
 
 
 class Workload(NamedTuple):
     start: Starter
     settling_seconds: float = 2
     seconds: float = 2
+    cores: int = 1
 
 
 WORKLOADS = {
-    "schedd": Workload(partial(_schedd, _throughput), 4, 6),
+    "schedd": Workload(partial(_schedd, _throughput), 6, 8),
     "eventlog": Workload(_python("eventlog")),
     "malloc": Workload(_loop("malloc"), 1, 1),
-    "malloc-2": Workload(_loop("malloc", 2), 1, 1),
+    "malloc-2": Workload(_loop("malloc", 2), 1, 1, cores=2),
     "new": Workload(_loop("new"), 1, 1),
-    "new-2": Workload(_loop("new", 2), 1, 1),
+    "new-2": Workload(_loop("new", 2), 1, 1, cores=2),
     "idle": Workload(partial(_schedd, _idle), 2, 10),
     "python": Workload(_python("frames")),
     "descriptors": Workload(_loop("descriptors"), 4, 4),
