@@ -26,7 +26,8 @@ from tracer.errors import TargetGone
 from tracer.target.maps import PAGE
 
 _HITS_A_SAMPLE = 2  # its allocation and its free
-_WATCHFUL_SECONDS = 30
+_WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
+_WATCHFUL_COST = 2  # times that of passing
 _LATE_SECONDS = 5
 _LEARNING_STEER_SECONDS = 0.35
 # What a malloc and its free pay to pass the gate unsampled: with its tables cached, and with many buckets
@@ -46,7 +47,7 @@ class GateEngine(Engine):
         self._policy, self._overlaps = Policy(), Overlaps(self.recorder)
         self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
-        self._superseded = False
+        self._superseded = self._watchful = False
         self._patcher = patcher = Patcher(self.process, self.modules, self.exports)
         self._state = patcher.gate.start + layout.GATE_STATE_OFFSET
         self._reset()
@@ -97,7 +98,7 @@ class GateEngine(Engine):
     def _renew_credit(self, expected: float = 0) -> None:
         """`expected` is how many samples the wishes come to before the next renewal."""
         self._epoch += 1
-        watchful = self._audit.wants_watchful_gate or time.monotonic() < self._watchful_until
+        self._watchful = watchful = self._audit.wants_watchful_gate or time.monotonic() < self._watchful_until
         saved = max(self.budget.credit / (_HITS_A_SAMPLE * self.budget.hit_seconds), 0)
         mode = layout.GATE_WATCHFUL if watchful else layout.GATE_ON
         # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
@@ -109,7 +110,7 @@ class GateEngine(Engine):
 
     def _follow_modules(self, changed: bool) -> None:
         if changed:  # until its slots are patched, a new library frees unseen
-            self._watchful_until = time.monotonic() + _WATCHFUL_SECONDS
+            self._watchful_until = max(self._watchful_until, time.monotonic() + _WATCHFUL_AFTER_LOAD_SECONDS)
         if changed or self._patcher.waiting:
             self._patcher.repatch()
 
@@ -128,6 +129,7 @@ class GateEngine(Engine):
         counters, plans = self._read("counters"), self._read("plans")
         scatter = min(policy.active_buckets / _SCATTERED_BUCKETS, 1)
         passing = _PASSING_SECONDS_CACHED + scatter * (_PASSING_SECONDS_SCATTERED - _PASSING_SECONDS_CACHED)
+        passing *= _WATCHFUL_COST if self._watchful else 1
         visits = int(self._read("visits")[0])
         elapsed = budget.update(
             policy.new_calls(counters) * passing + (visits - self._visits) * _VISIT_SECONDS
@@ -145,7 +147,11 @@ class GateEngine(Engine):
         self.process.write(self._address("wishes"), orders.wishes.tobytes())
 
         if (missed := int(tallies["missed_frees"])) > self._missed_frees:
-            self._missed_frees, self._watchful_until = missed, time.monotonic() + _WATCHFUL_SECONDS
+            # A few may be a new library's, from before its slots were patched.
+            self._missed_frees, self._watchful_until = (
+                missed,
+                time.monotonic() + min(missed, _WATCHFUL_SECONDS),
+            )
         audited = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers())
         budget.beside += audited * budget.hit_seconds
         self._renew_credit(orders.samples_per_second * STEER_SECONDS)

@@ -30,7 +30,7 @@ class Ledger(abc.ABC):
         self.holdings = Holdings()
         self.checking = Pace()
         self._process, self._polling = process, Pace()
-        self.amount = self._at_first = self._measure()
+        self.amount = self._at_first = self._at_rest = self._measure()
         self.polled_at = time.monotonic()
         self.growth = Growth(self.polled_at, self.amount)
         self._unrecorded_when_checked = 0.0
@@ -49,6 +49,8 @@ class Ledger(abc.ABC):
             with self._polling.working():
                 self.amount, self.polled_at = self._measure(), time.monotonic()
         self.growth.update(now, self.amount)
+        if now > self.growth.watch_until:
+            self._at_rest = self.amount
         self._peak = max(self._peak, self.amount)
         self._deepest_fall = max(self._deepest_fall, self._peak - self.amount)
         self._recent.append(self.unrecorded)
@@ -64,6 +66,10 @@ class Ledger(abc.ABC):
         if (unrecorded := self.unrecorded) <= self._deepest_fall:
             unrecorded = min(unrecorded, *self._recent)
         return round(unrecorded) if unrecorded > _SIGMAS * math.sqrt(self.holdings.variance) else 0
+
+    @property
+    def outgrows_churn(self) -> bool:
+        return self.amount - self._at_rest > self._deepest_fall
 
     @property
     def has_shrunk(self) -> bool:

@@ -67,7 +67,9 @@ class Resources:
             self._virtual_size, self._changed_at = self._engine.virtual_size, now
         self._descriptors.poll(now)
         self._mappings.poll(now, may_have_changed=self._changed_at >= self._mappings.polled_at)
-        until = max(self._starting_until, *(ledger.growth.watch_until for ledger in self._ledgers))
+        # Where watching has proved dear, a total that only wanders is not worth it.
+        rising = [ledger for ledger in self._ledgers if tracepoint.heaviest == 1 or ledger.outgrows_churn]
+        until = max([self._starting_until, *(ledger.growth.watch_until for ledger in rising)])
         if tracepoint.attached:
             self._take_changes()
             self._descriptors.identify_newcomers()

@@ -21,7 +21,7 @@ from tracer.engine.system_calls import BY_NUMBER
 from tracer.errors import EngineUnavailable
 
 _CALL_NANOSECONDS = 160  # by scripts/bench/kinds.py
-_SHARE_AT_LEAST = 1 / 3  # of the budget; it may also have what the heap leaves
+_SHARE_AT_LEAST = 1 / 8  # of the budget; it may also have what the heap leaves
 _CHURN_SHARE = 1 / 4  # of that, for samples that are released again
 _UNBUDGETED = 0.05  # of a core, for the same, in a run with no budget
 _BURST_SECONDS = 0.01  # of CPU time that even a quiet target can save up, for each percent of the budget
