@@ -24,6 +24,17 @@ for module in pkgutil.walk_packages(tracer.__path__, "tracer."):
     if module.name != "tracer.__main__":
         importlib.import_module(module.name)
 """
+MINIMAL_CHROOT = """
+PATH=/usr/sbin:/usr/bin
+mkdir -p "$1/lib64" "$1/run" "$1/tmp"
+mount --bind "$2" "$1/lib64"
+for shared in /proc /sys /dev "$3" "$4"; do mkdir -p "$1$shared"; mount --bind "$shared" "$1$shared"; done
+mkdir "$1/c++"
+cp "$3/lib/libstdc++.so.6" "$3/lib/libgcc_s.so.1" "$1/c++"
+root=$1 venv=$4
+shift 4
+LD_LIBRARY_PATH=/c++ exec chroot "$root" "$venv/bin/leaktop" "$@"
+"""
 
 
 @pytest.fixture
@@ -53,25 +64,35 @@ def test_it_needs_no_more_than_its_tag_says(wheel, tmp_path):
         }
 
 
-@pytest.mark.parametrize("python", ["oldest", "newest"])
-def test_it_finds_the_demos_leaks_from_an_empty_venv(root, wheel, tmp_path, python):
+def install(python, source, venv):
     interpreter = ROOT / "build" / "python" / python / "bin" / "python"
     require(interpreter.exists(), "other Pythons: run scripts/setup --tests")
-    subprocess.run([interpreter, "-m", "venv", tmp_path], check=True)
-    subprocess.run(
-        [tmp_path / "bin/pip", "install", "--quiet", "--no-compile", "--only-binary=:all:", wheel], check=True
+    subprocess.run([interpreter, "-m", "venv", venv], check=True)
+    subprocess.run([venv / "bin/pip", "install", "--quiet", "--no-compile", source], check=True)
+    assert (venv / "share/man/man1/leaktop.1").exists()
+    subprocess.run([venv / "bin/python", "-c", IMPORT_EVERYTHING], cwd="/", check=True)
+
+
+def assert_finds_the_demos_leaks(*leaktop):
+    command = [*leaktop, "demo", "--duration", "5", "--format", "json"]
+    document = json.loads(
+        subprocess.check_output(command, cwd="/", env={"PATH": "/nowhere"}, timeout=PATIENCE)
     )
-    assert (tmp_path / "share/man/man1/leaktop.1").exists()
-
-    def leaktop(*arguments):
-        command = [tmp_path / "bin/leaktop", *arguments]
-        return subprocess.check_output(
-            command, cwd="/", env={"PATH": "/nonexistent"}, timeout=PATIENCE, text=True
-        )
-
-    document = json.loads(leaktop("demo", "--duration", "5", "--format", "json"))
     for function in ("LogReader::reopen()", "QueueClient::query(int)"):
         assert any(
             site["live_blocks"] and site["frames"][0]["line"] for site in sites_through(document, function)
         )
-    subprocess.run([tmp_path / "bin/python", "-c", IMPORT_EVERYTHING], cwd="/", check=True)
+
+
+def test_the_newest_python_installs_it_from_git(root, tmp_path):
+    require((ROOT / ".git").exists(), "a clone")
+    install("newest", f"git+{ROOT.as_uri()}", tmp_path)
+    assert_finds_the_demos_leaks(tmp_path / "bin/leaktop")
+
+
+def test_it_needs_only_the_oldest_python_and_glibc(root, wheel, tmp_path):
+    glibc, python = ROOT / "build/glibc/oldest/lib64", ROOT / "build/python/oldest"
+    require(glibc.exists(), "the oldest glibc: run scripts/setup --tests")
+    install("oldest", wheel, venv := tmp_path / "venv")
+    jail = ["/usr/bin/unshare", "--mount", "/bin/sh", "-ec", MINIMAL_CHROOT, "sh", tmp_path / "root", glibc]
+    assert_finds_the_demos_leaks(*jail, python, venv)
