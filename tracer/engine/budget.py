@@ -18,7 +18,7 @@ _SHORTEST_SECONDS = 0.1  # over which a rise in the allowance is believed
 _SAVED_SECONDS = 5.0  # how much unspent allowance a burst may draw on
 _FIRST_HIT_SECONDS = 5e-6  # until hits have been timed
 # A trap is timed with warm caches, and it also evicts the target's own lines. See docs/performance.md.
-_COLD_TRAP_FACTOR = 1.5
+_COLD_TRAP_FACTOR = 2.2
 _WARM_HITS = 100_000  # a CPU second, from which traps keep their own caches warm
 # Even if merely passing the gate costs more than the budget, sampling keeps this share of it.
 _SAMPLING_SHARE_AT_LEAST = 1 / 3

@@ -32,7 +32,7 @@ _LATE_SECONDS = 5
 _LEARNING_STEER_SECONDS = 0.35
 # What a malloc and its free pay to pass the gate unsampled: with its tables cached, and with many buckets
 # in use. See docs/performance.md.
-_PASSING_SECONDS_CACHED, _PASSING_SECONDS_SCATTERED = 3e-9, 8e-9
+_PASSING_SECONDS_CACHED, _PASSING_SECONDS_SCATTERED = 3e-9, 18e-9
 _SCATTERED_BUCKETS = 1000
 _VISIT_SECONDS = 150e-9
 _LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
