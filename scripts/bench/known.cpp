@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <iostream>
 #include <random>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -79,7 +80,7 @@ int main()
             beside_churn(request == "own" ? leak_own : leak_shared, amount);
         for (long i = 0; request == "flood" && i < amount; i++)
             leak_own();
-        for (long i = 0; request == "stacks" && i < amount; i++)
+        for (long i = 0; request == "stacks" && i < amount; i++, std::this_thread::sleep_for(100us))
             branch(i, std::ceil(std::log2(amount)));
     }
 }
