@@ -12,6 +12,7 @@ from typing import NamedTuple
 from overhead.tools import TOOLS
 from overhead.workloads import WORKLOADS
 
+_SHOWN_AT_MOST = 100  # beyond it, the target's own time is lost in the error of the estimate
 _CHARTED = ("schedd", "eventlog", "malloc")
 
 
@@ -53,10 +54,17 @@ def table(pairs: Iterable[Pair]) -> str:
     ]
     for (workload, tool), group in _grouped(pairs).items():
         ratio, low, high = ratio_and_interval(group)
-        form = ".3f" if ratio < 2 else ".3g"
+        form = ".3f" if ratio < 2 else ".1f" if ratio < 100 else ".0f"
+        shown = [pair.shown_ratio for pair in group if pair.shown_ratio and pair.shown_ratio < _SHOWN_AT_MOST]
         cells = [
-            *(workload, tool, len(group), f"{ratio:{form}}", f"{low:{form}} to {high:{form}}"),
-            _mean((pair.shown_ratio for pair in group), form),
+            *(
+                workload,
+                tool,
+                len(group),
+                f"{ratio:{form}}",
+                f"{low:{form}} to {high:{form}}" if len(group) > 1 else "",
+            ),
+            _mean(shown, form),
             _mean((pair.cost - pair.baseline for pair in group), ".3%") if workload == "idle" else "",
             _mean((pair.own_cores for pair in group), ".1%"),
         ]
