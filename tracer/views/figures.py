@@ -109,7 +109,8 @@ def cost_percent(cost: Cost) -> float | None:
 def describe_cost(cost: Cost) -> str:
     budget = "no budget" if cost.budget_percent is None else f"budget {cost.budget_percent:g}%"
     if (share := cost_percent(cost)) is None:
-        return f"cost {100 * cost.added:.2f}% of a core (quiet target; {budget})"
+        quiet = "quiet target; " * (cost.added < 0.1)  # or else the probes leave it little time of its own
+        return f"cost {100 * cost.added:.2f}% of a core ({quiet}{budget})"
     return f"cost {share:.1f}% of its CPU time ({budget})"
 
 
