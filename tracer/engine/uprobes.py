@@ -82,8 +82,8 @@ class NoAllocator(EngineUnavailable):
         super().__init__(
             "No malloc was found in the target: it is stripped and statically linked, "
             "or has another allocator.",
-            "If it is stripped, trace a build that is not. A language with a heap of its own, such as Go, "
-            "needs its own profiler. `leaktop mem` works on any process.",
+            "If it is stripped, trace a build that has its symbol table. A language with a heap of its own, "
+            "such as Go, needs its own profiler. `leaktop mem` works on any process.",
         )
 
 
