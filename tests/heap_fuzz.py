@@ -14,7 +14,7 @@ import numpy as np
 
 from tracer.analysis.heap import native, scan_heap
 from tracer.analysis.heap.walk import walk_heap
-from tracer.engine.totals import Blocks
+from tracer.engine.recording.totals import Blocks
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 

@@ -24,8 +24,8 @@ import tracer.cli
 from tests import safety
 from tests.support import PATIENCE, PROGRAMS, Child, wait_until
 from tracer.analysis.accounting.growth import Accountant
-from tracer.engine import tables
 from tracer.engine.exports import Exports
+from tracer.engine.recording import tables
 from tracer.symbols.symbolizer import Symbolizer
 from tracer.target import modules
 from tracer.target.process import Process

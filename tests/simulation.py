@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.analysis.analyzer import Analyzer
-from tracer.engine.totals import Totals
+from tracer.engine.recording.totals import Totals
 from tracer.model import Frame, Stack
 
 

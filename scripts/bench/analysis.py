@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from tests import simulation
 from tests.simulation import blocks, poisson, stack_of, thinned, ticks, totals_at, watch
 from tracer.analysis.analyzer import Analyzer
-from tracer.engine.totals import Totals
+from tracer.engine.recording.totals import Totals
 
 
 def alarms(options):

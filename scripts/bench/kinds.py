@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from tracer.engine.base import ALL_SIZES, Engine, Subject
 from tracer.engine.choose import start_engine
 from tracer.engine.exports import ExportsCache
-from tracer.engine.tracepoint import Tracepoint
+from tracer.engine.resources.tracepoint import Tracepoint
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 

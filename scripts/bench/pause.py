@@ -24,10 +24,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from tests.support import PROGRAMS, ROOT, Child
 from tracer.engine.base import Subject
-from tracer.engine.detach import detach_gate
 from tracer.engine.exports import ExportsCache
+from tracer.engine.gate.detach import detach_gate
+from tracer.engine.gate.patcher import Patcher
 from tracer.engine.image import gate_image
-from tracer.engine.patcher import Patcher
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 from tracer.target.ptrace import map_gate

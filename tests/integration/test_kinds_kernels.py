@@ -8,8 +8,8 @@ import pytest
 
 from tests.engines import Traced
 from tests.support import require
-from tracer.engine.ledgers import Descriptors
-from tracer.engine.resources import Resources
+from tracer.engine.resources.ledgers import Descriptors
+from tracer.engine.resources.watcher import Resources
 from tracer.model import Frame
 from tracer.target.process import Process
 

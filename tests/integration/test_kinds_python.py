@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import PROGRAMS, ROOT, Tracer, functions, require, sites_through, wait_until
-from tracer.engine import cpython, layout
+from tracer.engine import layout
+from tracer.engine.recording import cpython
 
 SCRIPT = PROGRAMS / "python_leaks.py"
 TOO_DEEP = 73_000

@@ -7,7 +7,7 @@ import pytest
 
 from tests.engines import ENGINES, Traced, glibc
 from tests.support import PROGRAMS, ROOT, require, require_tool
-from tracer.engine.gate import GateEngine
+from tracer.engine.gate.engine import GateEngine
 from tracer.engine.uprobes import UprobeEngine
 
 JEMALLOC = ("-DJEMALLOC", "-ljemalloc")

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.engines import ENGINES, Traced, glibc
-from tracer.engine.slots import find_gates, slots_of
+from tracer.engine.gate.slots import find_gates, slots_of
 from tracer.errors import EngineUnavailable
 from tracer.target.loader import read_link_map
 

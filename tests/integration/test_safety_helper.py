@@ -12,10 +12,10 @@ from tests import safety
 from tests.support import wait_until
 from tracer.built import built
 from tracer.engine.base import Subject
-from tracer.engine.detach import NotDetached, detach_gate, whole_gates
 from tracer.engine.exports import ExportsCache
+from tracer.engine.gate.detach import NotDetached, detach_gate, whole_gates
+from tracer.engine.gate.patcher import Patcher
 from tracer.engine.image import gate_image
-from tracer.engine.patcher import Patcher
 from tracer.errors import EngineUnavailable
 from tracer.target import ptrace
 from tracer.target.modules import Modules

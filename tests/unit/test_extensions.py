@@ -5,7 +5,7 @@ import pytest
 
 from tests.simulation import Samples, stack_of, thinned, ticks, totals_at
 from tracer.analysis.analyzer import Analyzer
-from tracer.engine.extensions import Extensions
+from tracer.engine.recording.extensions import Extensions
 
 GAP = 0.001
 CALLS = np.arange(0, 25, GAP)

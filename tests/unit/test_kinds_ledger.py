@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracer.engine.growth import Growth
-from tracer.engine.holdings import Held, Holdings
-from tracer.engine.python_lines import line_at
+from tracer.engine.recording.python_lines import line_at
+from tracer.engine.resources.growth import Growth
+from tracer.engine.resources.holdings import Held, Holdings
 
 
 def _watched(count_at, seconds):

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 from tests.support import ROOT
-from tracer.engine.callers import Callers, Location
 from tracer.engine.exports import ExportsCache
-from tracer.engine.hooks import Hooks
-from tracer.engine.overlaps import overlapped
-from tracer.engine.slots import slots_of
-from tracer.engine.tables import UnwindTables
-from tracer.engine.totals import Blocks
+from tracer.engine.gate.hooks import Hooks
+from tracer.engine.gate.overlaps import overlapped
+from tracer.engine.gate.slots import slots_of
+from tracer.engine.recording.callers import Callers, Location
+from tracer.engine.recording.tables import UnwindTables
+from tracer.engine.recording.totals import Blocks
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
 from tracer.symbols.files import debug_file_of, has_dwarf, supplement_of

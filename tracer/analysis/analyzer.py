@@ -17,7 +17,7 @@ from tracer.analysis.findings import DESCRIPTOR_BYTES, finding_of, label_stacks,
 from tracer.analysis.lazy import Lazy
 from tracer.analysis.promises import SAMPLES_NEEDED, SHORTEST_SPAN
 from tracer.analysis.trend import GROWING, UNDECIDED, VERDICTS, Evidence, Judgement, Trend
-from tracer.engine.totals import Totals
+from tracer.engine.recording.totals import Totals
 from tracer.model import Finding, Kind, Reachability, Series, Site, Stack
 
 _KINDS = get_args(Kind)

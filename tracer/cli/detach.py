@@ -22,8 +22,8 @@ def command(target: str) -> None:
     """
     from tracer.engine.base import Subject
     from tracer.engine.claim import claim
-    from tracer.engine.detach import detach_gate
     from tracer.engine.exports import ExportsCache
+    from tracer.engine.gate.detach import detach_gate
     from tracer.target.modules import Modules
     from tracer.target.process import Process
 

@@ -8,10 +8,10 @@ from typing import ClassVar, NamedTuple
 
 from tracer.engine.budget import Budget
 from tracer.engine.exports import ExportsCache
-from tracer.engine.pace import Pace
-from tracer.engine.recorder import Capacity, Recorder
-from tracer.engine.totals import Totals
+from tracer.engine.recording.recorder import Capacity, Recorder
+from tracer.engine.recording.totals import Totals
 from tracer.errors import LeaktopError
+from tracer.pace import Pace
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 

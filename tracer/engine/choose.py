@@ -7,7 +7,7 @@ from typing import Literal
 
 from tracer.engine.base import Engine, EngineStopped, Subject
 from tracer.engine.budget import DEFAULT_PERCENT
-from tracer.engine.gate import GateEngine
+from tracer.engine.gate.engine import GateEngine
 from tracer.engine.uprobes import UprobeEngine
 from tracer.errors import EngineUnavailable
 

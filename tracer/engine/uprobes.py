@@ -11,7 +11,7 @@ from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped
 from tracer.engine.exports import Exports, is_operator, is_wrapper
 from tracer.engine.guard import Guard, Probe
 from tracer.engine.image import gate_image
-from tracer.engine.recorder import Capacity
+from tracer.engine.recording.recorder import Capacity
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
 from tracer.target.elf import Symbol

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracer.engine import layout
 from tracer.engine.launch import Launch
-from tracer.engine.totals import Blocks
+from tracer.engine.recording.totals import Blocks
 from tracer.errors import LeaktopError
 from tracer.model import Block, Series, Snapshot
 from tracer.session.family import SITE_BITS

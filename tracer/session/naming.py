@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import chain
 
-from tracer.engine.callers import Location, RawStack
+from tracer.engine.recording.callers import Location, RawStack
 from tracer.model import Frame, Stack
 from tracer.symbols.runtimes import lead_index
 from tracer.symbols.symbolizer import Symbolizer

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.engine.base import Engine
-from tracer.engine.totals import Blocks
+from tracer.engine.recording.totals import Blocks
 from tracer.errors import TargetGone
 from tracer.model import BlockGroup, Reachability
 

@@ -16,7 +16,7 @@ from tracer.engine.base import STEER_SECONDS, EngineStopped, Subject
 from tracer.engine.choose import start_engine
 from tracer.engine.claim import claim
 from tracer.engine.exports import ExportsCache
-from tracer.engine.resources import Resources
+from tracer.engine.resources.watcher import Resources
 from tracer.errors import LeaktopError, TargetGone
 from tracer.model import Growth, Memory, Snapshot, Stack, Target
 from tracer.session.naming import Namer

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracer.analysis.analyzer import Analyzer
-from tracer.engine.pace import Pace
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
 from tracer.model import Series, Snapshot
+from tracer.pace import Pace
 from tracer.session.family import SITE_BITS, YOUNGEST_SECONDS, Relative, find_relatives, joined, renumbered
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace

@@ -13,7 +13,7 @@ import numpy as np
 from tracer.analysis.heap.names import Names
 from tracer.analysis.heap.native import DIRECT, HELD, INDIRECT, UNKNOWN, Group, NativeHeap
 from tracer.analysis.heap.roots import RootSet
-from tracer.engine.totals import Blocks
+from tracer.engine.recording.totals import Blocks
 from tracer.errors import TargetGone
 from tracer.model import BlockGroup, Reachability
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
-from tracer.engine.hooks import Hooks
-from tracer.engine.tables import UnwindTables
+from tracer.engine.gate.hooks import Hooks
+from tracer.engine.recording.tables import UnwindTables
 from tracer.engine.uprobes import NoAllocator, allocator_functions, check_return_probes
 from tracer.errors import EngineUnavailable, MalformedFile, NotPermitted
 from tracer.model import Frame

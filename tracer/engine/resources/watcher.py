@@ -10,13 +10,13 @@ import numpy as np
 
 from tracer.engine import layout
 from tracer.engine.base import Engine
-from tracer.engine.growth import LINGER_SECONDS
-from tracer.engine.holdings import Account, Held
-from tracer.engine.ledgers import Descriptors, Mappings
-from tracer.engine.open_files import OpenFiles
-from tracer.engine.system_callers import ALLOCATORS_OWN
-from tracer.engine.totals import Totals
-from tracer.engine.tracepoint import Tracepoint
+from tracer.engine.recording.system_callers import ALLOCATORS_OWN
+from tracer.engine.recording.totals import Totals
+from tracer.engine.resources.growth import LINGER_SECONDS
+from tracer.engine.resources.holdings import Account, Held
+from tracer.engine.resources.ledgers import Descriptors, Mappings
+from tracer.engine.resources.open_files import OpenFiles
+from tracer.engine.resources.tracepoint import Tracepoint
 from tracer.errors import TargetGone
 from tracer.text import format_bytes
 

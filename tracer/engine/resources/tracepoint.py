@@ -16,8 +16,8 @@ import numpy as np
 from tracer.engine import layout
 from tracer.engine.budget import QUIET_ALLOWANCE, Budget
 from tracer.engine.guard import ANY_PROCESS, Guard, Probe
-from tracer.engine.recorder import SYSTEM_CALL_PROGRAM, Recorder
-from tracer.engine.system_calls import BY_NUMBER
+from tracer.engine.recording.recorder import SYSTEM_CALL_PROGRAM, Recorder
+from tracer.engine.recording.system_calls import BY_NUMBER
 from tracer.errors import EngineUnavailable
 
 _CALL_NANOSECONDS = 160  # by scripts/bench/kinds.py

@@ -11,9 +11,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tracer.engine import layout
-from tracer.engine.callers import Location, RawStack
-from tracer.engine.cpython import VERSIONS, Interpreter, Unsupported, find_interpreter
-from tracer.engine.python_lines import line_at
+from tracer.engine.recording.callers import Location, RawStack
+from tracer.engine.recording.cpython import VERSIONS, Interpreter, Unsupported, find_interpreter
+from tracer.engine.recording.python_lines import line_at
 from tracer.model import Frame
 from tracer.target.modules import Module
 from tracer.text import decode

@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.engine import layout
-from tracer.engine.audit import Audit
 from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, EngineStopped
 from tracer.engine.budget import QUIET_ALLOWANCE
-from tracer.engine.detach import NotDetached, detach_gate
+from tracer.engine.gate.audit import Audit
+from tracer.engine.gate.detach import NotDetached, detach_gate
+from tracer.engine.gate.overlaps import Overlaps
+from tracer.engine.gate.patcher import Patcher
+from tracer.engine.gate.policy import Policy
 from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.image import gate_image
-from tracer.engine.overlaps import Overlaps
-from tracer.engine.patcher import Patcher
-from tracer.engine.policy import Policy
-from tracer.engine.recorder import Capacity
-from tracer.engine.totals import Totals
+from tracer.engine.recording.recorder import Capacity
+from tracer.engine.recording.totals import Totals
 from tracer.errors import TargetGone
 from tracer.target.maps import PAGE
 

@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.engine import layout
-from tracer.engine.callers import NO_STACK, Callers, Location, RawStack
 from tracer.engine.exports import ExportsCache
-from tracer.engine.extensions import Extensions
 from tracer.engine.libbpf import BpfObject, BpfUnavailable
-from tracer.engine.python_frames import PythonFrames
-from tracer.engine.system_callers import SystemCallers
-from tracer.engine.tables import UnwindTables
-from tracer.engine.totals import Blocks, Totals
+from tracer.engine.recording.callers import NO_STACK, Callers, Location, RawStack
+from tracer.engine.recording.extensions import Extensions
+from tracer.engine.recording.python_frames import PythonFrames
+from tracer.engine.recording.system_callers import SystemCallers
+from tracer.engine.recording.tables import UnwindTables
+from tracer.engine.recording.totals import Blocks, Totals
 from tracer.target.loader import entry_module
 from tracer.target.modules import Module, Modules
 from tracer.target.process import Process

@@ -10,9 +10,9 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.engine.pace import Pace
-from tracer.engine.recorder import SAMPLES_A_MISSED_FREE, Recorder
-from tracer.engine.totals import Blocks, Totals
+from tracer.engine.recording.recorder import SAMPLES_A_MISSED_FREE, Recorder
+from tracer.engine.recording.totals import Blocks, Totals
+from tracer.pace import Pace
 
 _SHARE_OF_A_CORE = 0.001
 _CLOCK_STEP = 0.002

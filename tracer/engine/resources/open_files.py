@@ -8,10 +8,10 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from tracer.engine.holdings import Holdings
-from tracer.engine.pace import Pace
-from tracer.engine.recorder import Recorder
-from tracer.engine.totals import Totals
+from tracer.engine.recording.recorder import Recorder
+from tracer.engine.recording.totals import Totals
+from tracer.engine.resources.holdings import Holdings
+from tracer.pace import Pace
 from tracer.target import descriptors
 from tracer.target.process import Process
 

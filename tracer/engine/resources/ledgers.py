@@ -11,9 +11,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from tracer.engine.growth import Growth
-from tracer.engine.holdings import Held, Holdings
-from tracer.engine.pace import Pace
+from tracer.engine.resources.growth import Growth
+from tracer.engine.resources.holdings import Held, Holdings
+from tracer.pace import Pace
 from tracer.target import descriptors
 from tracer.target.process import Process
 

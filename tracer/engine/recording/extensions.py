@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.engine.callers import RawStack
-from tracer.engine.totals import Totals
+from tracer.engine.recording.callers import RawStack
+from tracer.engine.recording.totals import Totals
 
 _IDLE_SECONDS = 5.0  # without a sample, after which the buffer may have been freed unseen
 _MOST_LIVE_SAMPLES = 2  # with more, the site keeps many blocks, and the usual estimate is right

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tracer.engine import layout
 from tracer.engine.exports import Exports
 from tracer.engine.guard import Guard, Probe
-from tracer.engine.recorder import Recorder
+from tracer.engine.recording.recorder import Recorder
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
 from tracer.target.modules import Module, Modules

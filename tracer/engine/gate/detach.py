@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tracer.engine import layout
 from tracer.engine.base import Subject
-from tracer.engine.slots import find_gates, undo_edits
+from tracer.engine.gate.slots import find_gates, undo_edits
 from tracer.errors import EngineUnavailable, LeaktopError
 from tracer.target.loader import read_link_map
 from tracer.target.maps import Mapping

@@ -6,11 +6,11 @@ import re
 from itertools import takewhile
 
 from tracer.engine import layout
-from tracer.engine.callers import NO_STACK, Callers, Location, RawStack
 from tracer.engine.exports import ExportsCache
 from tracer.engine.image import gate_image
-from tracer.engine.python_frames import PythonFrames
-from tracer.engine.system_calls import BY_NUMBER
+from tracer.engine.recording.callers import NO_STACK, Callers, Location, RawStack
+from tracer.engine.recording.python_frames import PythonFrames
+from tracer.engine.recording.system_calls import BY_NUMBER
 from tracer.target.maps import GATE_PATH
 from tracer.target.modules import Module
 from tracer.target.process import Process

@@ -8,11 +8,11 @@ import time
 
 from tracer.engine import layout
 from tracer.engine.base import Subject
-from tracer.engine.detach import detach_gate, whole_gates
 from tracer.engine.exports import ExportsCache
-from tracer.engine.hooks import Hooks
+from tracer.engine.gate.detach import detach_gate, whole_gates
+from tracer.engine.gate.hooks import Hooks
+from tracer.engine.gate.slots import read_journal, survey, write_journal
 from tracer.engine.image import gate_image
-from tracer.engine.slots import read_journal, survey, write_journal
 from tracer.errors import EngineUnavailable
 from tracer.target.loader import LinkMap, read_link_map
 from tracer.target.maps import Mapping

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.engine.exports import Exports, ExportsCache, is_operator
-from tracer.engine.hooks import Hooks
+from tracer.engine.gate.hooks import Hooks
 from tracer.engine.image import gate_image
 from tracer.engine.layout import GATE_CODE_BYTES, GATE_STATE_OFFSET
 from tracer.errors import MalformedFile

@@ -1,0 +1,1 @@
+"""The BPF recorder, and what turns its records into stacks and totals."""
