@@ -1,4 +1,3 @@
-import hashlib
 import os
 import subprocess
 from pathlib import Path
@@ -6,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support import PATIENCE, PROGRAMS, ROOT, Child, Tracer, require, require_tool
+from tests.support import PATIENCE, ROOT, Child, Tracer, compile_program, require
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -35,24 +34,7 @@ def root():
 
 @pytest.fixture(scope="session")
 def build():
-    """build("leaky.c", "-static") compiles a file of tests/programs as HTCondor ships, and keeps it."""
-
-    def compile_program(source, *flags, compiler=None):
-        source = PROGRAMS / source
-        compiler = compiler or ("g++" if source.suffix == ".cpp" else "gcc")
-        inputs = [source, *sorted(PROGRAMS.glob("*.h"))]
-        recipe = repr([compiler, flags, [path.read_bytes() for path in inputs]])
-        name = f"lib{source.stem}.so" if "-shared" in flags else source.stem
-        output = ROOT / "build" / "programs" / hashlib.sha256(recipe.encode()).hexdigest()[:16] / name
-        if not output.exists():
-            require_tool(compiler)
-            output.parent.mkdir(parents=True, exist_ok=True)
-            partial = output.with_name(f"partial{os.getpid()}")
-            common = ["-O2", "-g", "-fomit-frame-pointer", "-pthread", "-Wall", "-Werror", "-D_GNU_SOURCE"]
-            subprocess.run([compiler, *common, source, *map(str, flags), "-o", partial], check=True)
-            partial.replace(output)
-        return output
-
+    """build("leaky.c", "-static") gives the path of that program."""
     return compile_program
 
 

@@ -1,5 +1,6 @@
 """Builds and drives the small target programs, and runs leaktop as a user would."""
 
+import hashlib
 import json
 import os
 import select
@@ -26,6 +27,24 @@ def require(condition, what):
 
 def require_tool(name):
     require(shutil.which(name), name)
+
+
+def compile_program(source, *flags, compiler=None):
+    """Compile a file of tests/programs, or one given by absolute path, as HTCondor ships, and keep it."""
+    source = PROGRAMS / source
+    compiler = compiler or ("g++" if source.suffix == ".cpp" else "gcc")
+    inputs = [source, *sorted(source.parent.glob("*.h"))]
+    recipe = repr([compiler, flags, [path.read_bytes() for path in inputs]])
+    name = f"lib{source.stem}.so" if "-shared" in flags else source.stem
+    output = ROOT / "build" / "programs" / hashlib.sha256(recipe.encode()).hexdigest()[:16] / name
+    if not output.exists():
+        require_tool(compiler)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        partial = output.with_name(f"partial{os.getpid()}")
+        common = ["-O2", "-g", "-fomit-frame-pointer", "-pthread", "-Wall", "-Werror", "-D_GNU_SOURCE"]
+        subprocess.run([compiler, *common, source, *map(str, flags), "-o", partial], check=True)
+        partial.replace(output)
+    return output
 
 
 def wait_until(condition, what):
