@@ -8,7 +8,7 @@ from tracer.model import Frame, Kind, Suppressed, Target, Verdict
 
 # "unconfirmed": it leaks in OLD, and NEW cannot show whether it still does.
 Change = Literal["new", "faster", "unchanged", "slower", "unconfirmed", "fixed"]
-CHANGES: tuple[Change, ...] = ("new", "faster", "unchanged", "slower", "unconfirmed", "fixed")
+CHANGES: tuple[Change, ...] = ("new", "faster", "fixed", "slower", "unconfirmed", "unchanged")
 REGRESSIONS: tuple[Change, ...] = ("new", "faster")
 
 

@@ -39,9 +39,9 @@ def test_rates_are_compared_and_not_totals():
     assert changes(old, new) == [
         ("new", "e"),
         ("faster", "b"),
-        ("unchanged", "a"),
-        ("slower", "c"),
         ("fixed", "d"),
+        ("slower", "c"),
+        ("unchanged", "a"),
     ]
 
 
