@@ -60,7 +60,7 @@ void count_block(struct heap *heap, struct chunk chunk, enum state state)
         return;
     ++*(state == HELD ? &group->held : state == DIRECT ? &group->direct : &group->indirect);
     if (state != HELD) {
-        group->doubted += is_doubted(heap, first_granule(chunk));
+        group->probable += is_reopened(heap, first_granule(chunk));
         group->example = chunk.address + HEADER;
         return;
     }

@@ -55,6 +55,8 @@ void heap_free(struct heap *heap)
         heap->tags.entries,
         heap->group_numbers.entries,
         heap->samples,
+        heap->residue.reopened,
+        heap->residue.picked,
         heap->residue.doubted,
         heap->residue.kinds,
         heap->residue.kind_numbers.entries,

@@ -2,7 +2,7 @@
 // mirrors this interface. Nothing read from the target is trusted.
 //
 // The order of calls: heap_new, heap_walk, heap_suspect_all, heap_mark, heap_confirm until it finds
-// nothing more (with one heap_doubt on the way), heap_settle_doubts, heap_classify, and then the queries.
+// nothing more (with heap_doubt on the way), heap_settle_doubts, heap_classify, and then the queries.
 #pragma once
 
 #include "reader.h"
@@ -52,7 +52,7 @@ struct usage {
 };
 
 struct pass {
-    uint64_t rescued, suspects; // blocks that this pass cleared, but for doubted ones; and all that are left
+    uint64_t rescued, suspects; // blocks that this pass cleared, but for reopened ones; and all that are left
     uint64_t changed_pages, bytes_read;
     uint64_t broken_at; // 0 if every chain of chunks held
 };
@@ -66,7 +66,7 @@ struct block {
 // Blocks of one size and tag. The tag is their first word if that may be a vtable, TAG_FILE, or 0.
 struct group {
     uint64_t tag, size, held, direct, indirect;
-    uint64_t doubted; // of the lost ones: those that only residue points to
+    uint64_t probable; // of the lost ones: those that residue leads to
     uint64_t example;
 };
 enum { TAG_FILE = 1 };
@@ -88,7 +88,8 @@ uint64_t heap_suspect_all(struct heap *heap, uint64_t bytes_for_holders);
 // A block's holder comes from the first class of roots that reaches it by pointers to the starts of blocks.
 void heap_mark(struct heap *heap, const struct roots *classes, uint64_t count);
 // Suspects the held blocks that are like many lost ones. Residue in other blocks no longer holds them.
-// Says whether there are any; if so, the next pass must be a full one.
+// Says whether there are any; if so, the next pass must be a full one. After that, another call also suspects
+// what the remaining ones point to.
 uint64_t heap_doubt(struct heap *heap);
 void heap_confirm(struct heap *heap, const struct roots *roots, bool changed_only, struct pass *pass);
 // Clears the doubted blocks again, unless the evidence has held.

@@ -26,7 +26,10 @@ struct chunk {
 };
 
 struct residue {
-    uint64_t *doubted; // set at the first granule; NULL if nothing is
+    // Each is set at a block's first granule, and is NULL until a kind leaks.
+    uint64_t *reopened; // held once, and then suspected again
+    uint64_t *picked;   // to be reopened, or just reopened
+    uint64_t *doubted;  // like many lost blocks, so that residue does not hold it
     struct table kind_numbers, fields, offsets;
     struct kind *kinds;
     uint64_t certain;    // pointers into doubted blocks that lie among the headers of former chunks
@@ -112,6 +115,11 @@ static inline uint64_t first_word(struct heap *heap, struct chunk chunk)
 static inline bool is_doubted(const struct heap *heap, uint64_t start)
 {
     return heap->residue.doubted && bit(heap->residue.doubted, start);
+}
+
+static inline bool is_reopened(const struct heap *heap, uint64_t start)
+{
+    return heap->residue.reopened && bit(heap->residue.reopened, start);
 }
 
 // heap.c

@@ -33,7 +33,7 @@ static void hold(struct heap *heap, uint64_t start, uint64_t holder)
 {
     bits_fill(heap->suspect, start, end_granule(chunk_at(heap, start)), false);
     heap->suspects--;
-    heap->rescued += !is_doubted(heap, start);
+    heap->rescued += !is_reopened(heap, start);
     queue_push(&heap->pending, start);
     if (heap->holders && !heap->confirming)
         heap->holders[rank_of(heap, start)] = holder;

@@ -1,6 +1,6 @@
 // malloc does not clear what it hands out, so the unused parts of live blocks are full of old pointers. In
 // a C++ daemon these can keep most of a leak "reachable". This file takes a second look, but only at blocks
-// that are just like many that are certainly lost: where nothing leaks, it changes nothing.
+// that are just like many that are certainly lost, and at what those hold: where nothing leaks, it changes nothing.
 #include "internal.h"
 
 #include <stdlib.h>
@@ -18,8 +18,9 @@ enum field { UNTRIED, CUSTOMARY, ACCIDENTAL };
 
 // Blocks of one size that begin with the same word, or with any pointer into the heap.
 struct kind {
-    uint64_t lost, held;
+    uint64_t size, lost, held;
     uint64_t most_at_one_offset; // of the different pointers to them that were disbelieved
+    bool on_trial, doubted;
 };
 
 static uint64_t key_of(uint64_t first, uint64_t second) { return mix(mix(first) + second) | 1; }
@@ -44,30 +45,38 @@ static bool leaks(const struct kind *kind)
     return kind && kind->lost >= FEWEST_LOST && kind->held <= HELD_PER_LOST * kind->lost;
 }
 
-// Numbers the kinds that have enough suspects, and notes their sizes.
-static void find_kinds(struct heap *heap, struct table *sizes)
+static void add_kind(struct heap *heap, uint64_t key, uint64_t size)
 {
     struct residue *residue = &heap->residue;
+    uint64_t count = residue->kind_numbers.count + 1, *number;
+    struct kind *kinds = checked(heap, realloc(residue->kinds, (count + 1) * sizeof *kinds));
+    if (!kinds)
+        return;
+    residue->kinds = kinds;
+    kinds[count] = (struct kind){.size = size};
+    if ((number = checked(heap, table_put(&residue->kind_numbers, key))))
+        *number = count;
+}
+
+// Numbers the kinds that have enough suspects.
+static void find_kinds(struct heap *heap)
+{
     struct table counts = {0};
     for (uint64_t at = 0; (at = next_of(heap, heap->suspect, at)) != NONE; at = end_granule(chunk_at(heap, at))) {
         struct chunk chunk = chunk_at(heap, at);
-        uint64_t key = kind_key(heap, chunk.size, first_word(heap, chunk)), *count, *number, *size;
-        if (counts.count >= MOST_FIELDS && !table_get(&counts, key))
+        uint64_t key = kind_key(heap, chunk.size, first_word(heap, chunk)), *count;
+        if (is_doubted(heap, at) || (counts.count >= MOST_FIELDS && !table_get(&counts, key)))
             continue;
-        if (!(count = checked(heap, table_put(&counts, key))) || ++*count != FEWEST_LOST)
-            continue;
-        if ((number = checked(heap, table_put(&residue->kind_numbers, key))))
-            *number = residue->kind_numbers.count;
-        if ((size = checked(heap, table_put(sizes, chunk.size))))
-            *size = true;
+        if ((count = checked(heap, table_put(&counts, key))) && ++*count == FEWEST_LOST &&
+            !table_get(&heap->residue.kind_numbers, key))
+            add_kind(heap, key, chunk.size);
     }
     free(counts.entries);
-    residue->kinds = checked(heap, calloc(residue->kind_numbers.count + 1, sizeof(struct kind)));
 }
 
 static void count_lost(struct heap *heap)
 {
-    for (uint64_t number = 0; number <= heap->residue.kind_numbers.count; number++)
+    for (uint64_t number = 1; number <= heap->residue.kind_numbers.count; number++)
         heap->residue.kinds[number].lost = 0;
     for (uint64_t at = 0; (at = next_of(heap, heap->suspect, at)) != NONE; at = end_granule(chunk_at(heap, at))) {
         struct chunk chunk = chunk_at(heap, at);
@@ -77,33 +86,83 @@ static void count_lost(struct heap *heap)
     }
 }
 
-uint64_t heap_doubt(struct heap *heap)
+// Picks the held blocks of each kind that has newly turned out to leak.
+static void pick_alike(struct heap *heap)
 {
-    uint64_t suspects = heap->suspects;
+    struct residue *residue = &heap->residue;
     struct table sizes = {0};
-    uint64_t *doubted = NULL;
-    find_kinds(heap, &sizes);
-    if (sizes.count && !heap->reader.failure && (doubted = checked(heap, bits_new(heap->granules))))
-        count_lost(heap);
-    for (uint64_t at = 0; doubted && (at = next_of(heap, heap->used, at)) != NONE; at++) {
+    for (uint64_t number = 1, *size; number <= residue->kind_numbers.count; number++) {
+        struct kind *kind = &residue->kinds[number];
+        if (!(kind->on_trial = !kind->doubted && leaks(kind)))
+            continue;
+        kind->held = 0;
+        if ((size = checked(heap, table_put(&sizes, kind->size))))
+            *size = true;
+    }
+    for (uint64_t at = 0; sizes.count && (at = next_of(heap, heap->used, at)) != NONE; at++) {
         struct chunk chunk = chunk_at(heap, at);
         if (bit(heap->suspect, at) || !(table_get(&sizes, chunk.size) || table_get(&sizes, chunk.size - GRANULE)))
             continue;
         struct kind *kind = kind_of(heap, chunk, first_word(heap, chunk));
-        if (kind && (kind->held++, leaks(kind)))
-            bit_set(doubted, at);
+        if (kind && kind->on_trial && (kind->held++, leaks(kind)))
+            bit_set(residue->picked, at);
     }
     free(sizes.entries);
-    for (uint64_t at = 0; doubted && (at = next_of(heap, doubted, at)) != NONE; at++) {
+    for (uint64_t at = 0; (at = next_of(heap, residue->picked, at)) != NONE; at++) {
         struct chunk chunk = chunk_at(heap, at);
-        if (leaks(kind_of(heap, chunk, first_word(heap, chunk))) && uncount_held(heap, chunk)) {
-            bits_fill(heap->suspect, at, end_granule(chunk), true);
-            heap->suspects++;
+        struct kind *kind = kind_of(heap, chunk, first_word(heap, chunk));
+        if (leaks(kind)) {
+            kind->doubted = true;
+            bit_set(residue->doubted, at);
         } else {
-            bit_clear(doubted, at);
+            bit_clear(residue->picked, at);
         }
     }
-    heap->residue.doubted = doubted;
+}
+
+// A block that has not been cleared since it was reopened may have been the only holder of others.
+static void pick_dependents(struct heap *heap)
+{
+    struct residue *residue = &heap->residue;
+    struct span spans[3];
+    for (uint64_t at = 0; (at = next_of(heap, residue->reopened, at)) != NONE; at++) {
+        int count = bit(heap->suspect, at) ? block_spans(heap, chunk_at(heap, at), spans) : 0;
+        for (struct span *span = spans; span < spans + count; span++)
+            while (reader_next(&heap->reader, span))
+                for (uint64_t i = 0; i < span->count; i++) {
+                    uint64_t start = block_of(heap, span->words[i]);
+                    if (start != NONE && !bit(heap->suspect, start) && !bit(residue->reopened, start))
+                        bit_set(residue->picked, start);
+                }
+    }
+}
+
+uint64_t heap_doubt(struct heap *heap)
+{
+    struct residue *residue = &heap->residue;
+    uint64_t suspects = heap->suspects;
+    find_kinds(heap);
+    if (!residue->kind_numbers.count)
+        return false;
+    if (!residue->picked) {
+        residue->picked = checked(heap, bits_new(heap->granules));
+        residue->reopened = checked(heap, bits_new(heap->granules));
+        residue->doubted = checked(heap, bits_new(heap->granules));
+    }
+    if (heap->reader.failure)
+        return false;
+    bits_fill(residue->picked, 0, heap->granules, false);
+    count_lost(heap);
+    pick_alike(heap);
+    pick_dependents(heap);
+    for (uint64_t at = 0; (at = next_of(heap, residue->picked, at)) != NONE; at++) {
+        struct chunk chunk = chunk_at(heap, at);
+        if (uncount_held(heap, chunk)) {
+            bit_set(residue->reopened, at);
+            bits_fill(heap->suspect, at, end_granule(chunk), true);
+            heap->suspects++;
+        }
+    }
     if (heap->suspects == suspects)
         return false;
     heap->stale_known = false;
@@ -204,7 +263,7 @@ bool is_residue(struct heap *heap, uint64_t start, uint64_t pointer, uint64_t lo
     bool among_ghosts = offset && near_ghosts(heap, holder, location);
     if (!among_ghosts && !is_accidental(heap, location, pointer, target))
         return false;
-    if (heap->stale_known) // only the first pass counts
+    if (heap->stale_known || !bit(residue->picked, start)) // only its first pass counts
         return true;
     residue->certain += among_ghosts;
     return note_disbelief(heap, target, offset);
@@ -218,17 +277,24 @@ static bool by_chance(const struct heap *heap, const struct kind *kind)
            kind->most_at_one_offset <= heap->residue.certain;
 }
 
-void heap_settle_doubts(struct heap *heap)
+// Says whether it cleared any.
+static bool clear_unfounded(struct heap *heap)
 {
-    uint64_t *doubted = heap->residue.doubted;
-    if (!doubted)
-        return;
+    uint64_t suspects = heap->suspects;
     count_lost(heap);
-    for (uint64_t at = 0; (at = next_of(heap, doubted, at)) != NONE; at++) {
+    for (uint64_t at = 0; (at = next_of(heap, heap->residue.doubted, at)) != NONE; at++) {
         struct chunk chunk = chunk_at(heap, at);
         struct kind *kind = bit(heap->suspect, at) ? kind_of(heap, chunk, first_word(heap, chunk)) : NULL;
         if (!leaks(kind) || !by_chance(heap, kind))
             rescue(heap, chunk.region, chunk.address, chunk.address + 1);
     }
     flood(heap, LIVE);
+    return heap->suspects < suspects;
+}
+
+// What one kind's blocks hold may have been the evidence against another kind.
+void heap_settle_doubts(struct heap *heap)
+{
+    while (heap->residue.doubted && clear_unfounded(heap))
+        continue;
 }

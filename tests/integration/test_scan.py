@@ -174,6 +174,16 @@ def test_old_pointers_do_not_condemn_what_is_held(build, start, way):
     assert (270 if way.endswith("array") else 10) <= blocks <= 300
 
 
+def test_what_only_probably_lost_blocks_hold_is_probably_lost_too(build, start):
+    (result,) = scans(start(build("scan_recycled.c", EAGER), "start array owners").pid)
+    jobs, notes = (
+        sum(group.blocks for group in result.census.lost if group.size in sizes)
+        for sizes in ({392, 408}, {3000, 3016})
+    )
+    assert 270 <= notes <= jobs <= 300
+    assert result.census.probable_bytes > 20 * 3000
+
+
 def test_run_scans_at_the_end(build):
     program = build("scan_objects.cpp", EAGER)
     done = leaktop("run", "--format", "json", "--fail-on-leak", "--", program, input="more\n")

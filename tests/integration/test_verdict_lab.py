@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.leaktop_cron import ad_path, cron_settings, shown_in_pool
-from tests.support import Tracer, functions, leaktop, sites_through, total, wait_until
+from tests.support import Tracer, functions, leaktop, sites_through, wait_until
 from tracer.errors import LeaktopError
 from tracer.store.recording import open_recording
 
@@ -70,8 +70,7 @@ def test_the_schedds_leaks_are_told_from_its_caches_and_its_queue(lab, attach, t
     first, *others = lost(document)
     assert first == document["findings"][0]
     assert all(passes(site, "QmgmtHandleSetJobFactory") for site in sites_of(document, first))
-    # Old pointers can hide a site's blocks from the scan. After so short a load, the finding then lacks it.
-    assert total(document, "QmgmtHandleSetJobFactory") == pytest.approx(400 * 5264, rel=0.4)
+    assert first["live_bytes"] == pytest.approx(400 * 5264, rel=0.4)
     # Spawning the cron job leaks too.
     assert all(passes(site, "CreateProcessForkit") for each in others for site in sites_of(document, each))
     assert sites_through(document, "KeyCacheEntry")

@@ -1,12 +1,13 @@
 /* Loses some blocks of a kind and holds the rest, in a heap whose blocks are full of old pointers.
- * scan_recycled WAY: they are held by their start or their middle, from nodes or from one array. */
+ * scan_recycled WAY: they are held by their start or their middle, from nodes or from one array.
+ * With "owners", each also has the only pointer to a note, and no two notes are alike. */
 #include <stdlib.h>
 
 #include "scan.h"
 
-enum { JOBS = 600, LOST_EVERY = 2, JOB_SIZE = 392, SCRAPS = 4000, BUFFERS = 300, NODE_WORDS = 7 };
+enum { JOBS = 600, LOST_EVERY = 2, JOB_SIZE = 392, NOTE_SIZE = 3000, SCRAPS = 4000, BUFFERS = 300, NODE_WORDS = 7 };
 
-void *scraps[SCRAPS], *buffers[BUFFERS], *nodes[20 * JOBS], **array;
+void *scraps[SCRAPS], *buffers[BUFFERS], *nodes[20 * JOBS], **array, **jobs[JOBS];
 
 /* Small blocks that point at one another, freed so that larger ones inherit their contents. */
 static void soil(uint64_t *state)
@@ -29,10 +30,16 @@ __attribute__((noinline)) static void fill(const char *way)
     array = calloc(JOBS, sizeof *array);
     for (int i = 0; i < JOBS; i++) {
         char *job = escape(memset(escape(malloc(JOB_SIZE)), 7, JOB_SIZE));
+        jobs[i] = (void **)job;
         if (i % 2 && i / 2 + 1 < BUFFERS)
             buffers[i / 2 + 1] = malloc(1000);
         array[i] = i % LOST_EVERY ? job + (strstr(way, "middle") ? 64 : 0) : NULL;
     }
+    for (int i = 0; strstr(way, "owners") && i < JOBS; i++) {
+        long *note = jobs[i][1] = calloc(1, NOTE_SIZE);
+        *note = i;
+    }
+    memset(jobs, 0, sizeof jobs);
     if (strstr(way, "array"))
         return;
     /* Most nodes of this size hold a number where the others hold a job. */

@@ -60,7 +60,7 @@ class Group(NamedTuple):
     held: int
     direct: int
     indirect: int
-    doubted: int
+    probable: int
     example: int
 
 

@@ -71,7 +71,7 @@ def take_census(groups: Sequence[Group], names: Names) -> Census:
         _largest_first(BlockGroup(*shape, count) for shape, count in live.items()),
         _largest_first(BlockGroup(*shape, count, indirect[shape]) for shape, count in lost.items()),
         examples,
-        sum(group.doubted * group.size for group in groups),
+        sum(group.probable * group.size for group in groups),
     )
 
 

@@ -26,6 +26,7 @@ MOST_PASSES = 64
 FULL_PASSES = 2
 SMALL_HEAP = 64 << 20
 _DOUBT_AFTER = 4  # quiet passes: by then, hardly any live block is among the suspects
+_MOST_DOUBTS = 4  # each goes one pointer further, and costs a full pass
 _MOST_BROKEN_PASSES = 4
 _CAPTURE_ATTEMPTS = 3
 _LEAST_FOR_HOLDERS = 256 << 20
@@ -76,9 +77,9 @@ class _Scan:
         return result, full and idle and not result.changed_pages and threads == self._threads
 
     def confirm(self) -> None:
-        quiet = still = broken = 0
+        quiet = still = broken = doubts = 0
         rescued: list[int] = []
-        small = doubted = fresh_doubts = False
+        small = fresh_doubts = False
         while quiet < QUIET_PASSES and still < STILL_PASSES and len(rescued) < MOST_PASSES:
             last = quiet == QUIET_PASSES - 1 or len(rescued) == MOST_PASSES - 1
             full = small or last or fresh_doubts or still > 0 or len(rescued) < FULL_PASSES
@@ -93,13 +94,11 @@ class _Scan:
             quiet = 0 if result.rescued else quiet + 1
             still = still + 1 if stood_still and not result.rescued else 0
             rescued.append(result.rescued)
-            fresh_doubts = False
-            if not doubted and (
-                quiet == _DOUBT_AFTER or still == STILL_PASSES or len(rescued) == QUIET_PASSES
-            ):
-                doubted, fresh_doubts = True, self._heap.native.doubt()
-                if fresh_doubts:
-                    quiet = still = 0
+            settled = quiet == _DOUBT_AFTER or still == STILL_PASSES or len(rescued) == QUIET_PASSES
+            due = (fresh_doubts and doubts < _MOST_DOUBTS) if doubts else settled
+            doubts += due
+            if fresh_doubts := due and self._heap.native.doubt():
+                quiet = still = 0
         # Beside a large leak, some passing value always looks like a pointer into it. More than that
         # means that live blocks are still among the suspects.
         if len(rescued) == MOST_PASSES and sum(rescued[-QUIET_PASSES:]) > max(
