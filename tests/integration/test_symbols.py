@@ -74,11 +74,11 @@ def split(program, link=False):
 
 
 class Watched:
-    def __init__(self, child, directories):
+    def __init__(self, child):
         self.child = child
         with Process(child.pid) as process:
             self.modules = Modules(process)
-            self.symbolizer = Symbolizer(process.path("root"), directories)
+            self.symbolizer = Symbolizer(process.path("root"))
 
     def locate(self, request):
         address = int(self.child.ask(request), 16)
@@ -116,8 +116,8 @@ def program(build, tmp_path):
 def watch(root, start):
     watched = []
 
-    def watch_command(*command, directories=()):
-        watched.append(Watched(start(*command), [str(path) for path in directories]))
+    def watch_command(*command):
+        watched.append(Watched(start(*command)))
         return watched[-1]
 
     yield watch_command
@@ -349,12 +349,15 @@ def test_globals_are_named(program, watch):
     assert data_symbols(module, [offset, 1 << 40]) == {offset: ("tally", 8)}
 
 
-@pytest.mark.parametrize("where", ["{build_id}", "build/src/call_sites.debug", "call_sites"])
+@pytest.mark.parametrize("where", ["{build_id}", "build/src/call_sites.debug", "call_sites", "old/a.out"])
 def test_a_stripped_trace_is_named_again_by_build_id(program, watch, tmp_path, where):
     debug = split(path := program())
     python = Frame("loop", None, None, "job.py", 3, "python")
     stack = Stack("heap", "operator new", (*watch(path).frames(), python), True)
     place(debug, tmp_path / "desk" / where.format(build_id=build_id_path(path)))
+    os.mkfifo(tmp_path / "desk" / "pipe")
+    for copy in range(10):
+        shutil.copy(path, tmp_path / "desk" / f"stripped{copy}")
     assert rename(stack.frames).stack(stack) == stack
     renaming = rename(stack.frames, [str(tmp_path / "desk")])
     renamed = renaming.stack(stack)

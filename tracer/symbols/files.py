@@ -7,9 +7,11 @@ import errno
 import functools
 import os
 import re
+import stat
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from tracer.errors import MalformedFile
@@ -28,6 +30,7 @@ class Wanted(NamedTuple):
     build_id: str | None
     link: str | None = None  # the file name in .gnu_debuglink
     checksum: int | None = None
+    is_open: bool = False  # the file at `path`, so that only others are wanted
 
 
 def _link(elf: Elf, section_name: str) -> tuple[str, bytes] | None:
@@ -39,7 +42,8 @@ def _link(elf: Elf, section_name: str) -> tuple[str, bytes] | None:
 
 def debug_file_of(elf: Elf) -> Wanted:
     name, rest = _link(elf, ".gnu_debuglink") or (None, b"")
-    return Wanted(elf.name, elf.build_id, name, int.from_bytes(rest[-4:], "little") if rest else None)
+    checksum = int.from_bytes(rest[-4:], "little") if rest else None
+    return Wanted(elf.name, elf.build_id, name, checksum, is_open=True)
 
 
 def supplement_of(elf: Elf) -> Wanted | None:
@@ -70,6 +74,25 @@ def _matches(elf: Elf, wanted: Wanted) -> bool:
     return checksum == wanted.checksum
 
 
+def _files_under(top: str) -> Iterator[str]:
+    yield top  # it may be a file
+    for directory, _, names in os.walk(top):
+        # A build tree's objects have no build id, and thousands of sections.
+        yield from (os.path.join(directory, name) for name in names if not name.endswith((".o", ".dwo")))
+
+
+def _by_build_id(directories: Sequence[str]) -> dict[str | None, list[str]]:
+    """The ELF files there, whatever they are called. Those with DWARF come first."""
+    found: dict[str | None, list[str]] = defaultdict(list)
+    for path in chain.from_iterable(map(_files_under, directories)):
+        with contextlib.suppress(OSError, MalformedFile):
+            if stat.S_ISREG((status := os.stat(path)).st_mode) and status.st_size:
+                with open(path, "rb", buffering=0) as stream:
+                    namesakes = found[_build_id(elf := Elf(stream, path))]
+                    namesakes.insert(0 if has_dwarf(elf) else len(namesakes), path)
+    return found
+
+
 class DebugFiles:
     def __init__(self, root: str | None, directories: Sequence[str], complain: Callable[[str], None]) -> None:
         self._host = Root("/")
@@ -88,35 +111,24 @@ class DebugFiles:
             root.close()
 
     @functools.cached_property
-    def _offered(self) -> dict[str, list[str]]:
-        """The user's files by name, so that a build tree or an unpacked package will do."""
-        paths = defaultdict(list)
-        for top in self._directories:
-            for directory, _, names in os.walk(top):
-                for name in names:
-                    paths[name].append(os.path.join(directory, name))
-        return paths
+    def _offered(self) -> dict[str | None, list[str]]:
+        return _by_build_id(self._directories)
 
     def _places(self, wanted: Wanted) -> Iterator[tuple[Root, str, bool]]:
         """Where to look, and whether only the wanted file belongs there."""
-        name = os.path.basename(wanted.path)
-        names = [name, f"{name}.debug", wanted.link or ""]
-        if wanted.build_id and re.fullmatch("[0-9a-f]+", wanted.build_id):
-            head, tail = wanted.build_id[:2], f"{wanted.build_id[2:]}.debug"
-            names.append(tail)
+        if (build_id := wanted.build_id) and re.fullmatch("[0-9a-f]+", build_id):
             for root in self._roots:
-                yield root, f"{_SYSTEM}/.build-id/{head}/{tail}", True
-            for top in self._directories:
-                yield self._host, f"{top}/{wanted.build_id}/debuginfo", True
-        for path in (*self._directories, *(path for each in names for path in self._offered.get(each, ()))):
-            yield self._host, path, False
+                yield root, f"{_SYSTEM}/.build-id/{build_id[:2]}/{build_id[2:]}.debug", True
+            for path in self._offered.get(build_id, ()):
+                yield self._host, path, True
         root = self._roots[0]
         path = root.inside(wanted.path)
         if wanted.link:
             directory = os.path.dirname(path)
             for place in (directory, f"{directory}/.debug", _SYSTEM + directory):
-                yield root, f"{place}/{wanted.link}", wanted.link != name
-        yield root, path, False
+                yield root, f"{place}/{wanted.link}", wanted.link != os.path.basename(path)
+        if not wanted.is_open:
+            yield root, path, False
 
     def _open(self, root: Root, path: str, wanted: Wanted, expected: bool) -> Iterator[Elf]:
         try:

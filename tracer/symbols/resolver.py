@@ -17,6 +17,7 @@ from tracer.target.elf import Elf
 
 _DWARF = Job("tracer.symbols.jobs.dwarf", seconds=60, memory_bytes=1 << 30)
 _MOST_BLIND_SPOTS = 50
+_MOST_FILES = 8  # for one module
 
 
 class Place(NamedTuple):
@@ -46,7 +47,7 @@ class Resolver:
     def _damaged(self, why: object) -> None:
         self.complain(f"Some frames lack names: {why}")
 
-    def _describing(self, module: Elf | Wanted, downloader: Sandbox | None) -> Iterator[Elf]:
+    def _describing(self, module: Elf | Wanted, downloader: Sandbox) -> Iterator[Elf]:
         if isinstance(module, Elf):
             yield module
             try:
@@ -56,23 +57,24 @@ class Resolver:
                 return
         yield from self._files.find(module, downloader)
 
-    def _look_up(self, elf: Elf, offsets: Collection[int], names: dict[int, str]) -> None:
+    def _look_up(self, elf: Elf, offsets: Collection[int], names: dict[int, str]) -> dict[int, str]:
+        """Adds to `names` what it lacks."""
         for table in symbol_tables(elf, self._damaged):
             missing = [offset for offset in offsets if offset not in names]
             names.update((offset, name) for offset, (name, _) in covering(table, CODE, missing).items())
             if len(names) == len(offsets):
-                return
+                break
+        return names
 
     def names(self, module: Elf, offsets: Collection[int]) -> dict[int, list[Place]]:
         """Quickly, from the module's own symbol tables."""
-        names: dict[int, str] = {}
-        self._look_up(module, offsets, names)
+        names = self._look_up(module, offsets, {})
         return {offset: [Place(names.get(offset))] for offset in offsets}
 
     def _read_dwarf(self, elf: Elf, offsets: Sequence[int], sandbox: Sandbox) -> dict[int, list[Place]]:
         descriptor, shared = elf.stream.fileno(), None
         if wanted := supplement_of(elf):
-            supplements = self._files.find(wanted, sandbox)
+            supplements = self._files.find(wanted, sandbox)  # holds the file open
             if not (supplement := next(supplements, None)):
                 raise MalformedFile(f"{elf.name} needs {wanted.path}, which was not found.")
             shared = supplement.stream.fileno()
@@ -85,11 +87,12 @@ class Resolver:
     def details(
         self, module: Elf | Wanted, offsets: Collection[int], sandbox: Sandbox
     ) -> dict[int, list[Place]]:
-        """With lines and inlined functions, innermost first. Leaves out what nothing describes."""
+        """With lines and inlined functions, innermost first. Empty if there is no more than `names` gives."""
         names: dict[int, str] = {}
         places: dict[int, list[Place]] = {}
-        for elf in itertools.islice(self._describing(module, sandbox), 8):
-            self._look_up(elf, offsets, names)
+        for elf in itertools.islice(self._describing(module, sandbox), _MOST_FILES):
+            if elf is not module:
+                self._look_up(elf, offsets, names)
             identity = elf.name, module.build_id
             try:
                 if identity not in self._unusable and has_dwarf(elf):
@@ -99,6 +102,8 @@ class Resolver:
             except MalformedFile as error:
                 self._unusable.add(identity)
                 self.complain(f"Some frames lack source lines and inlined functions: {error}")
+        if isinstance(module, Elf) and (names or places):
+            names |= self._look_up(module, offsets, {})
         for offset, name in names.items():
             *inlined, outermost = places.get(offset) or [Place(None)]
             places[offset] = [*inlined, outermost._replace(symbol=name)]

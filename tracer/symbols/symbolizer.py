@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from tracer.errors import MalformedFile
 from tracer.model import Frame
 from tracer.symbols.resolver import Place, Resolver, to_frames
 from tracer.symbols.sandbox import Sandbox
-from tracer.symbols.tables import reopen
 from tracer.target.elf import Elf
 from tracer.target.modules import Module
 
@@ -71,7 +70,7 @@ class _Stage:
                 self._work(batch, self.sandbox)
             except Exception as error:  # such as no memory or descriptor left; later batches may succeed
                 self._complain(f"Some frames could not be named: {error!r}.")
-            batch.clear()  # an unloaded module's file should not stay open
+            batch.clear()  # or it would keep the modules' files open until the next
             cost = time.thread_time() + self.sandbox.cpu_seconds - before
             now = time.monotonic()
             self._rested_at = now + min((now - self._began) * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS)
@@ -82,8 +81,8 @@ class _Stage:
 class Symbolizer:
     """An address is answered from its module's symbol tables first, and again if debug files say more."""
 
-    def __init__(self, root: str | None, debug_directories: Sequence[str] = ()) -> None:
-        self._resolver = Resolver(root, debug_directories)
+    def __init__(self, root: str) -> None:
+        self._resolver = Resolver(root, ())
         self._changed = threading.Condition()
         self._resolved: dict[tuple[Module, int], tuple[Frame, ...]] = {}
         self._demangled: dict[str, str] = {}
@@ -135,9 +134,7 @@ class Symbolizer:
 
     def _read(self, module: Module, read: Callable[[Elf], dict[int, list[Place]]]) -> dict[int, list[Place]]:
         try:
-            elf = reopen(module)
-            with elf.stream:
-                return read(elf)
+            return read(module.elf)
         except (MalformedFile, OSError, ValueError, MemoryError) as error:
             self._resolver.complain(f"Some frames in {module.path} lack names: {error}")
             return {}

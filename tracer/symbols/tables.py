@@ -19,14 +19,6 @@ _LARGEST_MINI_DEBUG_INFO = 64 << 20
 _MOST_OVERLAPPING = 64
 
 
-def reopen(module: Module) -> Elf:
-    """The module's file with a position of its own, which another thread can use. The caller closes it."""
-    if module.open_path is None:
-        assert isinstance(module.elf.stream, io.BytesIO)
-        return Elf(io.BytesIO(module.elf.stream.getvalue()), module.path)
-    return Elf(open(module.open_path, "rb", buffering=0), module.path)
-
-
 def _mini_debug_info(elf: Elf) -> SymbolTable | None:
     section = elf.section(".gnu_debugdata")
     if not section:
@@ -90,8 +82,6 @@ def covering(
 def data_symbols(module: Module, addresses: Collection[int]) -> dict[int, tuple[str, int]]:
     """The global or vtable that each ELF address lies inside, still mangled, and how far in."""
     found: dict[int, tuple[str, int]] = {}
-    elf = reopen(module)
-    with elf.stream:
-        for table in symbol_tables(elf, lambda _: None):
-            found = covering(table, _DATA, addresses) | found
+    for table in symbol_tables(module.elf, lambda _: None):
+        found = covering(table, _DATA, addresses) | found
     return found

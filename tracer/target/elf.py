@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import os
 import struct
 from collections.abc import Collection, Iterator
@@ -114,7 +115,7 @@ def _structs() -> Any:
 
 
 class Elf:
-    """Addresses are the file's own. Every method may raise MalformedFile."""
+    """Addresses are the file's own. Every method may raise MalformedFile, and is safe in any thread."""
 
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self.stream = stream
@@ -150,9 +151,12 @@ class Elf:
 
     def read_at(self, offset: int, size: int) -> bytes:
         with self._parsing():
-            fits = 0 <= size <= min(_LARGEST_TABLE, self.stream.seek(0, os.SEEK_END) - offset)
-            self.stream.seek(offset)
-            data = self.stream.read(size) if fits else b""
+            if offset < 0 or not 0 <= size <= _LARGEST_TABLE:
+                data = b""
+            elif isinstance(self.stream, io.BytesIO):
+                data = self.stream.getvalue()[offset : offset + size]
+            else:
+                data = os.pread(self.stream.fileno(), size, offset)
         if len(data) != size:
             raise MalformedFile(f"{self.name} is truncated or has a table of impossible size.")
         return data

@@ -15,7 +15,7 @@ import numpy as np
 
 from tracer.analysis.heap.ranges import Range
 from tracer.errors import LeaktopError, MalformedFile
-from tracer.symbols.tables import reopen, symbol_tables
+from tracer.symbols.tables import symbol_tables
 from tracer.target.elf import Elf
 from tracer.target.maps import PAGE
 from tracer.target.modules import Module
@@ -180,23 +180,15 @@ def _malloc_in(process: Process, module: Module, elf: Elf) -> Malloc | None:
     return None
 
 
-def _opened(modules: Sequence[Module]) -> Iterator[tuple[Module, Elf]]:
-    for module in modules:
-        with contextlib.suppress(MalformedFile, OSError):
-            elf = reopen(module)
-            with elf.stream:
-                yield module, elf
-
-
 def other_allocators(modules: Sequence[Module], malloc: Malloc | None = None) -> list[str]:
     """The modules that export a malloc of their own."""
     names = []
-    for module, elf in _opened(modules):
+    for module in modules:
         if not (
             _LIBC.match(module.name) or _LOADER.match(module.name) or (malloc and malloc.module is module)
         ):
             with contextlib.suppress(MalformedFile):
-                names += [module.name] * len(elf.dynamic_symbols().defined(["malloc"]))
+                names += [module.name] * len(module.elf.dynamic_symbols().defined(["malloc"]))
     return names
 
 
@@ -204,8 +196,8 @@ def find_malloc(process: Process, modules: Sequence[Module]) -> Malloc | None:
     """None if the process has no glibc, or has never used its malloc."""
     shared = [module for module in modules if _LIBC.match(module.name)]
     found = []
-    for module, elf in _opened(shared or modules):
+    for module in shared or modules:
         with contextlib.suppress(MalformedFile):
-            if malloc := _malloc_in(process, module, elf):
+            if malloc := _malloc_in(process, module, module.elf):
                 found.append(malloc)
     return max(found, key=Malloc.arena_bytes, default=None)
