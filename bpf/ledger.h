@@ -154,8 +154,10 @@ SEPARATE int shift_for_crowding(u64 stack)
 {
     struct tallies *tally = element(&tallies, 0);
     struct settings *now = element(&settings, 0);
+    if (!tally || !now || 2 * tally->live_samples <= now->block_capacity)
+        return 0;
     struct stack_totals *totals = map_lookup(&stacks, &stack);
-    if (!tally || !now || !totals || 2 * tally->live_samples <= now->block_capacity)
+    if (!totals)
         return 0;
     u64 crowding = (2 * tally->live_samples - now->block_capacity) * CROWDING_STEPS / now->block_capacity;
     u64 weight = (totals->added.blocks - totals->removed.blocks) << (crowding & 63) >> CROWDING_STEPS;
@@ -165,26 +167,31 @@ SEPARATE int shift_for_crowding(u64 stack)
     return shift;
 }
 
-INLINE void record_block(struct tallies *tally, u64 address, struct block *block)
+INLINE void record_block(struct tallies *tally, u64 address, struct block *block, u64 began)
 {
     if (block->stack == UNKNOWN_STACK)
         ADD(tally->stacks_dropped, 1);
-    block->born = nanoseconds() / 1000000;
+    block->born = began / 1000000;
     keep_block(tally, address, block);
 }
 
 INLINE int is_wanted(const struct settings *now, u64 size) { return size >= now->smallest && size <= now->largest; }
+
+/* True once in 2^shift times. */
+INLINE int is_picked(u32 shift) { return !shift || !(random_word() & ((1u << shift) - 1)); }
 
 INLINE void note_trap(struct tallies *tally, u64 began, u64 ended)
 {
     tally->trap_nanoseconds[random_word() % TRAP_TIMES] = ended - began;
 }
 
-/* Every program that the target waits for ends with this. */
-INLINE int charge(struct tallies *tally, u64 began)
+INLINE int charge_until(struct tallies *tally, u64 began, u64 ended)
 {
-    u64 ended = tally->last_return = nanoseconds();
+    tally->last_return = ended;
     ADD(tally->recording.hits, 1);
     ADD(tally->probe_nanoseconds, ended - began);
     return 0;
 }
+
+/* Every program that the target waits for ends with this. */
+INLINE int charge(struct tallies *tally, u64 began) { return charge_until(tally, began, nanoseconds()); }

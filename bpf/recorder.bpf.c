@@ -24,7 +24,7 @@ PROBE(gate_allocated)
     if (is_wanted(now, block.size)) {
         read_user(frame, sizeof frame, frame_address);
         block.stack = identify_stack(frame[1], frame_address + sizeof frame, frame[0], details >> 8 & 255);
-        record_block(tally, ARGUMENT_2(registers), &block);
+        record_block(tally, ARGUMENT_2(registers), &block, began);
     }
     return charge(tally, began);
 }
@@ -63,33 +63,51 @@ PROBE(audit_call)
 
 /* ---- The allocator's functions ---- */
 
+#define MOST_CALLS 16384
 #define DEEPEST_NESTING 16384
 #define LONGEST_CALL 1000000000
 
 /* The outermost allocator call that a thread is in. */
 struct call {
-    u64 sp;
+    u64 sp; /* 0 between calls */
     u64 began;
     u64 size;
     u64 operand; /* the block being resized, or where posix_memalign puts its result */
-    u64 shape;
+    u32 shape;
+    u32 stays; /* in the map between calls, which saves two updates. A thread's end is not seen, so only some do. */
 };
-MAP(calls, MAP_HASH, u32, struct call, 16384, 0);
+MAP(calls, MAP_HASH, u32, struct call, MOST_CALLS, 0);
+MAP(staying_calls, MAP_ARRAY, u32, u32, 1, 0);
+
+INLINE struct call *add_call(u32 thread)
+{
+    u32 *staying = element(&staying_calls, 0);
+    struct call blank = {.stays = staying && *staying < MOST_CALLS / 4};
+    if (blank.stays)
+        ADD(*staying, 1);
+    map_update(&calls, &thread, &blank, INSERT_ONLY);
+    return map_lookup(&calls, &thread);
+}
 
 INLINE int enter(struct pt_regs *registers, enum shape shape, u64 size, u64 operand)
 {
     BEGIN;
     u32 thread = process_and_thread();
-    struct call call = {.sp = registers->sp, .size = size, .shape = shape}, *outer = map_lookup(&calls, &thread);
-    /* The bounds let go of a call that a longjmp has left. */
-    if (outer && outer->sp - call.sp < DEEPEST_NESTING && began - outer->began < LONGEST_CALL)
+    struct call *call = map_lookup(&calls, &thread);
+    /* A nested call. The bounds let go of one that a longjmp has left. */
+    if (call && call->sp - registers->sp < DEEPEST_NESTING && began - call->began < LONGEST_CALL)
         return charge(tally, began);
-    if (shape == SHAPE_POSIX_MEMALIGN || (operand && release_block(operand, RELEASE_RESIZE)))
-        call.operand = operand;
-    call.began = nanoseconds();
-    if (map_update(&calls, &thread, &call, INSERT_OR_REPLACE))
+    if (shape != SHAPE_POSIX_MEMALIGN && operand && !release_block(operand, RELEASE_RESIZE))
+        operand = 0;
+    if (!call && !(call = add_call(thread))) {
         ADD(tally->calls_dropped, 1);
-    return charge(tally, began);
+        return charge(tally, began);
+    }
+    call->sp = registers->sp;
+    call->size = size;
+    call->operand = operand;
+    call->shape = shape;
+    return charge_until(tally, began, call->began = nanoseconds());
 }
 
 #define A ARGUMENT_1(registers)
@@ -117,7 +135,9 @@ PROBE(leave)
     if (!found || found->sp + 8 != registers->sp)
         return charge(tally, began);
     struct call call = *found;
-    map_delete(&calls, &thread);
+    found->sp = 0;
+    if (!call.stays)
+        map_delete(&calls, &thread);
     note_trap(tally, call.began, began);
 
     u64 address = RESULT(registers);
@@ -131,8 +151,8 @@ PROBE(leave)
         struct block block = {.size = call.size, .bucket = NO_BUCKET};
         block.stack = identify_stack(registers->ip, registers->sp, registers->bp, call.shape);
         block.shift = shift_for_crowding(block.stack) & 31;
-        if (!(random_word() & ((1u << block.shift) - 1)))
-            record_block(tally, address, &block);
+        if (is_picked(block.shift))
+            record_block(tally, address, &block, began);
     }
     return charge(tally, began);
 }

@@ -13,7 +13,7 @@
 #define MOST_CONTROL_MESSAGES 8
 #define MOST_RIGHTS 253
 #define COUNT_SHIFT 48
-#define PAGES(size) (((size) + 4095) & ~4095ull)
+#define PAGES(size) (((size) + PAGE - 1) / PAGE * PAGE)
 enum { EBADF = 9, F_DUPFD = 0, F_DUPFD_CLOEXEC = 1030, CLOSE_RANGE_CLOEXEC = 4, CLONE_PIDFD = 0x1000 };
 enum { MAP_FIXED = 0x10, PRIVATE_ANONYMOUS = 0x22, MREMAP_DONTUNMAP = 4, SOL_SOCKET = 1, SCM_RIGHTS = 1 };
 enum { MESSAGE_CONTROL = 32, MULTIPLE_MESSAGE_SIZE = 64, CLONE3_PIDFD = 8 };
@@ -69,10 +69,13 @@ SEPARATE int release(u64 start, u64 size, u32 flags)
 /* The depth of the stack and the first caller outside the C library stand in for the call stack. */
 SEPARATE int bucket_of_call(u64 ip, u64 sp, u64 bp)
 {
+    struct settings *now = element(&settings, 0);
+    if (!now)
+        return 0;
     struct cursor at = {.pc = ip - 1, .sp = sp, .bp = bp};
-    u64 found = find_recipe(at.pc), library = found >> 32;
-    for (int i = 0; i < BUCKET_FRAMES && step(&at, found) == STACK_OPEN; i++)
-        if ((found = find_recipe(at.pc)) >> 32 != library)
+    u64 found = find_recipe(now, at.pc), library = found >> 32;
+    for (int i = 0; i < BUCKET_FRAMES && step(&at, found, 0) == STACK_OPEN; i++)
+        if ((found = find_recipe(now, at.pc)) >> 32 != library)
             break;
     return (mix(at.pc * GOLDEN, sp) >> 32) % CALL_BUCKETS;
 }
@@ -90,7 +93,7 @@ SEPARATE int acquire(u64 registers, u64 start, u64 size, u32 flags)
     change.bucket = bucket &= CALL_BUCKETS - 1;
     u32 shift = watch->shifts[bucket] + watch->deaths[bucket] / DEATHS_A_HALVING;
     change.shift = shift < MAX_SHIFT ? shift : MAX_SHIFT;
-    if (watch->spent_at || random_word() & ((1u << change.shift) - 1)) {
+    if (watch->spent_at || !is_picked(change.shift)) {
         if (flags & CHANGE_REPLACES)
             release(start, size, flags);
         *seen = mix(start, size);

@@ -8,6 +8,8 @@
 #define FRAMES_AT_A_TIME 16
 #define WALKS 512
 #define WALKS_TRIED 16
+#define WINDOW_WORDS 128
+#define PAGE 4096
 #define GOLDEN 0x9e3779b97f4a7c15ull
 
 /* Two CPUs may fill an entry at once. A mixture of the two fails the check. */
@@ -23,9 +25,17 @@ struct cursor {
     u64 bp_at; /* where it is saved, if it has yet to be read: few frames need it, and reads are dear */
 };
 
+/* A copy of a stretch of the stack. A read costs much the same for one word as for the words of several frames. */
+struct window {
+    u64 start;
+    u64 size;
+    u64 words[WINDOW_WORDS];
+};
+
 struct walk {
     u64 users;
     struct cursor at;
+    struct window window;
     u64 in_interpreter;
     u64 python_frame;
     u64 texts[3]; /* of the code object in hand, by enum code_part */
@@ -67,34 +77,66 @@ SEPARATE int search_rows(u32 address, u32 first, u32 count)
     return first + found;
 }
 
-/* The module's id in the upper half and the recipe in the lower; 0 outside every module. */
-SEPARATE u64 find_recipe(u64 pc)
+INLINE struct cached *cached_at(u64 pc) { return element(&cache, pc * GOLDEN >> (64 - CACHE_BITS)); }
+
+INLINE u64 check_of(u64 pc, u64 generation, u64 found) { return pc ^ generation << FRAME_MODULE_SHIFT ^ found * GOLDEN; }
+
+SEPARATE u64 search_recipe(u64 pc)
 {
     struct settings *now = element(&settings, 0);
-    struct cached *cached = element(&cache, pc * GOLDEN >> (64 - CACHE_BITS));
+    struct cached *cached = cached_at(pc);
     if (!now || !cached)
         return 0;
-    u64 generation = *(volatile u32 *)&now->generation, found = *(volatile u64 *)&cached->found;
-    u64 key = pc ^ generation << FRAME_MODULE_SHIFT;
-    if ((cached->check ^ found * GOLDEN) == key)
-        return found;
-
+    u64 generation = *(volatile u32 *)&now->generation;
     u32 count = generation & 1 ? now->module_count[1] : now->module_count[0];
     struct module *module = element(&modules, search_modules(pc, (generation & 1) * MAX_MODULES, count));
     if (!module || pc < module->start || pc >= module->end)
         return 0;
     struct row *row = element(&rows, search_rows(pc - module->bias, module->first_row, module->rows));
-    found = (u64)module->id << 32 | (row && module->rows ? row->recipe : RULE_NONE);
+    u64 found = (u64)module->id << 32 | (row && module->rows ? row->recipe : RULE_NONE);
     cached->found = found;
-    cached->check = key ^ found * GOLDEN;
+    cached->check = check_of(pc, generation, found);
     return found;
 }
 
-INLINE enum stack_end step(struct cursor *at, u32 recipe)
+/* The module's id in the upper half and the recipe in the lower; 0 outside every module. */
+INLINE u64 find_recipe(const struct settings *now, u64 pc)
+{
+    struct cached *cached = cached_at(pc);
+    if (!cached)
+        return 0;
+    u64 found = *(volatile u64 *)&cached->found;
+    return cached->check == check_of(pc, now->generation, found) ? found : search_recipe(pc);
+}
+
+/* Non-zero if it fails. The window stops at the end of the page, as the next may not be there. */
+INLINE long read_stack(struct window *window, u64 *word, u64 address)
+{
+    if (!window || address % 8)
+        return read_user(word, 8, address);
+    u64 offset = address - window->start;
+    if (offset >= window->size) {
+        u64 size = PAGE - address % PAGE;
+        OPAQUE(size);
+        if (size > sizeof window->words)
+            size = sizeof window->words;
+        if (read_user(window->words, size, address))
+            return 1;
+        window->start = address;
+        window->size = size;
+        offset = 0;
+    }
+    OPAQUE(offset);
+    *word = window->words[offset / 8 % WINDOW_WORDS];
+    return 0;
+}
+
+/* The window is optional. */
+INLINE enum stack_end step(struct cursor *at, u32 recipe, struct window *window)
 {
     u64 cfa, return_address, bp_slot = RECIPE_BP_SLOT(recipe);
     if (at->bp_at && (RECIPE_RULE(recipe) == RULE_BP || RECIPE_RULE(recipe) == RULE_REALIGNED)) {
-        read_user(&at->bp, 8, at->bp_at); /* zero if it fails */
+        at->bp = user_word(at->bp_at);
         at->bp_at = 0;
     }
     switch (RECIPE_RULE(recipe)) {
@@ -115,13 +157,13 @@ INLINE enum stack_end step(struct cursor *at, u32 recipe)
         cfa = at->sp + ((at->pc & 15) >= 11 ? 16 : 8);
         break;
     case RULE_REALIGNED:
-        read_user(&cfa, 8, at->bp + RECIPE_CFA_OFFSET(recipe));
+        cfa = user_word(at->bp + RECIPE_CFA_OFFSET(recipe));
         at->bp_at = at->bp;
         break;
     default:
         return STACK_NO_RULE;
     }
-    if (cfa <= at->sp || read_user(&return_address, 8, cfa - 8))
+    if (cfa <= at->sp || read_stack(window, &return_address, cfa - 8))
         return STACK_UNREADABLE;
     if (bp_slot == BP_LOST)
         at->bp = at->bp_at = 0;
@@ -140,7 +182,7 @@ SEPARATE int walk_some(u32 slot)
         return STACK_UNREADABLE;
     struct stack_record *record = &walk->record;
     for (int i = 0; i < FRAMES_AT_A_TIME; i++) {
-        u64 found = find_recipe(walk->at.pc), depth = record->depth;
+        u64 found = find_recipe(now, walk->at.pc), depth = record->depth;
         OPAQUE(depth);
         if (depth >= MAX_FRAMES)
             return STACK_TOO_DEEP;
@@ -149,7 +191,7 @@ SEPARATE int walk_some(u32 slot)
         record->depth = depth + 1;
         record->key = mix(record->key, frame);
         walk->in_interpreter |= walk->at.pc - now->python.module.start < now->python.module.size;
-        enum stack_end end = step(&walk->at, found);
+        enum stack_end end = step(&walk->at, found, &walk->window);
         if (end != STACK_OPEN)
             return end;
     }
@@ -183,7 +225,7 @@ INLINE struct walk *unwind(u32 slot, u64 return_address, u64 sp, u64 bp, u32 sha
     if (!walk)
         return 0;
     walk->at = (struct cursor){.pc = return_address - 1, .sp = sp, .bp = bp};
-    walk->in_interpreter = walk->record.depth = 0;
+    walk->in_interpreter = walk->window.size = walk->record.depth = 0;
     walk->record.key = walk->record.shape = shape;
     int end = STACK_OPEN;
     for (int i = 0; i <= MAX_FRAMES / FRAMES_AT_A_TIME && end == STACK_OPEN; i++)
