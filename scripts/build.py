@@ -9,8 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from build_charts import build_charts
-from building import libbpf
+from building import charts, libbpf
 
 ROOT = Path(__file__).resolve().parent.parent
 OUTPUT = ROOT / "tracer" / "_built"
@@ -89,7 +88,7 @@ def main() -> None:
         if name in PARTS:
             compile_part(name, output)
     if not arguments.names:
-        build_charts(output)
+        charts.provide(output)
     # It takes longer than all the rest, and no edit here changes it.
     if "libbpf.so" in arguments.names or not (arguments.names or (output / "libbpf.so").exists()):
         libbpf.provide(output)

@@ -1,5 +1,5 @@
 from tracer.model import BlockGroup, Target
-from tracer.views.mem_words import wrapped
+from tracer.views.layout import wrapped
 from tracer.views.scan import ScanReport, render_scan
 
 

@@ -164,3 +164,19 @@ def test_text_from_the_target_cannot_drive_the_terminal(render):
     text = render(run.hostile_snapshot()._replace(ended=run.HOSTILE))
     assert "\\x1b]0;owned" in text and text.replace("\n", "").isprintable()
     assert render(run.snapshot()).isascii()
+
+
+@pytest.mark.parametrize(
+    ("scan", "words"),
+    [
+        (Reachability(500, 0, 1, 20), "500 B lost, 20 B referenced."),
+        (Reachability(500, 1500, 4, 0), "2.0 kB lost (1.5 kB of it indirectly), nothing referenced."),
+        (Reachability(0, 700, 1, 0), "700 B lost (all of it indirectly), nothing referenced."),
+        (
+            Reachability(0, 0, 0, 9, ("cache[abi:cxx11]+16", "Node", "Node", "Node", "Leaf")),
+            "nothing lost, 9 B referenced. Held by: cache+16 -> Node (x3) -> Leaf.",
+        ),
+    ],
+)
+def test_a_scan_is_told_in_plain_words(scan, words):
+    assert f"At the last scan: {words}" in summary(run.CACHE._replace(reachability=scan))

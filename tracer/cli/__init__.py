@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem
 
 from tracer import __version__
 from tracer.cli.completion import complete_target
-from tracer.errors import LeaktopError
+from tracer.errors import LeaktopError, NoSuchTarget
 from tracer.text import printable
 
 COMMANDS = ("top", "run", "record", "report", "diff", "scan", "mem", "memleak", "detach", "doctor", "demo")
@@ -48,7 +48,18 @@ def leaktop() -> None:
     \b
     Example:
       sudo leaktop condor_schedd
+      sudo leaktop demo
     """
+
+
+def _likely_command() -> str | None:
+    """A mistyped command is taken for a TARGET."""
+    from difflib import get_close_matches
+
+    matches = (
+        get_close_matches(sys.argv[1], (*COMMANDS, "--help", "--version"), 1, 0.75) if sys.argv[1:] else []
+    )
+    return matches[0] if matches and matches[0] != sys.argv[1] else None
 
 
 def main() -> None:
@@ -59,4 +70,6 @@ def main() -> None:
         click.echo(f"leaktop: {printable(str(error))}", err=True)
         if error.remedy:
             click.echo(f"  {printable(error.remedy)}", err=True)
+        if isinstance(error, NoSuchTarget) and (command := _likely_command()):
+            click.echo(f"  Or did you mean `leaktop {command}`?", err=True)
         sys.exit(1)

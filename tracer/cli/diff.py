@@ -8,31 +8,27 @@ from pathlib import Path
 
 import click
 
+from tracer.cli.options import FILE, format_option, module_option, suppressions_option
 from tracer.cli.output import deliver
+from tracer.cli.report import refiner
 from tracer.cli.values import LEAK_FOUND
 from tracer.comparison import Comparison
 from tracer.model import Source
 from tracer.text import decode
 
-_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 
-
-@click.command("diff")
-@click.argument("old", type=_FILE)
-@click.argument("new", type=_FILE)
-@click.option(
-    "--format", "layout", type=click.Choice(["text", "json", "html"]), default="text", help="Default: text."
-)
-@click.option("--module", metavar="TEXT", help="Only stacks through a module whose name contains TEXT.")
-@click.option(
-    "--suppressions", type=_FILE, multiple=True, help="Hide what a LeakSanitizer or valgrind file names."
-)
+@click.command("diff", short_help="Compare two recordings.")
+@click.argument("old", type=FILE)
+@click.argument("new", type=FILE)
+@format_option("json", "html")
+@module_option
+@suppressions_option
 @click.option("--fail-on-leak", is_flag=True, help="Exit 3 if NEW has a new or clearly faster leak.")
-@click.option("-o", "--output", type=_FILE, help="Write to this file.")
+@click.option("-o", "--output", type=FILE, help="Write to this file.")
 def command(
     old: Path,
     new: Path,
-    layout: str,
+    format_name: str,
     module: str | None,
     suppressions: tuple[Path, ...],
     fail_on_leak: bool,
@@ -48,29 +44,25 @@ def command(
       leaktop diff before.leaktop after.leaktop --fail-on-leak
     """
     from tracer.analysis.compare import compare
-    from tracer.analysis.suppressions import load
     from tracer.store.recording import open_recording
-    from tracer.store.refine import through_module
 
-    rules = load(suppressions)
-    recordings = [open_recording(path) for path in (old, new)]
-    snapshots = [recording.latest() for recording in recordings]
-    before, after = (rules.apply(through_module(each, module) if module else each) for each in snapshots)
-    comparison = compare(decode(bytes(old)), before, decode(bytes(new)), after)
-    deliver(_render(comparison, layout, *recordings).encode(), output)
+    refined = refiner(module, suppressions)
+    before, after = (each.showing(refined(each.latest())) for each in map(open_recording, (old, new)))
+    comparison = compare(decode(bytes(old)), before.latest(), decode(bytes(new)), after.latest())
+    deliver(_render(comparison, format_name, before, after).encode(), output)
     if fail_on_leak and comparison.regressed:
         sys.exit(LEAK_FOUND)
 
 
-def _render(comparison: Comparison, layout: str, old: Source, new: Source) -> str:
+def _render(comparison: Comparison, format_name: str, old: Source, new: Source) -> str:
     from tracer.views.diff import diff_document, render_diff
     from tracer.views.document import write_json
 
-    if layout == "html":
+    if format_name == "html":
         from tracer.views.html import render_diff_html
 
         return render_diff_html(comparison, old, new)
-    if layout == "json":
+    if format_name == "json":
         write_json(diff_document(comparison), stream := io.StringIO())
         return stream.getvalue()
     return f"{render_diff(comparison)}\n"

@@ -13,7 +13,7 @@ _COLOURS = {"ok": "green", "limited": "yellow", "failed": "red"}
 _INDENT = " " * 21
 
 
-@click.command("doctor")
+@click.command("doctor", short_help="Check what works on this host and target.")
 @click.argument("target", required=False, shell_complete=complete_target)
 def command(target: str | None) -> None:
     """Try what tracing needs on this host, and give the remedy for what does not work.

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 import click
 
 from tracer.cli.completion import complete_target
-from tracer.cli.options import Options
-from tracer.cli.output import deliver
+from tracer.cli.options import Options, format_option, rows_option
+from tracer.cli.output import print_text
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.tracing import has_live_view, trace
 from tracer.cli.values import DURATION
 from tracer.errors import TargetGone
 from tracer.footprint import MemoryReport
+from tracer.pace import Pace
 from tracer.text import format_duration
 
 if TYPE_CHECKING:
@@ -32,14 +33,15 @@ def _watch_for(watch: Watch, duration: float | None, stop: threading.Event) -> M
     ended = None
     if duration:
         click.echo(f"watching for {format_duration(duration)}; Ctrl-C ends it sooner", err=True)
-        end, cost = time.monotonic() + duration, 0.0
+        end, widest = time.monotonic() + duration, duration / _FEWEST_SAMPLES
+        step = min(1, widest)
+        pace = Pace(_SHARE_OF_A_CORE, longest=widest - step)
         while not ended and (left := end - time.monotonic()) > 0:
-            if stop.wait(min(left, max(cost / _SHARE_OF_A_CORE, 1), duration / _FEWEST_SAMPLES)):
+            if stop.wait(min(left, step)):
                 ended = "interrupted"
-            began = time.thread_time()
-            if not watch.sample():
-                ended = "the target exited"
-            cost = time.thread_time() - began
+            if pace.due or ended or left <= step:
+                with pace.working():
+                    ended = ended if watch.sample() else "the target exited"
         stop.clear()
     watch.measure(stop=stop.is_set)
     return watch.report()._replace(ended=ended)
@@ -77,13 +79,13 @@ def _choose(watch: Watch) -> int | None:
     return pick(menus().__next__, interval=1, tree=True)
 
 
-@click.command("mem")
+@click.command("mem", short_help="Show where the memory is, or which process of a tree grows.")
 @click.argument("target", shell_complete=complete_target)
 @click.option("--tree", is_flag=True, help="Rank TARGET and its descendants. Live, on a terminal.")
 @click.option("-d", "--duration", type=DURATION, help="Watch for growth for this long: 90s, 15m, 12h, 7d.")
-@click.option("--format", "format_name", type=click.Choice(["text", "json"]), default="text")
+@format_option("json")
 @click.option("-b", "--batch", is_flag=True, help="No live view, as without a terminal.")
-@click.option("--rows", type=click.IntRange(1), default=12, show_default=True, help="Processes in the table.")
+@rows_option(12, "Processes in the table")
 @click.option("--swap-in", is_flag=True, help="Read the heap even if that brings it back from swap.")
 def command(
     target: str, tree: bool, duration: float | None, format_name: str, batch: bool, rows: int, swap_in: bool
@@ -116,5 +118,4 @@ def command(
         report = watch.report()
     if format_name == "json":
         return write_json(memory_document(report), sys.stdout)
-    text = render_tree(report, rows) if tree else render_process(report)
-    return deliver(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
+    return print_text(render_tree(report, rows) if tree else render_process(report))

@@ -14,10 +14,10 @@ import click
 
 from tracer.cli.completion import complete_target
 from tracer.cli.options import Options
-from tracer.cli.output import deliver
+from tracer.cli.output import deliver, print_text
+from tracer.cli.printing import Interval, tell
 from tracer.cli.run import launched
-from tracer.cli.signals import on_ending_signals, stop_on_signals
-from tracer.cli.tracing import require_root
+from tracer.cli.tracing import attached, require_root
 from tracer.cli.values import DURATION
 from tracer.model import Snapshot
 from tracer.target.lookup import find_pid
@@ -41,17 +41,11 @@ _IGNORED = {
 }
 
 
-def _tell(message: str) -> None:
-    with contextlib.suppress(OSError):
-        click.echo(printable(message), err=True)
-
-
 class _Reports:
     """Made in the loop's thread and printed in another, so that a slow reader never holds up the loop."""
 
     def __init__(self, session: Session, layout: Layout, interval: float, count: int | None) -> None:
-        self._session, self._layout, self._interval, self._left = session, layout, interval, count
-        self._due = interval
+        self._session, self._layout, self._interval, self._left = session, layout, Interval(interval), count
         self._ready: queue.SimpleQueue[tuple[bytes, Snapshot] | None] = queue.SimpleQueue()
         self._told: set[str] = set()
 
@@ -66,13 +60,12 @@ class _Reports:
                 self._session.stop()
             last = running.result()
         if last.ended not in ("stopped", "interrupted"):
-            _tell(f"{last.ended}; this last report counts blocks of every age")
+            tell(f"{last.ended}; this last report counts blocks of every age")
             self._print(render_live(self._session, self._layout._replace(older=0, show_blocks=False)), last)
 
     def _add(self, snapshot: Snapshot) -> None:
-        if snapshot.seconds < self._due - 0.05 or not self._ready.empty():
+        if not (self._ready.empty() and self._interval.takes(snapshot)):
             return
-        self._due = max(self._due + self._interval, snapshot.seconds + self._interval / 2)
         self._ready.put((render_live(self._session, self._layout), snapshot))
         if self._left is not None:
             self._left -= 1
@@ -89,7 +82,7 @@ class _Reports:
         for note in notes:
             if (wording := re.sub(r"[\d,.]+", "", note)) not in self._told:  # not again for a new figure
                 self._told.add(wording)
-                _tell(note)
+                tell(note)
 
 
 def _flag(name: str) -> str:
@@ -102,7 +95,7 @@ def _check_foreign_flags(given: dict[str, Any]) -> None:
             raise click.UsageError(f"{_flag(name)} cannot be honoured: {reason}.")
     for name, reason in _IGNORED.items():
         if given[name]:
-            _tell(f"note: {_flag(name)} is ignored: {reason}")
+            tell(f"note: {_flag(name)} is ignored: {reason}")
 
 
 def _words(command_line: str) -> list[str]:
@@ -114,7 +107,7 @@ def _words(command_line: str) -> list[str]:
     raise click.UsageError("-c needs a command.")
 
 
-@click.command("memleak")
+@click.command("memleak", short_help="Print outstanding allocations as BCC's memleak does.")
 @click.argument("interval", type=DURATION, default=5)
 @click.argument("count", type=click.IntRange(min=1), required=False)
 @click.option("-p", "--pid", metavar="PID", shell_complete=complete_target, help="Or a name or a unit.")
@@ -159,25 +152,16 @@ def command(
     from tracer.session.loop import Session
     from tracer.session.settings import Settings
 
-    tick = max(
-        interval / math.ceil(interval), 0.1
-    )  # at most a second, and a whole number of them an interval
+    # At most a second, and a whole number of them in an interval.
+    tick = max(interval / math.ceil(interval), 0.1)
     settings = Settings(given["engine"], sizes=(smallest, largest), tick_seconds=tick)
     with contextlib.ExitStack() as stack:
         if words:
-            deliver(
-                f"Executing '{printable(shlex.join(words))}' and tracing the resulting process.\n".encode()
-            )
+            print_text(f"Executing '{printable(shlex.join(words))}' and tracing the resulting process.")
         target = stack.enter_context(launched(words, Options(batch=True))) if words else find_pid(pid or "")
-        deliver(
-            b"Attaching to pid %d, Ctrl+C to quit.\n"
-            % (target if isinstance(target, int) else target.child.pid)
-        )
-        interrupted = stop_on_signals()
-        session = stack.enter_context(contextlib.closing(Session(target, settings, _tell)))
-        on_ending_signals(lambda: session.stop("interrupted"))
-        if interrupted.is_set():
-            session.stop("interrupted")
+        traced = target if isinstance(target, int) else target.child.pid
+        print_text(f"Attaching to pid {traced}, Ctrl+C to quit.")
+        session = stack.enter_context(attached(lambda: Session(target, settings, tell)))
         _Reports(session, layout, interval, count).print_all()
     if session.failure:
         raise session.failure

@@ -1,4 +1,4 @@
-"""The options of the commands that trace."""
+"""The options that several commands share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tracer.cli.values import DURATION, PERCENT
 from tracer.views.formats import FORMATS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_FILE = click.Path(dir_okay=False, path_type=Path)
+FILE = click.Path(dir_okay=False, readable=False, path_type=Path)  # whoever opens it has the better message
 
 
 class Options(NamedTuple):
@@ -43,6 +43,28 @@ def _all_of(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
     return decorate
 
 
+def format_option(*names: str) -> Callable[[Function], Function]:
+    return click.option(
+        "--format", "format_name", type=click.Choice(["text", *names]), default="text", help="Default: text."
+    )
+
+
+def rows_option(default: int, of_what: str) -> Callable[[Function], Function]:
+    words = f"{of_what}. Default {default}."
+    return click.option("--rows", type=click.IntRange(1), default=default, metavar="N", help=words)
+
+
+module_option = click.option(
+    "--module", metavar="TEXT", help="Only stacks through a module whose name contains TEXT."
+)
+suppressions_option = click.option(
+    "--suppressions",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Hide what this LeakSanitizer or valgrind file matches. May be repeated.",
+)
+
 tracing_options = _all_of(
     click.option("-d", "--duration", type=DURATION, help="Stop after this long: 90s, 15m, 12h, 7d."),
     click.option(
@@ -57,16 +79,10 @@ tracing_options = _all_of(
         metavar="PERCENT",
         help="The most CPU time to add, as a share of the target's own. Default 2; uprobe has none.",
     ),
-    click.option("--module", metavar="TEXT", help="Only stacks through a module whose name contains TEXT."),
+    module_option,
     click.option("--scan", is_flag=True, help="Check reachability before the final result."),
     click.option("--follow", is_flag=True, help="Trace children too, and go on after an exec or a restart."),
-    click.option(
-        "--suppressions",
-        multiple=True,
-        type=click.Path(path_type=Path),
-        metavar="FILE",
-        help="Hide what this LeakSanitizer or valgrind file matches. May be repeated.",
-    ),
+    suppressions_option,
     click.option("--fail-on-leak", is_flag=True, help="Exit 3 if a site is lost or growing."),
     click.option(
         "--format",
@@ -76,11 +92,11 @@ tracing_options = _all_of(
         metavar="NAME",
         help=f"Of the final result: {', '.join(FORMATS)}. Only text has a live view.",
     ),
-    click.option("-o", "--output", type=_FILE, help="Write a recording, for `report` and `diff`."),
+    click.option("-o", "--output", type=FILE, help="Write a recording, for `report` and `diff`."),
     click.option("--force", is_flag=True, help="Let -o replace a file."),
-    click.option("--textfile", type=_FILE, help="Keep Prometheus metrics in this file, for node_exporter."),
+    click.option("--textfile", type=FILE, help="Keep Prometheus metrics in this file, for node_exporter."),
     click.option("--listen", metavar="[HOST:]PORT", help="Serve Prometheus metrics; on loopback by default."),
-    click.option("--classad", type=_FILE, help="Keep a ClassAd in this file, for an HTCondor cron job."),
+    click.option("--classad", type=FILE, help="Keep a ClassAd in this file, for an HTCondor cron job."),
 )
 
 view_options = _all_of(

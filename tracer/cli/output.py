@@ -25,6 +25,10 @@ def deliver(content: bytes, path: Path | None = None) -> None:
         raise LeaktopError(f"cannot write {path or 'the output'}: {error.strerror}", remedy) from None
 
 
+def print_text(text: str) -> None:
+    deliver(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
+
+
 def _starts_like_a_recording(path: Path) -> bool:
     with path.open("rb") as file:
         return is_recording(file.read(HEADER_BYTES))

@@ -44,7 +44,7 @@ def _once_above(target: str, size: float) -> int:
     raise click.exceptions.Exit
 
 
-@click.command("record")
+@click.command("record", short_help="Trace without a view, for hours or weeks.")
 @click.argument("target", shell_complete=complete_target)
 @click.option("--when-above", type=SIZE, help="Wait, unattached, until resident memory and swap reach SIZE.")
 @tracing_options

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 
 import click
 
+from tracer.cli.options import FILE, module_option, suppressions_option
 from tracer.cli.output import deliver
+from tracer.cli.printing import tell
+from tracer.cli.tracing import has_terminal
 from tracer.cli.values import DURATION, LEAK_FOUND
 from tracer.model import LEAKING, Snapshot
-from tracer.text import printable
 from tracer.views import formats
 
 _SUPPRESSION_FORMATS = {"lsan-suppressions": "lsan", "valgrind-suppressions": "valgrind"}
@@ -38,7 +40,7 @@ class _Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in new
         return -seconds if text.startswith("-") else seconds
 
 
-@click.command("report")
+@click.command("report", short_help="Read a recording, or export it.")
 @click.argument("file", type=click.Path(readable=False, path_type=Path))
 @click.option(
     "--format",
@@ -48,20 +50,14 @@ class _Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in new
     metavar="NAME",
     help=f"One of {', '.join([*formats.FORMATS, *_SUPPRESSION_FORMATS])}.",
 )
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
+@click.option("-o", "--output", type=FILE, help="Write to this file.")
 @click.option("-i", "--interactive", is_flag=True, help="Browse the recording as in the live view.")
 @click.option(
     "--since", type=_Moment(), help="Judge from here: 2h after the attach, -2h before the end, or a date."
 )
 @click.option("--until", type=_Moment(), help="Judge up to here, and show what was held then.")
-@click.option("--module", metavar="TEXT", help="Only stacks through a module whose name contains TEXT.")
-@click.option(
-    "--suppressions",
-    multiple=True,
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Hide what this LeakSanitizer or valgrind file matches. May be repeated.",
-)
+@module_option
+@suppressions_option
 @click.option(
     "--debug-dir",
     "debug_directories",
@@ -87,20 +83,21 @@ def command(
     \b
     Example:
       leaktop report schedd.leaktop --since -1d
-      leaktop report schedd.leaktop --format pprof -o heap.pb.gz
+      leaktop report schedd.leaktop --interactive
+      leaktop report schedd.leaktop --format html -o schedd.html
     """
     from tracer.store.recording import open_recording
 
     if interactive and (output or format_name != "text"):
         raise click.UsageError("--interactive takes neither --format nor -o.")
-    if interactive and not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if interactive and not has_terminal():
         raise click.UsageError("--interactive needs a terminal.")
     if format_name in formats.BINARY and not output and sys.stdout.isatty():
         raise click.UsageError(f"{format_name} is binary; add -o FILE.")
     recording = open_recording(file, since, until)
-    snapshot = _refined(recording.latest(), debug_directories, module, suppressions)
+    snapshot = refiner(module, suppressions, debug_directories)(recording.latest())
     if snapshot.ended is None and until is None:
-        click.echo("note: the run had not ended: it is still being recorded, or leaktop was killed", err=True)
+        tell("note: the run had not ended: it is still being recorded, or leaktop was killed")
     if interactive:
         from tracer.views.live.app import show
 
@@ -113,23 +110,25 @@ def command(
         deliver(formats.render(format_name, recording.showing(snapshot)), output)
     if format_name in (*formats.WITHOUT_BLIND_SPOTS, *_SUPPRESSION_FORMATS):
         for spot in snapshot.blind_spots:
-            click.echo(f"blind spot: {printable(spot)}", err=True)
+            tell(f"blind spot: {spot}")
     if fail_on_leak and any(site.verdict in LEAKING for site in snapshot.sites):
         sys.exit(LEAK_FOUND)
 
 
-def _refined(
-    snapshot: Snapshot, debug_directories: Sequence[str], module: str | None, suppressions: Sequence[Path]
-) -> Snapshot:
-    """Names come first, since suppressions match them."""
+def refiner(
+    module: str | None, suppressions: Sequence[Path], debug_directories: Sequence[str] = ()
+) -> Callable[[Snapshot], Snapshot]:
+    from tracer.analysis.suppressions import load
     from tracer.store.refine import renamed, through_module
 
-    if debug_directories:
-        snapshot = renamed(snapshot, debug_directories)
-    if module:
-        snapshot = through_module(snapshot, module)
-    if suppressions:
-        from tracer.analysis.suppressions import load
+    rules = load(suppressions)
 
-        snapshot = load(suppressions).apply(snapshot)
-    return snapshot
+    def refined(snapshot: Snapshot) -> Snapshot:
+        """Names come first, since suppressions match them."""
+        if debug_directories:
+            snapshot = renamed(snapshot, debug_directories)
+        if module:
+            snapshot = through_module(snapshot, module)
+        return rules.apply(snapshot) if suppressions else snapshot
+
+    return refined

@@ -37,7 +37,11 @@ def launched(words: Sequence[str], options: Options) -> Iterator[Launch]:
                 click.echo(f"the command exited with status {status}", err=True)
 
 
-@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.command(
+    "run",
+    short_help="Run a command, traced from its first allocation.",
+    context_settings={"allow_interspersed_args": False},
+)
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @view_options
 @tracing_options

@@ -10,6 +10,8 @@ import time
 import click
 
 from tracer.cli.completion import complete_target
+from tracer.cli.options import format_option, rows_option
+from tracer.cli.output import print_text
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.values import LEAK_FOUND
 
@@ -35,17 +37,17 @@ class _Progress:
             click.echo("\r\033[K", err=True, nl=False)
 
 
-@click.command("scan")
+@click.command("scan", short_help="List what is lost already.")
 @click.argument("target", shell_complete=complete_target)
-@click.option("--format", "output_format", type=click.Choice(["text", "json"]), default="text")
-@click.option("--rows", type=click.IntRange(1), default=15, show_default=True, help="Groups in each table.")
+@format_option("json")
+@rows_option(15, "Groups in each table")
 @click.option(
     "--contents", is_flag=True, help="Show the start of one block of each lost group. It may be secret."
 )
 @click.option("--swap-in", is_flag=True, help="Scan even if that brings much of the target back from swap.")
 @click.option("--fail-on-leak", is_flag=True, help="Exit 3 if anything is lost, and 1 if that is not known.")
 def command(
-    target: str, output_format: str, rows: int, contents: bool, swap_in: bool, fail_on_leak: bool
+    target: str, format_name: str, rows: int, contents: bool, swap_in: bool, fail_on_leak: bool
 ) -> None:
     """List what is lost already, however long ago it was allocated.
 
@@ -87,10 +89,10 @@ def command(
         scan.longest_pause,
         samples,
     )
-    if output_format == "json":
+    if format_name == "json":
         write_json(scan_document(report), sys.stdout)
     else:
-        click.echo(render_scan(report, rows))
+        print_text(render_scan(report, rows))
     if fail_on_leak and report.lost is None:
         raise LeaktopError("Whether anything is lost is not known.", scan.blind_spots[0])
     if fail_on_leak and report.lost:

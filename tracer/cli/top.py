@@ -26,7 +26,7 @@ def _choose(options: Options) -> int | None:
     return pick(lambda: Menu([Choice(each.pid, each.command, each.resident_bytes) for each in candidates()]))
 
 
-@click.command("top")
+@click.command("top", short_help="Show live which stacks of a process hold unfreed memory.")
 @click.argument("target", required=False, shell_complete=complete_target)
 @view_options
 @tracing_options

@@ -23,6 +23,16 @@ class Relative(NamedTuple):
     parent: int
     name: str
 
+    @property
+    def key(self) -> tuple[int, int]:
+        """Tells it from a later process with its pid."""
+        return self.pid, self.start_ticks
+
+    def succeeds(self, departed: Relative | None) -> bool:
+        if departed is None or (self.parent, self.name) != (departed.parent, departed.name):
+            return False
+        return self.start_ticks > departed.start_ticks
+
 
 def _settled_processes() -> Iterator[Relative]:
     latest = (time.clock_gettime(time.CLOCK_BOOTTIME) - YOUNGEST_SECONDS) * os.sysconf("SC_CLK_TCK")
@@ -41,14 +51,9 @@ def find_relatives(ancestors: Collection[int], departed: Relative | None) -> lis
     for process in _settled_processes():
         if process.pid != os.getpid():
             by_parent.setdefault(process.parent, []).append(process)
-    found = []
-    if departed:
-        siblings = by_parent.get(departed.parent, [])
-        found = [
-            each
-            for each in siblings
-            if each.name == departed.name and each.start_ticks > departed.start_ticks
-        ]
+    found = (
+        [each for each in by_parent.get(departed.parent, []) if each.succeeds(departed)] if departed else []
+    )
     waiting = list(ancestors)
     while waiting:
         children = by_parent.pop(waiting.pop(), [])

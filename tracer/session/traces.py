@@ -28,7 +28,7 @@ class _Past(NamedTuple):
     began: float
 
 
-def _identity(trace: Trace) -> Relative:
+def _relative(trace: Trace) -> Relative:
     return Relative(trace.process.pid, trace.process.start_ticks, trace.parent, trace.process.name)
 
 
@@ -72,7 +72,7 @@ class Traces:
                 del self._past[self._main]
             self._main, self._departed = self._count, None
         self.live[self._count] = trace
-        self._seen.add(_identity(trace)[:2])
+        self._seen.add(_relative(trace).key)
         self.relay_notices(trace)
         engine, verb = trace.engine, "following" if self._count else "attached to"
         pause = f", paused {engine.pause_seconds * 1000:.1f} ms" if engine.pause_seconds else ""
@@ -128,7 +128,7 @@ class Traces:
                 time.sleep(_LOADING_SECONDS)
                 self._try_adding(trace.process.pid, number == self._main)
             elif trace.gone and self._settings.follow and number == self._main and may_restart:
-                self._departed, self._restart_deadline = _identity(trace), time.monotonic() + _RESTART_SECONDS
+                self._departed, self._restart_deadline = _relative(trace), time.monotonic() + _RESTART_SECONDS
                 self._tell(
                     f"process {trace.process.pid} has exited; waiting {_RESTART_SECONDS:.0f} s for a restart"
                 )
@@ -139,13 +139,11 @@ class Traces:
         departed = self._departed if self.awaits_restart else None
         with self._searching.working():
             relatives = find_relatives([trace.process.pid for trace in self.live.values()], departed)
-        self._seen &= {each[:2] for each in (*relatives, *map(_identity, self.live.values()))}
+        self._seen &= {each.key for each in (*relatives, *map(_relative, self.live.values()))}
         for relative in relatives:
-            if relative[:2] not in self._seen:
-                self._seen.add(relative[:2])
-                self._try_adding(
-                    relative.pid, self._departed is not None and relative[2:] == self._departed[2:]
-                )
+            if relative.key not in self._seen:
+                self._seen.add(relative.key)
+                self._try_adding(relative.pid, main=relative.succeeds(self._departed))
                 self._searching.hurry()  # the next one after the others' upkeep
                 return
 

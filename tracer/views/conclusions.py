@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from itertools import takewhile
+from collections.abc import Sequence
+from itertools import groupby, takewhile
 
 from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.comparison import Run
-from tracer.model import LEAKING, Finding, Site, Snapshot
+from tracer.model import LEAKING, Finding, Reachability, Site, Snapshot, Target
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
 from tracer.views.figures import HOUR, Holder, format_rate, kind_of, plural, sites_of
-from tracer.views.names import call_chain, module_name, own_frames
+from tracer.views.layout import short_command, shortened
+from tracer.views.names import call_chain, module_name, own_frames, without_noise
 
 _YEAR = 365 * 86400
 
@@ -147,6 +149,22 @@ def meaning(holder: Holder) -> str:
     return "It keeps rising; no scan has shown whether anything points to its blocks."
 
 
+def scan_result(scans: Sequence[Reachability]) -> str:
+    """Such as `15.8 MB lost (12.3 MB of it indirectly), 28.7 kB referenced`."""
+    direct, indirect = sum(scan.direct_bytes for scan in scans), sum(scan.indirect_bytes for scan in scans)
+    held = sum(scan.held_bytes for scan in scans)
+    words = f"{format_bytes(direct + indirect) if direct + indirect else 'nothing'} lost"
+    if indirect:
+        words += f" ({format_bytes(indirect) if direct else 'all'} of it indirectly)"
+    return f"{words}, {format_bytes(held) if held else 'nothing'} referenced"
+
+
+def _path(steps: Sequence[str]) -> str:
+    """A list or a tree repeats its step."""
+    runs = ((without_noise(step), len(list(run))) for step, run in groupby(steps))
+    return printable(" -> ".join(step if count == 1 else f"{step} (x{count})" for step, count in runs))
+
+
 def evidence(holder: Holder) -> list[str]:
     """Sentences on its frees, its reachability and what it has open."""
     sites, sentences = sites_of(holder), []
@@ -155,15 +173,12 @@ def evidence(holder: Holder) -> list[str]:
         verb = "freed" if kind_of(holder) == "heap" else "released"
         sentences.append(f"{f'{freed:,}' if freed else 'None'} of {allocated:,} {verb}.")
     if scans := [site.reachability for site in sites if site.reachability]:
-        direct = format_bytes(sum(scan.direct_bytes for scan in scans))
-        indirect = format_bytes(sum(scan.indirect_bytes for scan in scans))
-        held = format_bytes(sum(scan.held_bytes for scan in scans))
-        sentences.append(f"At the last scan: {direct} lost, {indirect} more indirectly, {held} referenced.")
-        if types := list(dict.fromkeys(scan.type for scan in scans if scan.type)):
-            sentences.append(f"Type: {printable(', '.join(types[:3]))}.")
+        sentences.append(f"At the last scan: {scan_result(scans)}.")
         path = max(scans, key=lambda scan: (bool(scan.holder), scan.held_bytes)).holder
         if path and holder.verdict != "lost":  # a leak's newest block is often still on a stack
-            sentences.append(f"Held by: {printable(' -> '.join(path))}.")
+            sentences.append(f"Held by: {_path(path)}.")
+        if types := list(dict.fromkeys(scan.type for scan in scans if scan.type)):
+            sentences.append(f"Type: {printable(', '.join(types[:3]))}.")
     opened: Counter[str] = Counter()
     for site in sites:
         opened.update(dict(site.refers_to))
@@ -175,7 +190,7 @@ def evidence(holder: Holder) -> list[str]:
     return sentences
 
 
-def suppressions(snapshot: Snapshot) -> list[str]:
+def suppressions(snapshot: Snapshot | Run) -> list[str]:
     return [
         f"{printable(rule.rule)}: {plural(rule.sites, 'site')}, "
         f"{format_bytes(rule.live_bytes)} in {plural(rule.live_blocks, 'block')}"
@@ -239,12 +254,15 @@ def lost_earlier(snapshot: Snapshot, most: int) -> tuple[str, list[str]]:
     return f"{format_bytes(sum(group.bytes for group in groups))} lost before the attach, or untraced", lines
 
 
+def command_of(target: Target) -> str:
+    return shortened(short_command(target.command), 60)
+
+
 def title(snapshot: Snapshot) -> str:
     target = snapshot.target
-    command = target.command if len(target.command) <= 80 else target.command[:77] + "..."
     host = f" on {target.host}" if target.host else ""
     how = f"{format_duration(snapshot.seconds)} with the {snapshot.engine} engine"
-    return printable(f"{command} (pid {target.pid}{host}), {how}")
+    return printable(f"{command_of(target)} (pid {target.pid}{host}), {how}")
 
 
 def state(snapshot: Snapshot) -> list[str]:

@@ -2,44 +2,54 @@
 
 from __future__ import annotations
 
-import math
-import textwrap
 from collections import Counter
 
 from tracer.comparison import CHANGES, Comparison, Difference, Run, Side
 from tracer.model import LEAKING, Kind
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures, names
-from tracer.views.document import SCHEMA, Json, frame_document, target_document
+from tracer.views.document import SCHEMA, Json, finite, frame_document, target_document
+from tracer.views.layout import bulleted, paragraphs, section, wrapped
 
 _FRAMES = 6
 
 
 def render_diff(comparison: Comparison) -> str:
     runs = (("OLD", comparison.old), ("NEW", comparison.new))
-    paragraphs = [[_describe_run(name, run) for name, run in runs], _headline(comparison)]
-    paragraphs += map(_difference, comparison.differences)
-    for name, run in runs:
-        hidden = [f"{rule.rule}: {format_bytes(rule.live_bytes)}" for rule in run.suppressed]
-        for title, items in (
-            (f"Blind spots of {name}:", run.blind_spots),
-            (f"Suppressed in {name}:", hidden),
-        ):
-            if items:
-                paragraphs.append([title, *(f"  - {printable(item)}" for item in items)])
-    return "\n\n".join(map("\n".join, paragraphs))
+    return paragraphs(
+        [_describe_run(name, run) for name, run in runs],
+        _headline(comparison),
+        *map(_difference, comparison.differences),
+        *(section(f"Blind spots of {name}", bulleted(run.blind_spots)) for name, run in runs),
+        *(section(f"Suppressed in {name}", conclusions.suppressions(run)) for name, run in runs),
+    )
+
+
+def tally(comparison: Comparison) -> str:
+    """Such as `1 fixed, 2 unchanged`."""
+    counts = Counter(difference.change for difference in comparison.differences)
+    return ", ".join(f"{counts[change]:,} {change}" for change in CHANGES if counts[change])
+
+
+def rate_of(side: Side, kind: Kind) -> str:
+    rate = figures.format_descriptor_rate(side.rate) if kind == "fd" else figures.format_rate(side.rate)
+    return figures.with_error(rate, side.rate, side.rate_error)
+
+
+def held_by(side: Side, kind: Kind) -> str:
+    return figures.plural(side.live_blocks, "descriptor") if kind == "fd" else format_bytes(side.live_bytes)
 
 
 def _describe_run(name: str, run: Run) -> str:
-    return f"{name}  {printable(run.path)}: {printable(run.target.command)}, {format_duration(run.seconds)}"
+    command = conclusions.command_of(run.target)
+    return f"{name}  {printable(run.path)}: {command}, {format_duration(run.seconds)}"
 
 
 def _headline(comparison: Comparison) -> list[str]:
-    counts = Counter(difference.change for difference in comparison.differences)
-    found = ", ".join(f"{counts[change]:,} {change}" for change in CHANGES if counts[change])
+    found = tally(comparison)
     lines = [f"Leaks: {found}." if found else "Neither run found a leak."]
-    if counts["fixed"] or not found:
-        lines += textwrap.wrap(f"Of NEW: {conclusions.sensitivity(comparison.new)}", 78)
+    if not found or any(difference.change == "fixed" for difference in comparison.differences):
+        lines += wrapped(f"Of NEW: {conclusions.sensitivity(comparison.new)}")
         lines.append("A leak shows only if its code runs: give both runs the same load.")
     return lines
 
@@ -49,7 +59,7 @@ def _difference(difference: Difference) -> list[str]:
     lines.append(f"  before  {_describe_side(difference.old, difference.kind)}")
     lines.append(f"  after   {_describe_side(difference.new, difference.kind)}")
     if difference.note:
-        lines.append(f"  {difference.note}")
+        lines += wrapped(printable(difference.note), "  ", "  ")
     for index, frame in enumerate(difference.frames):
         if index < _FRAMES or frame.language == "python":
             lines.append(f"    {names.frame_line(frame)}")
@@ -61,11 +71,8 @@ def _difference(difference: Difference) -> list[str]:
 def _describe_side(side: Side, kind: Kind) -> str:
     if side.verdict is None:
         return "holds nothing"
-    held = figures.plural(side.live_blocks, "descriptor") if kind == "fd" else format_bytes(side.live_bytes)
-    if side.verdict not in LEAKING:
-        return f"{side.verdict}, holds {held}"
-    rate = f"{side.rate * figures.HOUR:+,.0f} fd/h" if kind == "fd" else figures.format_rate(side.rate)
-    return f"{side.verdict}, {rate} (+/-{figures.relative_error(side.rate_error, side.rate)}), holds {held}"
+    rate = f"{rate_of(side, kind)}, " if side.verdict in LEAKING else ""
+    return f"{side.verdict}, {rate}holds {held_by(side, kind)}"
 
 
 def diff_document(comparison: Comparison) -> Json:
@@ -95,7 +102,7 @@ def _run_document(run: Run) -> Json:
         "started": run.started,
         "seconds": run.seconds,
         "blind_spots": list(run.blind_spots),
-        "smallest_leak_bytes_per_second": _finite(run.smallest_leak),
+        "smallest_leak_bytes_per_second": finite(run.smallest_leak),
         "suppressed": [rule._asdict() for rule in run.suppressed],
     }
 
@@ -104,13 +111,9 @@ def _side_document(side: Side, kind: Kind) -> Json:
     rate = "blocks_per_second" if kind == "fd" else "bytes_per_second"
     return {
         "verdict": side.verdict,
-        rate: _finite(side.rate),
-        f"{rate}_error": _finite(side.rate_error),
+        rate: finite(side.rate),
+        f"{rate}_error": finite(side.rate_error),
         "live_bytes": side.live_bytes,
         "live_blocks": side.live_blocks,
         "site_ids": list(side.site_ids),
     }
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None

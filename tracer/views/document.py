@@ -31,12 +31,12 @@ def document(snapshot: Snapshot) -> Json:
         "schema": SCHEMA,
         "target": target_document(snapshot.target),
         "engine": snapshot.engine,
-        "started": _number(snapshot.started),
-        "seconds": _number(snapshot.seconds),
+        "started": finite(snapshot.started),
+        "seconds": finite(snapshot.seconds),
         "ended": snapshot.ended,
         "blind_spots": list(snapshot.blind_spots),
-        "smallest_leak_bytes_per_second": _number(snapshot.smallest_leak),
-        "scanned_at_seconds": _number(snapshot.scanned),
+        "smallest_leak_bytes_per_second": finite(snapshot.smallest_leak),
+        "scanned_at_seconds": finite(snapshot.scanned),
         "memory": snapshot.memory and _memory(snapshot.memory),
         "growth": snapshot.growth and _growth(snapshot.growth),
         "cost": snapshot.cost and _cost(snapshot.cost),
@@ -51,7 +51,7 @@ def document(snapshot: Snapshot) -> Json:
         ],
         "lost_earlier": [_lost_group(group) for group in snapshot.lost_earlier],
         "findings": [_finding(finding, frame) for finding in snapshot.findings],
-        "sites": [site_document(site, frame) for site in snapshot.sites],
+        "sites": [_site(site, frame) for site in snapshot.sites],
     }
 
 
@@ -107,18 +107,18 @@ def frame_document(frame: Frame) -> Json:
     }
 
 
-def site_document(site: Site, frame: Callable[[Frame], Json] = frame_document) -> Json:
+def _site(site: Site, frame: Callable[[Frame], Json]) -> Json:
     stack = site.stack
     return {
         "id": site.id,
         "kind": stack.kind,
         "allocator": stack.allocator,
         **_judgement(site, stack.kind == "fd"),
-        "live_bytes_error": _number(site.bytes_error),
+        "live_bytes_error": finite(site.bytes_error),
         "exact": site.exact,
         "allocated_blocks": site.allocated_blocks,
         "freed_blocks": site.freed_blocks,
-        "mean_age_seconds": _number(site.age),
+        "mean_age_seconds": finite(site.age),
         "reachability": site.reachability and _reachability(site.reachability),
         "refers_to": [{"name": name, "descriptors": count} for name, count in site.refers_to],
         "pid": site.pid,
@@ -128,7 +128,7 @@ def site_document(site: Site, frame: Callable[[Frame], Json] = frame_document) -
     }
 
 
-def _number(value: float | None) -> float | None:
+def finite(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
 
 
@@ -137,10 +137,10 @@ def _judgement(holder: Site | Finding, descriptors: bool) -> Json:
         "verdict": holder.verdict,
         "live_bytes": holder.live_bytes,
         "live_blocks": holder.live_blocks,
-        "bytes_per_second": _number(holder.bytes_per_second),
-        "bytes_per_second_error": None if descriptors else _number(holder.rate_error),
-        "blocks_per_second": _number(holder.blocks_per_second),
-        "blocks_per_second_error": _number(holder.rate_error) if descriptors else None,
+        "bytes_per_second": finite(holder.bytes_per_second),
+        "bytes_per_second_error": None if descriptors else finite(holder.rate_error),
+        "blocks_per_second": finite(holder.blocks_per_second),
+        "blocks_per_second_error": finite(holder.rate_error) if descriptors else None,
     }
 
 
@@ -193,14 +193,14 @@ def _growth(growth: Growth) -> Json:
         "resident_bytes": growth.resident_bytes,
         "explained_bytes": growth.explained_bytes,
         "rest": [{"name": name, "bytes": count} for name, count in growth.rest],
-        "by_module": [{"module": path, "bytes_per_second": _number(rate)} for path, rate in growth.by_module],
+        "by_module": [{"module": path, "bytes_per_second": finite(rate)} for path, rate in growth.by_module],
         "advice": growth.advice,
     }
 
 
 def _cost(cost: Cost) -> Json:
     return {
-        "added_cores": _number(cost.added),
-        "target_cores": _number(cost.target),
-        "budget_percent": _number(cost.budget_percent),
+        "added_cores": finite(cost.added),
+        "target_cores": finite(cost.target),
+        "budget_percent": finite(cost.budget_percent),
     }

@@ -52,6 +52,11 @@ def relative_error(error: float, value: float) -> str:
     return f"{min(999, max(1, 100 * error / abs(value))):.0f}%" if value and math.isfinite(error) else "?"
 
 
+def typeset(words: str) -> str:
+    """For the views that are not held to ASCII."""
+    return words.replace("+/-", "±")
+
+
 def format_descriptor_rate(per_second: float) -> str:
     hourly = per_second * HOUR
     return f"{'+' if hourly >= 0.5 else ''}{format_count(hourly if abs(hourly) >= 0.5 else 0)} fd/h"
@@ -63,17 +68,22 @@ def growth_of(holder: Holder) -> str:
     return format_rate(holder.bytes_per_second)
 
 
+def _rate_of(holder: Holder) -> float:
+    return holder.blocks_per_second if kind_of(holder) == "fd" else holder.bytes_per_second
+
+
 def growth_in_table(holder: Holder) -> str:
     """A table has no room for the error, and mere noise there would outshout a real leak."""
-    rate = holder.blocks_per_second if kind_of(holder) == "fd" else holder.bytes_per_second
-    return growth_of(holder) if holder.verdict in LEAKING or abs(rate) > 2 * holder.rate_error else "-"
+    evident = holder.verdict in LEAKING or abs(_rate_of(holder)) > 2 * holder.rate_error
+    return growth_of(holder) if evident else "-"
+
+
+def with_error(words: str, value: float, error: float) -> str:
+    return f"{words} (+/-{relative_error(error, value)})" if value and error else words
 
 
 def growth_with_error(holder: Holder) -> str:
-    rate = holder.blocks_per_second if kind_of(holder) == "fd" else holder.bytes_per_second
-    if not (rate and holder.rate_error):
-        return growth_of(holder)
-    return f"{growth_of(holder)} (+/-{relative_error(holder.rate_error, rate)})"
+    return with_error(growth_of(holder), _rate_of(holder), holder.rate_error)
 
 
 def held_by(holder: Holder) -> str:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tracer.footprint import Breakdown, Footprint, MemoryReport
-from tracer.text import format_bytes, format_duration
+from tracer.text import format_bytes, format_duration, printable
 from tracer.views.document import SCHEMA, Json
 from tracer.views.figures import format_change, format_rate, plural
-from tracer.views.mem_words import closing, paragraphs, shortened, wrapped
+from tracer.views.layout import paragraphs, shortened, wrapped
 from tracer.views.names import module_name
 
 _FILES_LISTED = 5
@@ -137,6 +137,12 @@ def _trend(process: Footprint) -> str:
     if trend.verdict == "steady":
         return f"Its own memory did not keep growing: {change} in {span}."
     return f"It changed by {change} in {span}. Watch for longer to tell whether it keeps growing."
+
+
+def closing(report: MemoryReport) -> list[str]:
+    notes = [f"Ended early: {report.ended}."] if report.ended else []
+    notes += [f"Blind spot: {printable(spot)}" for spot in report.blind_spots]
+    return [line for note in notes for line in wrapped(note)]
 
 
 def render_process(report: MemoryReport) -> str:

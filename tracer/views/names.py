@@ -20,10 +20,15 @@ _CLOSERS = {"<": ">", "(": ")", "{": "}"}
 CUT_SHORT = "(the stack could not be followed to the thread's start)"
 
 
+def without_noise(name: str) -> str:
+    """Without the marks that compilers add, such as `[abi:cxx11]`."""
+    return _RUST_HASH.sub("", _NOISE.sub("", name))
+
+
 @lru_cache(maxsize=8192)
 def shorten(function: str) -> str:
     """Drop the return type, parameters and template arguments: `std::vector<>::push_back`."""
-    name = _RUST_HASH.sub("", _NOISE.sub("", function))
+    name = without_noise(function)
     if name.startswith("<"):  # Rust's <T as Trait>::method, or Python's <module>
         return printable(name)
     kept: list[str] = []

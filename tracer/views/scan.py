@@ -9,7 +9,7 @@ from tracer.model import BlockGroup, Target
 from tracer.text import format_bytes, printable
 from tracer.views.document import SCHEMA, Json, target_document
 from tracer.views.figures import plural
-from tracer.views.mem_words import paragraphs, shortened, wrapped
+from tracer.views.layout import paragraphs, shortened, wrapped
 
 _TYPE_WIDTH = 64
 

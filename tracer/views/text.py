@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tracer.model import Finding, Site, Snapshot, Stack
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures, names
+from tracer.views.layout import WIDTH, bulleted, paragraphs, section, wrapped
 
-_WIDTH = 78  # of sentences: what a mail and a small terminal take
 _SUMMARY_FINDINGS = 3
 _SUMMARY_FRAMES = 14
 
@@ -25,11 +24,11 @@ def render_summary(snapshot: Snapshot) -> str:
     """Short enough to paste into a mail."""
     found = conclusions.suspects(snapshot)
     shown = found[:_SUMMARY_FINDINGS]
-    return _join(
+    return paragraphs(
         _opening(snapshot, found),
         *(_finding(number, finding, _SUMMARY_FRAMES) for number, finding in enumerate(shown, 1)),
         _others(found[len(shown) :]),
-        _section("Growth by module", conclusions.growth_by_module(snapshot, 3)),
+        section("Growth by module", conclusions.growth_by_module(snapshot, 3)),
         *_closing(snapshot, shown),
     )
 
@@ -37,33 +36,13 @@ def render_summary(snapshot: Snapshot) -> str:
 def render_report(snapshot: Snapshot) -> str:
     """The summary with every finding, whole stacks and the leading sites."""
     found = conclusions.suspects(snapshot)
-    return _join(
+    return paragraphs(
         _opening(snapshot, found),
         *(_finding(number, finding, None) for number, finding in enumerate(found, 1)),
-        _section("Growth by module", conclusions.growth_by_module(snapshot, 10)),
+        section("Growth by module", conclusions.growth_by_module(snapshot, 10)),
         _table(snapshot.sites, 30),
         *_closing(snapshot, found),
     )
-
-
-def _join(*paragraphs: list[str]) -> str:
-    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
-
-
-def _wrap(text: str, first: str = "", rest: str = "") -> list[str]:
-    return textwrap.wrap(
-        text,
-        _WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def _section(heading: str, lines: Iterable[str]) -> list[str]:
-    body = [f"  {line}" for line in lines]
-    return [f"{heading}:", *body] if body else []
 
 
 def _table(sites: Sequence[Site], rows: int) -> list[str]:
@@ -91,16 +70,19 @@ def _table(sites: Sequence[Site], rows: int) -> list[str]:
 
 def _opening(snapshot: Snapshot, found: list[Finding]) -> list[str]:
     sentences = [conclusions.headline(snapshot, found), *conclusions.outlook(snapshot, found)]
-    return [f"leaktop: {conclusions.title(snapshot)}", *(line for text in sentences for line in _wrap(text))]
+    return [
+        f"leaktop: {conclusions.title(snapshot)}",
+        *(line for text in sentences for line in wrapped(text)),
+    ]
 
 
 def _finding(number: int, finding: Finding, frames: int | None) -> list[str]:
-    lead = names.call_chain(finding.frames[:1], _WIDTH)
+    lead = names.call_chain(finding.frames[:1], WIDTH)
     own = finding.frames[0] if finding.frames else None
     module = own.module or own.file if own and own.function else None
     where = f" in {names.module_name(module)}" if module else ""
     lines = [f"{number}. {finding.verdict.upper()} {figures.growth_with_error(finding)}: {lead}{where}"]
-    lines += _wrap(conclusions.account(finding), "   ", "   ")
+    lines += wrapped(conclusions.account(finding), "   ", "   ")
     if finding.sites:
         if len(finding.sites) > 1:
             lines.append("   Its leading stack:")
@@ -132,16 +114,15 @@ def _others(found: list[Finding]) -> list[str]:
     ]
     if found[5:]:
         lines.append(f"and {len(found) - 5:,} more")
-    return _section("Also rising", lines)
+    return section("Also rising", lines)
 
 
 def _closing(snapshot: Snapshot, shown: list[Finding]) -> list[list[str]]:
-    run = (line for fact in conclusions.run_facts(snapshot) for line in _wrap(fact, "", "  "))
-    spots = (line for spot in snapshot.blind_spots for line in _wrap(printable(spot), "- ", "  "))
+    run = (line for fact in conclusions.run_facts(snapshot) for line in wrapped(fact, "", "  "))
     return [
-        _section(*conclusions.lost_earlier(snapshot, 5)),
-        _section("Blind spots", spots),
-        _section("Suppressed", conclusions.suppressions(snapshot)),
-        _section("Run", run),
-        _section("Build ids", conclusions.build_ids(shown)),
+        section(*conclusions.lost_earlier(snapshot, 5)),
+        section("Blind spots", bulleted(snapshot.blind_spots)),
+        section("Suppressed", conclusions.suppressions(snapshot)),
+        section("Run", run),
+        section("Build ids", conclusions.build_ids(shown)),
     ]

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from xml.etree.ElementTree import Element
 
-from tracer.comparison import CHANGES, Comparison, Difference, Side
-from tracer.model import Kind, Source
-from tracer.text import format_bytes, printable
+from tracer.comparison import Comparison, Difference, Side
+from tracer.model import LEAKING, Kind, Source
+from tracer.text import printable
 from tracer.views import conclusions, figures, names
+from tracer.views.diff import held_by, rate_of, tally
 from tracer.views.html import charts
-from tracer.views.html.page import badge, bullets, chart_sections, frame_list, render_page, table, tag
+from tracer.views.html.page import (
+    badge,
+    bullets,
+    chart_sections,
+    frame_list,
+    left_out,
+    render_page,
+    table,
+    tag,
+)
 
 _MOST_DIFFERENCES = 100
 
@@ -26,14 +35,14 @@ def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
         *(tag("p", tag("strong", f"{name}: "), _outcome(source)) for name, _, source in runs),
         *bullets("Blind spots", spots, "warning"),
         *map(_difference, differences[:_MOST_DIFFERENCES]),
+        *left_out(len(differences) - _MOST_DIFFERENCES, "difference"),
+        *chart_sections(),
+        tag("h2", "About these runs"),
     ]
-    if rest := differences[_MOST_DIFFERENCES:]:
-        body.append(tag("p", f"And {len(rest):,} more: --format json has all.", class_="faint"))
-    body += [*chart_sections(), tag("h2", "About these runs")]
-    for name, _, source in runs:
-        body += bullets(
-            name, [conclusions.title(source.latest()), *conclusions.run_facts(source.latest())], "facts"
-        )
+    for name, run, source in runs:
+        snapshot = source.latest()
+        body += bullets(name, [conclusions.title(snapshot), *conclusions.run_facts(snapshot)], "facts")
+        body += bullets(f"Suppressed in the {name.lower()} run", conclusions.suppressions(run), "facts")
     data = {
         "timelines": [charts.timeline(source, name) for name, _, source in runs],
         "flame": charts.flame([old.latest(), new.latest()]),
@@ -42,8 +51,7 @@ def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
 
 
 def _headline(comparison: Comparison) -> str:
-    counts = Counter(difference.change for difference in comparison.differences)
-    changes = ", ".join(f"{counts[change]:,} {change}" for change in CHANGES if counts[change])
+    changes = tally(comparison)
     return f"{changes}." if changes else "Neither run has a finding to compare."
 
 
@@ -58,11 +66,8 @@ def _outcome(source: Source) -> str:
 def _side(name: str, side: Side, kind: Kind) -> list[Element | str]:
     if side.verdict is None:
         return [name, "held nothing", "", ""]
-    rate = figures.format_descriptor_rate(side.rate) if kind == "fd" else figures.format_rate(side.rate)
-    if side.rate and side.rate_error:
-        rate += f" ±{figures.relative_error(side.rate_error, side.rate)}"
-    held = figures.plural(side.live_blocks, "descriptor") if kind == "fd" else format_bytes(side.live_bytes)
-    return [name, badge(side.verdict), rate, f"holds {held}"]
+    rate = figures.typeset(rate_of(side, kind)) if side.verdict in LEAKING else ""
+    return [name, badge(side.verdict), rate, f"holds {held_by(side, kind)}"]
 
 
 def _difference(difference: Difference) -> Element:

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from tracer.built import built
 from tracer.model import Frame
-from tracer.views import names
+from tracer.views import figures, names
 from tracer.views.document import Json
 
 
@@ -41,6 +41,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Element | str]], clas
 def bullets(heading: str, items: Sequence[str], class_: str) -> list[Element]:
     listed = tag("ul", *(tag("li", item) for item in items))
     return [tag("div", tag("strong", heading), listed, class_=class_)] if items else []
+
+
+def left_out(count: int, noun: str) -> list[Element]:
+    words = f"And {figures.plural(count, f'more {noun}')}: --format json has all."
+    return [tag("p", words, class_="faint")] if count > 0 else []
 
 
 def frame_list(frames: Sequence[Frame], lead: int = 0, first: str = "", last: str = "") -> Element:

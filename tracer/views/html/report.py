@@ -8,7 +8,16 @@ from tracer.model import Finding, Site, Snapshot, Source
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures, names
 from tracer.views.html import charts
-from tracer.views.html.page import badge, bullets, chart_sections, frame_list, render_page, table, tag
+from tracer.views.html.page import (
+    badge,
+    bullets,
+    chart_sections,
+    frame_list,
+    left_out,
+    render_page,
+    table,
+    tag,
+)
 
 _MOST_FINDINGS = 30
 _MOST_STACKS = 8
@@ -21,22 +30,14 @@ def render_html(source: Source) -> str:
     body = [
         *_opening(snapshot, found),
         *(_finding(number, finding) for number, finding in enumerate(found[:_MOST_FINDINGS], 1)),
-        *_left_out(len(found) - _MOST_FINDINGS, "more finding"),
+        *left_out(len(found) - _MOST_FINDINGS, "finding"),
         *bullets(*conclusions.lost_earlier(snapshot, 15), "facts"),
         *chart_sections(),
         *_sites(snapshot),
         *_run(snapshot, found),
     ]
     data = {"timelines": [charts.timeline(source)], "flame": charts.flame([snapshot])}
-    return render_page(f"leaktop: {printable(snapshot.target.command[:80])}", body, data)
-
-
-def _left_out(count: int, what: str) -> list[Element]:
-    return (
-        [tag("p", f"And {figures.plural(count, what)}: --format json has all.", class_="faint")]
-        if count > 0
-        else []
-    )
+    return render_page(f"leaktop: {conclusions.command_of(snapshot.target)}", body, data)
 
 
 def _opening(snapshot: Snapshot, found: list[Finding]) -> list[Element]:
@@ -57,13 +58,13 @@ def _stack(site: Site) -> Element:
 
 def _finding(number: int, finding: Finding) -> Element:
     name = tag("code", names.call_chain(finding.frames, 0))
-    rate = tag("span", figures.growth_with_error(finding).replace("+/-", "±"), class_="rate")
+    rate = tag("span", figures.typeset(figures.growth_with_error(finding)), class_="rate")
     card = tag(
         "section",
         tag("h3", f"{number}. ", badge(finding.verdict), " ", name, rate),
         class_=f"card {finding.verdict}",
     )
-    card.append(tag("p", conclusions.account(finding).replace("+/-", "±")))
+    card.append(tag("p", figures.typeset(conclusions.account(finding))))
     for index, site in enumerate(finding.sites[:_MOST_STACKS]):
         chain = tag("code", names.call_chain(names.own_frames(site.stack), 90))
         card.append(
@@ -71,7 +72,7 @@ def _finding(number: int, finding: Finding) -> Element:
         )
         if (number, index) == (1, 0):
             details.set("open", "")
-    card.extend(_left_out(len(finding.sites) - _MOST_STACKS, "more stack"))
+    card.extend(left_out(len(finding.sites) - _MOST_STACKS, "stack"))
     return card
 
 
@@ -95,7 +96,7 @@ def _sites(snapshot: Snapshot) -> list[Element]:
     return [
         tag("h2", "Sites"),
         table(("Verdict", "Live", "", "Blocks", "Growth", "Age", "Function and callers"), rows, "sites"),
-        *_left_out(len(snapshot.sites) - _MOST_SITES, "more site"),
+        *left_out(len(snapshot.sites) - _MOST_SITES, "site"),
     ]
 
 

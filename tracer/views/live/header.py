@@ -7,10 +7,10 @@ from rich.text import Text
 from tracer.model import Cost, Growth, Snapshot
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures
+from tracer.views.layout import short_command
 from tracer.views.live import look
 from tracer.views.live.trends import Trends
 from tracer.views.live.widgets import wrap
-from tracer.views.mem_words import short_command
 
 
 class Header:

@@ -13,12 +13,12 @@ from textual.binding import BindingType
 from tracer.errors import LeaktopError
 from tracer.text import format_bytes, printable
 from tracer.views.figures import format_rate
+from tracer.views.layout import short_command
 from tracer.views.live import look
 from tracer.views.live.choice import Choice, Menu
 from tracer.views.live.prompt import Prompt
 from tracer.views.live.terminal import TerminalApp
 from tracer.views.live.widgets import MOVES, Cursor, keys, wrap
-from tracer.views.mem_words import short_command
 
 _SHARE_OF_A_CORE = 0.1  # a long list is read less often
 

@@ -1,12 +1,14 @@
-"""Layout that the views of `scan` and `mem` share."""
+"""Lines and paragraphs of plain text."""
 
 from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Iterable
 
-from tracer.footprint import MemoryReport
 from tracer.text import printable
+
+WIDTH = 78  # of sentences: what a mail and a small terminal take
 
 
 def shortened(text: str, width: int) -> str:
@@ -20,10 +22,17 @@ def short_command(command: str) -> str:
     return program.rpartition("/")[2] + space + arguments
 
 
-def wrapped(text: str) -> list[str]:
+def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
     """A `command` stays on one line, so that it can be copied."""
     joined = re.sub(r"`leaktop [^`]*`|--duration \d", lambda command: command[0].replace(" ", "\0"), text)
-    lines = textwrap.wrap(joined, 78, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(
+        joined,
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
     return [line.replace("\0", " ") for line in lines]
 
 
@@ -31,7 +40,10 @@ def paragraphs(*blocks: list[str]) -> str:
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
 
-def closing(report: MemoryReport) -> list[str]:
-    notes = [f"Ended early: {report.ended}."] if report.ended else []
-    notes += [f"Blind spot: {printable(spot)}" for spot in report.blind_spots]
-    return [line for note in notes for line in wrapped(note)]
+def section(heading: str, lines: Iterable[str]) -> list[str]:
+    body = [f"  {line}" for line in lines]
+    return [f"{heading}:", *body] if body else []
+
+
+def bulleted(sentences: Iterable[str]) -> list[str]:
+    return [line for sentence in sentences for line in wrapped(printable(sentence), "- ", "  ")]

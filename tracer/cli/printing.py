@@ -1,0 +1,79 @@
+"""What a run prints while it goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+import click
+
+from tracer.cli.output import print_text
+from tracer.errors import LeaktopError
+from tracer.model import Snapshot
+from tracer.text import printable
+
+
+def tell(message: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have been closed
+        click.echo(printable(message), err=True)
+
+
+class Messages:
+    """Standard error, held back while the live view has the terminal."""
+
+    def __init__(self) -> None:
+        self._held: list[str] | None = None
+
+    def tell(self, message: str) -> None:
+        if self._held is None:
+            tell(message)
+        else:
+            self._held.append(message)
+
+    def hold(self) -> None:
+        self._held = []
+
+    def release(self) -> None:
+        held, self._held = self._held or [], None
+        for message in held:
+            tell(message)
+
+
+class Interval:
+    """Picks one snapshot for each interval. After a delay, it does not catch up."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = self._due = seconds
+
+    def takes(self, snapshot: Snapshot) -> bool:
+        if snapshot.seconds < self._due - 0.05:
+            return False
+        self._due = max(self._due + self._seconds, snapshot.seconds + self._seconds / 2)
+        return True
+
+
+class Tables:
+    """Prints from its own thread, and skips tables while a slow reader blocks it, so the loop never waits."""
+
+    def __init__(self, interval: float, on_closed: Callable[[], None]) -> None:
+        self._interval = Interval(interval)
+        self._on_closed = on_closed
+        self._printer: threading.Thread | None = None
+
+    def _print(self, snapshot: Snapshot) -> None:
+        from tracer.views.text import render_table
+
+        try:
+            print_text(f"{render_table(snapshot)}\n")
+        except (OSError, LeaktopError):
+            self._on_closed()
+
+    def add(self, snapshot: Snapshot) -> None:
+        if not (self._printer and self._printer.is_alive()) and self._interval.takes(snapshot):
+            self._printer = threading.Thread(target=self._print, args=(snapshot,))
+            self._printer.start()
+
+    def close(self) -> None:
+        if self._printer:
+            self._printer.join()
