@@ -39,6 +39,8 @@ PARTS: dict[str, tuple[list[str], list[str]]] = {
     ),
     "leaktop-ptrace": (["native/ptrace/*.c", "native/ptrace/*.S"], HOST),
     "leaktop-guard": (["native/guard/*.c"], HOST),
+    "leaktop-demangle": (["native/sandbox/*.c"], HOST),
+    "libconfine.so": (["native/sandbox/confine.c"], LIBRARY),
     "libcfi.so": (["native/cfi/*.c"], LIBRARY),
     "libheap.so": (["native/heap/*.c"], LIBRARY),
     "link-only.so": (["native/demo/libstdc++.c"], [*LIBRARY, "-Wl,-soname,libstdc++.so.6"]),
