@@ -150,13 +150,13 @@ class Elf:
         return [layout.parse(table[i * size : (i + 1) * size]) for i in range(count)]
 
     def read_at(self, offset: int, size: int) -> bytes:
+        stream, data = self.stream, b""
         with self._parsing():
-            if offset < 0 or not 0 <= size <= _LARGEST_TABLE:
-                data = b""
-            elif isinstance(self.stream, io.BytesIO):
-                data = self.stream.getvalue()[offset : offset + size]
-            else:
-                data = os.pread(self.stream.fileno(), size, offset)
+            if offset >= 0 and 0 <= size <= _LARGEST_TABLE:
+                if isinstance(stream, io.BytesIO):
+                    data = stream.getvalue()[offset : offset + size]
+                elif offset + size <= os.fstat(stream.fileno()).st_size:  # pread allocates first
+                    data = os.pread(stream.fileno(), size, offset)
         if len(data) != size:
             raise MalformedFile(f"{self.name} is truncated or has a table of impossible size.")
         return data
