@@ -7,9 +7,9 @@ import pytest
 from tests import sample_run as run
 from tests.support import PATIENCE
 from tracer.errors import LeaktopError, TargetGone
-from tracer.model import Cost, Site, Stack
+from tracer.model import BlockGroup, Cost, Site, Stack
+from tracer.views.choice import Choice, Menu
 from tracer.views.live.app import LiveView
-from tracer.views.live.choice import Choice, Menu
 from tracer.views.live.picker import Picker
 from tracer.views.live.widgets import Canvas
 
@@ -177,6 +177,33 @@ async def test_scan_and_save():
             await user.sees(answer)
         await user.press("w", "escape")
     assert saved == ["x"]
+
+
+@in_a_loop
+async def test_the_end_of_a_scan_is_told_with_its_result():
+    source = run.Live(run.snapshot(scanned=None))
+    async with viewing(source, (80, 24)) as user:
+        source.snapshot = run.snapshot(lost_earlier=(BlockGroup(None, 100, 7),))
+        await user.sees("Scanned: 60.0 kB lost (20.0 kB of it indirectly), 2.0 MB referenced.")
+        await user.sees("700 B lost before the attach")
+
+
+@in_a_loop
+async def test_help_opens_over_another_page_and_its_own_key_closes_it():
+    async with viewing() as user:
+        await user.press("enter", "right", "question_mark")
+        assert user.lines()[0] == "Keys"
+        await user.press("question_mark")
+        assert len(user.rows()) == 5
+
+
+@in_a_loop
+async def test_the_column_of_the_order_is_marked():
+    async with viewing() as user:
+        for column in ("VERDICT", "LIVE", "GROWTH", "BLOCKS", "AGE"):
+            headings = next(strip for strip in user.strips() if strip.text.startswith("VERDICT"))
+            assert [segment.text for segment in headings if segment.style.reverse] == [column]
+            await user.press("o")
 
 
 @in_a_loop

@@ -23,7 +23,7 @@ from tracer.text import format_duration
 
 if TYPE_CHECKING:
     from tracer.analysis.accounting.watch import Watch
-    from tracer.views.live.choice import Menu
+    from tracer.views.choice import Menu
 
 _FEWEST_SAMPLES = 12
 _SHARE_OF_A_CORE = 0.05

@@ -20,7 +20,7 @@ def _choose(options: Options) -> int | None:
         ]
         raise click.UsageError("\n".join(["Give a TARGET, such as one of these:", *map(printable, rows)]))
     require_root()
-    from tracer.views.live.choice import Choice, Menu
+    from tracer.views.choice import Choice, Menu
     from tracer.views.live.picker import pick
 
     return pick(lambda: Menu([Choice(each.pid, each.command, each.resident_bytes) for each in candidates()]))

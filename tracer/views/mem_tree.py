@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from tracer.footprint import Footprint, MemoryReport
 from tracer.text import format_bytes, format_duration, printable
+from tracer.views.choice import Choice, Menu
 from tracer.views.figures import format_change, format_rate, plural
 from tracer.views.layout import paragraphs, short_command, shortened, wrapped
-from tracer.views.live.choice import Choice, Menu
 from tracer.views.mem import closing
 
 _MOST_NAMED = 4

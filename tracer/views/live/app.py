@@ -12,8 +12,10 @@ from rich.text import Text
 from textual.binding import BindingType
 
 from tracer.errors import LeaktopError
-from tracer.model import LiveSource, Source
+from tracer.model import LiveSource, Snapshot, Source
+from tracer.pace import Pace
 from tracer.text import format_duration, printable
+from tracer.views import conclusions
 from tracer.views.live import look, pages, table
 from tracer.views.live.detail import Detail, read_blocks
 from tracer.views.live.header import Header
@@ -23,8 +25,9 @@ from tracer.views.live.terminal import TerminalApp
 from tracer.views.live.trends import Trends
 from tracer.views.live.widgets import MOVES, Cursor, keys
 
-_SHARE_OF_A_CORE = 0.006  # a refresh that costs more is done less often,
-_LONGEST_WAIT = 5.0  # but at least this often
+_SHARE_OF_A_CORE = 0.003  # a refresh that costs more is done less often,
+_LONGEST_WAIT = 4.0  # but at least this often
+_POLL_SECONDS = 0.5
 
 
 def show(
@@ -32,6 +35,11 @@ def show(
 ) -> None:
     """Returns when the user quits or a live run ends."""
     LiveView(source, save, interval).take_terminal()
+
+
+def _scan_outcome(snapshot: Snapshot) -> str:
+    scans = [site.reachability for site in snapshot.sites if site.reachability]
+    return f"Scanned: {conclusions.scan_result(scans)}." if scans else "Scanned."
 
 
 class LiveView(TerminalApp[None]):
@@ -67,38 +75,39 @@ class LiveView(TerminalApp[None]):
         self._trends = Trends(source)
         self._cursor = Cursor()
         self._page: Callable[[int], list[Text]] | None = None
+        self._page_name = ""
         self._page_top = 0
         self._paused = False
         self._short = True
         self._message = ""
         self._scan_progress: float | None = None
-        self._next_refresh = 0.0
+        self._pace = Pace(_SHARE_OF_A_CORE, interval - _POLL_SECONDS, max(interval, _LONGEST_WAIT))
         self._take_snapshot()
+        self._scanned = self._snapshot.scanned
 
     def on_mount(self) -> None:
         if self._live:
-            self.set_interval(min(self._interval, 0.5), self.poll)
+            self.run_worker(self._follow(self._live))
 
-    def poll(self) -> None:
-        latest = self._source.latest()
-        if latest.ended is not None or self._live is None:
-            return self.exit()
-        progress, self._scan_progress = self._scan_progress, self._live.scan_progress()
-        if latest is not self._snapshot and not self._paused and time.monotonic() >= self._next_refresh:
-            self.refresh_now()
-        elif progress != self._scan_progress:
-            self._canvas.redraw()
-        return None
+    async def _follow(self, live: LiveSource) -> None:
+        while (latest := live.latest()).ended is None:
+            progress, self._scan_progress = self._scan_progress, live.scan_progress()
+            if latest.scanned != self._scanned:
+                self._scanned = latest.scanned
+                self._pace.hurry()
+                self._changed(_scan_outcome(latest))
+            if latest is not self._snapshot and not self._paused and self._pace.due:
+                with self._pace.working():
+                    self.refresh_now()
+                    await self._canvas.wait_for_refresh()  # painting costs as much as drawing
+            elif progress != self._scan_progress:
+                self._canvas.redraw()
+            await asyncio.sleep(min(self._interval, _POLL_SECONDS))
+        self.exit()
 
     def refresh_now(self) -> None:
-        now, before = time.monotonic(), time.thread_time()
         self._take_snapshot()
         self._canvas.redraw()
-        self.call_after_refresh(self._pace, now, before)  # painting costs as much as drawing
-
-    def _pace(self, began: float, cpu_before: float) -> None:
-        wait = min(_LONGEST_WAIT, (time.thread_time() - cpu_before) / _SHARE_OF_A_CORE)
-        self._next_refresh = began + max(0.9 * self._interval, wait)
 
     def _take_snapshot(self) -> None:
         self._snapshot = self._source.latest()
@@ -189,8 +198,13 @@ class LiveView(TerminalApp[None]):
         self._cursor.index, self._page = 0, None
         self._changed(relist=True)
 
-    def _open(self, page: Callable[[int], list[Text]]) -> None:
-        self._page, self._page_top = None if self._page else page, 0
+    def _toggle_page(self, name: str, page: Callable[[int], list[Text]]) -> None:
+        self._page = None if self._page and name == self._page_name else page
+        self._page_name, self._page_top = name, 0
+        self._changed()
+
+    def _close_page(self) -> None:
+        self._page = None
         self._changed()
 
     def action_move(self, direction: int, by: str) -> None:
@@ -208,12 +222,12 @@ class LiveView(TerminalApp[None]):
         self.action_tab((TABS.index(self._listing.tab) + step) % len(TABS))
 
     def action_unfold(self) -> None:
-        if (row := self._selected()) and row.folds:
+        if not self._page and (row := self._selected()) and row.folds:
             self._listing.unfold(row)
             self._changed(relist=True)
 
     def action_fold(self) -> None:
-        if row := self._selected():
+        if not self._page and (row := self._selected()):
             key = row.key if row.key in self._listing.unfolded else row.key[:-1]
             if key and (index := self._listing.find(key)) is not None:
                 self._listing.unfolded.discard(key)
@@ -221,28 +235,31 @@ class LiveView(TerminalApp[None]):
                 self._changed(relist=True)
 
     def action_details(self) -> None:
-        if row := self._selected():
-            blocks = [] if self._page else read_blocks(row, self._source)
-            self._open(
-                lambda width: Detail(self._selected() or row, self._trends, self._short).page(width, blocks)
+        if self._page:
+            self._close_page()
+        elif row := self._selected():
+            blocks = read_blocks(row, self._source)
+            self._toggle_page(
+                "details",
+                lambda width: Detail(self._selected() or row, self._trends, self._short).page(width, blocks),
             )
 
     def action_help(self) -> None:
-        self._open(pages.help_page)
+        self._toggle_page("help", pages.help_page)
 
     def action_summary(self) -> None:
-        self._open(lambda width: pages.summary_page(self._snapshot, width))
+        self._toggle_page("summary", lambda width: pages.summary_page(self._snapshot, width))
 
     def action_escape(self) -> None:
         if self._page:
-            self._open(self._page)
+            self._close_page()
         else:
             self._set_filter("")
 
     def action_leave(self) -> None:
         """As in a pager, q leaves a page first: a run of days should not end by a slip."""
         if self._page:
-            self._open(self._page)
+            self._close_page()
         else:
             self.exit()
 

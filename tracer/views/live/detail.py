@@ -15,7 +15,7 @@ from tracer.views import conclusions, figures, names
 from tracer.views.live import look
 from tracer.views.live.rows import Row
 from tracer.views.live.trends import Trends, leading_sites
-from tracer.views.live.widgets import wrap
+from tracer.views.live.widgets import hanging, wrap
 
 _TWO_COLUMNS = 110
 _MOST_STACKS = 20
@@ -32,7 +32,7 @@ class Detail(NamedTuple):
         stack = figures.sites_of(self.row.holder)[0].stack
         room = height - 1
         if width < _TWO_COLUMNS:
-            facts = _cut(self._facts(width), room // 2, width)
+            facts = _cut(self._facts(width), max(room // 2, room - 2), width)
             return [self._rule(width), *_cut(facts + wrap(self._chain(stack), width), room, width)]
         half = width * 2 // 5
         left = self._facts(half)
@@ -81,7 +81,7 @@ class Detail(NamedTuple):
         amounts = f"{figures.growth_with_error(holder)}, {figures.held_by(holder)}{stacks}"
         facts = Text.assemble(
             (holder.verdict, look.VERDICTS[holder.verdict]),
-            f" {amounts.replace('+/-', '±')}. ",
+            f" {figures.typeset(amounts)}. ",
             " ".join([meaning, *conclusions.evidence(holder)]),
         )
         return wrap(facts, width)
@@ -102,16 +102,19 @@ class Detail(NamedTuple):
         part = f" of its {drawn} leading stacks" if drawn < len(figures.sites_of(holder)) else ""
         return [*lines, Text(f"{'':8}the last {format_duration(self.trends.span())}{part}", "dim")]
 
+    def _named(self) -> tuple[Frame, ...]:
+        """The frame that names the row, if that is a group."""
+        return () if isinstance(holder := self.row.holder, Site) else holder.frames[:1]
+
     def _emphasis(self, frame: Frame, stack: Stack) -> str:
-        """On the program's own function, and on the one that names the row."""
-        named = () if isinstance(holder := self.row.holder, Site) else holder.frames[:1]
-        return "bold" if frame in (*names.own_frames(stack)[:1], *named) else ""
+        return "bold" if frame in (*names.own_frames(stack)[:1], *self._named()) else ""
 
     def _chain(self, stack: Stack) -> Text:
-        chain = Text.assemble((printable(stack.allocator), "dim"))
-        if stack.lead:
-            chain.append(" < …", "dim")
-        for frame in names.own_frames(stack):
+        """It has few lines, so it starts one frame below the one that names the row."""
+        depth = next((stack.frames.index(frame) for frame in self._named() if frame in stack.frames), 0)
+        first = max(stack.lead, depth - 1)
+        chain = Text.assemble((printable(stack.allocator) + " < …" * bool(first), "dim"))
+        for frame in stack.frames[first:]:
             chain.append(" < ", "dim").append(
                 names.frame_name(frame, self.short), self._emphasis(frame, stack)
             )
@@ -130,7 +133,7 @@ class Detail(NamedTuple):
             line = Text.assemble((names.frame_name(frame, self.short), style), (place, "dim"))
             if room and self.short:
                 line.truncate(width, overflow="ellipsis")
-            lines += wrap(line, width) if line.cell_len > width else [line]
+            lines += hanging(line, width)
         if not stack.complete:
             lines.append(Text(names.CUT_SHORT, "dim"))
         return lines
@@ -145,14 +148,14 @@ def read_blocks(row: Row, source: Source) -> list[Block]:
 def _cut(lines: list[Text], room: int, width: int) -> list[Text]:
     if len(lines) > room:
         lines[room - 1].truncate(width - 2)
+        lines[room - 1].rstrip()
         lines[room - 1].append(" …", "dim")
     return lines[:room]
 
 
 def _stack_heading(number: int, count: int, site: Site) -> Text:
-    return Text(
-        f"Stack {number} of {count:,}: {figures.held_by(site)}, {figures.growth_of(site)}", "underline"
-    )
+    amounts = figures.typeset(f"{figures.held_by(site)}, {figures.growth_of(site)}")
+    return Text(f"Stack {number} of {count:,}: {amounts}", "underline")
 
 
 def _census(blocks: Sequence[Block]) -> list[Text]:

@@ -23,12 +23,12 @@ class Header:
 
     def lines(self, trends: Trends, width: int, height: int) -> list[Text]:
         snapshot, found = self._snapshot, self._found
-        lines = [self._title(width), *self._memory(trends, width, 1 + (height >= 20))]
+        lines = [self._title(width), *self._memory(trends, width, 1 + (height >= 20 and width < 120))]
         lines += wrap(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"), width)[:2]
         notes = conclusions.forecasts(snapshot, found)
         if snapshot.lost_earlier:
-            notes.append(f"{conclusions.lost_earlier(snapshot, 0)[0]} (key i).")
-        lines += [Text(note) for note in notes[: height // 12]]
+            notes.insert(0, f"{conclusions.lost_earlier(snapshot, 0)[0]} (key i).")
+        lines += [Text(note) for note in notes[: height // 11]]
         if snapshot.growth and snapshot.growth.advice:
             lines += wrap(Text(printable(snapshot.growth.advice)), width)[: height // 8]
         lines += self._blind_spots(width, max(1, height // 15))
@@ -95,4 +95,4 @@ def _growth(growth: Growth, width: int, height: int) -> list[Text]:
             lines[-1].append(f" {words}")
         if len(lines) <= height:
             break
-    return (lines + [Text()] * (width < 160))[:height]  # the rows should not jump as parts come and go
+    return [*lines, Text()][:height]  # the rows should not jump as parts come and go

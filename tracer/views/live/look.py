@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import locale
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
@@ -33,11 +33,10 @@ def to_ascii(text: str) -> str:
     return text.translate(_ASCII).encode("ascii", "replace").decode()
 
 
-def chart(values: Iterable[float], height: int = 1, floor: float = 0) -> list[str]:
-    """Bars from `floor` to the largest value, top line first."""
-    above = [max(0.0, value - floor) for value in values]
-    top = max(above, default=0) or 1
-    eighths = [max(1, round(8 * height * value / top)) if value else 0 for value in above]
+def chart(values: Sequence[float], height: int) -> list[str]:
+    """Bars from zero to the largest value, top line first."""
+    top = max(values, default=0) or 1
+    eighths = [max(1, round(8 * height * value / top)) if value > 0 else 0 for value in values]
     return [
         "".join(LEVELS[min(8, max(0, bar - 8 * line))] for bar in eighths) for line in reversed(range(height))
     ]

@@ -7,7 +7,7 @@ from rich.text import Text
 from tracer.model import Snapshot
 from tracer.text import printable
 from tracer.views.live import look
-from tracer.views.live.widgets import wrap
+from tracer.views.live.widgets import hanging
 from tracer.views.text import render_summary
 
 _KEYS = (
@@ -33,15 +33,6 @@ _VERDICTS = {
 }
 
 
-def _hanging(line: Text, width: int) -> list[Text]:
-    """What does not fit is indented further, so that it cannot pass for another frame."""
-    if line.cell_len <= width:
-        return [line]
-    indent = " " * min(len(line) - len(line.plain.lstrip()) + 2, width // 2)
-    first, *rest = wrap(line, width - len(indent))
-    return [first, *(Text.assemble(indent, part) for part in rest)]
-
-
 def help_page(width: int) -> list[Text]:
     lines = [Text("Keys", "bold underline")]
     lines += [Text.assemble((f" {key:<10}", "bold"), meaning) for key, meaning in _KEYS]
@@ -50,11 +41,11 @@ def help_page(width: int) -> list[Text]:
         Text.assemble((f" {name:<10}", style), _VERDICTS[name]) for name, style in look.VERDICTS.items()
     ]
     lines += [Text(), Text("Only what was allocated since the attach is listed. ± marks an estimate.")]
-    return [part for line in lines for part in _hanging(line, width)]
+    return [part for line in lines for part in hanging(line, width)]
 
 
 def summary_page(snapshot: Snapshot, width: int) -> list[Text]:
     """The blind spots come first here: the header sends its reader for them."""
     spots = [Text(f"! {printable(spot)}", look.WARNING) for spot in snapshot.blind_spots]
     summary = [Text(line) for line in render_summary(snapshot).splitlines()]
-    return [part for line in (*spots, *summary) for part in _hanging(line, width)]
+    return [part for line in (*spots, *summary) for part in hanging(line, width)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
@@ -11,11 +10,12 @@ from rich.text import Text
 from textual.binding import BindingType
 
 from tracer.errors import LeaktopError
+from tracer.pace import Pace
 from tracer.text import format_bytes, printable
+from tracer.views.choice import Choice, Menu
 from tracer.views.figures import format_rate
 from tracer.views.layout import short_command
 from tracer.views.live import look
-from tracer.views.live.choice import Choice, Menu
 from tracer.views.live.prompt import Prompt
 from tracer.views.live.terminal import TerminalApp
 from tracer.views.live.widgets import MOVES, Cursor, keys, wrap
@@ -69,17 +69,21 @@ class Picker(TerminalApp[int]):
         self.run_worker(self._keep_listing())
 
     async def _keep_listing(self) -> None:
-        cost = 0.0
+        pace = Pace(_SHARE_OF_A_CORE)
+
+        def read() -> Menu:
+            with pace.working():
+                return self._read_menu()
+
         while True:
-            await asyncio.sleep(max(self._interval, cost / _SHARE_OF_A_CORE))
-            began = time.process_time()
-            try:
-                self._menu = await asyncio.to_thread(self._read_menu)
-            except LeaktopError as error:
-                self.failure = error
-                return self.exit()
-            self._relist()
-            cost = time.process_time() - began
+            await asyncio.sleep(self._interval)
+            if pace.due:
+                try:
+                    self._menu = await asyncio.to_thread(read)
+                except LeaktopError as error:
+                    self.failure = error
+                    return self.exit()
+                self._relist()
 
     def _selected(self) -> int | None:
         return self._shown[self._cursor.index][0].pid if self._cursor.index < len(self._shown) else None

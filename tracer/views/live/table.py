@@ -12,6 +12,7 @@ from tracer.views.live.rows import TABS, Listing, Row, age_of
 from tracer.views.live.trends import Trends
 
 _SUBJECTS = {"Modules": "MODULE", "Callers": "FUNCTION"}
+_SHORTEST_CALLERS = 12  # less of a name says nothing
 
 
 def _trend_width(width: int) -> int:
@@ -46,7 +47,11 @@ def headings(listing: Listing, width: int) -> Text:
     subject = _SUBJECTS.get(listing.tab, "FUNCTION < CALLERS")
     age = "AGE " * _shows_age(listing, width)
     line = f"{'VERDICT':<9}{live:>8}{'':<4} {'BLOCKS':>6} {'GROWTH':>11} {age}{trend} {subject}"
-    return Text(line, "bold underline")
+    text = Text(line, "bold underline")
+    text.highlight_words(
+        [{"suspicion": "VERDICT", "live": live}.get(listing.order, listing.order.upper())], "reverse"
+    )
+    return text
 
 
 def _error(holder: figures.Holder) -> str:
@@ -104,7 +109,9 @@ def _subject(row: Row, width: int, short: bool) -> Text:
         tag,
         (look.elide(lead, width - len(tag)) if short else lead, "bold" if holder.verdict in LEAKING else ""),
     )
-    if len(subject) + max(len(stacks), 8) <= width:
-        subject.append(stacks + callers, "dim")
+    if len(subject) + len(stacks) <= width:
+        subject.append(stacks, "dim")
+        if len(subject) + min(len(callers), _SHORTEST_CALLERS) <= width:
+            subject.append(callers, "dim")
     subject.truncate(max(1, width), overflow="ellipsis")
     return subject

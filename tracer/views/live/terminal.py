@@ -3,66 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import os
+import gc
 import signal
-import sys
 from typing import ClassVar, TypeVar
 
 from rich.text import Text
 from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import BindingType
-from textual.drivers.linux_driver import LinuxDriver
 
+from tracer.views.live.driver import Driver
 from tracer.views.live.prompt import Prompt
 from tracer.views.live.widgets import Canvas, keys
 
 Result = TypeVar("Result")
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-
-
-class _Output:
-    """Textual's writer dies with the terminal, and its full queue would then block the exit."""
-
-    def write(self, text: str) -> None:
-        data = text.encode("utf-8", "replace")
-        with contextlib.suppress(OSError):
-            while data:
-                data = data[os.write(self.fileno(), data) :]
-
-    def flush(self) -> None:
-        pass
-
-    def fileno(self) -> int:
-        return (sys.__stdout__ or sys.stdout).fileno()
-
-
-class _Driver(LinuxDriver):
-    def start_application_mode(self) -> None:
-        self._file = _Output()  # type: ignore[assignment]
-        super().start_application_mode()  # type: ignore[no-untyped-call]
-
-    def _get_terminal_size(self) -> tuple[int, int]:
-        """Textual would believe an exported COLUMNS, even after a resize."""
-        with contextlib.suppress(OSError):
-            columns, lines = os.get_terminal_size(_Output().fileno())
-            return columns or 80, lines or 24
-        return 80, 24
-
-    def _sigcont_application(self, *_: object) -> None:
-        if self._must_signal_resume:  # after a plain SIGSTOP, resuming would start a second reader
-            super()._sigcont_application()
-
-    def run_input_thread(self) -> None:
-        while True:
-            try:
-                return super().run_input_thread()
-            except UnicodeDecodeError:  # a key of a terminal that does not speak UTF-8
-                continue
-            except OSError:
-                self._app.call_later(self._app.exit)
-                return None
 
 
 class TerminalApp(App[Result]):
@@ -78,7 +33,7 @@ class TerminalApp(App[Result]):
 
     def __init__(self) -> None:
         # The terminal's own colours suit its background, whether that is light or dark.
-        super().__init__(driver_class=_Driver, ansi_color=True)
+        super().__init__(driver_class=Driver, ansi_color=True)
         self.theme = "ansi-dark"
         self._canvas = Canvas(self._lines)
         self._prompt: Prompt | None = None
@@ -124,6 +79,8 @@ class TerminalApp(App[Result]):
         handlers = {number: signal.getsignal(number) for number in (signal.SIGTSTP, signal.SIGCONT, *_ENDING)}
         defaults = (signal.SIG_DFL, signal.default_int_handler)
         self._unhandled = [number for number in _ENDING if handlers[number] in defaults]
+        gc.collect()
+        gc.freeze()  # or each full collection would walk all of Textual again
         try:
             return self.run(mouse=False)
         finally:

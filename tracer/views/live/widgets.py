@@ -38,6 +38,15 @@ def wrap(text: Text, width: int) -> list[Text]:
     return list(text.wrap(_CONSOLE, max(1, width)))
 
 
+def hanging(line: Text, width: int) -> list[Text]:
+    """What does not fit is indented further, so that it cannot pass for another frame."""
+    if line.cell_len <= width:
+        return [line]
+    indent = " " * min(len(line) - len(line.plain.lstrip()) + 2, width // 2)
+    first, *rest = wrap(line, width - len(indent))
+    return [first, *(Text.assemble(indent, part) for part in rest)]
+
+
 class Canvas(Widget):
     """Shows the lines that `draw(width, height)` returns."""
 

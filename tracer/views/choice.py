@@ -1,4 +1,4 @@
-"""What the picker lists. Importing this does not load Textual."""
+"""What the picker lists."""
 
 from __future__ import annotations
 
