@@ -44,7 +44,7 @@ def compile_program(source, *flags, compiler=None):
         common = ["-O2", "-g", "-fomit-frame-pointer", "-pthread", "-Wall", "-Werror", "-D_GNU_SOURCE"]
         subprocess.run([compiler, *common, source, *map(str, flags), "-o", partial], check=True)
         partial.replace(output)
-    return output
+    return output.resolve()  # as a process that runs it sees its path
 
 
 def wait_until(condition, what):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -106,6 +107,19 @@ def test_run_is_a_regression_test_however_short_the_command(root, family, blocks
     done = leaktop("run", "--fail-on-leak", "--format", "json", "--", family, input=f"leak {blocks}\n")
     assert done.returncode == status
     assert [site["verdict"] for site in sites_through(json.loads(done.stdout), LEAK)] == ["lost"][:blocks]
+
+
+@pytest.mark.parametrize(
+    ("option", "blocks", "status"),
+    [("--fail-on-leak", 3, 0), ("--fail-on-lost", 3, 3), ("--fail-on-lost", 0, 0)],
+)
+def test_run_names_what_was_lost_once_and_fails_for_it_if_asked(root, family, option, blocks, status):
+    done = leaktop("run", option, "--", family, input=f"leak {blocks}\n")
+    assert done.returncode == status
+    assert bool(re.search(rf"lost where nothing keeps rising:\n  \d00 B in .*: {LEAK}", done.stdout)) == bool(
+        blocks
+    )
+    assert ("--fail-on-lost does not" in done.stderr) == (option == "--fail-on-leak")
 
 
 def test_run_explains_a_command_that_cannot_start(root):

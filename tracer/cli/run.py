@@ -45,6 +45,7 @@ def launched(words: Sequence[str], options: Options) -> Iterator[Launch]:
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @view_options
 @tracing_options
+@click.option("--fail-on-lost", is_flag=True, help="As --fail-on-leak, and also for a block lost only once.")
 def command(words: tuple[str, ...], **given: Any) -> None:
     """Run a command, traced from its first allocation, and check reachability at its end.
 

@@ -91,10 +91,25 @@ def _conclude(session: Session, options: Options) -> None:
         deliver(formats.render(options.format_name, session))
     for spot in snapshot.blind_spots if options.format_name in formats.WITHOUT_BLIND_SPOTS else ():
         tell(f"blind spot: {spot}")
-    if options.fail_on_leak and any(site.verdict in LEAKING for site in snapshot.sites[:1]):
+    if options.fail_on_leak or options.fail_on_lost:
+        _fail_on_leak(session, options.fail_on_lost)
+
+
+def _fail_on_leak(session: Session, even_once: bool | None) -> None:
+    from tracer.views.losses import lost_once, one_offs
+
+    snapshot = session.latest()
+    if any(site.verdict in LEAKING for site in snapshot.sites[:1]):  # the most suspicious is first
         sys.exit(LEAK_FOUND)
-    if options.fail_on_leak and session.failure:
+    once = lost_once(snapshot, [])
+    if once and even_once:
+        sys.exit(LEAK_FOUND)
+    if session.failure:
         raise LeaktopError("Whether it leaks is not known, as recording ended early.", session.failure.remedy)
+    if even_once and snapshot.scanned is None:
+        raise LeaktopError("Whether a block was lost is not known.", "The blind spots say why no scan ran.")
+    if once and even_once is not None:
+        tell(f"note: {one_offs(once, 0)[0]}; --fail-on-leak lets that pass, --fail-on-lost does not")
 
 
 def _suppressor(files: Sequence[Path]) -> Callable[[Snapshot], Snapshot]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tracer.model import Finding, Site, Snapshot, Stack
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import conclusions, figures, names
+from tracer.views import conclusions, evidence, figures, losses, names
 from tracer.views.layout import WIDTH, bulleted, paragraphs, section, wrapped
 
 _SUMMARY_FINDINGS = 3
@@ -29,7 +29,7 @@ def render_summary(snapshot: Snapshot) -> str:
         *(_finding(number, finding, _SUMMARY_FRAMES) for number, finding in enumerate(shown, 1)),
         _others(found[len(shown) :]),
         section("Growth by module", conclusions.growth_by_module(snapshot, 3)),
-        *_closing(snapshot, shown),
+        *_closing(snapshot, found, shown),
     )
 
 
@@ -41,7 +41,7 @@ def render_report(snapshot: Snapshot) -> str:
         *(_finding(number, finding, None) for number, finding in enumerate(found, 1)),
         section("Growth by module", conclusions.growth_by_module(snapshot, 10)),
         _table(snapshot.sites, 30),
-        *_closing(snapshot, found),
+        *_closing(snapshot, found, found),
     )
 
 
@@ -82,7 +82,7 @@ def _finding(number: int, finding: Finding, frames: int | None) -> list[str]:
     module = own.module or own.file if own and own.function else None
     where = f" in {names.module_name(module)}" if module else ""
     lines = [f"{number}. {finding.verdict.upper()} {figures.growth_with_error(finding)}: {lead}{where}"]
-    lines += wrapped(conclusions.account(finding), "   ", "   ")
+    lines += wrapped(evidence.account(finding), "   ", "   ")
     if finding.sites:
         if len(finding.sites) > 1:
             lines.append("   Its leading stack:")
@@ -117,10 +117,11 @@ def _others(found: list[Finding]) -> list[str]:
     return section("Also rising", lines)
 
 
-def _closing(snapshot: Snapshot, shown: list[Finding]) -> list[list[str]]:
+def _closing(snapshot: Snapshot, found: list[Finding], shown: list[Finding]) -> list[list[str]]:
     run = (line for fact in conclusions.run_facts(snapshot) for line in wrapped(fact, "", "  "))
     return [
-        section(*conclusions.lost_earlier(snapshot, 5)),
+        section(*losses.one_offs(losses.lost_once(snapshot, found), 5)),
+        section(*losses.lost_earlier(snapshot, 5)),
         section("Blind spots", bulleted(snapshot.blind_spots)),
         section("Suppressed", conclusions.suppressions(snapshot)),
         section("Run", run),

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 from tracer.model import Finding, Site, Snapshot, Source
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import conclusions, figures, names
+from tracer.views import conclusions, evidence, figures, losses, names
 from tracer.views.html import charts
 from tracer.views.html.page import (
     badge,
@@ -31,7 +31,8 @@ def render_html(source: Source) -> str:
         *_opening(snapshot, found),
         *(_finding(number, finding) for number, finding in enumerate(found[:_MOST_FINDINGS], 1)),
         *left_out(len(found) - _MOST_FINDINGS, "finding"),
-        *bullets(*conclusions.lost_earlier(snapshot, 15), "facts"),
+        *bullets(*losses.one_offs(losses.lost_once(snapshot, found), 15), "facts"),
+        *bullets(*losses.lost_earlier(snapshot, 15), "facts"),
         *chart_sections(),
         *_sites(snapshot),
         *_run(snapshot, found),
@@ -64,7 +65,7 @@ def _finding(number: int, finding: Finding) -> Element:
         tag("h3", f"{number}. ", badge(finding.verdict), " ", name, rate),
         class_=f"card {finding.verdict}",
     )
-    card.append(tag("p", figures.typeset(conclusions.account(finding))))
+    card.append(tag("p", figures.typeset(evidence.account(finding))))
     for index, site in enumerate(finding.sites[:_MOST_STACKS]):
         chain = tag("code", names.call_chain(names.own_frames(site.stack), 90))
         card.append(

@@ -15,7 +15,7 @@ from tracer.errors import LeaktopError
 from tracer.model import LiveSource, Snapshot, Source
 from tracer.pace import Pace
 from tracer.text import format_duration, printable
-from tracer.views import conclusions
+from tracer.views import evidence
 from tracer.views.live import look, pages, table
 from tracer.views.live.detail import Detail, read_blocks
 from tracer.views.live.header import Header
@@ -39,7 +39,7 @@ def show(
 
 def _scan_outcome(snapshot: Snapshot) -> str:
     scans = [site.reachability for site in snapshot.sites if site.reachability]
-    return f"Scanned: {conclusions.scan_result(scans)}." if scans else "Scanned."
+    return f"Scanned: {evidence.scan_result(scans)}." if scans else "Scanned."
 
 
 class LiveView(TerminalApp[None]):

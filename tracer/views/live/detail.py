@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tracer.model import Block, Frame, Site, Source, Stack
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import conclusions, figures, names
+from tracer.views import evidence, figures, names
 from tracer.views.live import look
 from tracer.views.live.rows import Row
 from tracer.views.live.trends import Trends, leading_sites
@@ -75,14 +75,14 @@ class Detail(NamedTuple):
         holder = self.row.holder
         count = len(figures.sites_of(holder))
         stacks = f" from {count:,} stacks" if count > 1 else ""
-        meaning = conclusions.meaning(holder)
+        meaning = evidence.meaning(holder)
         if self.row.label is not None and count > 1:
             meaning = "The verdict is the gravest among them."
         amounts = f"{figures.growth_with_error(holder)}, {figures.held_by(holder)}{stacks}"
         facts = Text.assemble(
             (holder.verdict, look.VERDICTS[holder.verdict]),
             f" {figures.typeset(amounts)}. ",
-            " ".join([meaning, *conclusions.evidence(holder)]),
+            " ".join([meaning, *evidence.facts(holder)]),
         )
         return wrap(facts, width)
 

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from tracer.model import Cost, Growth, Snapshot
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import conclusions, figures
+from tracer.views import conclusions, figures, losses
 from tracer.views.layout import short_command
 from tracer.views.live import look
 from tracer.views.live.trends import Trends
@@ -27,7 +27,7 @@ class Header:
         lines += wrap(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"), width)[:2]
         notes = conclusions.forecasts(snapshot, found)
         if snapshot.lost_earlier:
-            notes.insert(0, f"{conclusions.lost_earlier(snapshot, 0)[0]} (key i).")
+            notes.insert(0, f"{losses.lost_earlier(snapshot, 0)[0]} (key i).")
         lines += [Text(note) for note in notes[: height // 11]]
         if snapshot.growth and snapshot.growth.advice:
             lines += wrap(Text(printable(snapshot.growth.advice)), width)[: height // 8]

@@ -1,0 +1,84 @@
+"""What is known of one site or finding, in sentences that every view shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+
+from tracer.model import Finding, Reachability
+from tracer.text import format_bytes, printable
+from tracer.views import figures
+from tracer.views.figures import Holder, kind_of, sites_of
+from tracer.views.names import without_noise
+
+
+def _has_paused(holder: Holder) -> bool:
+    """The blocks of a leak that goes on are half as old, on average, as they took to pile up."""
+    ages = [site.age for site in sites_of(holder) if site.age is not None]
+    return bool(ages) and min(ages) * holder.bytes_per_second > 1.5 * holder.live_bytes
+
+
+def meaning(holder: Holder) -> str:
+    """What its verdict says, and no more."""
+    if holder.verdict == "lost":
+        scans = [site.reachability for site in sites_of(holder) if site.reachability]
+        lost = sum(scan.direct_bytes + scan.indirect_bytes for scan in scans)
+        which = "some of its blocks" if sum(scan.held_bytes for scan in scans) > lost / 4 else "its blocks"
+        course = "It rose at this rate and has paused" if _has_paused(holder) else "It keeps rising"
+        return f"{course}, and nothing points to {which}: a leak."
+    if holder.verdict == "steady":
+        return "It is not rising now."
+    if holder.verdict == "undecided":
+        return "There is too little evidence yet."
+    if kind_of(holder) in ("fd", "mmap"):
+        return "It keeps rising: a leak, or a pool that is still filling."
+    if any(site.reachability and site.reachability.held_bytes for site in sites_of(holder)):
+        return "It keeps rising but is still referenced: a cache that is filling, or a hoard."
+    return "It keeps rising; no scan has shown whether anything points to its blocks."
+
+
+def scan_result(scans: Sequence[Reachability]) -> str:
+    """Such as `15.8 MB lost (12.3 MB of it indirectly), 28.7 kB referenced`."""
+    direct, indirect = sum(scan.direct_bytes for scan in scans), sum(scan.indirect_bytes for scan in scans)
+    held = sum(scan.held_bytes for scan in scans)
+    words = f"{format_bytes(direct + indirect) if direct + indirect else 'nothing'} lost"
+    if indirect:
+        words += f" ({format_bytes(indirect) if direct else 'all'} of it indirectly)"
+    return f"{words}, {format_bytes(held) if held else 'nothing'} referenced"
+
+
+def _path(steps: Sequence[str]) -> str:
+    """A list or a tree repeats its step."""
+    runs = ((without_noise(step), len(list(run))) for step, run in groupby(steps))
+    return printable(" -> ".join(step if count == 1 else f"{step} (x{count})" for step, count in runs))
+
+
+def facts(holder: Holder) -> list[str]:
+    """Sentences on its frees, its reachability and what it has open."""
+    sites, sentences = sites_of(holder), []
+    if allocated := sum(site.allocated_blocks for site in sites):
+        freed = sum(site.freed_blocks for site in sites)
+        verb = "freed" if kind_of(holder) == "heap" else "released"
+        sentences.append(f"{f'{freed:,}' if freed else 'None'} of {allocated:,} {verb}.")
+    if scans := [site.reachability for site in sites if site.reachability]:
+        sentences.append(f"At the last scan: {scan_result(scans)}.")
+        path = max(scans, key=lambda scan: (bool(scan.holder), scan.held_bytes)).holder
+        if path and holder.verdict != "lost":  # a leak's newest block is often still on a stack
+            sentences.append(f"Held by: {_path(path)}.")
+        if types := list(dict.fromkeys(scan.type for scan in scans if scan.type)):
+            sentences.append(f"Type: {printable(', '.join(types[:3]))}.")
+    opened: Counter[str] = Counter()
+    for site in sites:
+        opened.update(dict(site.refers_to))
+    if opened:
+        listed = ", ".join(f"{printable(name)} ({count:,})" for name, count in opened.most_common(3))
+        sentences.append(f"Open on: {listed}{f' and {len(opened) - 3:,} more' if len(opened) > 3 else ''}.")
+    if pids := sorted({site.pid for site in sites if site.pid is not None}):
+        sentences.append(f"In pid {', '.join(map(str, pids[:5]))}{' and others' if len(pids) > 5 else ''}.")
+    return sentences
+
+
+def account(finding: Finding) -> str:
+    stacks = f", from {len(finding.sites):,} stacks" if len(finding.sites) > 1 else ""
+    return " ".join([f"Holds {figures.held_by(finding)}{stacks}.", meaning(finding), *facts(finding)])

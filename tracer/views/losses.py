@@ -1,0 +1,55 @@
+"""What a scan found lost beside the findings: one-offs, and blocks from before the attach."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracer.model import Finding, Site, Snapshot
+from tracer.text import format_bytes, printable
+from tracer.views.figures import plural
+from tracer.views.names import call_chain, own_frames
+
+
+def _lost(site: Site) -> tuple[int, int]:
+    """Bytes and blocks."""
+    scan = site.reachability
+    return (scan.direct_bytes + scan.indirect_bytes, scan.lost_blocks) if scan else (0, 0)
+
+
+def lost_once(snapshot: Snapshot, found: list[Finding]) -> list[Site]:
+    """The sites that have lost blocks, but are part of nothing that keeps rising. The largest first."""
+    if snapshot.scanned is None:
+        return []
+    covered = {site.id for finding in found for site in finding.sites}
+    sites = (site for site in snapshot.sites if any(_lost(site)) and site.id not in covered)
+    return sorted(sites, key=_lost, reverse=True)
+
+
+def one_offs(sites: Sequence[Site], most: int) -> tuple[str, list[str]]:
+    """A heading, and the first of them."""
+    lines = [
+        f"{format_bytes(size)} in {plural(blocks, 'block')}: {call_chain(own_frames(site.stack), 50)}"
+        for site in sites[:most]
+        for size, blocks in [_lost(site)]
+    ]
+    if sites[most:]:
+        lines.append(f"and {plural(len(sites) - most, 'smaller site')}")
+    return f"{format_bytes(sum(_lost(site)[0] for site in sites))} lost where nothing keeps rising", lines
+
+
+def lost_earlier(snapshot: Snapshot, most: int) -> tuple[str, list[str]]:
+    """A heading, and the largest groups."""
+    groups = snapshot.lost_earlier
+    origins = {group.origin for group in groups[:most]} - {None}
+    stacks = {site.id: site.stack for site in snapshot.sites if site.id in origins} if origins else {}
+    lines = []
+    for group in groups[:most]:
+        line = (
+            f"{format_bytes(group.bytes)}: {group.blocks:,} x {group.size:,} B {printable(group.type or '')}"
+        )
+        if group.origin in stacks:
+            line = f"{line.rstrip()}, likely from {call_chain(own_frames(stacks[group.origin]), 0)}"
+        lines.append(line.rstrip())
+    if groups[most:]:
+        lines.append(f"and {plural(len(groups) - most, 'smaller group')}")
+    return f"{format_bytes(sum(group.bytes for group in groups))} lost before the attach, or untraced", lines
