@@ -27,6 +27,8 @@ def test_demangling():
         "i": "i",
         "_Znonsense": "_Znonsense",
         "_Rnonsense": "_Rnonsense",
+        "_Z1a\n_Z1bv": "_Z1a\n_Z1bv",
+        "_Z2év": "é()",
     }
     assert demangle(expected) == expected
 

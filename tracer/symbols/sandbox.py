@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from typing import Any
 
+from tracer.built import built
 from tracer.symbols.jobs.worker import Job
 
 _LARGEST_OUTPUT = 64 << 20
@@ -23,37 +24,50 @@ class Sandbox:
 
     def __init__(self) -> None:
         self.cpu_seconds = 0.0
-        self._lock = threading.Lock()
-        self._worker: subprocess.Popen[bytes] | None = None
         self.closed = False
+        self._lock = threading.Lock()
+        self._worker: int | None = None  # until just before it is reaped
 
     def ask(self, job: Job, questions: Sequence[Any], descriptors: Sequence[int] = ()) -> list[Any]:
         """The answers, in order. There are fewer if the worker crashed or reached a limit."""
-        began = time.monotonic()
+        if not questions:
+            return []
+        command = [sys.executable, "-I", "-S", "-c", _START, *sys.path]
+        request = json.dumps([str(built("libconfine.so")), os.getpid(), job, questions])
+        return [json.loads(line) for line in self.run(command, request.encode(), descriptors)]
+
+    def run(self, command: Sequence[str], request: bytes, descriptors: Sequence[int] = ()) -> list[bytes]:
+        """The whole lines that a worker prints. It must read all of the request first, and confine itself."""
         with self._lock:
-            if self.closed or not questions:
+            if self.closed:
                 return []
-            worker = self._worker = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START, *sys.path],
+            worker = subprocess.Popen(
+                command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 start_new_session=True,
             )
+            self._worker = worker.pid
         assert worker.stdin and worker.stdout
-        with contextlib.suppress(BrokenPipeError), worker.stdin:
-            worker.stdin.write(json.dumps([os.getpid(), job, questions]).encode())
-        with worker.stdout:
-            lines = worker.stdout.read(_LARGEST_OUTPUT).split(b"\n")[:-1]
-        worker.kill()
-        worker.wait()
-        replies = [json.loads(line) for line in lines]
-        self.cpu_seconds += replies[-1][1] if len(replies) == len(questions) else time.monotonic() - began
-        return [answer for answer, _ in replies]
+        with worker:
+            try:
+                with contextlib.suppress(BrokenPipeError), worker.stdin:
+                    worker.stdin.write(request)
+                return worker.stdout.read(_LARGEST_OUTPUT).split(b"\n")[:-1]
+            finally:
+                self._kill_worker()
+                with contextlib.suppress(ChildProcessError):  # leaktop was started with SIGCHLD ignored
+                    _, worker.returncode, usage = os.wait4(worker.pid, 0)
+                    self.cpu_seconds += usage.ru_utime + usage.ru_stime
+
+    def _kill_worker(self) -> None:
+        with self._lock, contextlib.suppress(ProcessLookupError):
+            worker, self._worker = self._worker, None
+            if worker:
+                os.kill(worker, signal.SIGKILL)
 
     def close(self) -> None:
-        with self._lock:
-            self.closed = True
-            if self._worker:
-                self._worker.kill()
+        self.closed = True
+        self._kill_worker()
