@@ -1,3 +1,4 @@
+import contextlib
 import http.server
 import json
 import lzma
@@ -10,10 +11,13 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support import PATIENCE, PROGRAMS, ROOT, require_tool, wait_until
+from tracer.engine.recording.callers import Location, RawStack
 from tracer.model import Frame, Stack
+from tracer.session import naming
 from tracer.symbols import resolver
 from tracer.symbols.jobs.worker import Job
 from tracer.symbols.rename import rename
@@ -247,6 +251,42 @@ def test_names_do_not_wait_for_a_slow_debuginfod(program, watch, debuginfod):
     debuginfod.answering.set()
     assert outline(target.symbolizer.collect(PATIENCE)[module, offset]) == WHOLE
     assert debuginfod.asked == [f"/buildid/{module.build_id}/debuginfo"]
+
+
+def test_a_flood_of_stacks_is_named_by_turns_the_largest_first(program, watch, monkeypatch):
+    monkeypatch.setattr(naming, "_STACKS_AN_UPDATE", 2)
+    target = watch(program())
+    submit, hidden = (Location(*target.locate(request)) for request in ("submit", "hidden"))
+    raw = [RawStack("heap", "malloc", (submit,) * depth, True) for depth in range(1, 6)]
+    held = np.array([0.0, 8, 1, 9, 2])
+    with contextlib.closing(naming.Namer("/")) as namer:
+
+        def update():
+            before = list(namer.stacks)
+            namer.update(raw, held=held)
+            assert sum(old is not new for old, new in zip(before, namer.stacks)) <= 2
+            return [outline(stack.frames) for stack in namer.stacks]
+
+        assert [len(frames) for frames in update()] == [0, 2, 0, 4, 0]
+        assert "without frames" in " ".join(namer.blind_spots)
+        wait_until(lambda: update() == [WHOLE * depth for depth in range(1, 6)], "every name")
+        assert not namer.blind_spots
+
+        raw += [RawStack("heap", "malloc", (hidden,) * depth, True) for depth in range(1, 6)]
+        namer.update(raw, PATIENCE)
+        assert all(stack.complete and stack.frames[-1].function == "hidden()" for stack in namer.stacks[5:])
+        assert not namer.blind_spots
+
+
+def test_a_final_result_says_that_it_gave_up_waiting(program, watch, debuginfod):
+    debuginfod.file = split(path := program()).read_bytes()
+    raw = [RawStack("heap", "malloc", (Location(*watch(path).locate("submit")),), True)]
+    with contextlib.closing(naming.Namer("/")) as namer:
+        namer.update(raw, 0.01)
+        assert outline(namer.stacks[0].frames) == NAMELESS and "given up" in " ".join(namer.blind_spots)
+        debuginfod.answering.set()
+        namer.update(raw, PATIENCE)
+        assert outline(namer.stacks[0].frames) == WHOLE and not namer.blind_spots
 
 
 def test_a_worker_dies_with_leaktop(start, debuginfod):
