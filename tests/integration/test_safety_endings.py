@@ -11,8 +11,20 @@ from pathlib import Path
 import pytest
 
 from tests import safety
-from tests.support import PATIENCE, ROOT, Child, Tracer, leaktop, sites_through, total, wait_until
+from tests.support import (
+    PATIENCE,
+    ROOT,
+    Child,
+    Tracer,
+    leaktop,
+    require_tool,
+    sites_through,
+    total,
+    wait_until,
+)
 from tracer.engine import layout
+from tracer.engine.claim import claim
+from tracer.engine.guard import ANY_PROCESS, Guard
 
 YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 # As Yama does at its strictest. That setting cannot be taken back, so it is tried only in a virtual machine.
@@ -150,3 +162,28 @@ def test_uprobes_work_where_ptrace_is_denied_even_to_root(target, children, monk
     assert total(tracer.result(), "leak_plainly") == 10_000
     refusal = leaktop("detach", target.pid)
     assert refusal.returncode == 1 and "ptrace_scope" in refusal.stderr
+
+
+def test_a_released_guard_leaves_no_zombie_and_no_descriptor(root):
+    children, descriptors = set(safety.children_of(os.getpid())), set(os.listdir("/proc/self/fd"))
+    guard = Guard(None, [], ANY_PROCESS)
+    [helper] = set(safety.children_of(os.getpid())) - children
+    guard.release()
+    wait_until(lambda: not os.path.exists(f"/proc/{helper}"), "the helper to be reaped")
+    assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
+    guard.close()
+
+
+def test_a_claim_from_another_pid_namespace_does_not_advise_kill_0(root):
+    require_tool("unshare")
+    code = f"""
+from tracer.engine.claim import AlreadyTraced, claim
+try:
+    claim({os.getpid()}).__enter__()
+except AlreadyTraced as error:
+    print(error, error.remedy)
+"""
+    with claim(os.getpid()):
+        command = ["unshare", "--pid", "--fork", sys.executable, "-c", code]
+        advice = subprocess.check_output(command, cwd=ROOT, text=True, timeout=PATIENCE)
+    assert "another container" in advice and "kill" not in advice

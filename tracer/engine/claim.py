@@ -30,17 +30,26 @@ def _lock_file() -> int:
         raise LeaktopError(f"Cannot open {_LOCK_FILE}: {error.strerror}.", "Make /run writable.") from None
 
 
+def _refusal(pid: int) -> AlreadyTraced:
+    query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, pid, 1, 0)
+    owner = _FLOCK.unpack(fcntl.fcntl(_lock_file(), fcntl.F_GETLK, query))[4]
+    if owner <= 0:
+        return AlreadyTraced(
+            f"Process {pid} is claimed by another leaktop, which has just ended or is in another container.",
+            "Try again, or end that one.",
+        )
+    return AlreadyTraced(
+        f"Process {pid} is already traced by another leaktop, process {owner}.",
+        f"Use that one, or end it with `kill {owner}` (and `kill -CONT {owner}` if it is suspended).",
+    )
+
+
 @contextlib.contextmanager
 def claim(pid: int) -> Iterator[None]:
     try:
         fcntl.lockf(_lock_file(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, pid)
     except (BlockingIOError, PermissionError):
-        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, pid, 1, 0)
-        owner = _FLOCK.unpack(fcntl.fcntl(_lock_file(), fcntl.F_GETLK, query))[4]
-        raise AlreadyTraced(
-            f"Process {pid} is already traced by another leaktop, process {owner}.",
-            f"Use that one, or end it with `kill {owner}` (and `kill -CONT {owner}` if it is suspended).",
-        ) from None
+        raise _refusal(pid) from None
     try:
         yield
     finally:

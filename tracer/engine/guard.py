@@ -6,6 +6,7 @@ import contextlib
 import os
 import select
 import subprocess
+import threading
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -101,22 +102,27 @@ class Guard:
     def gave_up(self) -> str | None:
         """Why the probes are gone: "spent", "suspended" or "killed"."""
         assert self._helper.stdout
-        news = select.poll()  # select() cannot take a descriptor above 1023
-        news.register(self._helper.stdout, select.POLLIN)
-        if not self._gave_up and news.poll(0):
-            self._gave_up = self._answer()[0]
+        if not self._gave_up and not self._helper.stdout.closed:
+            news = select.poll()  # select() cannot take a descriptor above 1023
+            news.register(self._helper.stdout, select.POLLIN)
+            if news.poll(0):
+                self._gave_up = self._answer()[0]
         return self._gave_up
 
     def release(self) -> None:
-        """Start taking the probes away."""
-        assert self._helper.stdin
+        """Start taking the probes away. That can take seconds, so a thread waits for the helper's end."""
+        assert self._helper.stdin and self._helper.stdout
+        if self._helper.stdin.closed:
+            return
         self._helper.stdin.close()
+        self._helper.stdout.close()
+        with contextlib.suppress(RuntimeError):  # no thread is to be had, and `close` will do it
+            threading.Thread(target=self._helper.wait, name="reaper", daemon=True).start()
 
     def close(self) -> None:
-        assert self._helper.stdout
+        """Wait until the probes are gone."""
         self.release()
         try:
             self._helper.wait(_CLOSING_SECONDS)
         except subprocess.TimeoutExpired:  # someone has stopped it
             self._helper.kill()
-        self._helper.stdout.close()

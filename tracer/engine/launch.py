@@ -101,16 +101,17 @@ class Launch:
                 modules = Modules(process)
                 self._run_loader(process, modules)
                 self._hold["wanted"] = 1 << layout.HOLD_EXEC | 1 << layout.HOLD_EXIT
-                program = entry_module(process, modules)
-                for exports in map(Exports, modules.loaded):
-                    symbol = (exports.defined if exports.module is program else exports.dynamic).get("_exit")
-                    if symbol:
-                        with contextlib.suppress(
-                            EngineUnavailable, MalformedFile
-                        ):  # the result says it was not scanned
-                            self._probe("at_exit", exports, symbol.address)
+                self._probe_exits(process, modules)
         except NoSuchTarget:
             raise TargetGone(f"{self._name} ended before it could be traced.", "") from None
+
+    def _probe_exits(self, process: Process, modules: Modules) -> None:
+        program = entry_module(process, modules)
+        for exports in map(Exports, modules.loaded):
+            if symbol := (exports.defined if exports.module is program else exports.dynamic).get("_exit"):
+                # Without the probe, the result says that it was not scanned.
+                with contextlib.suppress(EngineUnavailable, MalformedFile):
+                    self._probe("at_exit", exports, symbol.address)
 
     def _run_loader(self, process: Process, modules: Modules) -> None:
         loaders = [
