@@ -15,14 +15,13 @@ import contextlib
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from tests.support import PROGRAMS, ROOT, Child
+from tests.support import ROOT, Child, compile_program
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
 from tracer.engine.gate.detach import detach_gate
@@ -38,13 +37,9 @@ Target = tuple[int, Callable[[], float]]  # its pid, and the longest gap since t
 
 @contextlib.contextmanager
 def clock_watcher(threads: str) -> Iterator[Target]:
-    with tempfile.TemporaryDirectory() as directory:
-        program = Path(directory, "pauses")
-        source = PROGRAMS / "safety_pauses.c"
-        subprocess.run(["gcc", "-O2", "-pthread", "-D_GNU_SOURCE", source, "-o", program], check=True)
-        with Child([program, threads]) as child:
-            assert child.line() == "ready"
-            yield child.pid, lambda: int(child.ask("")) / 1e6
+    with Child([compile_program("safety_pauses.c"), threads]) as child:
+        assert child.line() == "ready"
+        yield child.pid, lambda: int(child.ask("")) / 1e6
 
 
 @contextlib.contextmanager

@@ -42,7 +42,8 @@ def start_engine(
     try:
         engine = _started(UprobeEngine(subject, percent, sizes), _TRIAL_SECONDS)
     except (EngineUnavailable, EngineStopped) as error:
-        remedies = dict.fromkeys(filter(None, (vars(no_gate).get("remedy"), error.remedy)))
+        particular = "" if no_gate.remedy == EngineUnavailable.remedy else no_gate.remedy
+        remedies = dict.fromkeys(filter(None, (particular, error.remedy)))
         raise EngineUnavailable(f"{no_gate} {error}", " ".join(remedies)) from None
     engine.notices.append(f"using the uprobe engine. {no_gate}")
     return engine

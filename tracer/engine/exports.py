@@ -62,6 +62,10 @@ class Exports:
         return next((_MARKS[mark] for mark in _MARKS if mark in self.dynamic), None)
 
     @property
+    def is_c_library(self) -> bool:
+        return self.family in ("glibc", "musl")
+
+    @property
     def only_allocates(self) -> bool:
         """Whether this is an allocator's own library, rather than one that has it linked in."""
         return self.family in _ALLOCATORS and self.module.name.startswith(f"lib{self.family}")
@@ -102,9 +106,8 @@ class Exports:
             private = self.module.elf.static_symbols().defined(names)
         except MalformedFile:
             private = {}
-        if (
-            "Py_Initialize" in self.dynamic
-        ):  # since 3.13 it carries a mimalloc, beside the malloc that it uses
+        # Since 3.13, Python carries a mimalloc beside the malloc that it uses.
+        if "Py_Initialize" in self.dynamic:
             private = {name: symbol for name, symbol in private.items() if not name.startswith("mi_")}
         return {names[name]: symbol for name, symbol in private.items()} | self.dynamic
 

@@ -18,15 +18,15 @@ from tracer.target.maps import PAGE
 from tracer.target.modules import Module
 from tracer.target.process import PTRACE_REMEDY, Process, status_fields
 
+_HELPER = "leaktop-ptrace"
 # How long the first threads may be held while the last one stops, on each try.
-_MFD_CLOEXEC = 1
 _PATIENCE_SECONDS = (0.01, 0.02, 0.05, 0.05, 0.1, 0.1, 0.25, 0.25, 0.5, 1.0)
+_PATIENCE_PER_THREAD = 0.0001
 # Obstacles that are met before anything is stopped are waited out for so long.
 _WAITING_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
-_HELPER = "leaktop-ptrace"
-_PATIENCE_PER_THREAD = 0.0001
-_STUB_BYTES = 384
+_STUB_BYTES = 384  # of native/ptrace/stub.S
 _REQUIRE_LOW_HALF, _SWAP, _SET = range(3)
+_MFD_CLOEXEC = 1
 
 
 class CannotStop(EngineUnavailable):
@@ -146,10 +146,11 @@ def _ask(process: Process, operation: Sequence[object], data: bytes | None = Non
     patiences, waited_out = list(_PATIENCE_SECONDS), time.monotonic() + _WAITING_SECONDS
     extra = _PATIENCE_PER_THREAD * len(process.threads())
     while True:
-        target = (process.pid, process.memory_descriptor, int((patiences[0] + extra) * 1e6))
+        memory, microseconds = process.memory_descriptor, int((patiences[0] + extra) * 1e6)
         try:
             with _as_files(data) as files:
-                *rows, last = _run_helper([*target, *operation, *files], [target[1], *files]) or [[]]
+                arguments = [process.pid, memory, microseconds, *operation, *files]
+                *rows, last = _run_helper(arguments, [memory, *files]) or [[]]
         except OSError as error:
             raise CannotStop(f"The ptrace helper cannot be started: {error.strerror}.") from None
         if last[:1] == ["paused"]:
@@ -168,13 +169,16 @@ def _ask(process: Process, operation: Sequence[object], data: bytes | None = Non
 
 @contextlib.contextmanager
 def _as_files(data: bytes | None) -> Iterator[list[int]]:
+    if data is None:
+        yield []
+        return
     # Pythons that were built against an old glibc, as conda's are, lack os.memfd_create.
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"leaktop", _MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     with open(descriptor, "wb") as file:
-        file.write(data or b"")
+        file.write(data)
         file.flush()
-        yield [] if data is None else [file.fileno()]
+        yield [file.fileno()]
 
 
 def capture_threads(process: Process) -> Capture:

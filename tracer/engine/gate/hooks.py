@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from tracer.errors import EngineUnavailable, MalformedFile
 
 _FILE_BYTES = {"glibc": 472, "musl": 1264}
 _LINKED_IN = ("malloc", "mi_malloc", "tc_malloc")
-_C_LIBRARIES = ("glibc", "musl")
 
 
 class Hook(NamedTuple):
@@ -39,7 +39,7 @@ class Hooks:
             raise EngineUnavailable("The target loads no library that defines malloc.")
         self.allocator = self._definers["malloc"][0]
         _check_version(self.allocator, self._definers["malloc"][1:])
-        self._libc = next((exports for exports in linked if exports.family in _C_LIBRARIES), None)
+        self._libc = next((exports for exports in linked if exports.is_c_library), None)
         self.by_function = {
             function: self._hook(function) for function in self._definers if self._fits(function)
         }
@@ -65,6 +65,7 @@ class Hooks:
         real = _scalar(function) if definer.family == "c++" else function
         return Hook(definer.span(function)[0], definer.span(real)[0], bool(others))
 
+    @functools.cached_property
     def allocator_ranges(self) -> list[tuple[int, int]]:
         """Code whose calls to the allocator are part of an outer one."""
         ranges = set()
@@ -91,7 +92,7 @@ class Hooks:
             for function in self.by_function
             if is_operator(function) and (definer := self._definers[function][0]).family == "c++"
         ]
-        inner = [(gate, layout.GATE_CODE_BYTES), *operators, *self.allocator_ranges()]
+        inner = [(gate, layout.GATE_CODE_BYTES), *operators, *self.allocator_ranges]
         config["inner"][0, : len(inner)] = inner[: layout.INNER_RANGES]
         return config.tobytes()
 

@@ -84,11 +84,11 @@ class Patcher:
         self._foreign = sorted({slot.owner.module.name for slot in foreign})
         if not waiting and self._link_map.consistent:
             self._eager_until = 0.0
-        if not edits and not self._configuration():
+        if not (configuration := self._configuration()) and not edits:
             return
         journal = read_journal(process, self.gate.start)
         write_journal(process, self.gate.start, journal | {edit.address: edit.old or 0 for edit in edits})
-        _, pause = write_words(process, [*self._configuration(), *edits], self._link_map.state_address)
+        _, pause = write_words(process, [*configuration, *edits], self._link_map.state_address)
         self.pause_seconds = max(self.pause_seconds, pause)
         self._not_before = time.monotonic() + pause / _PAUSED_SHARE
 
@@ -99,8 +99,9 @@ class Patcher:
         if now < self._not_before:
             return
         try:
-            self._link_map = self._read_link_map()
-            self.hooks = Hooks([self.subject.exports[module] for module in self._link_map.modules])
+            if (link_map := self._read_link_map()).modules != self._link_map.modules:
+                self.hooks = Hooks([self.subject.exports[module] for module in link_map.modules])
+            self._link_map = link_map
             self.patch()
         except CannotStop as error:
             self._problem = (
@@ -117,7 +118,7 @@ class Patcher:
 
     def innocent_callers(self) -> list[tuple[int, int]]:
         """Code that calls the real malloc without that being a bypass."""
-        ranges = [(self.gate.start, layout.GATE_CODE_BYTES), *self.hooks.allocator_ranges()]
+        ranges = [(self.gate.start, layout.GATE_CODE_BYTES), *self.hooks.allocator_ranges]
         if loader := self._link_map.loader:
             ranges.insert(0, (loader.start, loader.end - loader.start))
         return ranges
@@ -131,7 +132,7 @@ class Patcher:
                 f"malloc comes from {allocator.module.name}, which leaktop does not know. "
                 "Its standard functions are traced, but any entry points of its own are not."
             )
-        if allocator.family not in ("glibc", "musl") and "strdup" in allocator.dynamic:
+        if not allocator.is_c_library and "strdup" in allocator.dynamic:
             spots.append(
                 f"{allocator.module.name} has its own strdup and realpath, whose blocks are not seen."
             )

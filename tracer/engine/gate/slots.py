@@ -82,7 +82,7 @@ def survey(process: Process, link_map: LinkMap, exports: ExportsCache, hooks: Ho
     patchable = [
         exports[module]
         for module in link_map.modules
-        if exports[module].family in ("glibc", "musl")
+        if exports[module].is_c_library
         or not (module in (loader, hooks.allocator.module) or exports[module].only_allocates)
     ]
     edits, waiting, foreign = [], False, []

@@ -1,3 +1,5 @@
+"""The outcome of one thing that the doctor tries."""
+
 from __future__ import annotations
 
 from typing import Literal, NamedTuple

@@ -40,7 +40,8 @@ def _allocator(subject: Subject) -> Check:
         program = entry_module(process, modules)
         if not any(allocator_functions(exports[module], program) for module in modules.loaded):
             return Check("allocator", "failed", str(NoAllocator()), NoAllocator().remedy, BOTH)
-        remedy = vars(error).get("remedy", "The gate needs one allocator, linked dynamically.")
+        sends_here = error.remedy == EngineUnavailable.remedy
+        remedy = "The gate needs one allocator, linked dynamically." if sends_here else error.remedy
         return Check("allocator", "limited", str(error), remedy, GATE)
     if allocator.family:
         return Check("allocator", "ok", f"{allocator.family}, in {allocator.module.path}.")
