@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -111,14 +110,12 @@ def test_run_is_a_regression_test_however_short_the_command(root, family, blocks
 
 @pytest.mark.parametrize(
     ("option", "blocks", "status"),
-    [("--fail-on-leak", 3, 0), ("--fail-on-lost", 3, 3), ("--fail-on-lost", 0, 0)],
+    [("--fail-on-leak", 1, 0), ("--fail-on-lost", 1, 3), ("--fail-on-lost", 0, 0)],
 )
 def test_run_names_what_was_lost_once_and_fails_for_it_if_asked(root, family, option, blocks, status):
     done = leaktop("run", option, "--", family, input=f"leak {blocks}\n")
     assert done.returncode == status
-    assert bool(re.search(rf"lost where nothing keeps rising:\n  \d00 B in .*: {LEAK}", done.stdout)) == bool(
-        blocks
-    )
+    assert (f"not seen to keep rising:\n  100 B in 1 block: {LEAK} < main" in done.stdout) == bool(blocks)
     assert ("--fail-on-lost does not" in done.stderr) == (option == "--fail-on-leak")
 
 

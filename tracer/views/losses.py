@@ -34,7 +34,8 @@ def one_offs(sites: Sequence[Site], most: int) -> tuple[str, list[str]]:
     ]
     if sites[most:]:
         lines.append(f"and {plural(len(sites) - most, 'smaller site')}")
-    return f"{format_bytes(sum(_lost(site)[0] for site in sites))} lost where nothing keeps rising", lines
+    total = format_bytes(sum(_lost(site)[0] for site in sites))
+    return f"{total} lost at sites not seen to keep rising", lines
 
 
 def lost_earlier(snapshot: Snapshot, most: int) -> tuple[str, list[str]]:
