@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from tracer.errors import MalformedFile
 from tracer.model import Frame
 from tracer.symbols.resolver import Resolver, to_frames
 from tracer.symbols.sandbox import Sandbox
@@ -49,4 +50,9 @@ def main(path: str, count: str = "1000") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if len(sys.argv) not in (2, 3):
+        sys.exit(__doc__)
+    try:
+        main(*sys.argv[1:])
+    except (MalformedFile, OSError) as error:
+        sys.exit(str(error))

@@ -10,7 +10,7 @@ from tracer.symbols.demangle import demangle
 from tracer.symbols.root import Root
 from tracer.symbols.runtimes import lead_index
 from tracer.symbols.tables import CODE, covering
-from tracer.target.elf import _SYMBOL, SymbolTable
+from tracer.target.symbol_table import SYMBOL, SymbolTable
 
 
 def test_demangling():
@@ -41,7 +41,7 @@ def test_a_name_that_expands_without_end_stays_mangled():
 
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 20)), max_size=12))
 def test_an_address_gets_the_innermost_symbol_that_holds_it_or_none(spans):
-    entries = np.array([(2 * i, 2, 0, 1, start, size) for i, (start, size) in enumerate(spans)], _SYMBOL)
+    entries = np.array([(2 * i, 2, 0, 1, start, size) for i, (start, size) in enumerate(spans)], SYMBOL)
     names = "abcdefghijkl"
     found = covering(SymbolTable(entries, "\0".join(names).encode()), CODE, range(90))
     for address in range(90):

@@ -8,8 +8,9 @@ from typing import Literal
 
 from tracer.engine.image import gate_image
 from tracer.errors import MalformedFile
-from tracer.target.elf import Relocation, Symbol, SymbolTable
+from tracer.target.elf import Relocation
 from tracer.target.modules import Module
+from tracer.target.symbol_table import Symbol, SymbolTable
 
 Family = Literal["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc", "c++"]
 _MARKS: dict[str, Family] = {

@@ -14,10 +14,10 @@ from tracer.engine.image import gate_image
 from tracer.engine.recording.recorder import Capacity
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
-from tracer.target.elf import Symbol
 from tracer.target.loader import entry_module
 from tracer.target.modules import Module
 from tracer.target.process import Process, status_fields
+from tracer.target.symbol_table import Symbol
 
 _HOTTEST = ("realloc", "calloc", "malloc", "free")
 _OWN_OPERATORS = ("mallocx", "tc_malloc", "mi_malloc")  # allocators whose new does not call malloc

@@ -10,8 +10,9 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 
 from tracer.errors import MalformedFile
-from tracer.target.elf import Elf, SymbolTable
+from tracer.target.elf import Elf
 from tracer.target.modules import Module
+from tracer.target.symbol_table import SymbolTable
 
 CODE = (0, 2, 10)  # untyped (from assembly), function, indirect function
 _DATA = (1,)

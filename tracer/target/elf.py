@@ -10,7 +10,7 @@ import functools
 import io
 import os
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -18,21 +18,19 @@ from elftools.elf.structs import ELFStructs
 from numpy.typing import NDArray
 
 from tracer.errors import MalformedFile
+from tracer.target.symbol_table import SYMBOL, Symbol, SymbolTable
 from tracer.text import decode
 
 _LARGEST_TABLE = 256 << 20
 _MOST_SEGMENTS = 256
 _MOST_SECTIONS = 4096
-_MOST_NAMESAKES = 100_000
+_MOST_RELOCATIONS = 100_000  # against the few symbols that are asked about
 _MOST_VERSIONS = 1024
-_SYMBOL = np.dtype(
-    [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
-)
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
+_NO_SYMBOLS = SymbolTable(np.zeros(0, SYMBOL), b"")
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 2, 4, 5, 6, 7, 8
 _DT_STRSZ, _DT_JMPREL, _DT_GNU_HASH = 10, 23, 0x6FFFFEF5
 _DT_VERSYM, _DT_VERDEF = 0x6FFFFFF0, 0x6FFFFFFC
-_STT_GNU_IFUNC = 10
 
 
 class Segment(NamedTuple):
@@ -52,58 +50,11 @@ class Segment(NamedTuple):
         return bool(self.flags & 2)
 
 
-class Symbol(NamedTuple):
-    address: int
-    size: int
-    indirect: bool  # the address is that of a resolver, not of the function
-    entry: int  # its place in the table
-
-
 class Relocation(NamedTuple):
     address: int
     type: int
     symbol: str
     addend: int
-
-
-class SymbolTable(NamedTuple):
-    entries: NDArray[Any]
-    strings: bytes
-
-    def name(self, index: int) -> str:
-        start = int(self.entries["name"][index])
-        return decode(self.strings[start : start + 4096].partition(b"\0")[0])
-
-    def beginning(self, heads: Collection[bytes]) -> dict[int, str]:
-        """The entries whose names begin so. Heads are of one length, at most 8, and NULs end a name."""
-        if not self.strings or not heads:
-            return {}
-        letters, at = np.frombuffer(self.strings, np.uint8), self.entries["name"].astype(np.int64)
-        found = np.zeros((len(at), 8), np.uint8)
-        for place in range(len(next(iter(heads)))):
-            found[:, place] = letters.take(at, mode="clip")
-            at += found[:, place] != 0
-        wanted = np.array([int.from_bytes(head, "little") for head in heads], np.uint64)
-        indices = np.flatnonzero(np.isin(found.view("<u8")[:, 0], wanted))[:_MOST_NAMESAKES]
-        return {index: self.name(index) for index in indices.tolist()}
-
-    def indices(self, names: Collection[str]) -> dict[int, str]:
-        """The entries that have one of these names."""
-        candidates = self.beginning({name.encode()[:8].ljust(8, b"\0") for name in names})
-        wanted = set(names)
-        return {index: name for index, name in candidates.items() if name in wanted}
-
-    def defined(self, names: Collection[str]) -> dict[str, Symbol]:
-        found = {}
-        for index, name in self.indices(names).items():
-            entry = self.entries[index]
-            if entry["section"]:
-                indirect = bool(entry["info"] & 15 == _STT_GNU_IFUNC)
-                found[name] = Symbol(int(entry["value"]), int(entry["size"]), indirect, index)
-        return found
-
-
-_NO_SYMBOLS = SymbolTable(np.zeros(0, _SYMBOL), b"")
 
 
 @functools.cache
@@ -253,7 +204,7 @@ class Elf:
         if _DT_SYMTAB not in tags:
             return _NO_SYMBOLS
         return SymbolTable(
-            self._array(tags[_DT_SYMTAB], _SYMBOL, self._dynamic_symbol_count()),
+            self._array(tags[_DT_SYMTAB], SYMBOL, self._dynamic_symbol_count()),
             self.read(tags.get(_DT_STRTAB, 0), tags.get(_DT_STRSZ, 0)),
         )
 
@@ -276,11 +227,11 @@ class Elf:
         table, strings = self.section(".symtab"), self.section(".strtab")
         if not table or not strings:
             return _NO_SYMBOLS
-        entries = self.read_at(table.offset, table.file_size // _SYMBOL.itemsize * _SYMBOL.itemsize)
-        return SymbolTable(np.frombuffer(entries, _SYMBOL), self.read_at(strings.offset, strings.file_size))
+        entries = self.read_at(table.offset, table.file_size // SYMBOL.itemsize * SYMBOL.itemsize)
+        return SymbolTable(np.frombuffer(entries, SYMBOL), self.read_at(strings.offset, strings.file_size))
 
     def relocations(self, symbols: dict[int, str]) -> list[Relocation]:
         """The dynamic relocations against these entries of the dynamic symbol table."""
         table = self._relocation_table()
-        chosen = table[np.isin(table["symbol"], list(symbols))][:_MOST_NAMESAKES].tolist()
+        chosen = table[np.isin(table["symbol"], list(symbols))][:_MOST_RELOCATIONS].tolist()
         return [Relocation(address, kind, symbols[index], addend) for address, kind, index, addend in chosen]

@@ -9,8 +9,9 @@ import numpy as np
 
 from tracer.engine.layout import NO_OFFSET
 from tracer.errors import MalformedFile
-from tracer.target.elf import Elf, Symbol
+from tracer.target.elf import Elf
 from tracer.target.modules import Module
+from tracer.target.symbol_table import Symbol
 
 _ = NO_OFFSET
 VERSIONS = (9, 10, 11, 12, 13, 14)

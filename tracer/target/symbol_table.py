@@ -1,0 +1,61 @@
+"""Finds entries by name in an ELF symbol table, without decoding the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.text import decode
+
+SYMBOL = np.dtype(
+    [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
+)
+_STT_GNU_IFUNC = 10
+_MOST_NAMESAKES = 100_000
+
+
+class Symbol(NamedTuple):
+    address: int
+    size: int
+    indirect: bool  # the address is that of a resolver, not of the function
+    entry: int  # its place in the table
+
+
+class SymbolTable(NamedTuple):
+    entries: NDArray[Any]
+    strings: bytes
+
+    def name(self, index: int) -> str:
+        start = int(self.entries["name"][index])
+        return decode(self.strings[start : start + 4096].partition(b"\0")[0])
+
+    def beginning(self, heads: Collection[bytes]) -> dict[int, str]:
+        """The entries whose names begin so. Heads are of one length, at most 8, and NULs end a name."""
+        if not self.strings or not heads:
+            return {}
+        letters, at = np.frombuffer(self.strings, np.uint8), self.entries["name"].astype(np.int64)
+        found = np.zeros((len(at), 8), np.uint8)
+        for place in range(len(next(iter(heads)))):
+            found[:, place] = letters.take(at, mode="clip")
+            at += found[:, place] != 0
+        wanted = np.array([int.from_bytes(head, "little") for head in heads], np.uint64)
+        indices = np.flatnonzero(np.isin(found.view("<u8")[:, 0], wanted))[:_MOST_NAMESAKES]
+        return {index: self.name(index) for index in indices.tolist()}
+
+    def indices(self, names: Collection[str]) -> dict[int, str]:
+        """The entries that have one of these names."""
+        candidates = self.beginning({name.encode()[:8].ljust(8, b"\0") for name in names})
+        wanted = set(names)
+        return {index: name for index, name in candidates.items() if name in wanted}
+
+    def defined(self, names: Collection[str]) -> dict[str, Symbol]:
+        found = {}
+        for index, name in self.indices(names).items():
+            entry = self.entries[index]
+            if entry["section"]:
+                indirect = bool(entry["info"] & 15 == _STT_GNU_IFUNC)
+                found[name] = Symbol(int(entry["value"]), int(entry["size"]), indirect, index)
+        return found
