@@ -4,7 +4,9 @@
 
 #include "python.h"
 
-#define UNKNOWN_STACK 0 /* Python makes its entry */
+#define UNKNOWN_STACK 0
+#define NEW_STACKS_BYTES (4 << 20)
+#define CLAIMS_TRIED 16
 
 struct resizing {
     u64 address;
@@ -14,9 +16,12 @@ struct resizing {
 MAP(tallies, MAP_ARRAY, u32, struct tallies, 1, MAPPABLE);
 /* Preallocated: before Linux 6.1, allocating in a probe draws a kernel warning. */
 MAP(blocks, MAP_HASH, u64, struct block, 1, 0);
-MAP(stacks, MAP_HASH, u64, struct stack_totals, 1, 0);
+/* A stack's key is the index of its totals. Keys are dense, so that Python reads only the part in use. */
+MAP(keys, MAP_HASH, u64, u64, 1, 0); /* by digest */
+MAP(last_key, MAP_ARRAY, u32, u64, 1, 0);
+MAP(stacks, MAP_ARRAY, u32, struct stack_totals, 1, MAPPABLE);
 MAP(resizing, MAP_LRU_HASH, u32, struct resizing, 4096, 0);
-RING(new_stacks, 4 << 20);
+RING(new_stacks, NEW_STACKS_BYTES);
 
 INLINE int send_record(struct stack_record *record, enum record_part part)
 {
@@ -39,10 +44,23 @@ INLINE int send_stack(struct walk *walk, u32 slot, u64 python_frame)
     return send_record(&walk->record, RECORD_PYTHON);
 }
 
-SEPARATE int open_totals(u64 key)
+/* A key that no other stack has, if there is room for its totals and its records.
+ * Older kernels have no fetch-and-add, but a count that has risen by just one was raised by no one else. */
+SEPARATE u64 claim_key(void)
 {
-    struct stack_totals blank = {0};
-    return map_update(&stacks, &key, &blank, INSERT_ONLY);
+    volatile u64 *last = element(&last_key, 0);
+    if (!last || ring_query(&new_stacks, UNREAD_BYTES) > NEW_STACKS_BYTES - 4 * sizeof(struct stack_record))
+        return UNKNOWN_STACK;
+#pragma nounroll
+    for (int i = 0; i < CLAIMS_TRIED; i++) {
+        u64 key = *last + 1;
+        if (!element(&stacks, key))
+            break;
+        ADD(*last, 1);
+        if (*last == key)
+            return key;
+    }
+    return UNKNOWN_STACK;
 }
 
 /* The key of the caller's stack. Its frames go to Python the first time that it is seen. */
@@ -60,15 +78,13 @@ SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
         python_frame = innermost_python_frame(slot);
     if (python_frame)
         walk_python(slot, python_frame, 0);
-    u64 key = walk->record.key;
-    if (!map_lookup(&stacks, &key)) {
-        if (send_stack(walk, slot, python_frame))
-            open_totals(key);
-        if (!map_lookup(&stacks, &key))
-            key = UNKNOWN_STACK;
+    u64 *key = map_lookup(&keys, &walk->digest);
+    if (!key && (walk->record.key = claim_key()) && send_stack(walk, slot, python_frame)) {
+        map_update(&keys, &walk->digest, &walk->record.key, INSERT_ONLY);
+        key = map_lookup(&keys, &walk->digest); /* another thread's, if that was quicker */
     }
     give_back(walk);
-    return key;
+    return key ? *key : UNKNOWN_STACK;
 }
 
 INLINE void add_to_flow(struct flow *flow, const struct block *block)
@@ -84,7 +100,7 @@ INLINE void add_to_flow(struct flow *flow, const struct block *block)
 
 INLINE void account(struct tallies *tally, const struct block *block, s64 sign, int missed_free)
 {
-    struct stack_totals *totals = map_lookup(&stacks, &block->stack);
+    struct stack_totals *totals = element(&stacks, block->stack);
     u64 bucket = block->bucket;
     if (!totals)
         return;
@@ -156,7 +172,7 @@ SEPARATE int shift_for_crowding(u64 stack)
     struct settings *now = element(&settings, 0);
     if (!tally || !now || 2 * tally->live_samples <= now->block_capacity)
         return 0;
-    struct stack_totals *totals = map_lookup(&stacks, &stack);
+    struct stack_totals *totals = element(&stacks, stack);
     if (!totals)
         return 0;
     u64 crowding = (2 * tally->live_samples - now->block_capacity) * CROWDING_STEPS / now->block_capacity;

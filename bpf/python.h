@@ -188,7 +188,7 @@ INLINE void send_code(const struct walk *walk, u64 code)
         map_update(&sent_codes, &code, &sent, INSERT_OR_REPLACE);
 }
 
-/* Takes in one frame: into the record when sending, else into the key. */
+/* Takes in one frame: into the record when sending, else into the digest. */
 SEPARATE int step_python(u32 slot, int sending)
 {
     struct settings *now = element(&settings, 0);
@@ -219,7 +219,7 @@ SEPARATE int step_python(u32 slot, int sending)
     u64 depth = record->depth;
     OPAQUE(depth);
     if (!sending) {
-        record->key = mix(mix(record->key, frame.code), (u64)frame.instruction << 1 | frame.is_entry);
+        walk->digest = mix(mix(walk->digest, frame.code), (u64)frame.instruction << 1 | frame.is_entry);
     } else if (depth <= MAX_FRAMES - 2) {
         *(struct python_frame *)&record->frames[depth] = frame;
         record->depth = depth + 2;

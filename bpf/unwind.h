@@ -36,6 +36,7 @@ struct walk {
     u64 users;
     struct cursor at;
     struct window window;
+    u64 digest; /* of the shape and the frames */
     u64 in_interpreter;
     u64 python_frame;
     u64 texts[3]; /* of the code object in hand, by enum code_part */
@@ -189,7 +190,7 @@ SEPARATE int walk_some(u32 slot)
         u64 frame = found >> 32 << FRAME_MODULE_SHIFT | walk->at.pc << 16 >> 16;
         record->frames[depth] = frame;
         record->depth = depth + 1;
-        record->key = mix(record->key, frame);
+        walk->digest = mix(walk->digest, frame);
         walk->in_interpreter |= walk->at.pc - now->python.module.start < now->python.module.size;
         enum stack_end end = step(&walk->at, found, &walk->window);
         if (end != STACK_OPEN)
@@ -226,7 +227,7 @@ INLINE struct walk *unwind(u32 slot, u64 return_address, u64 sp, u64 bp, u32 sha
         return 0;
     walk->at = (struct cursor){.pc = return_address - 1, .sp = sp, .bp = bp};
     walk->in_interpreter = walk->window.size = walk->record.depth = 0;
-    walk->record.key = walk->record.shape = shape;
+    walk->digest = walk->record.shape = shape;
     int end = STACK_OPEN;
     for (int i = 0; i <= MAX_FRAMES / FRAMES_AT_A_TIME && end == STACK_OPEN; i++)
         end = walk_some(slot);

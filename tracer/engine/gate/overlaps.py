@@ -10,8 +10,8 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.engine.recording.recorder import SAMPLES_A_MISSED_FREE, Recorder
-from tracer.engine.recording.totals import Blocks, Totals
+from tracer.engine.recording.recorder import Recorder
+from tracer.engine.recording.totals import SAMPLES_A_MISSED_FREE, Blocks, Totals
 from tracer.pace import Pace
 
 _SHARE_OF_A_CORE = 0.001

@@ -35,6 +35,8 @@ class Extensions:
             self._grew = np.pad(self._grew, (0, len(new)))
             self._state = np.pad(self._state, ((0, 0), (0, len(new))))
         self._known, sites = count, self._sites
+        if not len(sites):
+            return totals
         old_bytes, old_blocks, size, seen = self._state
         gained, calls = allocated_bytes[sites] - old_bytes, totals.allocated_blocks[sites] - old_blocks
         sampled, latest = calls > 0, gained / np.maximum(calls, 1)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import time
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tracer.engine import layout
+
+# A stack's missed frees matter once there is one for this many live samples.
+SAMPLES_A_MISSED_FREE = 20
 
 
 class Totals(NamedTuple):
@@ -33,3 +39,42 @@ class Blocks(NamedTuple):
     weight: NDArray[np.uint64]
     site: NDArray[np.int64]
     age: NDArray[np.float64]
+
+
+def sum_by_site(
+    rows: NDArray[Any], sites: NDArray[np.int64], count: int, thinned_buckets: NDArray[np.bool_] | None
+) -> tuple[Totals, NDArray[np.float64]]:
+    """From rows of layout.STACK_TOTALS. Also gives the bytes that each site has ever allocated."""
+    added, removed = rows["added"], rows["removed"]
+
+    def by_site(column: NDArray[Any]) -> NDArray[np.float64]:
+        return np.bincount(sites, column, count).astype(np.float64, copy=False)
+
+    def live(field: str) -> NDArray[np.int64]:
+        # A row is copied while probes change it, so a figure can be off by one sample.
+        difference: NDArray[np.int64] = np.maximum((added[field] - removed[field]).view(np.int64), 0)
+        return difference
+
+    def variance(flow: NDArray[Any]) -> NDArray[np.float64]:
+        return by_site(flow["variance_small"] + flow["variance_large"] * 2.0**layout.VARIANCE_SHIFT)
+
+    blocks = live("blocks")
+    ages = (blocks.view(np.uint64) * np.uint64(time.monotonic() * 1000) - rows["born"]).view(np.int64)
+    live_blocks, variance_added = by_site(blocks), variance(added)
+    live_samples = by_site(np.maximum(rows["live_samples"].astype(np.int32), 0))
+    exact = variance_added == 0
+    if thinned_buckets is not None:
+        exact[sites[thinned_buckets[rows["bucket"].astype(np.int64) % layout.BUCKETS]]] = False
+    totals = Totals(
+        live_bytes=by_site(live("bytes")),
+        live_blocks=live_blocks,
+        allocated_blocks=by_site(added["blocks"]),
+        freed_blocks=by_site(removed["blocks"]),
+        variance_added=variance_added,
+        variance_removed=variance(removed),
+        live_samples=live_samples,
+        mean_age=np.maximum(by_site(ages), 0) / np.where(live_blocks > 0, 1000 * live_blocks, np.nan),
+        exact=exact,
+        frees_missed=by_site(rows["missed_frees"]) * SAMPLES_A_MISSED_FREE > live_samples,
+    )
+    return totals, by_site(added["bytes"])
