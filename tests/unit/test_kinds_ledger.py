@@ -52,6 +52,23 @@ def test_churn_is_hardly_watched(churn):
     assert sum(watched) / len(watched) < 0.05
 
 
+@pytest.mark.parametrize("spell", [5, 40, 300])
+def test_a_daemon_that_is_busy_by_spells_is_hardly_watched(spell):
+    """Busy, it has one or two more open, for up to a second and a half at a time."""
+    chance = random.Random(spell)
+    extra = [more for _ in range(2000) for more in (1, 2) for _ in range(chance.randint(1, 15))]
+    watched = _watched(lambda now: 14 + (now // spell % 2 == 0) * extra[round(10 * now)], 1800)
+    assert sum(watched) / len(watched) < 0.002
+
+
+@pytest.mark.parametrize("step", [1, 50])
+@pytest.mark.parametrize("gap", [5, 90])
+def test_steps_are_watched_beside_churn(gap, step):
+    chance = random.Random(gap)
+    watched = _watched(lambda now: 20 + now // gap * step + chance.randint(0, 2), 20 * gap + 1)
+    assert all(watched[10 * gap * leak] for leak in range(5, 20))
+
+
 def test_the_watch_ends_with_the_growth():
     watched = _watched(lambda now: min(now, 100) // 0.2, 2000)
     assert all(watched[10:1000]) and not any(watched[1300:])
