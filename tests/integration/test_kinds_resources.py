@@ -84,6 +84,9 @@ def _check_all(result, rounds):
     for name in ("popen", "tmpfile"):
         [site] = sites_through(result, f"leak_{name}")
         assert (site["kind"], sum(each["descriptors"] for each in site["refers_to"])) == ("file", rounds)
+    for name in ("opendir", "fdopendir"):
+        [site] = sites_through(result, f"leak_{name}")
+        assert (site["kind"], site["refers_to"]) == ("heap", [{"name": "/dev", "descriptors": rounds}])
     assert [site["kind"] for site in sites_through(result, "leak_malloc")] == ["heap"]
     assert sum(site["kind"] == "mmap" for site in result["sites"]) == len(MAPPINGS) + 1
     for function in ("overwritten", "mapped_over", "connected", "closed_by_range"):

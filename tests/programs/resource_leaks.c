@@ -1,5 +1,6 @@
 /* Answers each line "VERB COUNT" with "done". Every function leak_NAME leaks in its own way, COUNT times;
  * with the verb `churn`, the same functions' results are all given back. */
+#include <dirent.h>
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <pthread.h>
@@ -144,6 +145,8 @@ LEAK(fopen, FILE *file = fopen("/dev/full", "r"); need(!!file); if (churning) fc
 LEAK(fdopen, FILE *file = fdopen(open("/dev/full", O_RDONLY), "r"); need(!!file); if (churning) fclose(file))
 LEAK(popen, FILE *file = popen(":", "r"); need(!!file); if (churning) pclose(file))
 LEAK(tmpfile, FILE *file = tmpfile(); need(!!file); if (churning) fclose(file))
+LEAK(opendir, DIR *listing = opendir("/dev"); need(!!listing); if (churning) closedir(listing))
+LEAK(fdopendir, DIR *listing = fdopendir(open("/dev", O_RDONLY)); need(!!listing); if (churning) closedir(listing))
 LEAK(mmap, keep_mapped(ANONYMOUS(NULL, 5 * PAGE - 1, 0), 5 * PAGE))
 LEAK(mremap, keep_mapped(mremap(mapped_over(), 3 * PAGE, 9 * PAGE, MREMAP_MAYMOVE), 9 * PAGE))
 LEAK(fixed, keep_mapped(ANONYMOUS(mapped_over(), 3 * PAGE, MAP_FIXED), 3 * PAGE))
@@ -159,6 +162,7 @@ static void (*const leaks[])(void) = {
     leak_signalfd, leak_pidfd_open, leak_clone,  leak_timerfd_create, leak_inotify_init1, leak_memfd_create,
     leak_recvmsg, leak_recvmmsg,   leak_fopen,   leak_fdopen,        leak_mmap,           leak_mremap,
     leak_fixed,   leak_partly,     leak_thread,  leak_malloc,        leak_popen,          leak_tmpfile,
+    leak_opendir, leak_fdopendir,
 };
 
 OWN void closed_by_range(void)

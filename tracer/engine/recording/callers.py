@@ -32,6 +32,7 @@ class RawStack(NamedTuple):
     allocator: str
     frames: tuple[Location | Frame, ...]  # Python's come named
     complete: bool
+    is_directory: bool = False  # its blocks are DIRs, each of which owns a descriptor
 
 
 NO_STACK = RawStack("heap", "malloc", (), False)  # of site 0
@@ -114,6 +115,12 @@ class Callers:
         inside = (name for name, at in exports.dynamic.items() if 0 <= frame.offset - at.address < at.size)
         return next((name for name in inside if name in gate_image().shapes), None)
 
+    def _opens_directory(self, frames: tuple[Location, ...]) -> bool:
+        if not self.in_c_library(frames[0]):
+            return False
+        caller = next((frame for frame in frames if not self.in_c_library(frame)), None)
+        return caller is not None and self.imported_callee(caller) in ("opendir", "fdopendir")
+
     def attribute(self, frames: tuple[Location, ...], shape: str, complete: bool) -> RawStack:
         if len(frames) > 1 and self.in_c_library(frames[0]) and self.imported_callee(frames[1]) == "popen":
             return RawStack("file", "popen", frames[1:], complete)
@@ -126,4 +133,4 @@ class Callers:
             elif not frame.module or not self._exports[frame.module].family:
                 break  # the program's own code: whoever called that, it did the allocating
         kind: Kind = "file" if gate_image().shapes[function] == "OPEN" else "heap"
-        return RawStack(kind, _readable(function), frames[first:], complete)
+        return RawStack(kind, _readable(function), frames[first:], complete, self._opens_directory(frames))

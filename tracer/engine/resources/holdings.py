@@ -23,6 +23,9 @@ class Held:
     name: str = ""
 
 
+Piece = tuple[int, int, Held]  # a start, an end and their owner
+
+
 @dataclass
 class Account:
     """A row of Totals."""
@@ -130,11 +133,11 @@ class Holdings:
                 account.longest_life = max(account.longest_life, at - held.born)
                 self.releases[held.bucket] += round(held.weight)
 
-    def newcomers(self) -> list[tuple[int, int, Held]]:
+    def newcomers(self) -> list[Piece]:
         """Those that have come since the last call."""
         starts, self._new = self._new, set()
         return [(start, *self.pieces[start]) for start in starts]
 
-    def __iter__(self) -> Iterator[tuple[int, int, Held]]:
+    def __iter__(self) -> Iterator[Piece]:
         """Over a copy."""
         return iter([(start, end, held) for start, (end, held) in self.pieces.items()])

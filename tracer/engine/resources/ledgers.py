@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import abc
 import bisect
+import contextlib
 import math
 import os
 import re
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tracer.engine.resources.growth import Growth
-from tracer.engine.resources.holdings import Held, Holdings
+from tracer.engine.resources.holdings import Holdings, Piece
 from tracer.pace import Pace
 from tracer.target import descriptors
 from tracer.target.process import Process
@@ -21,8 +22,6 @@ _SPAN = re.compile(rb"^(\w+)-(\w+) (?!.*\[(?:heap|stack)\]$)", re.MULTILINE)
 _LIVES_OUTLASTED = 2
 _SIGMAS = 3
 _LASTING_POLLS = 100
-
-Doubt = tuple[int, int, Held]  # a range that is no longer what was recorded there
 
 
 class Ledger(abc.ABC):
@@ -41,8 +40,8 @@ class Ledger(abc.ABC):
     def _measure(self) -> int: ...
 
     @abc.abstractmethod
-    def _doubts(self) -> list[Doubt]:
-        """Compare the holdings with /proc."""
+    def _doubts(self) -> list[Piece]:
+        """The ranges that, by /proc, are no longer what was recorded there."""
 
     def poll(self, now: float, may_have_changed: bool = True, at_once: bool = False) -> None:
         if at_once or (may_have_changed and self._polling.due):
@@ -94,17 +93,27 @@ class Ledger(abc.ABC):
                 self.holdings.remove(start, end, None)
 
 
+def _count_entries(directory: str) -> int:
+    return os.stat(directory).st_size or len(os.listdir(directory))  # the size is 0 before Linux 6.2
+
+
 class Descriptors(Ledger):
     def _measure(self) -> int:
-        directory = self._process.path("fd")
+        with contextlib.suppress(OSError):  # finding a live thread costs more than the count
+            if count := _count_entries(f"/proc/{self._process.pid}/fd"):
+                return count
         try:
-            return os.stat(directory).st_size or len(os.listdir(directory))  # the size is 0 before Linux 6.2
+            return _count_entries(self._process.path("fd"))
         except (FileNotFoundError, ProcessLookupError):
             raise self._process.gone() from None
 
-    def _doubts(self, only_new: bool = False) -> list[Doubt]:
+    def _doubts(self) -> list[Piece]:
+        return self._identify(self.holdings)
+
+    def _identify(self, recorded: Iterable[Piece]) -> list[Piece]:
+        """Note what each is open on. Gives those that are closed, or open on something else than before."""
         directory, doubts = self._process.path("fd"), []
-        for number, end, held in self.holdings.newcomers() if only_new else self.holdings:
+        for number, end, held in recorded:
             found = descriptors.inspect(directory, number)
             if not found or held.identity not in (None, found[0]):
                 doubts.append((number, end, held))
@@ -123,7 +132,8 @@ class Descriptors(Ledger):
 
     def identify_newcomers(self) -> None:
         """At once, since a number can be reused as soon as the tracepoint is away."""
-        self._doubts(only_new=True)
+        if newcomers := self.holdings.newcomers():
+            self._identify(newcomers)
 
 
 class Mappings(Ledger):
@@ -131,7 +141,7 @@ class Mappings(Ledger):
         spans = _SPAN.findall(self._process.read_file("maps"))
         return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
-    def _doubts(self) -> list[Doubt]:
+    def _doubts(self) -> list[Piece]:
         mappings, doubts = self._process.maps(), []
         ends = [mapping.end for mapping in mappings]
         for start, end, held in self.holdings:

@@ -1,4 +1,4 @@
-"""Says what each site's descriptors are open on, and which sites' descriptors belong to recorded FILEs."""
+"""Says what each site's descriptors are open on, and whose belong to recorded FILEs and DIRs."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ Names = tuple[tuple[str, int], ...]
 
 _FILE = struct.Struct("<2xH108xi4xi")  # glibc's magic number, its descriptor, and musl's
 _GLIBC_MAGIC = 0xFBAD
+_DIRECTORY = struct.Struct("<i")  # glibc's DIR begins with its descriptor
+_STREAMS_SHARE = 0.0002  # of a core; it takes reading the whole table of blocks
 _MOST_NAMES = 20
 _NEARLY_ALL = 0.75
 
@@ -42,29 +44,38 @@ def _summary(counts: dict[str, float]) -> Names:
 
 class OpenFiles:
     def __init__(self, process: Process, recorder: Recorder, holdings: Holdings) -> None:
-        self.in_streams: set[int] = set()  # sites of kind fd that a site of kind file already shows
+        self.in_streams: set[int] = set()  # sites of kind fd that the site of their FILE or DIR already shows
         self._process, self._recorder, self._holdings = process, recorder, holdings
         self._stream_sites: list[int] = []
-        self._sites_seen = 0
+        self._sites_seen = self._accounts_seen = 0
         self._of_descriptors: dict[int, Names] = {}
         self._of_streams: dict[int, Names] = {}
         self._connections: dict[str, str] = {}  # by link
-        self._naming, self._reading_streams, self._reading_connections = Pace(), Pace(), Pace()
+        self._naming, self._reading_connections = Pace(), Pace()
+        self._reading_streams = Pace(_STREAMS_SHARE, longest=60)
 
     @property
     def refers_to(self) -> dict[int, Names]:
         return self._of_descriptors | self._of_streams
 
+    def _descriptor_of(self, address: int, site: int) -> int | None:
+        shape = _DIRECTORY if self._recorder.stacks[site].is_directory else _FILE
+        if len(data := self._process.read(address, shape.size)) < shape.size:
+            return None
+        if shape is _DIRECTORY:
+            return int(shape.unpack(data)[0])
+        magic, in_glibc, in_musl = shape.unpack(data)
+        return int(in_glibc if magic == _GLIBC_MAGIC else in_musl)
+
     def _streams(self) -> dict[int, list[tuple[int, int]]]:
-        """The descriptor and weight of each recorded FILE, by site."""
+        """The descriptor and weight of each recorded FILE or DIR, by site."""
         blocks = self._recorder.blocks()
         is_stream = np.isin(blocks.site, self._stream_sites)
         streams = defaultdict(list)
         columns = (blocks.address, blocks.weight, blocks.site)
         for address, weight, site in zip(*(column[is_stream].tolist() for column in columns)):
-            if len(data := self._process.read(address, _FILE.size)) == _FILE.size:
-                magic, in_glibc, in_musl = _FILE.unpack(data)
-                streams[site].append((in_glibc if magic == _GLIBC_MAGIC else in_musl, weight))
+            if (descriptor := self._descriptor_of(address, site)) is not None:
+                streams[site].append((descriptor, weight))
         return streams
 
     def _read_streams(self) -> None:
@@ -107,8 +118,13 @@ class OpenFiles:
 
     def update(self, heap: Totals, credence: float, last: bool) -> None:
         stacks, sites = self._recorder.stacks, range(self._sites_seen, len(heap.live_blocks))
-        self._stream_sites += [site for site in sites if stacks[site].kind == "file"]
+        self._stream_sites += [
+            site for site in sites if stacks[site].kind == "file" or stacks[site].is_directory
+        ]
         self._sites_seen = sites.stop
+        if len(self._holdings.accounts) > self._accounts_seen:  # the new site may be a stream's
+            self._accounts_seen = len(self._holdings.accounts)
+            self._reading_streams.hurry()
         if last or self._naming.due:
             self._name_descriptors(credence, last)
         if not heap.live_blocks[self._stream_sites].any():

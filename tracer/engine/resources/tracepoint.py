@@ -124,11 +124,14 @@ class Tracepoint:
 
     def steer(self, wanted: bool) -> float | None:
         """If it has just come off: until when releases were seen."""
-        self._settle(now := time.monotonic())
-        if not (guard := self._guard):
-            if not wanted and now > self._rest_until:
+        now, guard = time.monotonic(), self._guard
+        if not guard and not wanted:
+            if now > self._rest_until:
                 self._past_cost, self._covered_until = 0.0, now
-            elif wanted and now >= self._rest_until and not self.problem:
+            return None
+        self._settle(now)
+        if not guard:
+            if now >= self._rest_until and not self.problem:
                 self._attach(now)
             return None
         watch = self._recorder.watch

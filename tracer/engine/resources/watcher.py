@@ -18,6 +18,7 @@ from tracer.engine.resources.ledgers import Descriptors, Mappings
 from tracer.engine.resources.open_files import OpenFiles
 from tracer.engine.resources.tracepoint import Tracepoint
 from tracer.errors import TargetGone
+from tracer.target.maps import PAGE
 from tracer.text import format_bytes
 
 _MAPPED_BY_MALLOC = 128 << 10  # blocks from this size may each have a mapping
@@ -46,15 +47,18 @@ class Resources:
 
     def _take_changes(self) -> None:
         changes, sites = self._recorder.take_changes()
+        if not len(changes):
+            return
         weight, since = self._tracepoint.weight, self._tracepoint.since
         smallest, largest = self._recorder.settings[["smallest", "largest"]].item()
         for (_, start, size, nanoseconds, bucket, shift, flags), site in zip(
             changes.tolist(), sites.tolist()
         ):
-            holdings, at = self._ledgers[flags & layout.CHANGE_MAPPING].holdings, nanoseconds / 1e9
+            is_mapping, at = flags & layout.CHANGE_MAPPING, nanoseconds / 1e9
+            holdings = (self._mappings if is_mapping else self._descriptors).holdings
             if not flags & layout.CHANGE_ACQUIRES:
                 holdings.release(start, start + size, at)
-            elif site and (smallest <= size <= largest or not flags & layout.CHANGE_MAPPING):
+            elif site and (smallest <= size <= largest or not is_mapping):
                 held = Held(site, weight * (1 << shift), size, at, bucket)
                 holdings.acquire(start, held, None if flags & layout.CHANGE_REPLACES else since)
             else:  # it is not wanted, or has no stack
@@ -91,14 +95,23 @@ class Resources:
         for ledger in self._ledgers:
             if last or ledger.checking.due or (ledger.has_shrunk and not self._tracepoint.attached):
                 ledger.check(self._take_changes)
-        stacks = self._recorder.stacks
         self.open_files.update(heap, self._descriptors.credence, last)
+        self._missed_descriptors, self._missed_bytes = self._descriptors.missed, self._unexplained_bytes(heap)
 
-        accounts = self._mappings.holdings.accounts
+    def _unexplained_bytes(self, heap: Totals) -> int:
+        """What has been mapped unseen, but for large blocks and for libraries that are still loaded."""
+        if (missed := self._mappings.missed) < _NOTABLE_BYTES:
+            return 0
+        stacks, holdings = self._recorder.stacks, self._mappings.holdings
+        accounts = holdings.accounts
         seen = sum(account.live_bytes for site, account in accounts.items() if stacks[site] is ALLOCATORS_OWN)
         large = heap.live_bytes[heap.live_bytes >= _MAPPED_BY_MALLOC * heap.live_blocks].sum()
-        self._missed_bytes = self._mappings.missed - int(max(large - seen, 0))
-        self._missed_descriptors = self._descriptors.missed
+        libraries = sum(
+            -(-module.end // PAGE) * PAGE - module.start // PAGE * PAGE
+            for module in self._engine.modules.late
+            if module.code.start not in holdings.pieces
+        )
+        return missed - int(max(large - seen, 0)) - libraries
 
     def _update_rows(self) -> None:
         stacks = self._recorder.stacks
@@ -109,7 +122,8 @@ class Resources:
                 site = ledger.holdings.changed.pop()
                 if stacks[site] is not ALLOCATORS_OWN:
                     self._rows[site] = dataclasses.astuple(ledger.holdings.accounts[site])
-                    self._rows["live_bytes"][site] *= ledger is self._mappings
+                    if ledger is self._descriptors:
+                        self._rows["live_bytes"][site] = 0
 
     def added_to(self, heap: Totals, last: bool) -> Totals:
         """The engine's totals, with the rows of descriptors and mappings filled in."""
@@ -117,10 +131,14 @@ class Resources:
         if self._engine.process.alive():
             with contextlib.suppress(TargetGone):
                 self._reconcile(heap, last)
+        if not any(ledger.holdings.accounts for ledger in self._ledgers):
+            return heap
         self._update_rows()
         count = len(self._rows)
         totals = Totals._make(np.append(each, np.zeros(count - len(each), each.dtype)) for each in heap)
-        sites = np.setdiff1d(np.flatnonzero(self._rows["allocated_blocks"]), list(self.open_files.in_streams))
+        shown = self._rows["allocated_blocks"] > 0
+        shown[list(self.open_files.in_streams)] = False
+        sites = np.flatnonzero(shown)
         rows = self._rows[sites]
         for field in set(Totals._fields) & set(_ROW.names or ()):
             getattr(totals, field)[sites] = rows[field]
