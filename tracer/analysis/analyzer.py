@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import threading
@@ -76,7 +77,7 @@ class Analyzer:
             self._freed = now.freed_blocks
         variance = np.maximum(now.variance_added - now.variance_removed, 0) + ratio(value**2, now.live_blocks)
         scan = self._scan_columns(reachability)
-        age = np.nan_to_num(now.mean_age) * now.live_blocks
+        age = np.where(np.isnan(now.mean_age), 0, now.mean_age) * now.live_blocks
         judged = self._trend.judge(
             Evidence(value, now.live_blocks, now.live_samples, age, variance, ~now.frees_missed, *scan)
         )
@@ -85,11 +86,11 @@ class Analyzer:
         order = self._ranked(now, judged)
         held, mapped = np.maximum(now.live_bytes[order], 0), self._kinds[order] == _MAPPING
         self._live_bytes = round(held[~mapped].sum()), round(held[mapped].sum())
-        tick = _Tick(self._ids, list(self._stacks), now, judged, dict(reachability), dict(refers_to))
+        tick = _Tick(self._ids, self._stacks, now, judged, dict(reachability), dict(refers_to))
         sites = Lazy(len(order), lambda part: tick.sites(order[part]))
         parts = self._parts(order[judged.verdict[order] <= GROWING], stacks)
-        findings = Lazy(len(parts), _once(lambda: tick.findings(parts)))
-        return sites, findings
+        ranked_findings = functools.cache(lambda: sorted(tick.findings(parts), key=suspicion))
+        return sites, Lazy(len(parts), lambda part: ranked_findings()[part])
 
     def live_bytes(self) -> tuple[int, int]:
         """Allocated and mapped, by the sites that the last update gave."""
@@ -119,13 +120,16 @@ class Analyzer:
             self._labels, self._surveyed = {}, 0
         changed += range(len(self._stacks), len(current))
         self._stacks = current
-        self._kinds = widened(self._kinds, len(current))
-        self._kinds[changed] = [_KINDS.index(current[column].kind) for column in changed]
-        self._trend.families.assign(changed, [current[column] for column in changed])
+        if changed:
+            fresh = [current[column] for column in changed]
+            self._kinds = widened(self._kinds, len(current))
+            self._kinds[changed] = [_KINDS.index(stack.kind) for stack in fresh]
+            self._trend.families.assign(changed, fresh)
         if shown != self._filter:
             self._filter, changed = shown, list(range(len(current)))
-        self._is_shown = widened(self._is_shown, len(current))
-        self._is_shown[changed] = [shown is None or shown(current[column]) for column in changed]
+        if changed:
+            self._is_shown = widened(self._is_shown, len(current))
+            self._is_shown[changed] = [shown is None or shown(current[column]) for column in changed]
 
     def _scan_columns(self, reachability: Mapping[int, Reachability]) -> Floats:
         columns = np.zeros((3, len(self._ids)))
@@ -143,7 +147,7 @@ class Analyzer:
         rank = np.minimum(judged.verdict, UNDECIDED)
         return columns[np.lexsort((-now.live_bytes[columns], -rate[columns], rank[columns]))]
 
-    def _parts(self, leaking: Indices, stacks: Sequence[Stack]) -> list[Indices]:
+    def _parts(self, leaking: Indices, stacks: Sequence[Stack]) -> list[list[int]]:
         """The columns of each finding."""
         if not len(leaking):
             return []
@@ -151,24 +155,17 @@ class Analyzer:
         if self._labels.keys() != set(columns):
             # Start-up code would make the event loop look like a minor branch.
             since = min(float(self._trend.records.first_time[leaking].min()) + 2, self._seconds / 2)
-            active = np.union1d(np.flatnonzero(self._last_active >= since), self._ids[leaking])
+            is_active = self._last_active >= since
+            is_active[self._ids[leaking]] = True
+            active = np.flatnonzero(is_active)
             if not 0.8 * len(active) <= self._surveyed <= 1.25 * len(active):
                 self._survey, self._surveyed = survey([stacks[row] for row in active.tolist()]), len(active)
             labels = label_stacks([self._stacks[column] for column in columns], self._survey)
             self._labels = dict(zip(columns, labels))
-        finding = np.array([self._labels[column] for column in columns])
-        order = np.argsort(finding, kind="stable")
-        return np.split(leaking[order], np.flatnonzero(np.diff(finding[order])) + 1)
-
-
-def _once(build: Callable[[], list[Finding]]) -> Callable[[slice], list[Finding]]:
-    built: list[Finding] = []
-
-    def part_of(part: slice) -> list[Finding]:
-        built[:] = built or sorted(build(), key=suspicion)
-        return built[part]
-
-    return part_of
+        parts: dict[int, list[int]] = {}
+        for column in columns:
+            parts.setdefault(self._labels[column], []).append(column)
+        return list(parts.values())
 
 
 class _Tick:
@@ -186,7 +183,7 @@ class _Tick:
         self._ids, self._stacks, self._now, self._judged = ids, stacks, now, judged
         self._reachability, self._refers_to = reachability, refers_to
 
-    def findings(self, parts: list[Indices]) -> list[Finding]:
+    def findings(self, parts: list[list[int]]) -> list[Finding]:
         sites = iter(self.sites(np.concatenate(parts)))  # at once: each call has a fixed cost
         return [finding_of(islice(sites, len(part))) for part in parts]
 

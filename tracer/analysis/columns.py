@@ -26,5 +26,5 @@ def widened(array: NDArray[Scalar], columns: int, fill: float = 0) -> NDArray[Sc
 
 def ratio(top: Floats, bottom: Floats) -> Floats:
     """Zero where `bottom` is not positive."""
-    quotient: Floats = np.where(bottom > 0, top, 0) / np.where(bottom > 0, bottom, 1)
+    quotient: Floats = top / np.where(bottom > 0, bottom, np.inf)
     return quotient

@@ -29,31 +29,40 @@ def _keys(stack: Stack, column: int) -> list[int]:
 class Families:
     def __init__(self) -> None:
         self._keys = np.zeros((len(DEPTHS), 0), np.int64)
-        self.of = np.zeros((len(DEPTHS), 0), np.intp)  # each column's family at each depth
+        self._numbers: list[Indices] | None = None
 
     def assign(self, columns: Sequence[int], stacks: Sequence[Stack]) -> None:
         if columns:
             self._keys = widened(self._keys, max(columns) + 1)
             self._keys[:, columns] = np.transpose(list(map(_keys, stacks, columns)))
-            self.of = np.array([np.unique(keys, return_inverse=True)[1] for keys in self._keys])
+            self._numbers = None
+
+    def _of(self, level: int) -> Indices:
+        """Each column's family."""
+        if self._numbers is None:
+            self._numbers = [np.unique(keys, return_inverse=True)[1] for keys in self._keys]
+        return self._numbers[level]
 
     def totals(self, level: int, amounts: Floats | Flags) -> Floats:
         """For each column, the sum over its family."""
-        sums: Floats = np.bincount(self.of[level], amounts)[self.of[level]].astype(float)
+        family = self._of(level)
+        sums: Floats = np.bincount(family, amounts)[family].astype(float)
         return sums
 
     def greatest(self, level: int, amounts: Floats) -> Floats:
         """For each column, the maximum over its family."""
-        most = np.full(len(amounts), -np.inf)
-        np.maximum.at(most, self.of[level], amounts)
-        greatest: Floats = most[self.of[level]]
+        family, most = self._of(level), np.full(len(amounts), -np.inf)
+        np.maximum.at(most, family, amounts)
+        greatest: Floats = most[family]
         return greatest
 
     def batches(self, level: int, members: Flags, size: int) -> Iterator[tuple[Indices, Indices]]:
         """Columns in order of family, and where each family starts. No family is split."""
-        columns = np.flatnonzero(members)
-        columns = columns[np.argsort(self.of[level, columns], kind="stable")]
-        starts = np.flatnonzero(np.diff(self.of[level, columns], prepend=-1))
+        if not len(columns := np.flatnonzero(members)):
+            return
+        family = self._of(level)
+        columns = columns[np.argsort(family[columns], kind="stable")]
+        starts = np.flatnonzero(np.diff(family[columns], prepend=-1))
         cuts = [*starts[np.unique(starts // size, return_index=True)[1]].tolist(), len(columns)]
         for begin, end in zip(cuts, cuts[1:]):
             yield columns[begin:end], starts[(starts >= begin) & (starts < end)] - begin

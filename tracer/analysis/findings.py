@@ -31,7 +31,8 @@ class Survey(NamedTuple):
 
 
 def survey(stacks: Sequence[Stack]) -> Survey:
-    return Survey(_trunk(_some(stacks)), _callers(_some(stacks)))
+    some = _some(stacks)
+    return Survey(_trunk(some), _callers(some))
 
 
 def group(sites: Iterable[Site], context: Sequence[Stack] = ()) -> list[Finding]:

@@ -22,6 +22,7 @@ _MEMORY = 16  # spans for which earlier highs and falls count against a site
 _SIGMAS = 5.0  # thousands of sites are each tried at every tick
 _EVENNESS = 3.5  # errors by which the rate of a noisy site must exceed zero
 _ODDS = 5.0  # of _Frees.permanence, for a rise to count
+_FEW_COLUMNS = 32
 _TURNOVERS = 8.0  # mean lifetimes after which a site that frees all its blocks has levelled off
 
 
@@ -34,6 +35,10 @@ class Rise(NamedTuple):
 
     def widened(self, columns: int) -> Rise:
         return Rise._make(widened(field, columns).copy() for field in self)
+
+    def put(self, columns: Indices, other: Rise, chosen: Indices | Flags | slice) -> None:
+        for own, theirs in zip(self, other):
+            own[columns] = theirs[chosen]
 
 
 class _Span(NamedTuple):
@@ -70,7 +75,7 @@ def find_rise(past: Past, scale: Scale, was_rising: Flags, longest: float = np.i
         begin = past.first[span.start]
         memory = begin - _MEMORY * (past.last[-1] - begin)
         never_fell = last_fall < memory
-        before = past.high[np.searchsorted(past.last, memory) : span.start].max(axis=0, initial=0)
+        before = past.high[past.last.searchsorted(memory) : span.start].max(axis=0, initial=0)
         floor = past.low[span.start + span.windows[-1] :].min(axis=0)
         start = past.low[span.start : span.start + span.windows[1]].min(axis=0)
         fresh = floor - np.maximum(start, before)  # to fill up again to an earlier level is what queues do
@@ -82,11 +87,12 @@ def find_rise(past: Past, scale: Scale, was_rising: Flags, longest: float = np.i
         found = _judge(
             some, span, scale.only(columns), fresh[columns], never_fell[columns], was_rising[columns]
         )
+        if not found.rising.any():
+            continue
         # A longer span gives the better rate, unless a jump or a change of pace has spoilt it.
         spoilt = ratio(found.error, found.rate) > 2 * ratio(best.error, best.rate)[columns] + 0.02
         better = found.rising & ~(spoilt & best.rising[columns])
-        for kept, new in zip(best, found):
-            kept[columns[better]] = new[better]
+        best.put(columns[better], found, better)
     return best
 
 
@@ -94,7 +100,7 @@ def _spans(past: Past, longest: float) -> Iterator[_Span]:
     """Shortest first. They go up to the whole history, or to `longest` seconds."""
     now, length, previous = past.last[-1], SHORTEST_SPAN, -1
     while previous != 0 and length <= longest and now - past.first[0] >= SHORTEST_SPAN:
-        start = max(int(np.searchsorted(past.first, now - length, "right")) - 1, 0)
+        start = max(int(past.first.searchsorted(now - length, "right")) - 1, 0)
         first = past.first[start:]
         edges = first[0] + (now - first[0]) * np.arange(WINDOWS) / WINDOWS
         nearest = np.abs(first[:, None] - edges).argmin(axis=0)
@@ -104,10 +110,11 @@ def _spans(past: Past, longest: float) -> Iterator[_Span]:
         previous, length = start, length * 2
 
 
-def _by_window(combine: np.ufunc, rows: Floats, windows: Indices) -> Floats:
-    # ufunc.reduceat does this too, but many times more slowly along the first axis.
+def _floors(rows: Floats, windows: Indices) -> Floats:
+    if rows.shape[1] <= _FEW_COLUMNS:  # with more, reduceat is many times slower along the first axis
+        return np.minimum.reduceat(rows, windows)
     bounds = [*windows.tolist(), len(rows)]
-    return np.array([combine.reduce(rows[start:end]) for start, end in zip(bounds, bounds[1:])])
+    return np.array([np.minimum.reduce(rows[start:end]) for start, end in zip(bounds, bounds[1:])])
 
 
 def _judge(
@@ -115,16 +122,18 @@ def _judge(
 ) -> Rise:
     start, windows = span
     times = past.first[start + windows]
-    floors = _by_window(np.minimum, past.low[start:], windows)
-    blocks = _by_window(np.minimum, past.blocks[start:], windows)
+    floors, blocks = _floors(past.low[start:], windows), _floors(past.blocks[start:], windows)
     steps = floors[1:] - floors[:-1]
     gain = floors[-1] - floors[0]
     last = len(steps)
 
-    least_third = np.diff(floors[[0, round(last / 3), round(2 * last / 3), last]], axis=0).min(axis=0)
-    throughout = (least_third > 0) & ((steps > 0).sum(axis=0) >= min(4, last))
+    thirds = floors[[0, round(last / 3), round(2 * last / 3), last]]
+    least_third, steps_up = (thirds[1:] - thirds[:-1]).min(axis=0), (steps > 0).sum(axis=0)
+    throughout = (least_third > 0) & (steps_up >= min(4, last))
+    if not (throughout | was_rising).any():
+        return no_rise(len(gain))
     samples = (blocks[-1] - blocks[0]) * scale.samples_per_block * ratio(fresh, gain)
-    swells = (steps > 0).all(axis=0) & (last >= 8)  # one block that realloc extends
+    swells = steps_up >= max(last, 8)  # one block that realloc extends
     clean = never_fell & ((samples > _FLOOR_SAMPLES - 0.5) | swells)
     noise = np.sqrt(2 * np.square(np.minimum(steps, 0)).sum(axis=0))
     wander = np.maximum(noise, scale.chance)
@@ -136,12 +145,14 @@ def _judge(
     half = len(times) // 2
     early_pace = (floors[half] - floors[0]) / (times[half] - times[0])
     slowing = (floors[-1] - floors[half]) / (times[-1] - times[half]) < 0.7 * early_pace
-    frees = _frees(past, span, np.minimum(scale.samples_per_block, _certainty(floors, blocks, scale.chance)))
-    settling = frees.lately & (scale.recycles | ~never_fell) & (slowing | (frees.permanence < _ODDS))
-    begins = throughout & (clean | beats_noise) & ~settling
-    goes_on = (
-        was_rising & (gain > 2 * noise) & (floors[-1] > floors[last // 2]) & (floors[last // 2] > floors[0])
-    ) & ~(slowing & (frees.permanence < -1))
+    begins = throughout & (clean | beats_noise)
+    middle = floors[last // 2]
+    goes_on = was_rising & (gain > 2 * noise) & (floors[-1] > middle) & (middle > floors[0])
+    if np.where(goes_on, slowing, begins).any():  # or else its frees change nothing
+        certainty = _certainty(floors, blocks, scale.chance)
+        frees = _frees(past, span, np.minimum(scale.samples_per_block, certainty))
+        begins &= ~(frees.lately & (scale.recycles | ~never_fell) & (slowing | (frees.permanence < _ODDS)))
+        goes_on &= ~(slowing & (frees.permanence < -1))
 
     rising = begins | goes_on
     columns = np.flatnonzero(rising)
@@ -184,7 +195,7 @@ def _stalled(times: Floats, highs: Floats, rate: Floats) -> Flags:
 
 def _rate(times: Floats, floors: Floats, blocks: Floats) -> tuple[Floats, Floats, Floats]:
     """The slope from end to end. Totals wander, so its error comes from the steps, not from a fit."""
-    steps, widths = floors[1:] - floors[:-1], np.diff(times)[:, None]
+    steps, widths = floors[1:] - floors[:-1], (times[1:] - times[:-1])[:, None]
     length = times[-1] - times[0]
     rate = (floors[-1] - floors[0]) / length
     scatter = np.square(steps - rate * widths).sum(axis=0) / (1 - np.square(widths / length).sum())

@@ -113,8 +113,7 @@ class Trend:
         for start in range(0, len(candidates), _BATCH):
             columns = candidates[start : start + _BATCH]
             found = find_rise(self.history.past(columns), scale.only(columns), was_rising[columns], longest)
-            for field, part in zip(rise, found):
-                field[columns] = part
+            rise.put(columns, found, slice(None))
         return rise
 
     def _add_doubling(self, rise: Rise, now: Evidence) -> None:
@@ -126,10 +125,9 @@ class Trend:
             rise.gain[doubling] = now.value[doubling]
 
     def _add_spread(self, rise: Rise, now: Evidence) -> None:
-        spread = self._spread.widened(len(now.value))
-        joins = spread.rising & ~rise.rising & now.trusted & (now.value > 0)
-        for field, part in zip(rise, spread):
-            field[joins] = part[joins]
+        if len(columns := self._spread.rising.nonzero()[0]):
+            joins = columns[(~rise.rising & now.trusted & (now.value > 0))[columns]]
+            rise.put(joins, self._spread, joins)
 
     def _family_rise(self, now: Evidence, unexplained: Flags) -> Rise:
         """Judge the sum of the sites that are too thin to judge alone, and share its rate among them."""
@@ -137,11 +135,12 @@ class Trend:
         was_rising = widened(self._spread.rising, len(now.value))
         # Members that hold nothing count too: a sum of those that happen to hold something always rises.
         thin = now.trusted & unexplained & (now.samples < 2 * SAMPLES_NEEDED)
+        holding, lately = now.value > 0, self.records.last_time > self._now / 2
         for level in range(len(DEPTHS)):
             members = thin & ~rise.rising
             members &= self.families.totals(level, now.samples * members) >= SAMPLES_NEEDED
-            members &= self.families.totals(level, members & (now.value > 0)) >= 2
-            members &= self.families.totals(level, members & (self.records.last_time > self._now / 2)) > 0
+            members &= self.families.totals(level, members & holding) >= 2
+            members &= self.families.totals(level, members & lately) > 0
             for columns, starts in self.families.batches(level, members, _BATCH):
                 past = self.history.past(columns)
                 value, blocks, variance = (
@@ -154,6 +153,8 @@ class Trend:
                 found = find_rise(
                     past.summed(starts), scale, np.logical_or.reduceat(was_rising[columns], starts)
                 )
+                if not found.rising.any():
+                    continue
                 family = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(columns)))
                 kept = past.low[-2:].min(axis=0) - past.low[0]
                 kept = np.where(found.rising[family], np.maximum(kept, 0), 0)

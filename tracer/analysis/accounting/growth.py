@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -16,6 +15,7 @@ from tracer.analysis.heap.ranges import Range, without
 from tracer.analysis.heap.walk import anonymous_ranges
 from tracer.errors import LeaktopError
 from tracer.model import LEAKING, Growth, Memory, Site
+from tracer.pace import Pace
 from tracer.target.maps import GATE_BYTES, GATE_PATH, PAGE, Mapping
 from tracer.target.memory import read_memory
 from tracer.target.modules import Modules
@@ -23,7 +23,7 @@ from tracer.target.pagemap import Pagemap
 from tracer.target.process import Process
 from tracer.text import format_bytes
 
-_SHARE_OF_A_CORE = 0.002
+_SHARE_OF_A_CORE = 0.0004
 _SHARE_WHEN_STALE = 0.02
 _NOTABLE_IN_PYTHON = 64 << 10
 _NOTABLE_GROWTH = 4 << 20
@@ -73,7 +73,7 @@ class Accountant:
         self._heap_growth = self._python_growth = self._gate_growth = 0
         self._examined_at = self._first.anonymous_bytes
         self._growth = Growth(0, 0, ())
-        self._updated = self._cost = 0.0
+        self._pace, self._pace_when_stale = Pace(_SHARE_OF_A_CORE), Pace(_SHARE_WHEN_STALE)
         with contextlib.suppress(LeaktopError), Pagemap(process) as pagemap:
             self._first_heap_bytes = self._heap_bytes()
             self._first_gate_bytes = _gate_bytes(pagemap, mappings := process.maps())
@@ -102,15 +102,14 @@ class Accountant:
     ) -> Growth:
         """`live_bytes` are the sites' allocated and mapped. Unless `last`, an answer may be repeated."""
         moved = memory.resident_bytes - self._first.resident_bytes - self._growth.resident_bytes
-        share = _SHARE_WHEN_STALE if 10 * abs(moved) > abs(self._growth.resident_bytes) else _SHARE_OF_A_CORE
-        if last or time.monotonic() >= self._updated + self._cost / share:
-            self._updated, began = time.monotonic(), time.thread_time()
-            if memory.anonymous_bytes != self._examined_at:
-                self._examined_at = memory.anonymous_bytes
-                with contextlib.suppress(LeaktopError):  # it may have exited just now
-                    self._examine()
-            self._growth = self._apportion(memory, sites, *live_bytes)
-            self._cost = time.thread_time() - began
+        is_stale = 10 * abs(moved) > abs(self._growth.resident_bytes)
+        if last or self._pace.due or (is_stale and self._pace_when_stale.due):
+            with self._pace.working(), self._pace_when_stale.working():
+                if memory.anonymous_bytes != self._examined_at:
+                    self._examined_at = memory.anonymous_bytes
+                    with contextlib.suppress(LeaktopError):  # it may have exited just now
+                        self._examine()
+                self._growth = self._apportion(memory, sites, *live_bytes)
         return self._growth
 
     def _apportion(self, memory: Memory, sites: Sequence[Site], allocated: int, mapped: int) -> Growth:
