@@ -1,8 +1,6 @@
 // What a lost block leads to is lost indirectly. A cycle that nothing leads to keeps one direct member.
 #include "internal.h"
 
-#include <stdlib.h>
-
 static void lead(struct heap *heap, uint64_t start)
 {
     if (bit(heap->seen, start))
@@ -28,7 +26,7 @@ static void lead_again_backwards(struct heap *heap)
 
 void heap_classify(struct heap *heap)
 {
-    free(heap->checksums); // to make room for the cache
+    release(heap->checksums); // to make room for the cache
     heap->checksums = NULL;
     cache_for_random_reads(heap);
     for (uint64_t at = 0; (at = next_of(heap, heap->suspect, at)) != NONE; at = end_granule(chunk_at(heap, at)))

@@ -1,6 +1,18 @@
 #include "containers.h"
 
+#include <malloc.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+void release(void *block)
+{
+    uintptr_t page = getpagesize(), start = ((uintptr_t)block + page - 1) / page * page;
+    uintptr_t end = ((uintptr_t)block + malloc_usable_size(block)) / page * page;
+    if (start < end)
+        madvise((void *)start, end - start, MADV_DONTNEED);
+    free(block);
+}
 
 uint64_t *bits_new(uint64_t count) { return calloc(count / 64 + 1, sizeof(uint64_t)); }
 
@@ -42,7 +54,7 @@ bool queue_init(struct queue *queue, uint64_t size)
 void queue_free(struct queue *queue)
 {
     for (int level = 0; level < QUEUE_LEVELS; level++) {
-        free(queue->levels[level]);
+        release(queue->levels[level]);
         queue->levels[level] = NULL;
     }
 }
@@ -99,7 +111,7 @@ static bool grow(struct table *table)
     for (uint64_t i = 0; i < table->capacity; i++)
         if (table->entries[i].key)
             *slot_of(&larger, table->entries[i].key) = table->entries[i];
-    free(table->entries);
+    release(table->entries);
     *table = larger;
     return true;
 }

@@ -17,6 +17,9 @@ static inline uint64_t mix(uint64_t value)
     return value ^ value >> 29;
 }
 
+// Frees a block, and gives its pages to the kernel: malloc would keep tens of megabytes after a scan.
+void release(void *block);
+
 uint64_t *bits_new(uint64_t count);
 void bits_fill(uint64_t *bits, uint64_t from, uint64_t to, bool value);
 // The first set bit in [from, to), or NONE.

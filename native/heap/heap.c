@@ -64,7 +64,7 @@ void heap_free(struct heap *heap)
         heap->residue.offsets.entries,
     };
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++)
-        free(owned[i]);
+        release(owned[i]);
     queue_free(&heap->pending);
     queue_free(&heap->deferred);
     reader_free(&heap->reader);

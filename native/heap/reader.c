@@ -33,8 +33,8 @@ void reader_resize(struct reader *reader, uint64_t bytes)
         reader->failure = OUT_OF_MEMORY;
         return;
     }
-    free(reader->cache);
-    free(reader->slots);
+    release(reader->cache);
+    release(reader->slots);
     reader->cache = cache;
     reader->slots = slots;
     reader->slot_mask = count - 1;
@@ -43,9 +43,9 @@ void reader_resize(struct reader *reader, uint64_t bytes)
 
 void reader_free(struct reader *reader)
 {
-    free(reader->cache);
-    free(reader->slots);
-    free(reader->checksums.entries);
+    release(reader->cache);
+    release(reader->slots);
+    release(reader->checksums.entries);
 }
 
 void reader_forget(struct reader *reader)

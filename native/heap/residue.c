@@ -71,7 +71,7 @@ static void find_kinds(struct heap *heap)
             !table_get(&heap->residue.kind_numbers, key))
             add_kind(heap, key, chunk.size);
     }
-    free(counts.entries);
+    release(counts.entries);
 }
 
 static void count_lost(struct heap *heap)
