@@ -13,13 +13,15 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from tests.support import ROOT, compile_program
+
 LAB = ROOT / "tests/condor"
 SHAPES = [(24, ""), (120, ""), (120, "shuffled"), (4000, "")]  # block size, and the order of the pointers
 LOAD = r"""
@@ -54,19 +56,16 @@ def describe(result: dict[str, Any]) -> str:
 @contextlib.contextmanager
 def target(*arguments: object) -> Iterator[tuple[int, Callable[[], list[int]]]]:
     """Its pid, and a way to ask for its lost blocks and the longest stall that it has felt."""
-    with tempfile.TemporaryDirectory() as directory:
-        program, source = f"{directory}/large", ROOT / "tests/programs/scan_large.c"
-        subprocess.run(["gcc", "-O2", "-pthread", "-D_GNU_SOURCE", source, "-o", program], check=True)
-        command = [program, *(str(word) for word in arguments if word != "")]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+    command = [compile_program("scan_large.c"), *(str(word) for word in arguments if word != "")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
 
-            def ask() -> list[int]:
-                print("?", file=child.stdin, flush=True)
-                return [int(word) for word in child.stdout.readline().split()]
+        def ask() -> list[int]:
+            print("?", file=child.stdin, flush=True)
+            return [int(word) for word in child.stdout.readline().split()]
 
-            child.stdout.readline()
-            ask()
-            yield child.pid, ask
+        child.stdout.readline()
+        ask()
+        yield child.pid, ask
 
 
 def sizes(*megabytes: str) -> None:
