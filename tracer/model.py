@@ -6,6 +6,7 @@ What is not known is None, never a guess. Errors are one standard deviation.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
@@ -32,6 +33,9 @@ class Stack(NamedTuple):
     frames: tuple[Frame, ...]  # innermost first, from the allocator's caller
     complete: bool  # it reaches the thread's start
     lead: int = 0  # index of the program's own function: the first frame outside the runtimes
+
+    def passes_through(self, module_text: str) -> bool:
+        return any(module_text in os.path.basename(frame.module or "") for frame in self.frames)
 
 
 class Reachability(NamedTuple):

@@ -3,7 +3,7 @@ import random
 import pytest
 from pytest import approx
 
-from tracer.analysis.accounting.trend import Course
+from tracer.analysis.accounting.course import Course
 from tracer.target.memory import cgroup_headroom
 
 MB = 1_000_000

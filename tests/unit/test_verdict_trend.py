@@ -222,6 +222,16 @@ def test_a_rise_proves_nothing_where_frees_are_missed():
     assert site.verdict == "undecided" and not findings
 
 
+def test_a_hoard_that_is_freed_at_the_exit_is_not_forgotten():
+    born = every(0.1, end=27)
+    hoard, cache = blocks(born, 27.5 - born), blocks([1.0] * 50, 26.5)
+    stacks = [stack_of(name, "main") for name in ("hoard", "cache", "leak")]
+    analyzer, _, (finding,) = run([hoard, cache, blocks(every(0.5))], stacks)
+    assert finding.frames[0].function == "leak"
+    (spot,) = analyzer.teardown.blind_spots()
+    assert spot.startswith("hoard was growing 2 s before the target exited, and held 27.0 kB.")
+
+
 def test_live_bytes_are_summed_by_where_they_lie():
     kinds = ("heap", "file", "mmap")
     analyzer, _, _ = run(

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress, count, islice
+from itertools import compress, count
 from types import MappingProxyType
 from typing import Any, get_args
 
 import numpy as np
 
 from tracer.analysis.columns import Floats, Indices, ratio, widened
-from tracer.analysis.findings import DESCRIPTOR_BYTES, finding_of, label_stacks, survey, suspicion
-from tracer.analysis.lazy import Lazy
+from tracer.analysis.findings import DESCRIPTOR_BYTES
+from tracer.analysis.grouping import label_stacks, survey
 from tracer.analysis.promises import SAMPLES_NEEDED, SHORTEST_SPAN
-from tracer.analysis.trend import GROWING, UNDECIDED, VERDICTS, Evidence, Judgement, Trend
+from tracer.analysis.teardown import Teardown
+from tracer.analysis.tick import Opened, Tick
+from tracer.analysis.trend import GROWING, UNDECIDED, Evidence, Judgement, Trend
 from tracer.engine.recording.totals import Totals
 from tracer.model import Finding, Kind, Reachability, Series, Site, Stack
 
 _KINDS = get_args(Kind)
 _DESCRIPTOR, _MAPPING = _KINDS.index("fd"), _KINDS.index("mmap")
 _NOTHING: Mapping[int, Any] = MappingProxyType({})
-Opened = Mapping[int, tuple[tuple[str, int], ...]]
 
 
 def smallest_leak(seconds: float, weight: float, size: float) -> float | None:
@@ -39,6 +38,7 @@ class Analyzer:
     """Only sites that have held something at a tick get a column in the trend; most never do."""
 
     def __init__(self) -> None:
+        self.teardown = Teardown()
         self._trend = Trend()
         self._lock = threading.Lock()
         self._seconds = 0.0
@@ -81,16 +81,15 @@ class Analyzer:
         judged = self._trend.judge(
             Evidence(value, now.live_blocks, now.live_samples, age, variance, ~now.frees_missed, *scan)
         )
-        judged.verdict[now.frees_missed & (judged.verdict <= GROWING)] = UNDECIDED
 
         order = self._ranked(now, judged)
         held, mapped = np.maximum(now.live_bytes[order], 0), self._kinds[order] == _MAPPING
         self._live_bytes = round(held[~mapped].sum()), round(held[mapped].sum())
-        tick = _Tick(self._ids, self._stacks, now, judged, dict(reachability), dict(refers_to))
-        sites = Lazy(len(order), lambda part: tick.sites(order[part]))
-        parts = self._parts(order[judged.verdict[order] <= GROWING], stacks)
-        ranked_findings = functools.cache(lambda: sorted(tick.findings(parts), key=suspicion))
-        return sites, Lazy(len(parts), lambda part: ranked_findings()[part])
+        tick = Tick(self._ids, self._stacks, now, judged, dict(reachability), dict(refers_to))
+        leaking = order[judged.verdict[order] <= GROWING]
+        sites, findings = tick.sites(order), tick.findings(self._parts(leaking, stacks))
+        self.teardown.note(seconds, float(value[leaking].sum()), sites, findings)
+        return sites, findings
 
     def live_bytes(self) -> tuple[int, int]:
         """Allocated and mapped, by the sites that the last update gave."""
@@ -166,55 +165,3 @@ class Analyzer:
         for column in columns:
             parts.setdefault(self._labels[column], []).append(column)
         return list(parts.values())
-
-
-class _Tick:
-    """One update's columns, which later updates leave alone."""
-
-    def __init__(
-        self,
-        ids: Indices,
-        stacks: list[Stack],
-        now: Totals,
-        judged: Judgement,
-        reachability: Mapping[int, Reachability],
-        refers_to: Opened,
-    ) -> None:
-        self._ids, self._stacks, self._now, self._judged = ids, stacks, now, judged
-        self._reachability, self._refers_to = reachability, refers_to
-
-    def findings(self, parts: list[list[int]]) -> list[Finding]:
-        sites = iter(self.sites(np.concatenate(parts)))  # at once: each call has a fixed cost
-        return [finding_of(islice(sites, len(part))) for part in parts]
-
-    def sites(self, columns: Indices) -> list[Site]:
-        now, judged = self._now, self._judged
-        stacks = [self._stacks[column] for column in columns.tolist()]
-        ids = self._ids[columns].tolist()
-
-        def whole(field: Floats) -> list[int]:
-            numbers: list[int] = np.rint(np.maximum(field[columns], 0)).astype(np.int64).tolist()
-            return numbers
-
-        variance = np.maximum(now.variance_added[columns] - now.variance_removed[columns], 0)
-        has_bytes = np.array([stack.kind != "fd" for stack in stacks])
-        return list(
-            map(
-                Site,
-                ids,
-                stacks,
-                whole(now.live_bytes),
-                whole(now.live_blocks),
-                (np.sqrt(variance) * has_bytes).tolist(),
-                now.exact[columns].tolist(),
-                whole(now.allocated_blocks),
-                whole(now.freed_blocks),
-                [None if math.isnan(age) else age for age in now.mean_age[columns].tolist()],
-                [VERDICTS[verdict] for verdict in judged.verdict[columns].tolist()],
-                (judged.rate[columns] * has_bytes).tolist(),
-                judged.error[columns].tolist(),
-                judged.block_rate[columns].tolist(),
-                map(self._reachability.get, ids),
-                [self._refers_to.get(site, ()) for site in ids],
-            )
-        )

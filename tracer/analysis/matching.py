@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tracer.model import Frame, Kind, Site, Stack
-from tracer.symbols.runtimes import qualified_name as qualified_name
+from tracer.symbols.runtimes import qualified_name
 
 _HEAD = 4  # functions that tell one bug from another; the routes to them may differ
 _COMPILER_SUFFIX = re.compile(

@@ -96,9 +96,8 @@ def _copy_into(database: sqlite3.Connection, path: Path, mode: str) -> None:
     address = f"{path.absolute().as_uri()}?mode={mode}"
     with closing(sqlite3.connect(address, timeout=_LOCK_PATIENCE, uri=True)) as file:
         file.execute("BEGIN")
-        file.execute(
-            "PRAGMA user_version"
-        ).fetchone()  # takes the lock or fails: backup() would never give up
+        # This takes the lock or fails: backup() would never give up.
+        file.execute("PRAGMA user_version").fetchone()
         file.backup(database)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from tracer.analysis.findings import with_sites
@@ -22,11 +21,7 @@ def renamed(snapshot: Snapshot, debug_directories: Sequence[str]) -> Snapshot:
 
 
 def through_module(snapshot: Snapshot, text: str) -> Snapshot:
-    sites = [
-        site
-        for site in snapshot.sites
-        if any(text in os.path.basename(frame.module or "") for frame in site.stack.frames)
-    ]
+    sites = [site for site in snapshot.sites if site.stack.passes_through(text)]
     return _with_sites(snapshot, sites, [] if sites else [f"No recorded stack passes through {text!r}."])
 
 

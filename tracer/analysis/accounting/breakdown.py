@@ -7,15 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tracer.analysis.accounting.arenas import python_arena_bytes, runs_python
-from tracer.analysis.heap.glibc import HeapUnreadable, other_allocators
+from tracer.analysis.heap.glibc import HeapUnreadable, foreign_malloc, other_allocators
+from tracer.analysis.heap.mappings import anonymous_ranges, control_blocks, is_anonymous
 from tracer.analysis.heap.native import Usage
 from tracer.analysis.heap.ranges import Range, merged, without
-from tracer.analysis.heap.walk import anonymous_ranges, is_anonymous, pages_of, walk_heap
+from tracer.analysis.heap.walk import pages_of, walk_heap
 from tracer.footprint import Breakdown, Footprint
-from tracer.target.maps import PAGE, Mapping
+from tracer.target.maps import Mapping
 from tracer.target.memory import sizes
 from tracer.target.modules import Modules
 from tracer.target.pagemap import Pagemap
@@ -23,7 +22,6 @@ from tracer.target.process import Process
 from tracer.text import format_bytes
 
 _SHARED_MEMORY = re.compile(r"/dev/zero$|/dev/shm/|/SYSV|/memfd:|\[anon_shmem:")
-_LARGEST_GUARD = 1 << 20
 
 
 class _Heap(NamedTuple):
@@ -41,26 +39,13 @@ def _walk(process: Process, swap_in: bool, keep_going: Callable[[], bool]) -> _H
     modules = Modules(process).loaded
     heap = walk_heap(process, modules, lambda _: keep_going(), swap_in)
     if others := other_allocators(modules, heap.malloc):  # glibc's own heap is then a remnant
-        raise HeapUnreadable(f"the target's malloc is that of {others[0]}, and only glibc's heap can be read")
+        raise foreign_malloc(others[0])
     return _Heap(heap.native.usage(), merged(pages_of(heap.native.runs)), heap.blind_spots)
 
 
-def _has_thread_descriptor(pagemap: Pagemap, mapping: Mapping) -> bool:
-    """glibc puts one at the top of each thread's stack. Its first and third words point to itself."""
-    page = mapping.end - PAGE
-    words = np.frombuffer(pagemap.read_resident(page, PAGE), "<u8")
-    own = (page + 8 * np.arange(len(words))).astype(np.uint64)[:-2]
-    return bool(((words[:-2] == own) & (words[2:] == own)).any())
-
-
-def _stacks(pagemap: Pagemap, mappings: Sequence[Mapping]) -> list[Mapping]:
-    return [mapping for mapping in mappings if mapping.path == "[stack]"] + [
-        mapping
-        for guard, mapping in zip(mappings, mappings[1:])
-        if guard.permissions == "---p" and guard.end == mapping.start
-        if guard.end - guard.start <= _LARGEST_GUARD
-        if is_anonymous(mapping) and _has_thread_descriptor(pagemap, mapping)
-    ]
+def _stacks(pagemap: Pagemap, mappings: Sequence[Mapping]) -> set[Mapping]:
+    of_threads = {mapping for mapping, _ in control_blocks(mappings, pagemap.read_resident)}
+    return of_threads | {mapping for mapping in mappings if mapping.path == "[stack]"}
 
 
 def _breakdown(process: Process, heap: _Heap | None, status: dict[str, int]) -> Breakdown:

@@ -11,12 +11,12 @@ import numpy as np
 from tracer.analysis.accounting.arenas import LARGEST_WALKED, python_arena_bytes, runs_python
 from tracer.analysis.findings import rates_by_module
 from tracer.analysis.heap.glibc import Malloc, find_malloc
+from tracer.analysis.heap.mappings import anonymous_ranges, gate_ranges
 from tracer.analysis.heap.ranges import Range, without
-from tracer.analysis.heap.walk import anonymous_ranges
 from tracer.errors import LeaktopError
 from tracer.model import LEAKING, Growth, Memory, Site
 from tracer.pace import Pace
-from tracer.target.maps import GATE_BYTES, GATE_PATH, PAGE, Mapping
+from tracer.target.maps import PAGE, Mapping
 from tracer.target.memory import read_memory
 from tracer.target.modules import Modules
 from tracer.target.pagemap import Pagemap
@@ -59,8 +59,7 @@ def _resident_ranges(pagemap: Pagemap, mappings: Sequence[Mapping]) -> list[Rang
 
 def _gate_bytes(pagemap: Pagemap, mappings: Sequence[Mapping]) -> int:
     """The gate's state is in the target, and is no growth of the target's."""
-    gates = (each.start for each in mappings if each.path == GATE_PATH and each.offset == 0)
-    return sum(pagemap.anonymous_bytes(gate, gate + GATE_BYTES) for gate in gates)
+    return sum(pagemap.anonymous_bytes(start, end) for start, end, _ in gate_ranges(mappings))
 
 
 class Accountant:

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from tracer.analysis.accounting.trend import SMALLEST_GROWTH, Course
+from tracer.analysis.accounting.course import SMALLEST_GROWTH, Course
 from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
 from tracer.footprint import Footprint, MemoryReport
 from tracer.target.pagemap import Sharing, read_sharing, shares_its_shared_memory

@@ -59,6 +59,10 @@ def inconsistent(address: int) -> HeapUnreadable:
     )
 
 
+def foreign_malloc(owner: str) -> HeapUnreadable:
+    return HeapUnreadable(f"the target's malloc is that of {owner}, and only glibc's heap can be read")
+
+
 class Run(NamedTuple):
     """A run of chunks: the first fields of `struct region` in native/heap/heap.h."""
 

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracer.analysis.heap.mappings import control_blocks, gate_ranges, is_unnamed
 from tracer.analysis.heap.native import ROOT_DEAD, ROOT_PRIVATE_FILE, ROOT_STACK, Roots
 from tracer.analysis.heap.ranges import Range, within, without
-from tracer.analysis.heap.walk import WalkedHeap, is_anonymous, is_unnamed
-from tracer.target.maps import GATE_BYTES, GATE_PATH, PAGE, Mapping
+from tracer.analysis.heap.walk import WalkedHeap
+from tracer.target.maps import PAGE, Mapping
 from tracer.target.modules import Module
 from tracer.target.process import Process
 from tracer.target.ptrace import Thread
@@ -67,19 +68,11 @@ def _thread_stack(process: Process, control_block: int) -> tuple[int, int, int] 
     return None
 
 
-def thread_stacks(process: Process, mappings: Sequence[Mapping]) -> Iterator[tuple[Range, int]]:
+def _mapped_stacks(process: Process, mappings: Sequence[Mapping]) -> Iterator[tuple[Range, int]]:
     """The stacks that glibc has mapped, of running and of exited threads, each with its control block."""
-    for below, mapping in zip(mappings, mappings[1:]):
-        guarded = below.end == mapping.start and below.permissions == "---p"
-        if not is_anonymous(mapping) or not (guarded or "stack" in mapping.path):
-            continue
-        last_page = mapping.end - PAGE
-        data = process.read(last_page, PAGE)
-        words = np.frombuffer(data, "<u8", len(data) // 8)
-        own = (last_page + 8 * np.arange(len(words))).astype(np.uint64)
-        for block in own[:-2][(words[:-2] == own[:-2]) & (words[2:] == own[:-2])].tolist():
-            if (found := _thread_stack(process, block)) and found[2]:
-                yield Range(max(found[0], mapping.start), mapping.end), block
+    for mapping, block in control_blocks(mappings, process.read):
+        if (found := _thread_stack(process, block)) and found[2]:
+            yield Range(max(found[0], mapping.start), mapping.end), block
 
 
 def _stacks(process: Process, mappings: Sequence[Mapping], threads: Sequence[Thread]) -> list[Stack]:
@@ -96,7 +89,7 @@ def _stacks(process: Process, mappings: Sequence[Mapping], threads: Sequence[Thr
     running = {thread.thread_pointer for thread in threads}
     absent = set(process.threads()) - {thread.tid for thread in threads}
     if not any(map(process.thread_alive, absent)):
-        idle = [(stack, block) for stack, block in thread_stacks(process, mappings) if block not in running]
+        idle = [(stack, block) for stack, block in _mapped_stacks(process, mappings) if block not in running]
         pointers = sorted(thread.stack_pointer for thread in threads)
         for (start, end, _), block in idle:
             if bisect_right(pointers, start) == bisect_right(pointers, end):
@@ -133,7 +126,6 @@ def gather_roots(
 ) -> RootSet:
     process = heap.malloc.process
     mappings = process.maps()
-    gates = [each.start for each in mappings if each.path == GATE_PATH and each.offset == 0]
     memory = without(
         (
             Range(each.start, each.end, ROOT_PRIVATE_FILE if each.inode and each.permissions[3] == "p" else 0)
@@ -143,7 +135,7 @@ def gather_roots(
         [
             *heap.malloc.private_state(),
             *(Range(run.start, run.end) for run in heap.native.runs),
-            *(Range(gate, gate + GATE_BYTES) for gate in gates),
+            *gate_ranges(mappings),
         ],
     )
     stacks = _stacks(process, mappings, threads)

@@ -10,13 +10,15 @@ from tracer.analysis.heap.glibc import (
     Malloc,
     Run,
     find_malloc,
+    foreign_malloc,
     inconsistent,
     other_allocators,
 )
+from tracer.analysis.heap.mappings import anonymous_ranges, is_unnamed
 from tracer.analysis.heap.native import NativeHeap
 from tracer.analysis.heap.ranges import Range, merged, within, without
 from tracer.errors import EngineUnavailable
-from tracer.target.maps import PAGE, Mapping
+from tracer.target.maps import PAGE
 from tracer.target.memory import read_memory
 from tracer.target.modules import Module
 from tracer.target.process import Process
@@ -31,18 +33,6 @@ class WalkedHeap(NamedTuple):
     malloc: Malloc
     native: NativeHeap
     blind_spots: tuple[str, ...]
-
-
-def is_unnamed(mapping: Mapping) -> bool:
-    return not mapping.path or mapping.path.startswith(("[heap]", "[anon:", "/anon_hugepage"))
-
-
-def is_anonymous(mapping: Mapping) -> bool:
-    return is_unnamed(mapping) and mapping.permissions in ("rw-p", "rwxp")
-
-
-def anonymous_ranges(mappings: Sequence[Mapping]) -> list[Range]:
-    return merged(Range(each.start, each.end) for each in mappings if is_anonymous(each))
 
 
 def pages_of(runs: Sequence[Run]) -> list[Range]:
@@ -89,9 +79,7 @@ def _find(process: Process, modules: Sequence[Module]) -> tuple[Malloc, list[str
         raise process.gone()
     if not malloc or not (malloc.arena_bytes() or malloc.mapped()[0]):
         if others:
-            raise HeapUnreadable(
-                f"the target's malloc is that of {others}, and only glibc's heap can be read"
-            )
+            raise foreign_malloc(others)
         raise HeapUnreadable("no heap of glibc's malloc was found, and no other allocator's can be read")
     unchecked = f"Reachability was not checked for the blocks of {others}, which has a malloc of its own."
     return malloc, [unchecked] if others else []

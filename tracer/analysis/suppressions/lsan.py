@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tracer.analysis.findings import is_named_like_a_wrapper
+from tracer.analysis.grouping import is_named_like_a_wrapper
 from tracer.analysis.suppressions.lines import Line, no_rule
 from tracer.model import Site, Stack
 

@@ -1,4 +1,7 @@
-"""Decides whether a process's memory keeps rising, from a history that stays small however long it runs."""
+"""Decides whether a process's memory keeps rising, from a history that stays small however long it runs.
+
+A site's verdict rests on counts of blocks and frees, and takes 16 s. This has only sizes, and five readings.
+"""
 
 from __future__ import annotations
 

@@ -1,0 +1,124 @@
+"""Decides which leaking stacks are one bug, by the code that they share."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple, TypeVar
+
+from tracer.analysis.families import place
+from tracer.model import Frame, Stack
+from tracer.symbols.runtimes import in_runtime
+
+REACH = 10  # frames from the program's own function within which two stacks must meet
+_CONTEXT = 1000  # stacks that are enough to tell the trunk from a branch
+_TRUNK_SHARE = 0.4
+_MANY_CALLERS = 5
+_WRAPPER_NAME = re.compile(r"(?i)[\w:]*(alloc|strn?dup|memdup)\d?(_?(n|array|or_die|checked))?(\(|$)")
+_Item = TypeVar("_Item")
+
+
+class Survey(NamedTuple):
+    """What the program's stacks say of its functions. It is dear to make, and changes slowly."""
+
+    trunk: set[Hashable]
+    callers: dict[Hashable, set[Hashable]]
+
+
+def survey(stacks: Sequence[Stack]) -> Survey:
+    some = some_of(stacks)
+    return Survey(_trunk(some), _callers(some))
+
+
+def label_stacks(leaking: Sequence[Stack], program: Survey) -> list[int]:
+    """A number for each leaking stack, the same for those that belong to one bug."""
+    wrappers = _wrappers(some_of(leaking), program.callers)
+    parents = list(range(len(leaking)))
+
+    def root(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
+
+    first_with: dict[Hashable, int] = {}
+    for index, stack in enumerate(leaking):
+        for tie in _ties(stack, wrappers, program.trunk):
+            parents[root(index)] = root(first_with.setdefault((stack.kind, tie), index))
+    return [root(index) for index in range(len(leaking))]
+
+
+def some_of(items: Sequence[_Item]) -> Sequence[_Item]:
+    return items[:: len(items) // _CONTEXT + 1]
+
+
+def function_of(frame: Frame) -> Hashable:
+    return (frame.module, frame.function) if frame.function and frame.language == "native" else place(frame)
+
+
+def _ties(stack: Stack, wrappers: set[Hashable], trunk: set[Hashable]) -> Iterable[Hashable]:
+    """Stacks that have any of these in common are one finding."""
+    frames = stack.frames[stack.lead :]
+    if not frames:
+        return
+    origin = next(
+        (index for index, frame in enumerate(frames[:REACH]) if function_of(frame) not in wrappers), 0
+    )
+    yield place(frames[origin])
+    for index in range(origin, min(origin + REACH, len(frames))):
+        function = function_of(frames[index])
+        if index == origin and frames[index].function != "main":
+            yield function
+        if function in trunk:
+            break
+        if index + 1 < len(frames):
+            yield function, place(frames[index + 1])
+    line = next((frame for frame in frames if frame.language == "python"), None)
+    if line:
+        yield place(line)
+
+
+def _wrappers(leaking: Sequence[Stack], all_callers: dict[Hashable, set[Hashable]]) -> set[Hashable]:
+    """Functions that allocate for their callers. That two leaks go through one says nothing."""
+    guilty = _callers(leaking)
+    named = {
+        function_of(frame)
+        for stack in leaking
+        for frame in stack.frames[stack.lead : stack.lead + REACH]
+        if is_named_like_a_wrapper(frame) and len(guilty.get(function_of(frame), ())) < 4 * _MANY_CALLERS
+    }
+    return named | {
+        function
+        for function, callers in guilty.items()
+        if len(callers) < _MANY_CALLERS and len(all_callers.get(function, set()) - callers) >= 2
+    }
+
+
+def is_named_like_a_wrapper(frame: Frame) -> bool:
+    return bool(frame.function and _WRAPPER_NAME.match(frame.function)) or in_runtime(frame)
+
+
+def _callers(stacks: Sequence[Stack]) -> dict[Hashable, set[Hashable]]:
+    callers: dict[Hashable, set[Hashable]] = defaultdict(set)
+    for stack in stacks:
+        functions = [function_of(frame) for frame in stack.frames[stack.lead : stack.lead + REACH]]
+        for function, caller in zip(functions, functions[1:]):
+            callers[function].add(caller)
+    return callers
+
+
+def _trunk(stacks: Sequence[Stack]) -> set[Hashable]:
+    """main, event loops and dispatchers: the functions that much of one thread's work runs under."""
+    threads: dict[Hashable, list[set[Hashable]]] = defaultdict(list)
+    every = [set(map(function_of, stack.frames)) for stack in stacks]
+    for stack, functions in zip(stacks, every):
+        if stack.complete:
+            entry = next((frame for frame in reversed(stack.frames) if not in_runtime(frame)), None)
+            threads[entry and function_of(entry)].append(functions)
+    trunk = set()
+    for part in [every, *threads.values()]:
+        counts = Counter(chain.from_iterable(part))
+        trunk |= {function for function, count in counts.items() if count > _TRUNK_SHARE * len(part)}
+    return trunk
