@@ -97,7 +97,7 @@ def command(
     recording = open_recording(file, since, until)
     snapshot = refiner(module, suppressions, debug_directories)(recording.latest())
     if snapshot.ended is None and until is None:
-        tell("note: the run had not ended: it is still being recorded, or leaktop was killed")
+        tell("note: the run had not ended: it was saved with key w, still goes on, or leaktop was killed")
     if interactive:
         from tracer.views.live.app import show
 

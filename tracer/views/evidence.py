@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from tracer.model import Finding, Reachability
+from tracer.model import Finding, Reachability, Site
 from tracer.text import format_bytes, printable
 from tracer.views import figures
 from tracer.views.figures import Holder, kind_of, sites_of
@@ -46,6 +46,14 @@ def scan_result(scans: Sequence[Reachability]) -> str:
     if indirect:
         words += f" ({format_bytes(indirect) if direct else 'all'} of it indirectly)"
     return f"{words}, {format_bytes(held) if held else 'nothing'} referenced"
+
+
+def how_lost(site: Site) -> str:
+    """Tells the stacks of one leak apart: freeing what is lost directly frees the rest."""
+    scan = site.reachability
+    if not scan or not scan.direct_bytes + scan.indirect_bytes:
+        return ""
+    return "lost directly" if scan.direct_bytes >= scan.indirect_bytes else "lost indirectly"
 
 
 def _path(steps: Sequence[str]) -> str:

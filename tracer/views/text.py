@@ -84,10 +84,19 @@ def _finding(number: int, finding: Finding, frames: int | None) -> list[str]:
     lines = [f"{number}. {finding.verdict.upper()} {figures.growth_with_error(finding)}: {lead}{where}"]
     lines += wrapped(evidence.account(finding), "   ", "   ")
     if finding.sites:
-        if len(finding.sites) > 1:
-            lines.append("   Its leading stack:")
+        lines += _introduction(finding.sites)
         lines += [f"     {line}" for line in _stack(finding.sites[0].stack, frames)]
     return lines
+
+
+def _introduction(sites: Sequence[Site]) -> list[str]:
+    if len(sites) == 1:
+        return []
+    direct = next((site for site in sites if evidence.how_lost(site) == "lost directly"), None)
+    if not direct or evidence.how_lost(sites[0]) != "lost indirectly":
+        return ["   Its leading stack:"]
+    chain = names.call_chain(names.own_frames(direct.stack), WIDTH - 18)
+    return [f"   Lost directly: {chain}", "   Its leading stack, which is lost indirectly:"]
 
 
 def _stack(stack: Stack, limit: int | None) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from tracer.model import LEAKING, Frame, Site, Snapshot, Source
 from tracer.text import printable
 from tracer.views import conclusions, names
 from tracer.views.document import Json
-from tracer.views.figures import HOUR
+from tracer.views.figures import HOUR, plural
 from tracer.views.history import Values, moments, total_at
 
 _POINTS = 240
@@ -25,7 +26,7 @@ def _whole(values: Values) -> list[int]:
 
 
 def timeline(source: Source, title: str = "") -> Json:
-    """The findings, then the largest other sites, then all the rest."""
+    """The findings, then the functions that hold most, then all the rest."""
     snapshot, resident = source.latest(), source.resident_history()
     clock = source.history(snapshot.sites[0].id) if snapshot.sites and not len(resident.seconds) else resident
     seconds = moments(clock, snapshot.seconds, _POINTS)
@@ -43,12 +44,15 @@ def timeline(source: Source, title: str = "") -> Json:
                 layer(f"{number}. {names.call_chain(finding.frames, 0)}", finding.sites, finding.verdict)
             )
             drawn.update(site.id for site in finding.sites)
-    rest = [site for site in snapshot.sites if site.id not in drawn and site.stack.kind != "fd"]
-    rest.sort(key=lambda site: -site.live_bytes)
+    by_function: dict[str, list[Site]] = defaultdict(list)
+    for site in snapshot.sites:
+        if site.id not in drawn and site.stack.kind != "fd":
+            by_function[names.call_chain(names.own_frames(site.stack)[:1], 0)].append(site)
+    rest = sorted(by_function.items(), key=lambda group: -sum(site.live_bytes for site in group[1]))
     room = _LAYERS - len(layers)
-    layers += [layer(names.call_chain(names.own_frames(site.stack), 0), [site]) for site in rest[:room]]
-    if others := rest[room:]:
-        layers.append(layer(f"{len(others):,} other sites", others, "other"))
+    layers += [layer(name, sites) for name, sites in rest[:room]]
+    if others := [site for _, sites in rest[room:] for site in sites]:
+        layers.append(layer(plural(len(others), "other site"), others, "other"))
     layers = layers or [layer("no site holds memory", (), "other")]  # an empty panel would have no axes
     return {
         "title": title,

@@ -48,11 +48,13 @@ def left_out(count: int, noun: str) -> list[Element]:
     return [tag("p", words, class_="faint")] if count > 0 else []
 
 
-def frame_list(frames: Sequence[Frame], lead: int = 0, first: str = "", last: str = "") -> Element:
+def frame_list(
+    frames: Sequence[Frame], lead: int = 0, first: str = "", last: str = "", marked: Sequence[Frame] = ()
+) -> Element:
     items = [tag("li", first, class_="faint")] if first else []
     for index, frame in enumerate(frames):
         place = tag("span", f" {names.frame_place(frame)} {names.frame_note(frame)}", class_="faint")
-        role = "faint" if index < lead else "lead" if index == lead else ""
+        role = "faint" if index < lead else "lead" if index == lead or frame in marked else ""
         items.append(
             tag("li", names.frame_name(frame), place, class_=role, title=names.frame_line(frame, False))
         )

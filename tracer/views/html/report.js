@@ -29,6 +29,12 @@ function baseLayout() {
   };
 }
 
+// Its number must outlast the shortening: that is how a reader finds its card.
+function findingName({ name, verdict }) {
+  const [, number, rest] = name.match(/^(\d+\. )(.*)$/s);
+  return `${number}${elide(rest, 34 - number.length)} (${verdict})`;
+}
+
 function drawTimeline(run, highest, longest) {
   const units = [["days", 86400], ["hours", 3600], ["minutes", 60], ["seconds", 1]];
   const [unit, length] = units.find(([, size]) => longest >= 3 * size) ?? units.at(-1);
@@ -46,7 +52,7 @@ function drawTimeline(run, highest, longest) {
   const stacked = (axis, shown) => (layer) => {
     const color = palettes[layer.verdict].shift();
     palettes[layer.verdict].push(color);
-    const name = layer.verdict && layer.verdict !== "other" ? `${elide(layer.name, 34)} (${layer.verdict})` : layer.name;
+    const name = layer.verdict && layer.verdict !== "other" ? findingName(layer) : layer.name;
     return { ...trace(name, layer.values, axis, color, shown), stackgroup: axis, fillcolor: color + "cc" };
   };
   const bytes = { tickformat: "~s", ticksuffix: "B" };

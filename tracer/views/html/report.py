@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from tracer.model import Finding, Site, Snapshot, Source
+from tracer.model import Finding, Frame, Site, Snapshot, Source
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, evidence, figures, losses, names
 from tracer.views.html import charts
@@ -50,11 +51,10 @@ def _opening(snapshot: Snapshot, found: list[Finding]) -> list[Element]:
     ]
 
 
-def _stack(site: Site) -> Element:
+def _stack(site: Site, marked: Sequence[Frame] = ()) -> Element:
     stack = site.stack
-    return frame_list(
-        stack.frames, stack.lead, printable(stack.allocator), "" if stack.complete else names.CUT_SHORT
-    )
+    last = "" if stack.complete else names.CUT_SHORT
+    return frame_list(stack.frames, stack.lead, printable(stack.allocator), last, marked)
 
 
 def _finding(number: int, finding: Finding) -> Element:
@@ -68,9 +68,9 @@ def _finding(number: int, finding: Finding) -> Element:
     card.append(tag("p", figures.typeset(evidence.account(finding))))
     for index, site in enumerate(finding.sites[:_MOST_STACKS]):
         chain = tag("code", names.call_chain(names.own_frames(site.stack), 90))
-        card.append(
-            details := tag("details", tag("summary", f"{figures.growth_of(site)} ", chain), _stack(site))
-        )
+        how = tag("span", f" {evidence.how_lost(site)}", class_="faint")
+        summary = tag("summary", f"{figures.growth_of(site)} ", chain, how)
+        card.append(details := tag("details", summary, _stack(site, finding.frames[:1])))
         if (number, index) == (1, 0):
             details.set("open", "")
     card.extend(left_out(len(finding.sites) - _MOST_STACKS, "stack"))

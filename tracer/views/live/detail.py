@@ -155,7 +155,8 @@ def _cut(lines: list[Text], room: int, width: int) -> list[Text]:
 
 def _stack_heading(number: int, count: int, site: Site) -> Text:
     amounts = figures.typeset(f"{figures.held_by(site)}, {figures.growth_of(site)}")
-    return Text(f"Stack {number} of {count:,}: {amounts}", "underline")
+    words = ", ".join(filter(None, (amounts, evidence.how_lost(site))))
+    return Text(f"Stack {number} of {count:,}: {words}", "underline")
 
 
 def _census(blocks: Sequence[Block]) -> list[Text]:
