@@ -96,6 +96,11 @@ def test_only_files_with_their_own_descriptor_count_towards_the_limit(allocator,
     assert ("descriptors reach" in summary(files)) == counts
 
 
+def test_a_directory_stream_counts_towards_the_descriptor_limit():
+    streams = run.site(1, "opendir", verdict="lost", blocks_per_second=1.0, refers_to=(("/etc", 10),))
+    assert "descriptors reach" in summary(streams)
+
+
 def test_a_clean_run_says_how_small_a_leak_it_could_have_seen():
     text = summary(run.TABLE)
     assert "No growth found in 1 site. This run could have seen a steady leak of 15 blocks" in text

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 from tracer.errors import LeaktopError
-from tracer.store.schema import HEADER_BYTES, is_recording
 
 
 def deliver(content: bytes, path: Path | None = None) -> None:
@@ -30,5 +29,7 @@ def print_text(text: str) -> None:
 
 
 def _starts_like_a_recording(path: Path) -> bool:
+    from tracer.store.schema import HEADER_BYTES, is_recording
+
     with path.open("rb") as file:
         return is_recording(file.read(HEADER_BYTES))

@@ -52,15 +52,20 @@ def attached(attach: Callable[[], Session]) -> Iterator[Session]:
         yield session
 
 
+def _save(session: Session, path: str) -> None:
+    from tracer.store.writer import save
+
+    save(session, path)
+
+
 def _run_with_view(session: Session, sinks: Sinks, messages: Messages, interval: float) -> Snapshot:
     messages.hold()
     with ThreadPoolExecutor(1, "loop") as pool:
         running = pool.submit(session.run, sinks.add)
         try:
-            from tracer.store.writer import save
             from tracer.views.live.app import show
 
-            show(session, lambda path: save(session, path), interval)
+            show(session, lambda path: _save(session, path), interval)
         finally:
             session.stop()
             messages.release()

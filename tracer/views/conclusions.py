@@ -93,7 +93,7 @@ def sensitivity(snapshot: Snapshot | Run) -> str:
 def _holds_descriptors(finding: Finding) -> bool:
     # fdopen and its like may wrap a descriptor that is already open, or none at all.
     return finding.kind == "fd" or any(
-        site.stack.kind == "file" and (site.refers_to or site.stack.allocator.startswith("fopen"))
+        site.refers_to or (site.stack.kind == "file" and site.stack.allocator.startswith("fopen"))
         for site in finding.sites
     )
 

@@ -39,7 +39,7 @@ def show(
 
 def _scan_outcome(snapshot: Snapshot) -> str:
     scans = [site.reachability for site in snapshot.sites if site.reachability]
-    return f"Scanned: {evidence.scan_result(scans)}." if scans else "Scanned."
+    return f"Scanned these rows: {evidence.scan_result(scans)}." if scans else "Scanned."
 
 
 class LiveView(TerminalApp[None]):
