@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -117,6 +118,12 @@ def test_run_names_what_was_lost_once_and_fails_for_it_if_asked(root, family, op
     assert done.returncode == status
     assert (f"not seen to keep rising:\n  100 B in 1 block: {LEAK} < main" in done.stdout) == bool(blocks)
     assert ("--fail-on-lost does not" in done.stderr) == (option == "--fail-on-leak")
+
+
+def test_run_gives_the_command_the_users_environment_and_no_more(root):
+    given = {"PATH": os.environ["PATH"], "LANG": "C", "ODD": "a=b"}
+    output = leaktop("run", "--", "env", env=given).stdout
+    assert dict(re.findall(r"(?m)^(\w+)=(.*)", output)) == given
 
 
 def test_run_explains_a_command_that_cannot_start(root):

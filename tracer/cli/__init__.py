@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
 import sys
@@ -15,6 +16,7 @@ from tracer.errors import LeaktopError, NoSuchTarget
 from tracer.text import printable
 
 COMMANDS = ("top", "run", "record", "report", "diff", "scan", "mem", "memleak", "detach", "doctor", "demo")
+_M_ARENA_MAX = -8  # of <malloc.h>
 
 
 class _Commands(click.Group):
@@ -62,8 +64,13 @@ def _likely_command() -> str | None:
     return matches[0] if matches and matches[0] != sys.argv[1] else None
 
 
-def main() -> None:
+def _stay_small() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for every core
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # what one thread has freed, the others can use
+
+
+def main() -> None:
+    _stay_small()
     try:
         leaktop(prog_name="leaktop")
     except LeaktopError as error:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,6 +17,14 @@ from tracer.cli.tracing import has_live_view, trace
 
 if TYPE_CHECKING:
     from tracer.engine.launch import Launch
+
+
+def _inherited_environment() -> dict[bytes, bytes]:
+    """Without what Python and leaktop have since set for themselves."""
+    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    return {
+        name: value for name, is_set, value in (each.partition(b"=") for each in entries) if name and is_set
+    }
 
 
 @contextlib.contextmanager
@@ -29,7 +38,7 @@ def launched(words: Sequence[str], options: Options) -> Iterator[Launch]:
             log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="leaktop-output-", delete=False))
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             click.echo(f"the command's output goes to {log.name}", err=True)
-        launch = Launch(words, **streams)
+        launch = Launch(words, env=_inherited_environment(), **streams)
         try:
             yield launch
         finally:
