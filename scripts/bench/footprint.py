@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from overhead import lab
-from overhead.workloads import WORKLOADS
+from overhead.workloads import WORKLOADS, Running
 
 from tests.support import Tracer
 
@@ -30,6 +30,12 @@ def attach(pid: int, options: list[str]) -> tuple[Tracer, float]:
 def leave(tracer: Tracer) -> None:
     tracer.terminate()
     tracer.communicate()
+
+
+def work_for(schedd: Running, seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        schedd.work(left)
 
 
 def drop_cached_pages(paths: list[Path]) -> None:
@@ -57,10 +63,10 @@ def main(options: list[str]) -> None:
             print(f"start to attached, {state}: {statistics.median(starts):.2f} s")
 
         tracer, _ = attach(schedd.pid, options)
-        schedd.work(20)
+        work_for(schedd, 20)
         members = list(lab.family(tracer.pid))
         began, before = time.monotonic(), lab.cpu_seconds(members)
-        schedd.work(60)
+        work_for(schedd, 60)
         print(f"CPU: {(lab.cpu_seconds(members) - before) / (time.monotonic() - began):.2%} of a core")
         for member in lab.family(tracer.pid):
             name = Path(f"/proc/{member}/cmdline").read_text().replace("\0", " ")[-60:]

@@ -9,14 +9,13 @@ from __future__ import annotations
 import contextlib
 import re
 import statistics
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.support import ROOT, Child, Tracer
+from tests.support import Child, Tracer, compile_program
 from tracer.session.loop import Session
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
@@ -27,11 +26,7 @@ SAMPLES_FOR_A_VERDICT = 15
 
 @contextlib.contextmanager
 def started() -> Iterator[Child]:
-    program = ROOT / "build" / "known"
-    source = Path(__file__).with_name("known.cpp")
-    if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
-        subprocess.run(["g++", "-O2", "-Wall", "-Werror", source, "-o", program], check=True)
-    target = Child([program])
+    target = Child([compile_program(Path(__file__).resolve().with_name("known.cpp"))])
     try:
         target.line()
         yield target

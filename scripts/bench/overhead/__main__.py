@@ -2,28 +2,51 @@
 
 Each pair is two fresh copies of the workload, one traced and one not. They run at once and on the same core,
 so the scheduler interleaves them every few milliseconds, and changes in the machine's speed hit both alike.
+Two copies still differ by a percent or so, by their layout in memory. So leaktop traces each in turn.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product, repeat
 from pathlib import Path
 
+import numpy as np
 from overhead import lab, report
 from overhead.report import Pair
-from overhead.tools import TOOLS, attached
-from overhead.workloads import WORKLOADS, Running
+from overhead.tools import TOOLS, Tool, attached
+from overhead.workloads import WORKLOADS, Running, Workload
 
 
-def _cost(running: Running, seconds: float) -> float:
+def _spend(running: Running, seconds: float) -> tuple[float, float]:
+    """The CPU time taken, and the work done."""
     before = lab.cpu_seconds([running.pid])
     done = running.work(seconds)
-    return (lab.cpu_seconds([running.pid]) - before) / done
+    return lab.cpu_seconds([running.pid]) - before, done
+
+
+def _costs(copies: Sequence[Running], steps: int, seconds: float) -> list[float]:
+    """The copies begin each step together, so that both are in the same phase of their work."""
+    with ThreadPoolExecutor(len(copies)) as pool:
+        spent = np.sum([list(pool.map(_spend, copies, repeat(seconds))) for _ in range(steps)], axis=0)
+    return [cpu / done for cpu, done in spent]
+
+
+def _turn(workload: Workload, tool: Tool, copies: Sequence[Running]) -> list[float]:
+    """Traces the first copy. Gives the figures of a Pair."""
+    with attached(tool, copies[0].pid) as tracer:
+        _costs(copies, workload.settling_steps, workload.step_seconds)
+        members = list(lab.family(tracer.pid)) if tracer.pid else []
+        began, own = time.monotonic(), lab.cpu_seconds(members)
+        costs = _costs(copies, workload.steps, workload.step_seconds)
+        own_cores = (lab.cpu_seconds(members) - own) / (time.monotonic() - began) if members else math.nan
+    return [*costs, own_cores, tracer.shown_ratio]
 
 
 def _measure(workload_name: str, tool_name: str) -> Pair:
@@ -31,13 +54,10 @@ def _measure(workload_name: str, tool_name: str) -> Pair:
     with workload.start(tool.wrapper) as traced, workload.start(tool.baseline) as plain:
         for running in (traced, plain):
             os.sched_setaffinity(running.pid, sorted(os.sched_getaffinity(0))[: workload.cores])
-        with attached(tool, traced.pid) as tracer, ThreadPoolExecutor(2) as pool:
-            list(pool.map(_cost, (traced, plain), repeat(workload.settling_seconds)))
-            members = list(lab.family(tracer.pid)) if tracer.pid else []
-            began, own = time.monotonic(), lab.cpu_seconds(members)
-            costs = list(pool.map(_cost, (traced, plain), repeat(workload.seconds)))
-            own_cores = (lab.cpu_seconds(members) - own) / (time.monotonic() - began) if members else None
-    return Pair(workload_name, tool_name, *costs, own_cores, tracer.shown_ratio)
+        turns = [_turn(workload, tool, (traced, plain))]
+        if tool.takes_turns:
+            turns.append(_turn(workload, tool, (plain, traced)))
+    return Pair(workload_name, tool_name, *np.mean(turns, axis=0).tolist())
 
 
 def main() -> None:

@@ -21,8 +21,8 @@ class Pair(NamedTuple):
     tool: str
     cost: float  # the workload's CPU seconds for a unit of work
     baseline: float  # the same, in the untraced copy
-    own_cores: float | None  # the tool's
-    shown_ratio: float | None
+    own_cores: float  # the tool's; NaN if it has no process
+    shown_ratio: float  # NaN but for leaktop
 
 
 def ratio_and_interval(pairs: list[Pair]) -> tuple[float, float, float]:
@@ -42,8 +42,8 @@ def _grouped(pairs: Iterable[Pair]) -> dict[tuple[str, str], list[Pair]]:
     return {(w, t): groups[w, t] for w in WORKLOADS for t in TOOLS if (w, t) in groups}
 
 
-def _mean(values: Iterable[float | None], form: str) -> str:
-    known = [value for value in values if value is not None]
+def _mean(values: Iterable[float], form: str) -> str:
+    known = [value for value in values if not math.isnan(value)]
     return format(statistics.fmean(known), form) if known else ""
 
 
@@ -55,7 +55,7 @@ def table(pairs: Iterable[Pair]) -> str:
     for (workload, tool), group in _grouped(pairs).items():
         ratio, low, high = ratio_and_interval(group)
         form = ".3f" if ratio < 2 else ".1f" if ratio < 100 else ".0f"
-        shown = [pair.shown_ratio for pair in group if pair.shown_ratio and pair.shown_ratio < _SHOWN_AT_MOST]
+        shown = [pair.shown_ratio for pair in group if pair.shown_ratio < _SHOWN_AT_MOST]
         cells = [
             *(
                 workload,

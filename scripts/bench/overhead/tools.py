@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -23,11 +24,12 @@ class Tool(NamedTuple):
     attach: Callable[[int], Sequence[str]] | None = None
     ready: str = ""  # what it prints once it records
     baseline: Sequence[str] = ()  # the wrapper of the runs that it is compared with
+    takes_turns: bool = False  # it leaves a copy as it found it, which can then be the baseline
 
 
 def _leaktop(*options: str) -> Tool:
     command = [sys.executable, "-m", "tracer", "top", "--format", "json", *options]
-    return Tool(attach=lambda pid: [*command, str(pid)], ready="attached")
+    return Tool(attach=lambda pid: [*command, str(pid)], ready="attached", takes_turns=True)
 
 
 def _memleak(program: str, ready: str) -> Tool:
@@ -51,7 +53,7 @@ def _heaptrack(pid: int) -> Sequence[str]:
 
 
 TOOLS = {
-    "untraced": Tool(),
+    "untraced": Tool(takes_turns=True),
     "gate": _leaktop("--engine", "gate"),
     "gate-20": _leaktop("--engine", "gate", "--budget", "20"),
     "uprobe": _leaktop("--engine", "uprobe"),
@@ -68,7 +70,7 @@ TOOLS = {
 class Attached:
     def __init__(self, pid: int | None = None) -> None:
         self.pid = pid
-        self.shown_ratio: float | None = None  # leaktop's own account of its cost, once it has ended
+        self.shown_ratio = math.nan  # leaktop's own account of its cost, once it has ended
 
 
 @contextlib.contextmanager

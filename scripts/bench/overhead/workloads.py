@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from overhead import lab
 
+from tests.support import compile_program
+
 HERE = Path(__file__).resolve().parent
 _idle_labs = [lab.twin(), lab.LAB]
 
@@ -42,14 +44,7 @@ def _program(command: Sequence[object], wrapper: Sequence[str]) -> Iterator[Runn
 
 
 def _loop(kind: str, threads: int = 1) -> Starter:
-    program, source = lab.ROOT / "build" / "loops", HERE / "loops.cpp"
-
-    def start(wrapper: Sequence[str]) -> contextlib.AbstractContextManager[Running]:
-        if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
-            subprocess.run(["g++", "-O2", "-Wall", "-Werror", "-pthread", source, "-o", program], check=True)
-        return _program([program, kind, threads], wrapper)
-
-    return start
+    return lambda wrapper: _program([compile_program(HERE / "loops.cpp"), kind, threads], wrapper)
 
 
 def _python(kind: str) -> Starter:
@@ -58,12 +53,10 @@ def _python(kind: str) -> Starter:
     return lambda wrapper: _program(command, [f"CONDOR_LAB={python.parents[2]}", *wrapper])
 
 
-def _throughput(place: Path, seconds: float) -> float:
-    rounds, end = 0, time.monotonic() + seconds
-    while time.monotonic() < end:
-        lab.run("load", "throughput", 1, CONDOR_LAB=str(place))
-        rounds += 1
-    return rounds
+def _throughput(place: Path, _seconds: float) -> float:
+    """One round, however long it takes."""
+    lab.run("load", "throughput", 1, CONDOR_LAB=str(place))
+    return 1
 
 
 def _idle(_place: Path, seconds: float) -> float:
@@ -86,13 +79,14 @@ def _schedd(work: Callable[[Path, float], float], wrapper: Sequence[str]) -> Ite
 
 class Workload(NamedTuple):
     start: Starter
-    settling_seconds: float = 2
-    seconds: float = 2
+    settling_steps: int = 2
+    steps: int = 2
+    step_seconds: float = 1
     cores: int = 1
 
 
 WORKLOADS = {
-    "schedd": Workload(partial(_schedd, _throughput), 6, 8),
+    "schedd": Workload(partial(_schedd, _throughput), 3, 5),
     "eventlog": Workload(_python("eventlog")),
     "malloc": Workload(_loop("malloc"), 1, 1),
     "malloc-2": Workload(_loop("malloc", 2), 1, 1, cores=2),
@@ -103,5 +97,5 @@ WORKLOADS = {
     "descriptors": Workload(_loop("descriptors"), 4, 4),
     "large": Workload(_loop("large")),
     "survivors": Workload(_loop("survivors"), 3, 2),
-    "bursts": Workload(_loop("bursts"), 0.1, 10),
+    "bursts": Workload(_loop("bursts"), 1, 10),
 }
