@@ -26,11 +26,12 @@ typedef long long s64;
 #define SET_WAYS 16
 #define MAX_SHIFT 26
 #define INNER_RANGES 32
-#define SCOUT_BITS 7       /* log2 of the scouts in a run */
+#define SCOUT_BITS 9 /* log2 of the most scouts in a run */
 #define WISH_SHIFT 0x1f
 #define WISH_REPLAN 0x20   /* cut the present run short */
-#define WISH_UNSCOUTED 0x40
+#define WISH_HOLDER 0x40   /* some of the bucket's blocks live */
 #define WISH_FAVOURED 0x80 /* the bucket is thinned last when credit runs out */
+#define WISH_SCOUT_SHIFT_AT 8 /* the upper byte is log2 of the mean gap between scouts */
 #define NO_BUCKET 0xffff
 
 enum gate_mode {
@@ -80,7 +81,7 @@ struct gate_state {
     u64 unused_too[4];
     struct counter counters[BUCKETS];
     struct plan plans[BUCKETS];
-    u8 wishes[BUCKETS]; /* leaktop's choice of shift, and WISH_ flags */
+    u16 wishes[BUCKETS]; /* leaktop's choice of shift, and WISH_ flags */
     u16 filter[SET_LINES];
     u32 set[SET_LINES][SET_WAYS];
 };

@@ -50,7 +50,11 @@ INLINE bool bit_is_needed(struct place place)
     return false;
 }
 
-INLINE bool contains(struct place place) { return replace_tag(place.line, place.tag, place.tag); }
+/* The filter is more likely to be cached than the line, so it is asked first. */
+INLINE bool contains(struct place place)
+{
+    return ONCE(state->filter[place.line]) >> filter_bit(place.tag) & 1 && replace_tag(place.line, place.tag, place.tag);
+}
 
 static bool insert(struct place place)
 {

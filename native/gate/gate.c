@@ -58,6 +58,7 @@ INLINE u64 call(u64 real, u64 a, u64 b, u64 c) { return ((function *)real)(a, b,
 #define SLOW_ALLOCATION(shape, size) \
     SLOW_PATH u64 slow_##shape(PARAMETERS) \
     { \
+        prefetch_plan(bucket); \
         u64 address = call(real, a, b, c); \
         report_allocation(address, size, SHAPE_##shape, bucket, FRAME); \
         return address; \
@@ -90,6 +91,7 @@ SLOW_RESIZE(REALLOCARRAY, b * c, !b || !c)
 #define SLOW_NEW(name, shape, attempt) \
     SLOW_PATH u64 slow_##name(PARAMETERS) \
     { \
+        prefetch_plan(bucket); \
         u64 size = a ? a : 1, address = attempt; \
         if (!address) \
             JUMP((function *)real)(a, b, c, real, bucket); \
@@ -99,8 +101,9 @@ SLOW_RESIZE(REALLOCARRAY, b * c, !b || !c)
 SLOW_NEW(NEW, SHAPE_MALLOC, call(config.malloc, size, 0, 0))
 SLOW_NEW(NEW_ALIGNED, SHAPE_MEMALIGN, (b & (b - 1)) || !b ? 0 : call(config.memalign, b, size, 0))
 
-/* For the plain forms alone, which have one argument. */
-static __attribute__((noinline)) u64 new_by_malloc(PARAMETERS)
+/* The real operator new would come through the gate again, by malloc's slot, so the gate does its job.
+ * This is for the plain forms alone, which have one argument. */
+SLOW_PATH u64 new_by_malloc(PARAMETERS)
 {
     (void)b, (void)c, (void)bucket;
     u64 address = ((u64(*)(u64))config.malloc)(a);
@@ -135,9 +138,7 @@ INLINE bool is_due(u64 caller, u64 size, u64 *bucket)
 /* A FILE is counted by its opener. */
 INLINE bool is_malloc_due(u64 caller, u64 size, u64 *bucket)
 {
-    if (unlikely(size == config.file_size))
-        caller += ONCE(state->file_opener);
-    return is_due(caller, size, bucket);
+    return is_due(size == config.file_size ? caller + ONCE(state->file_opener) : caller, size, bucket);
 }
 
 INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
@@ -146,31 +147,69 @@ INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
     return is_due(caller, size, bucket) || (may_be_recorded(address) && state->control.mode != GATE_OFF);
 }
 
-#define TAKES_SLOW_PATH_MALLOC is_malloc_due(CALLER, a, &bucket)
-#define TAKES_SLOW_PATH_NEW is_due(CALLER, a, &bucket)
-#define TAKES_SLOW_PATH_NEW_ALIGNED is_due(CALLER, a, &bucket)
-#define TAKES_SLOW_PATH_CALLOC is_due(CALLER, a * b, &bucket)
-#define TAKES_SLOW_PATH_MEMALIGN is_due(CALLER, b, &bucket)
-#define TAKES_SLOW_PATH_POSIX_MEMALIGN is_due(CALLER, c, &bucket)
-#define TAKES_SLOW_PATH_REALLOC is_resize_due(CALLER, a, b, &bucket)
-#define TAKES_SLOW_PATH_REALLOCARRAY is_resize_due(CALLER, a, b * c, &bucket)
-#define TAKES_SLOW_PATH_FREE may_be_recorded(a)
-/* fopen can be cancelled, so it is never called from here. The malloc beneath it records the FILE. */
-#define TAKES_SLOW_PATH_OPEN (state->file_opener = CALLER, false)
-#define slow_OPEN slow_FREE
+#define PASS_ON(target) \
+    do { \
+        __asm__("" : "=r"(bucket), "=r"(real)); /* whatever the registers hold */ \
+        JUMP((function *)target)(a, b, c, real, bucket); \
+    } while (0)
 
-/* The real operator new would come through the gate again, by malloc's slot, so the gate does its job. */
-#define TAKES_SHORT_CUT(shape) (slow_##shape == slow_NEW && mode_and_token() & 1 && a)
+/* The whole decision, for each shape. Hooks come here by a tail jump, so the caller and rsp are still theirs. */
+#define DECIDE(shape, takes_slow_path) \
+    SLOW_PATH u64 decide_##shape(PARAMETERS) \
+    { \
+        if (unlikely(takes_slow_path)) \
+            JUMP slow_##shape(a, b, c, real, bucket); \
+        if (slow_##shape == slow_NEW && mode_and_token() & 1 && a) \
+            JUMP new_by_malloc(a, b, c, real, bucket); \
+        JUMP((function *)real)(a, b, c, real, 0); \
+    }
+DECIDE(MALLOC, is_malloc_due(CALLER, a, &bucket))
+DECIDE(NEW, is_due(CALLER, a, &bucket))
+DECIDE(NEW_ALIGNED, is_due(CALLER, a, &bucket))
+DECIDE(CALLOC, is_due(CALLER, a * b, &bucket))
+DECIDE(MEMALIGN, is_due(CALLER, b, &bucket))
+DECIDE(POSIX_MEMALIGN, is_due(CALLER, c, &bucket))
+DECIDE(REALLOC, is_resize_due(CALLER, a, b, &bucket))
+DECIDE(REALLOCARRAY, is_resize_due(CALLER, a, b * c, &bucket))
+
+/* Nearly all allocations are plain, and for a block that is neither a FILE nor large. Their hooks decide for
+ * themselves, with one comparison to rule out both. */
+#define SMALL_BYTES 448
+#define COUNT_IF_SMALL(shape, least, name) \
+    if (unlikely(a - least >= SMALL_BYTES)) \
+        JUMP decide_##shape(a, b, c, real_##name, bucket); \
+    u64 multiplier = mode_and_token(); \
+    if (unlikely(~multiplier & 1)) \
+        JUMP decide_##shape(a, b, c, real_##name, bucket); \
+    if (unlikely(count_call(bucket = bucket_of(CALLER, a, multiplier)))) \
+        JUMP slow_##shape(a, b, c, real_##name, bucket)
+
+#define BODY_MALLOC(name) \
+    COUNT_IF_SMALL(MALLOC, 0, name); \
+    PASS_ON(real_##name)
+#define BODY_NEW(name) \
+    COUNT_IF_SMALL(NEW, 1, name); \
+    JUMP new_by_malloc(a, b, c, real_##name, bucket)
+#define BODY_FREE(name) \
+    if (unlikely(may_be_recorded(a))) \
+        JUMP slow_FREE(a, b, c, real_##name, bucket); \
+    PASS_ON(real_##name)
+/* fopen can be cancelled, so it is never called from here. The malloc beneath it records the FILE. */
+#define BODY_OPEN(name) \
+    state->file_opener = CALLER; \
+    PASS_ON(real_##name)
+#define BODY_NEW_ALIGNED(name) JUMP decide_NEW_ALIGNED(a, b, c, real_##name, bucket)
+#define BODY_CALLOC(name) JUMP decide_CALLOC(a, b, c, real_##name, bucket)
+#define BODY_MEMALIGN(name) JUMP decide_MEMALIGN(a, b, c, real_##name, bucket)
+#define BODY_POSIX_MEMALIGN(name) JUMP decide_POSIX_MEMALIGN(a, b, c, real_##name, bucket)
+#define BODY_REALLOC(name) JUMP decide_REALLOC(a, b, c, real_##name, bucket)
+#define BODY_REALLOCARRAY(name) JUMP decide_REALLOCARRAY(a, b, c, real_##name, bucket)
 
 #define HOOK(shape, name) \
     EXPORTED u64 real_##name; \
     EXPORTED __attribute__((aligned(64))) u64 hook_##shape##__##name(PARAMETERS) \
     { \
-        if (unlikely(TAKES_SLOW_PATH_##shape)) \
-            JUMP slow_##shape(a, b, c, real_##name, bucket); \
-        if (TAKES_SHORT_CUT(shape)) \
-            JUMP new_by_malloc(a, b, c, real_##name, bucket); \
-        __asm__("" : "=r"(bucket)); /* whatever the register holds */ \
-        JUMP((function *)real_##name)(a, b, c, real, bucket); \
+        (void)real; \
+        BODY_##shape(name); \
     }
 FUNCTIONS(HOOK)

@@ -76,7 +76,13 @@ INLINE int halvings_for_debt(int size_class, u32 wish)
     return clamp(1 + steps - spared, MAX_SHIFT);
 }
 
-/* A scout is a block that only the gate follows, at a hundredth of a sample's cost. It tells leaktop in which
+/* A run that began before its bucket was known for churn would cost a sample, and a daemon has thousands. */
+INLINE int halvings_for_churn(const struct plan *plan, u32 wish)
+{
+    return wish & WISH_HOLDER ? 0 : clamp((int)(wish & WISH_SHIFT) - plan->shift, MAX_SHIFT);
+}
+
+/* A scout is a block that only the gate follows, at a small fraction of a sample's cost. It tells leaktop in which
  * buckets blocks survive. A bucket has one at a time, and keeps it until it is freed or has grown old. */
 INLINE void scout(struct plan *plan, u64 address, u8 epoch)
 {
@@ -92,6 +98,13 @@ INLINE void scout(struct plan *plan, u64 address, u8 epoch)
     plan->scout_tag = insert(place) ? place.tag : 0;
     plan->scout_epoch = epoch;
     plan->scouts++;
+}
+
+/* Neither is likely to be cached. They can arrive while the allocator works. */
+INLINE void prefetch_plan(u32 bucket)
+{
+    __builtin_prefetch(&state->plans[bucket]);
+    __builtin_prefetch(&state->wishes[bucket]);
 }
 
 /* For a call already counted: log2 of its weight, or SKIP. */
@@ -113,15 +126,16 @@ static int choose(u32 bucket, u64 address, u64 size)
 
     int shift = SKIP;
     if (has_reached(call, plan->pick)) {
-        int halvings = halvings_for_debt(size_class, wish);
+        int halvings = clamp(halvings_for_debt(size_class, wish) + halvings_for_churn(plan, wish), MAX_SHIFT);
         plan->pick = plan->run_end;
         if (!random_bits(halvings))
             shift = plan->shift + halvings;
     }
     u32 due = plan->pick;
-    if (!(wish & WISH_UNSCOUTED)) {
-        int scout_bits = plan->shift > (wish & WISH_SHIFT) + 1 ? UNPLANNED_SCOUT_BITS : SCOUT_BITS;
-        u32 next_scout = call + 1 + random_bits(clamp(plan->shift + 1 - scout_bits, MAX_SHIFT));
+    int scout_shift = wish >> WISH_SCOUT_SHIFT_AT;
+    if (scout_shift < MAX_SHIFT) {
+        int least = plan->shift - (plan->shift > (wish & WISH_SHIFT) + 1 ? UNPLANNED_SCOUT_BITS : SCOUT_BITS);
+        u32 next_scout = call + 1 + random_bits(1 + (scout_shift > least ? scout_shift : least));
         due = has_reached(next_scout, due) ? due : next_scout;
         if (shift == SKIP)
             scout(plan, address, epoch);

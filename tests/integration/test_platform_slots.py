@@ -212,7 +212,7 @@ def test_the_audit_stops_in_a_storm_and_is_paid_for(hazards):
         do(target, f"storm {calls // 10}")
         assert 200 < hits == tally["hits"] < calls / 100
         traced.engine.steer()
-        assert budget.beside >= 190 * budget.hit_seconds
+        assert budget.beside >= 190 * budget.trap_seconds
 
 
 @pytest.mark.kernels

@@ -6,8 +6,6 @@ import math
 import time
 from typing import Any
 
-import numpy as np
-
 from tracer.model import Cost
 from tracer.target.process import Process
 
@@ -16,10 +14,7 @@ QUIET_ALLOWANCE = 0.002  # of one core, whatever the target uses
 _SMOOTHING_SECONDS = 4.0
 _SHORTEST_SECONDS = 0.1  # over which a rise in the allowance is believed
 _SAVED_SECONDS = 5.0  # how much unspent allowance a burst may draw on
-_FIRST_HIT_SECONDS = 5e-6  # until hits have been timed
-# A trap is timed with warm caches, and it also evicts the target's own lines. See docs/performance.md.
-_COLD_TRAP_FACTOR = 2.2
-_WARM_HITS = 100_000  # a CPU second, from which traps keep their own caches warm
+_FIRST_TRAP_SECONDS, _FIRST_HIT_SECONDS = 2e-6, 5e-6  # until they have been timed
 # Even if merely passing the gate costs more than the budget, sampling keeps this share of it.
 _SAMPLING_SHARE_AT_LEAST = 1 / 3
 
@@ -32,7 +27,7 @@ class Budget:
         self.hit_seconds = _FIRST_HIT_SECONDS
         self.allowance = QUIET_ALLOWANCE  # for probes, a second
         self.credit = QUIET_ALLOWANCE * _SAVED_SECONDS
-        self.beside = 0.0  # spent on descriptors and mappings since the last update
+        self.beside = 0.0  # spent on descriptors, mappings and audits since the last update
         self._process, self._tallies = process, tallies
         self.updated, self._cpu = time.monotonic(), process.cpu_seconds()
         self._hits = self._in_recorder = 0
@@ -44,24 +39,31 @@ class Budget:
     def most_credit(self) -> float:
         return self.allowance * _SAVED_SECONDS
 
-    def update(self, passing: float = 0.0) -> float:
-        """Settle up, given what passing the gate has cost meanwhile. Gives the time since the last update."""
+    @property
+    def trap_seconds(self) -> float:
+        """With warm caches, and without the recorder's work."""
+        traps = self._tallies["trap_nanoseconds"]
+        timed = sorted(traps[traps > 0].tolist())
+        return float(timed[(len(timed) - 1) // 2] / 1e9) if timed else _FIRST_TRAP_SECONDS
+
+    def update(self, passing: float = 0.0, scouting: float = 0.0, hit_factor: float = 1.0) -> float:
+        """Settle up, given what the gate has cost meanwhile. Gives the time since the last update.
+
+        `hit_factor` is a probe's whole cost, against the part that is timed.
+        """
         passing, self.beside = passing + self.beside, 0.0
         now, cpu = time.monotonic(), self._process.cpu_seconds()
         hits, in_recorder = int(self._tallies["recording"]["hits"]), int(self._tallies["probe_nanoseconds"])
-        traps = self._tallies["trap_nanoseconds"]
-        timed = np.sort(traps[traps > 0])
         elapsed, used = max(now - self.updated, 1e-6), cpu - self._cpu
-        trap = int(timed[(len(timed) - 1) // 2]) / 1e9 if len(timed) else _FIRST_HIT_SECONDS
-        trap *= 1 if hits - self._hits > _WARM_HITS * used else _COLD_TRAP_FACTOR
-        probing = (hits - self._hits) * trap + (in_recorder - self._in_recorder) / 1e9
-        own = max(used - probing - passing, 0.0)
+        timed = (hits - self._hits) * self.trap_seconds + (in_recorder - self._in_recorder) / 1e9
+        probing = timed * hit_factor
+        own = max(used - probing - scouting - passing, 0.0)
         allowed = max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * elapsed)
         earned = max(allowed - passing, allowed * _SAMPLING_SHARE_AT_LEAST)
 
         fade = math.exp(-elapsed / _SMOOTHING_SECONDS)
         self._elapsed = self._elapsed * fade + elapsed
-        self._added = self._added * fade + probing + passing
+        self._added = self._added * fade + probing + scouting + passing
         self._own = self._own * fade + own
         self._earned = self._earned * fade + earned
         if hits > self._hits:
@@ -69,7 +71,7 @@ class Budget:
             self._recent_probing = self._recent_probing * fade + probing
         self.hit_seconds = self._recent_probing / self._recent_hits
         self.allowance = max(self._earned / self._elapsed, earned / max(elapsed, _SHORTEST_SECONDS))
-        self.credit = min(self.credit + earned - probing, self.most_credit)
+        self.credit = min(self.credit + earned - probing - scouting, self.most_credit)
         self.updated, self._cpu, self._hits, self._in_recorder = now, cpu, hits, in_recorder
         return elapsed
 

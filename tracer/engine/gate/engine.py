@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import secrets
+import os
 import struct
 import time
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracer.engine import layout
 from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, EngineStopped
 from tracer.engine.budget import QUIET_ALLOWANCE
 from tracer.engine.gate.audit import Audit
+from tracer.engine.gate.buckets import Buckets
 from tracer.engine.gate.detach import NotDetached, detach_gate
 from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
-from tracer.engine.gate.policy import Policy
+from tracer.engine.gate.policy import Allowance, orders_for
+from tracer.engine.gate.prices import prices_at
 from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.image import gate_image
 from tracer.engine.recording.recorder import Capacity
@@ -30,11 +31,8 @@ _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
 _WATCHFUL_COST = 2  # times that of passing
 _LATE_SECONDS = 5
 _LEARNING_STEER_SECONDS = 0.35
-# What a malloc and its free pay to pass the gate unsampled: with its tables cached, and with many buckets
-# in use. See docs/performance.md.
-_PASSING_SECONDS_CACHED, _PASSING_SECONDS_SCATTERED = 3e-9, 18e-9
-_SCATTERED_BUCKETS = 1000
-_VISIT_SECONDS = 150e-9
+_SCOUTS_SHARE = 0.2  # of the allowance
+_STATE_BUT_THE_SET = np.dtype(layout.GATE_STATE.descr[:-1])
 _LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
 
 
@@ -44,7 +42,8 @@ class GateEngine(Engine):
     unused_programs = ALLOCATOR_PROGRAMS
 
     def start(self) -> None:
-        self._policy, self._overlaps = Policy(), Overlaps(self.recorder)
+        self._buckets, self._overlaps = Buckets(), Overlaps(self.recorder)
+        self._prices, self._heaviest_sample = prices_at(0), (1, 0)
         self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
         self._superseded = self._watchful = False
@@ -80,12 +79,12 @@ class GateEngine(Engine):
     def _address(self, field: str) -> int:
         return self._state + layout.offset_of(layout.GATE_STATE, field)
 
-    def _read(self, field: str) -> NDArray[Any]:
-        dtype = layout.GATE_STATE[field]
-        data = self.process.read(self._address(field), dtype.itemsize)
-        if len(data) < dtype.itemsize:
+    def _read(self, head: np.dtype[np.void]) -> Any:
+        """A copy of the state's first fields."""
+        data = self.process.read(self._state, head.itemsize)
+        if len(data) < head.itemsize:
             raise EngineStopped("The target has unmapped the gate.")
-        return np.frombuffer(data, dtype.base)
+        return np.frombuffer(data, head)[0]
 
     def _reset(self) -> None:
         """Clear what an earlier run left, the mode first, without touching pages that it never used."""
@@ -93,7 +92,7 @@ class GateEngine(Engine):
         for start in range(0, len(state), PAGE):
             if not bytes(PAGE).startswith(state[start : start + PAGE]):
                 self.process.write(self._state + start, bytes(PAGE))
-        self.process.write(self._address("random"), secrets.token_bytes(8))
+        self.process.write(self._address("random"), os.urandom(8))
 
     def _renew_credit(self, expected: float = 0) -> None:
         """`expected` is how many samples the wishes come to before the next renewal."""
@@ -115,57 +114,68 @@ class GateEngine(Engine):
             self._patcher.repatch()
 
     def is_urgent(self) -> bool:
-        if self._policy.is_learning and time.monotonic() > self.budget.updated + _LEARNING_STEER_SECONDS:
+        if self._buckets.is_learning and time.monotonic() > self.budget.updated + _LEARNING_STEER_SECONDS:
             return True
-        return int(self._read("control")["credit"][0]) < 0 < self.budget.credit
+        return bool(self._read(layout.GATE_CONTROL)["credit"] < 0 < self.budget.credit)
 
     def steer(self) -> None:
-        if self._read("control")["token"][0] != self.recorder.token:
+        state = self._read(_STATE_BUT_THE_SET)
+        if state["control"]["token"] != self.recorder.token:
             self._superseded = True
             raise EngineStopped("Another leaktop has taken over the gate.")
         if self._guard.gave_up():
             raise EngineStopped("The helper that held the probes was killed.")
-        policy, budget, tallies = self._policy, self.budget, self.recorder.tallies
-        counters, plans = self._read("counters"), self._read("plans")
-        scatter = min(policy.active_buckets / _SCATTERED_BUCKETS, 1)
-        passing = _PASSING_SECONDS_CACHED + scatter * (_PASSING_SECONDS_SCATTERED - _PASSING_SECONDS_CACHED)
-        passing *= _WATCHFUL_COST if self._watchful else 1
-        visits = int(self._read("visits")[0])
-        elapsed = budget.update(
-            policy.new_calls(counters) * passing + (visits - self._visits) * _VISIT_SECONDS
-        )
-        self._visits = visits
-        if elapsed > _LATE_SECONDS:
-            self._unsteered_seconds += elapsed
-        policy.observe(elapsed, counters, plans, self._read("filter"), tallies)
-
-        # Spend less than is earned while the credit is low, so that bursts find some.
-        thrift = min(max(0.7 + 0.5 * budget.credit / budget.most_credit, 0.1), 1)
-        samples = thrift / (_HITS_A_SAMPLE * budget.hit_seconds)
-        fill = int(tallies["live_samples"]) / self.capacity.blocks
-        orders = policy.orders(samples * budget.allowance, samples * QUIET_ALLOWANCE / 2, fill)
+        self._overflows = int(state["set_overflows"])
+        tallies = self.recorder.tallies
+        seen = self._buckets.observe(self._settle_up(state), state, tallies)
+        orders = orders_for(seen, self._allowance(), int(tallies["live_samples"]) / self.capacity.blocks)
+        self._heaviest_sample = orders.heaviest_sample
         self.process.write(self._address("wishes"), orders.wishes.tobytes())
-
-        if (missed := int(tallies["missed_frees"])) > self._missed_frees:
-            # A few may be a new library's, from before its slots were patched.
-            self._missed_frees, self._watchful_until = (
-                missed,
-                time.monotonic() + min(missed, _WATCHFUL_SECONDS),
-            )
-        audited = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers())
-        budget.beside += audited * budget.hit_seconds
+        self._look_for_bypasses()
         self._renew_credit(orders.samples_per_second * STEER_SECONDS)
-        due = self._address("counters") + layout.offset_of(layout.COUNTER, "due")
+        due, calls = (
+            self._address("counters") + layout.offset_of(layout.COUNTER, "due"),
+            state["counters"]["calls"],
+        )
         for bucket in orders.overdue.tolist():
-            self.process.write(due + bucket * layout.COUNTER.itemsize, counters["calls"][bucket].tobytes())
-        self._overflows = int(self._read("set_overflows")[0])
+            self.process.write(due + bucket * layout.COUNTER.itemsize, calls[bucket].tobytes())
         self._patcher.verify()
 
+    def _settle_up(self, state: Any) -> float:
+        """Charges the budget for the time since the last steer, and gives that time."""
+        self._prices = prices = prices_at(self._buckets.busy)
+        passing = self._buckets.new_calls(state["counters"]) * prices.call
+        visits, self._visits = int(state["visits"]) - self._visits, int(state["visits"])
+        passing *= _WATCHFUL_COST if self._watchful else 1
+        elapsed = self.budget.update(passing, visits * prices.visit, prices.hit_factor)
+        if elapsed > _LATE_SECONDS:
+            self._unsteered_seconds += elapsed
+        return elapsed
+
+    def _allowance(self) -> Allowance:
+        budget = self.budget
+        # Spend less than is earned while the credit is low, so that bursts find some.
+        thrift = min(max(0.7 + 0.5 * budget.credit / budget.most_credit, 0.3), 1)
+        samples = thrift / (_HITS_A_SAMPLE * budget.hit_seconds)
+        return Allowance(
+            samples * budget.allowance * (1 - _SCOUTS_SHARE),
+            samples * QUIET_ALLOWANCE / 2,
+            thrift * budget.allowance * _SCOUTS_SHARE / self._prices.visit,
+        )
+
+    def _look_for_bypasses(self) -> None:
+        if (missed := int(self.recorder.tallies["missed_frees"])) > self._missed_frees:
+            self._missed_frees = missed
+            # A few may be a new library's, from before its slots were patched.
+            self._watchful_until = time.monotonic() + min(missed, _WATCHFUL_SECONDS)
+        hits = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers())
+        self.budget.beside += hits * self.budget.trap_seconds
+
     def totals(self) -> Totals:
-        return self._overlaps.without_stale(self.recorder.totals(self._policy.thinned))
+        return self._overlaps.without_stale(self.recorder.totals(self._buckets.thinned))
 
     def heaviest_sample(self) -> tuple[int, int]:
-        return self._policy.heaviest_sample
+        return self._heaviest_sample
 
     def blind_spots(self) -> list[str]:
         spots = super().blind_spots() + self._patcher.blind_spots() + self._overlaps.blind_spots

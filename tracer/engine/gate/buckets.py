@@ -1,0 +1,83 @@
+"""Follows the gate's buckets: how busy each is, and how many of its blocks survive."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.engine import layout
+from tracer.engine.layout import BUCKETS
+
+Floats = NDArray[np.float64]
+
+_RECENT_SECONDS = 3.0
+_LASTING_SECONDS = 30.0
+_LEARNING_GROWTH = 1.02
+
+
+class Observation(NamedTuple):
+    """A row for each bucket that has ever been called."""
+
+    buckets: NDArray[np.int64]
+    plans: NDArray[Any]
+    until_pick: NDArray[np.int32]  # calls
+    until_due: NDArray[np.int32]
+    recent_rates: Floats  # calls a second
+    lasting_rates: Floats
+    held_blocks: Floats  # as the recorder estimates them
+    # Sums that fade with time.
+    calls: Floats
+    followed: Floats  # samples and scouts
+    survivors: Floats  # among those
+
+
+class Buckets:
+    def __init__(self) -> None:
+        self.thinned = np.zeros(BUCKETS, bool)  # has ever let a call go unrecorded
+        self.is_learning = False  # buckets are still appearing
+        self.busy = 0  # how many are called more than once a second
+        self._seen = 0
+        self._counts = np.zeros((BUCKETS, 3), np.uint32)  # calls, blocks followed, and survivors
+        # Sums that fade with time.
+        self._recent_seconds = self._lasting_seconds = 0.0
+        self._recent_calls = np.zeros(BUCKETS)
+        self._lasting = np.zeros((BUCKETS, 3))
+
+    def new_calls(self, counters: NDArray[Any]) -> int:
+        """How many have passed the gate since the last observation."""
+        return int((counters["calls"] - self._counts[:, 0]).sum())
+
+    def observe(self, elapsed: float, state: Any, tallies: Any) -> Observation:
+        """`state` is a copy of the gate's, at least up to its filter."""
+        buckets = np.flatnonzero(state["counters"]["calls"] != 0)
+        self._seen, self.is_learning = len(buckets), len(buckets) > self._seen * _LEARNING_GROWTH
+        plans, counters = state["plans"].take(buckets), state["counters"].take(buckets)
+        calls, tags = counters["calls"], plans["scout_tag"]
+        lines = state["filter"][plans["scout_line"] % layout.SET_LINES]
+        scout_lives = lines >> (tags >> 28) & (tags != 0)
+        survivors = tallies["surviving_samples"][buckets] + plans["scouts_survived"] + scout_lives
+        counts = np.stack([calls, plans["recorded"] + plans["scouts"], survivors], axis=1).astype(np.uint32)
+        new = (counts - self._counts.take(buckets, axis=0)).astype(np.int32)
+        self._counts[buckets] = counts
+
+        fade, slow_fade = math.exp(-elapsed / _RECENT_SECONDS), math.exp(-elapsed / _LASTING_SECONDS)
+        self._recent_seconds = self._recent_seconds * fade + elapsed
+        self._lasting_seconds = self._lasting_seconds * slow_fade + elapsed
+        recent = self._recent_calls[buckets] = self._recent_calls[buckets] * fade + new[:, 0]
+        lasting = self._lasting[buckets] = self._lasting.take(buckets, axis=0) * slow_fade + new
+        self.busy = int(np.count_nonzero(recent > self._recent_seconds))
+        # A call that is under way has been counted but not yet recorded.
+        self.thinned[buckets] = (calls - plans["recorded"]).astype(np.int32) > (new[:, 0] > 0)
+        return Observation(
+            buckets,
+            plans,
+            (plans["pick"] - calls).astype(np.int32),
+            (counters["due"] - calls).astype(np.int32),
+            np.maximum(recent / self._recent_seconds, new[:, 0] / elapsed / 2),
+            lasting[:, 0] / self._lasting_seconds,
+            np.maximum(tallies["surviving_blocks"][buckets].astype(np.int64), 0.0),
+            *lasting.T,
+        )
