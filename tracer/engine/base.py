@@ -11,11 +11,9 @@ from tracer.engine.exports import ExportsCache
 from tracer.engine.recording.recorder import Capacity, Recorder
 from tracer.engine.recording.totals import Totals
 from tracer.errors import LeaktopError
-from tracer.pace import Pace
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 
-_LOOKING_SHARE = 0.001  # of a core
 STEER_SECONDS = 1.0
 ALL_SIZES = (0, (1 << 64) - 1)
 GATE_PROGRAMS = ("gate_allocated", "gate_released", "audit_call")
@@ -50,8 +48,6 @@ class Engine(abc.ABC):
         self.recorder = Recorder(*subject, self.capacity, sizes, self.unused_programs)
         self._undo.callback(self.recorder.close)
         self.budget = Budget(self.process, self.recorder.tallies, budget_percent)
-        self.virtual_size = b""  # as /proc gave it at the last look
-        self._code_size, self._looking = b"", Pace(_LOOKING_SHARE, shortest=1)
 
     @abc.abstractmethod
     def start(self) -> None: ...
@@ -68,14 +64,7 @@ class Engine(abc.ABC):
 
     def watch(self) -> None:
         """Notice libraries coming and going, and take in new stacks. Cheap enough for ten times a second."""
-        status = self.process.read_file("status")
-        code_size, self.virtual_size = (status.partition(name)[2][:16] for name in (b"VmLib:", b"VmSize:"))
-        changed = False
-        if code_size != self._code_size or self._looking.due:  # a library may replace one of the same size
-            with self._looking.working():
-                changed = self.modules.refresh()
-        self._code_size = code_size
-        if changed:
+        if changed := self.modules.follow():
             self.recorder.publish_modules()
         self.recorder.collect_stacks()
         self._follow_modules(changed)

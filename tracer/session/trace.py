@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import time
-from collections.abc import Callable
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from tracer.engine.claim import claim
 from tracer.engine.exports import ExportsCache
 from tracer.engine.resources.watcher import Resources
 from tracer.errors import LeaktopError, TargetGone
-from tracer.model import Growth, Memory, Snapshot, Stack, Target
+from tracer.model import Growth, Memory, Snapshot, Target
 from tracer.session.naming import Namer
 from tracer.session.scanning import Scan, ScanResult
 from tracer.session.settings import Settings
@@ -30,10 +30,6 @@ _FIRST_STEER_SECONDS = 0.1
 _NAMING_SECONDS = 30.0  # at the end, at most
 
 
-def _passes_through(text: str) -> Callable[[Stack], bool]:
-    return lambda stack: any(text in os.path.basename(frame.module or "") for frame in stack.frames)
-
-
 class Trace:
     def __init__(self, pid: int, settings: Settings) -> None:
         self.stopped: EngineStopped | None = None
@@ -42,7 +38,7 @@ class Trace:
         self.analyzer = Analyzer()
         self.extra_blind_spots: list[str] = []
         self._module = settings.module
-        self._shown = _passes_through(settings.module) if settings.module else None
+        self._shown = operator.methodcaller("passes_through", settings.module) if settings.module else None
         self._scanned = ScanResult()
         self._memory: Memory | None = None
         self._growth: Growth | None = None
@@ -99,6 +95,8 @@ class Trace:
     def _blind_spots(self) -> tuple[str, ...]:
         spots = [*self.extra_blind_spots, *self.engine.blind_spots(), *self._resources.blind_spots()]
         spots += self._namer.blind_spots
+        if self.gone:
+            spots += self.analyzer.teardown.blind_spots()
         if self.stopped:
             spots.insert(0, f"Recording ended early. {self.stopped} {self.stopped.remedy}".strip())
         stacks = self.engine.recorder.stacks
@@ -126,11 +124,12 @@ class Trace:
         return self._judge(naming_seconds=0)
 
     def _judge(self, naming_seconds: float) -> Snapshot:
-        self._namer.update(self.engine.recorder.stacks[: len(self._totals.exact)], naming_seconds)
-        scanned, seconds = self._scanned, self._seconds
+        scanned, seconds, totals = self._scanned, self._seconds, self._totals
+        stacks = self.engine.recorder.stacks[: len(totals.exact)]
+        self._namer.update(stacks, naming_seconds, totals.live_bytes + totals.live_blocks)
         sites, findings = self.analyzer.update(
             seconds,
-            self._totals,
+            totals,
             self._namer.stacks,
             scanned.by_site,
             self._shown,

@@ -12,12 +12,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from tracer.errors import MalformedFile, TargetGone
+from tracer.pace import Pace
 from tracer.target.elf import Elf
 from tracer.target.maps import GATE_PATH, PAGE, Mapping
 from tracer.target.process import Process
 
 _SPARE_DESCRIPTORS = 200
 _MOST_UNREADABLE = 50
+_LOOKING_SHARE = 0.0005  # of a core
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,8 +122,9 @@ class Modules:
         self.unreadable: dict[str, str] = {}  # why, by path
         self.visitors: set[Module] = set()  # loaded since the first look, and unloaded again
         self._first: set[Module] = set()
-        self._code_size = b""
-        self._fresh: list[Module | None] = []
+        self.virtual_size = b""  # as /proc gave it at the last look
+        self._looking, self._code_size = Pace(_LOOKING_SHARE, shortest=1), b""
+        self._fresh: tuple[bytes, list[Module | None]] = b"", []  # since the last refresh, at this code size
         self.refresh()
         self._first.update(self.loaded)
 
@@ -129,6 +132,18 @@ class Modules:
     def late(self) -> set[Module]:
         """Loaded since the first look, and still there."""
         return set(self.loaded) - self._first
+
+    def _sizes(self) -> list[bytes]:
+        status = self._process.read_file("status")
+        return [status.partition(name)[2][:16] for name in (b"VmLib:", b"VmSize:")]
+
+    def follow(self) -> bool:
+        """As `refresh`, but cheap enough to call ten times a second."""
+        before, (self._code_size, self.virtual_size) = self._code_size, self._sizes()
+        if self._code_size == before and not self._looking.due:  # a library may replace one of the same size
+            return False
+        with self._looking.working():
+            return self.refresh()
 
     def refresh(self) -> bool:
         """Whether the list has changed."""
@@ -148,7 +163,7 @@ class Modules:
         if changed and loaded:
             self.visitors |= set(self.loaded) - set(loaded) - self._first
         self._known, self.loaded = known, loaded
-        self._code_size, self._fresh = b"", []
+        self._fresh = b"", []
         return changed
 
     def _open(self, code: Mapping) -> Module | None:
@@ -167,11 +182,13 @@ class Modules:
     def just_loaded_at(self, address: int) -> Module | None:
         """One that has come since the last look. The next look finds the same object."""
         try:
-            size = self._process.read_file("status").partition(b"VmLib:")[2][:16]
-            if size != self._code_size:  # or else generated code would have the map read for each frame
-                fresh = [code for code in self._process.executable_maps() if code not in self._known]
-                self._code_size = size
-                self._fresh = [self._open(code) for code in fresh if code.inode and code.path != GATE_PATH]
+            size, _ = self._sizes()
+            if size != self._fresh[0]:  # or else generated code would have the map read for each frame
+                maps = [code for code in self._process.executable_maps() if code not in self._known]
+                self._fresh = (
+                    size,
+                    [self._open(code) for code in maps if code.inode and code.path != GATE_PATH],
+                )
         except TargetGone:
             return None
-        return next((new for new in self._fresh if new and new.code.start <= address < new.code.end), None)
+        return next((new for new in self._fresh[1] if new and new.code.start <= address < new.code.end), None)

@@ -14,7 +14,7 @@ from tracer.engine.recording.recorder import Recorder
 from tracer.engine.recording.totals import SAMPLES_A_MISSED_FREE, Blocks, Totals
 from tracer.pace import Pace
 
-_SHARE_OF_A_CORE = 0.001
+_SHARE_OF_A_CORE = 0.0005
 _CLOCK_STEP = 0.002
 
 
