@@ -29,7 +29,8 @@ class Survey(NamedTuple):
 
 def survey(stacks: Sequence[Stack]) -> Survey:
     some = some_of(stacks)
-    return Survey(_trunk(some), _callers(some))
+    functions = _functions(some)
+    return Survey(_trunk(some, functions), _callers(some, functions))
 
 
 def label_stacks(leaking: Sequence[Stack], program: Survey) -> list[int]:
@@ -82,7 +83,7 @@ def _ties(stack: Stack, wrappers: set[Hashable], trunk: set[Hashable]) -> Iterab
 
 def _wrappers(leaking: Sequence[Stack], all_callers: dict[Hashable, set[Hashable]]) -> set[Hashable]:
     """Functions that allocate for their callers. That two leaks go through one says nothing."""
-    guilty = _callers(leaking)
+    guilty = _callers(leaking, _functions(leaking))
     named = {
         function_of(frame)
         for stack in leaking
@@ -100,25 +101,33 @@ def is_named_like_a_wrapper(frame: Frame) -> bool:
     return bool(frame.function and _WRAPPER_NAME.match(frame.function)) or in_runtime(frame)
 
 
-def _callers(stacks: Sequence[Stack]) -> dict[Hashable, set[Hashable]]:
+def _functions(stacks: Sequence[Stack]) -> list[list[Hashable]]:
+    """Of each stack's frames. Stacks share their frames, so each is looked at once."""
+    frames = list(chain.from_iterable(stack.frames for stack in stacks))
+    known = {key: function_of(frame) for key, frame in dict(zip(map(id, frames), frames)).items()}
+    return [list(map(known.__getitem__, map(id, stack.frames))) for stack in stacks]
+
+
+def _callers(stacks: Sequence[Stack], functions: list[list[Hashable]]) -> dict[Hashable, set[Hashable]]:
+    calls: set[tuple[Hashable, Hashable]] = set()
+    for stack, own in zip(stacks, functions):
+        calls.update(zip(own[stack.lead :], own[stack.lead + 1 : stack.lead + REACH]))
     callers: dict[Hashable, set[Hashable]] = defaultdict(set)
-    for stack in stacks:
-        functions = [function_of(frame) for frame in stack.frames[stack.lead : stack.lead + REACH]]
-        for function, caller in zip(functions, functions[1:]):
-            callers[function].add(caller)
+    for function, caller in calls:
+        callers[function].add(caller)
     return callers
 
 
-def _trunk(stacks: Sequence[Stack]) -> set[Hashable]:
+def _trunk(stacks: Sequence[Stack], functions: list[list[Hashable]]) -> set[Hashable]:
     """main, event loops and dispatchers: the functions that much of one thread's work runs under."""
     threads: dict[Hashable, list[set[Hashable]]] = defaultdict(list)
-    every = [set(map(function_of, stack.frames)) for stack in stacks]
-    for stack, functions in zip(stacks, every):
+    every = list(map(set, functions))
+    for stack, own in zip(stacks, every):
         if stack.complete:
             entry = next((frame for frame in reversed(stack.frames) if not in_runtime(frame)), None)
-            threads[entry and function_of(entry)].append(functions)
+            threads[entry and function_of(entry)].append(own)
     trunk = set()
-    for part in [every, *threads.values()]:
+    for part in [every, *(part for part in threads.values() if len(part) < len(every))]:
         counts = Counter(chain.from_iterable(part))
         trunk |= {function for function, count in counts.items() if count > _TRUNK_SHARE * len(part)}
     return trunk

@@ -18,7 +18,7 @@ VERDICTS: tuple[Verdict, ...] = ("lost", "growing", "undecided", "steady")  # th
 LOST, GROWING, UNDECIDED, STEADY = range(4)
 _BATCH = 4096  # columns judged at once, which bounds the scratch memory
 _INTERVAL = 3.0  # seconds between searches for a rise, which are dear; young runs have more
-_THOROUGH_INTERVAL = 15.0  # at most; in old runs, the searches between look only for what has just begun
+_THOROUGH_INTERVAL = 15.0  # at most; the searches between look only for what has begun to rise
 _START_UP = 2.5
 
 
@@ -72,7 +72,7 @@ class Trend:
             max(self._now / 100, _INTERVAL), _THOROUGH_INTERVAL
         )
         if thorough or soon - self._searched >= min(_INTERVAL, self._now / SHORTEST_SPAN):
-            self._own = self._own_rise(now, samples_per_block, thorough or self._now < 4 * SHORTEST_SPAN)
+            self._own = self._own_rise(now, samples_per_block, thorough)
             self._searched = self._now
         rise = self._own.widened(len(now.value))
         rise.rising[~now.trusted | (now.value <= 0)] = False
@@ -105,7 +105,7 @@ class Trend:
 
     def _own_rise(self, now: Evidence, samples_per_block: Floats, thorough: bool) -> Rise:
         rise = no_rise(len(now.value)) if thorough else self._own.widened(len(now.value))
-        longest = np.inf if thorough else 2 * SHORTEST_SPAN
+        longest = np.inf if thorough or self._now < 4 * SHORTEST_SPAN else 2 * SHORTEST_SPAN
         was_rising = widened(self._own.rising, len(now.value))
         scale = Scale(samples_per_block, np.sqrt(self._variance), self._recycles)
         enough = (now.samples >= SAMPLES_NEEDED * 2 / 3) | (self.records.count >= SAMPLES_NEEDED * 2 / 3)
