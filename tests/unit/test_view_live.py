@@ -7,7 +7,7 @@ import pytest
 from tests import sample_run as run
 from tests.support import PATIENCE
 from tracer.errors import LeaktopError, TargetGone
-from tracer.model import BlockGroup, Cost, Site, Stack
+from tracer.model import BlockGroup, Cost, Frame, Site, Stack
 from tracer.views.choice import Choice, Menu
 from tracer.views.live.app import LiveView
 from tracer.views.live.picker import Picker
@@ -109,6 +109,13 @@ async def test_tabs_group_the_same_sites_in_four_ways():
         assert [row.split("< ")[1] for row in user.rows()[1:3]] == ["on_command", "queued+0x1234"]
         await user.press("down", "left")
         assert len(user.rows()) == 5 and "Digest::load" in user.selected()
+
+
+@in_a_loop
+async def test_a_row_of_python_code_names_its_line():
+    script = run.site(1, Frame("<module>", None, None, "/work/job.py", 6, "python"))
+    async with viewing(run.Live(run.snapshot(sites=(script,), findings=()))) as user:
+        assert user.rows()[0].endswith("<module> (job.py:6) < main")
 
 
 @in_a_loop
@@ -220,6 +227,7 @@ async def test_a_live_view_ends_with_its_run_even_when_paused():
 @in_a_loop
 async def test_a_recording_stays_open_and_says_what_it_cannot_do():
     async with viewing(run.Recorded(run.snapshot(ended="the target exited"))) as user:
+        assert "o order" in user.screen() and "baseline" not in user.screen()
         await user.press("s")
         assert "cannot be scanned" in user.screen() and user.pilot.app.return_code is None
 

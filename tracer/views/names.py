@@ -79,6 +79,12 @@ def frame_place(frame: Frame, short: bool = True) -> str:
     return f"{file}:{frame.line}" if frame.line else file
 
 
+def frame_label(frame: Frame, short: bool = True) -> str:
+    """Its name, and for Python its place too: `<module>` or `__init__` alone could be anywhere."""
+    name = frame_name(frame, short)
+    return f"{name} ({frame_place(frame)})" if frame.language == "python" and frame.file else name
+
+
 def frame_note(frame: Frame) -> str:
     return "[python]" if frame.language == "python" else "[inlined]" if frame.inlined else ""
 

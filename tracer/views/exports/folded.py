@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 
-from tracer.model import Frame, Snapshot
+from tracer.model import Snapshot
 from tracer.views.exports.common import as_lines, whole_stack
-from tracer.views.names import frame_name, frame_place
-
-
-def _label(frame: Frame) -> str:
-    """Python's function names are not qualified by their module."""
-    name = frame_name(frame)
-    return f"{name} ({frame_place(frame)})" if frame.language == "python" else name
+from tracer.views.names import frame_label
 
 
 def render(snapshot: Snapshot) -> bytes:
     held: Counter[str] = Counter()
     for site in snapshot.sites:
-        names = (_label(frame).replace(";", ":") for frame in reversed(whole_stack(site.stack)))
+        names = (frame_label(frame).replace(";", ":") for frame in reversed(whole_stack(site.stack)))
         held[";".join(names)] += site.live_bytes
     return as_lines([f"{stack} {size}" for stack, size in sorted(held.items()) if size > 0])

@@ -87,12 +87,9 @@ class _Tree:
 
     def _frame_label(self, frame: Frame) -> int:
         if frame not in self._frame_labels:
-            name = names.frame_name(frame)
-            if frame.language == "python":
-                self._frame_labels[frame] = self._label(f"{name} ({names.frame_place(frame)})", "Python")
-            else:
-                module = names.module_name(frame.module) if self._with_modules else ""
-                self._frame_labels[frame] = self._label(name, module)
+            module = names.module_name(frame.module) if self._with_modules else ""
+            origin = "Python" if frame.language == "python" else module
+            self._frame_labels[frame] = self._label(names.frame_label(frame), origin)
         return self._frame_labels[frame]
 
     def add(self, site: Site, run: int) -> None:

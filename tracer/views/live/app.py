@@ -28,6 +28,11 @@ from tracer.views.live.widgets import MOVES, Cursor, keys
 _SHARE_OF_A_CORE = 0.003  # a refresh that costs more is done less often,
 _LONGEST_WAIT = 4.0  # but at least this often
 _POLL_SECONDS = 0.5
+_HINTS = (  # the last ones give way on a narrow screen
+    *(("?", "help"), ("q", "quit"), ("Enter", "details"), ("s", "scan"), ("/", "filter"), ("o", "order")),
+    *(("→", "unfold"), ("b", "baseline"), ("p", "pause"), ("i", "summary"), ("w", "save"), ("e", "expand")),
+)
+_ONLY_LIVE = ("s", "b", "p", "w")
 
 
 def show(
@@ -172,21 +177,19 @@ class LiveView(TerminalApp[None]):
         ]
         state = " · ".join(filter(None, states))
         right = Text.assemble((f" {state} " if state else "", "bold reverse"))
+        hints = look.key_hints(width - len(right) - 1, *self._hints(more))
+        left = Text(self._message, "bold") if self._message else hints
+        left.rstrip()
+        return look.spread(left, right, width)
+
+    def _hints(self, more: bool) -> list[tuple[str, str]]:
         if self._page:
-            hints = [
+            return [
                 ("Esc", "back"),
                 ("↑↓", "scroll: more below" if more else "scroll"),
                 ("e", "expand names"),
             ]
-        else:
-            hints = [("?", "help"), ("q", "quit"), ("Enter", "details"), *[("s", "scan")] * bool(self._live)]
-            hints += [("/", "filter"), ("o", "order"), ("→", "unfold"), ("b", "baseline"), ("p", "pause")]
-            hints += [("i", "summary"), *[("w", "save")] * bool(self._save), ("e", "expand")]
-        left = (
-            Text(self._message, "bold") if self._message else look.key_hints(width - len(right) - 1, *hints)
-        )
-        left.rstrip()
-        return look.spread(left, right, width)
+        return [hint for hint in _HINTS if self._live or hint[0] not in _ONLY_LIVE]
 
     def _changed(self, message: str = "", relist: bool = False) -> None:
         self._message = printable(message)

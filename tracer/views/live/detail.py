@@ -116,10 +116,8 @@ class Detail(NamedTuple):
         chain = Text.assemble((printable(stack.allocator) + " < …" * bool(first), "dim"))
         for frame in stack.frames[first:]:
             chain.append(" < ", "dim").append(
-                names.frame_name(frame, self.short), self._emphasis(frame, stack)
+                names.frame_label(frame, self.short), self._emphasis(frame, stack)
             )
-            if frame.language == "python":
-                chain.append(f" ({names.frame_place(frame)})")
         return chain if stack.complete else chain.append(" < (incomplete)", "dim")
 
     def _stack(self, stack: Stack, width: int, room: int | None) -> list[Text]:

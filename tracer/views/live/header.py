@@ -42,7 +42,7 @@ class Header:
         command = short_command(target.command)
         left = Text.assemble((f"{target.pid} ", "dim"), (printable(command[:width]), "bold"))
         right = Text(f"{format_duration(snapshot.seconds)} · {printable(snapshot.engine)}")
-        if snapshot.cost:
+        if snapshot.cost and width >= 64:  # narrower, it would crowd out the target's name
             right.append(" · ").append_text(_cost(snapshot.cost))
         return look.spread(left, right, width)
 

@@ -102,7 +102,7 @@ def _subject(row: Row, width: int, short: bool) -> Text:
     frames = names.own_frames(holder.stack) if isinstance(holder, Site) else holder.frames
     kind = figures.kind_of(holder)
     tag = "" if kind == "heap" else f"[{kind}] "
-    lead = names.frame_name(frames[0], short) if frames else "[no stack]"
+    lead = names.frame_label(frames[0], short) if frames else "[no stack]"
     callers = "".join(f" < {names.frame_name(frame)}" for frame in frames[1 : 2 + width // 8])
     stacks = f" ({len(holder.sites):,} stacks)" if row.folds and not isinstance(holder, Site) else ""
     subject = Text.assemble(
