@@ -198,16 +198,14 @@ INLINE int is_picked(u32 shift) { return !shift || !(random_word() & ((1u << shi
 
 INLINE void note_trap(struct tallies *tally, u64 began, u64 ended)
 {
-    tally->trap_nanoseconds[random_word() % TRAP_TIMES] = ended - began;
+    tally->trap_nanoseconds[tally->recording.hits % TRAP_TIMES] = ended - began;
 }
 
-INLINE int charge_until(struct tallies *tally, u64 began, u64 ended)
+/* Charges the target for a hit, and for the time that the program took. */
+INLINE int charge(struct tallies *tally, u64 began)
 {
-    tally->last_return = ended;
+    u64 ended = tally->last_return = nanoseconds();
     ADD(tally->recording.hits, 1);
     ADD(tally->probe_nanoseconds, ended - began);
     return 0;
 }
-
-/* Every program that the target waits for ends with this. */
-INLINE int charge(struct tallies *tally, u64 began) { return charge_until(tally, began, nanoseconds()); }

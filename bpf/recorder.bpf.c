@@ -107,7 +107,9 @@ INLINE int enter(struct pt_regs *registers, enum shape shape, u64 size, u64 oper
     call->size = size;
     call->operand = operand;
     call->shape = shape;
-    return charge_until(tally, began, call->began = nanoseconds());
+    call->began = began;
+    ADD(tally->recording.hits, 1); /* `leave` counts the little time spent here with the trap's */
+    return 0;
 }
 
 #define A ARGUMENT_1(registers)

@@ -69,13 +69,10 @@ SEPARATE int release(u64 start, u64 size, u32 flags)
 /* The depth of the stack and the first caller outside the C library stand in for the call stack. */
 SEPARATE int bucket_of_call(u64 ip, u64 sp, u64 bp)
 {
-    struct settings *now = element(&settings, 0);
-    if (!now)
-        return 0;
     struct cursor at = {.pc = ip - 1, .sp = sp, .bp = bp};
-    u64 found = find_recipe(now, at.pc), library = found >> 32;
+    u64 found = find_recipe(at.pc), library = found >> 32;
     for (int i = 0; i < BUCKET_FRAMES && step(&at, found, 0) == STACK_OPEN; i++)
-        if ((found = find_recipe(now, at.pc)) >> 32 != library)
+        if ((found = find_recipe(at.pc)) >> 32 != library)
             break;
     return (mix(at.pc * GOLDEN, sp) >> 32) % CALL_BUCKETS;
 }

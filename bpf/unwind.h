@@ -18,6 +18,10 @@ struct cached {
     u64 found;
 };
 
+struct cache {
+    struct cached entries[1 << CACHE_BITS];
+};
+
 struct cursor {
     u64 pc; /* inside the instruction that the frame is executing */
     u64 sp;
@@ -48,7 +52,7 @@ struct walk {
 MAP(settings, MAP_ARRAY, u32, struct settings, 1, MAPPABLE);
 MAP(modules, MAP_ARRAY, u32, struct module, 2 * MAX_MODULES, MAPPABLE);
 MAP(rows, MAP_ARRAY, u32, struct row, 1, MAPPABLE);
-MAP(cache, MAP_ARRAY, u32, struct cached, 1 << CACHE_BITS, 0);
+MAP(cache, MAP_ARRAY, u32, struct cache, 1, 0);
 /* Not one for each CPU: a uprobe's program can be preempted by another. */
 MAP(walks, MAP_ARRAY, u32, struct walk, WALKS, 0);
 
@@ -78,36 +82,37 @@ SEPARATE int search_rows(u32 address, u32 first, u32 count)
     return first + found;
 }
 
-INLINE struct cached *cached_at(u64 pc) { return element(&cache, pc * GOLDEN >> (64 - CACHE_BITS)); }
+INLINE struct cached *cached_at(struct cache *recipes, u64 pc) { return &recipes->entries[pc * GOLDEN >> (64 - CACHE_BITS)]; }
 
 INLINE u64 check_of(u64 pc, u64 generation, u64 found) { return pc ^ generation << FRAME_MODULE_SHIFT ^ found * GOLDEN; }
 
-SEPARATE u64 search_recipe(u64 pc)
+/* The module's id in the upper half and the recipe in the lower; 0 outside every module. */
+SEPARATE u64 find_recipe(u64 pc)
 {
     struct settings *now = element(&settings, 0);
-    struct cached *cached = cached_at(pc);
-    if (!now || !cached)
+    struct cache *recipes = element(&cache, 0);
+    if (!now || !recipes)
         return 0;
-    u64 generation = *(volatile u32 *)&now->generation;
+    struct cached *cached = cached_at(recipes, pc);
+    u64 generation = *(volatile u32 *)&now->generation, found = *(volatile u64 *)&cached->found;
+    if (cached->check == check_of(pc, generation, found))
+        return found;
+
     u32 count = generation & 1 ? now->module_count[1] : now->module_count[0];
     struct module *module = element(&modules, search_modules(pc, (generation & 1) * MAX_MODULES, count));
     if (!module || pc < module->start || pc >= module->end)
         return 0;
     struct row *row = element(&rows, search_rows(pc - module->bias, module->first_row, module->rows));
-    u64 found = (u64)module->id << 32 | (row && module->rows ? row->recipe : RULE_NONE);
+    found = (u64)module->id << 32 | (row && module->rows ? row->recipe : RULE_NONE);
     cached->found = found;
     cached->check = check_of(pc, generation, found);
     return found;
 }
 
-/* The module's id in the upper half and the recipe in the lower; 0 outside every module. */
-INLINE u64 find_recipe(const struct settings *now, u64 pc)
+INLINE u64 word_at(const struct window *window, u64 offset)
 {
-    struct cached *cached = cached_at(pc);
-    if (!cached)
-        return 0;
-    u64 found = *(volatile u64 *)&cached->found;
-    return cached->check == check_of(pc, now->generation, found) ? found : search_recipe(pc);
+    OPAQUE(offset);
+    return window->words[offset / 8 % WINDOW_WORDS];
 }
 
 /* Non-zero if it fails. The window stops at the end of the page, as the next may not be there. */
@@ -115,8 +120,7 @@ INLINE long read_stack(struct window *window, u64 *word, u64 address)
 {
     if (!window || address % 8)
         return read_user(word, 8, address);
-    u64 offset = address - window->start;
-    if (offset >= window->size) {
+    if (address - window->start >= window->size) {
         u64 size = PAGE - address % PAGE;
         OPAQUE(size);
         if (size > sizeof window->words)
@@ -125,17 +129,24 @@ INLINE long read_stack(struct window *window, u64 *word, u64 address)
             return 1;
         window->start = address;
         window->size = size;
-        offset = 0;
     }
-    OPAQUE(offset);
-    *word = window->words[offset / 8 % WINDOW_WORDS];
+    *word = word_at(window, address - window->start);
     return 0;
+}
+
+INLINE void note_saved_bp(struct cursor *at, u32 recipe, u64 cfa)
+{
+    u64 slot = RECIPE_BP_SLOT(recipe);
+    if (slot == BP_LOST)
+        at->bp = at->bp_at = 0;
+    else if (slot != BP_UNCHANGED && RECIPE_RULE(recipe) != RULE_REALIGNED)
+        at->bp_at = cfa - 8 * slot;
 }
 
 /* The window is optional. */
 INLINE enum stack_end step(struct cursor *at, u32 recipe, struct window *window)
 {
-    u64 cfa, return_address, bp_slot = RECIPE_BP_SLOT(recipe);
+    u64 cfa, return_address;
     if (at->bp_at && (RECIPE_RULE(recipe) == RULE_BP || RECIPE_RULE(recipe) == RULE_REALIGNED)) {
         at->bp = user_word(at->bp_at);
         at->bp_at = 0;
@@ -166,13 +177,44 @@ INLINE enum stack_end step(struct cursor *at, u32 recipe, struct window *window)
     }
     if (cfa <= at->sp || read_stack(window, &return_address, cfa - 8))
         return STACK_UNREADABLE;
-    if (bp_slot == BP_LOST)
-        at->bp = at->bp_at = 0;
-    else if (bp_slot != BP_UNCHANGED && RECIPE_RULE(recipe) != RULE_REALIGNED)
-        at->bp_at = cfa - 8 * bp_slot;
+    note_saved_bp(at, recipe, cfa);
     at->sp = cfa;
     at->pc = return_address - 1;
     return return_address ? STACK_OPEN : STACK_COMPLETE;
+}
+
+INLINE void note_frame(struct walk *walk, const struct settings *now, u64 pc, u64 found)
+{
+    u64 frame = found >> 32 << FRAME_MODULE_SHIFT | pc << 16 >> 16;
+    walk->record.frames[walk->record.depth++ % MAX_FRAMES] = frame;
+    walk->digest = mix(walk->digest, frame);
+    walk->in_interpreter |= pc - now->python.module.start < now->python.module.size;
+}
+
+/* Most frames have a cached RULE_SP, and end inside the window. A loop for just those makes no call, so
+ * it keeps its values in registers. */
+SEPARATE int walk_plain_frames(u32 slot)
+{
+    struct settings *now = element(&settings, 0);
+    struct cache *recipes = element(&cache, 0);
+    struct walk *walk = element(&walks, slot);
+    if (!now || !recipes || !walk)
+        return 0;
+    u64 pc = walk->at.pc, sp = walk->at.sp;
+#pragma nounroll
+    for (int i = 0; i < FRAMES_AT_A_TIME && walk->record.depth < MAX_FRAMES; i++) {
+        struct cached *cached = cached_at(recipes, pc);
+        u64 found = *(volatile u64 *)&cached->found, cfa = sp + RECIPE_CFA_OFFSET(found);
+        u64 offset = cfa - 8 - walk->window.start, return_address = word_at(&walk->window, offset);
+        if (cached->check != check_of(pc, now->generation, found) || RECIPE_RULE(found) != RULE_SP ||
+            cfa <= sp || offset >= walk->window.size || offset % 8 || !return_address)
+            break;
+        note_frame(walk, now, pc, found);
+        note_saved_bp(&walk->at, found, cfa);
+        walk->at.pc = pc = return_address - 1;
+        walk->at.sp = sp = cfa;
+    }
+    return 0;
 }
 
 SEPARATE int walk_some(u32 slot)
@@ -181,20 +223,16 @@ SEPARATE int walk_some(u32 slot)
     struct walk *walk = element(&walks, slot);
     if (!now || !walk)
         return STACK_UNREADABLE;
-    struct stack_record *record = &walk->record;
+#pragma nounroll
     for (int i = 0; i < FRAMES_AT_A_TIME; i++) {
-        u64 found = find_recipe(now, walk->at.pc), depth = record->depth;
-        OPAQUE(depth);
-        if (depth >= MAX_FRAMES)
+        if (walk->record.depth >= MAX_FRAMES)
             return STACK_TOO_DEEP;
-        u64 frame = found >> 32 << FRAME_MODULE_SHIFT | walk->at.pc << 16 >> 16;
-        record->frames[depth] = frame;
-        record->depth = depth + 1;
-        walk->digest = mix(walk->digest, frame);
-        walk->in_interpreter |= walk->at.pc - now->python.module.start < now->python.module.size;
+        u64 found = find_recipe(walk->at.pc);
+        note_frame(walk, now, walk->at.pc, found);
         enum stack_end end = step(&walk->at, found, &walk->window);
         if (end != STACK_OPEN)
             return end;
+        walk_plain_frames(slot);
     }
     return STACK_OPEN;
 }
