@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -87,6 +88,7 @@ def _check_all(result, rounds):
     for name in ("opendir", "fdopendir"):
         [site] = sites_through(result, f"leak_{name}")
         assert (site["kind"], site["refers_to"]) == ("heap", [{"name": "/dev", "descriptors": rounds}])
+    assert [site["refers_to"] for site in sites_through(result, "leak_lookalike")] == [[]]
     assert [site["kind"] for site in sites_through(result, "leak_malloc")] == ["heap"]
     assert sum(site["kind"] == "mmap" for site in result["sites"]) == len(MAPPINGS) + 1
     for function in ("overwritten", "mapped_over", "connected", "closed_by_range"):
@@ -117,6 +119,14 @@ def test_growth_in_another_pid_namespace_brings_the_tracepoint(build, start, att
     _check_all(result, 5)
     missed = opened - total(result, "grow", "live_blocks")
     assert missed > 0 and any(spot.startswith(f"{missed} more descriptor") for spot in result["blind_spots"])
+
+
+def test_a_library_that_is_loaded_late_is_no_unexplained_mapping(start, attach):
+    source = "import ctypes; print('ready'); ctypes.CDLL(input()); print(); input()"
+    target = start(sys.executable, "-uc", source)
+    tracer = attach(target.pid)
+    target.ask("libstdc++.so.6")
+    assert not [spot for spot in tracer.finish()["blind_spots"] if "more is mapped" in spot]
 
 
 def test_churn_is_not_named(root, build, children):

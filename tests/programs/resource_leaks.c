@@ -145,8 +145,11 @@ LEAK(fopen, FILE *file = fopen("/dev/full", "r"); need(!!file); if (churning) fc
 LEAK(fdopen, FILE *file = fdopen(open("/dev/full", O_RDONLY), "r"); need(!!file); if (churning) fclose(file))
 LEAK(popen, FILE *file = popen(":", "r"); need(!!file); if (churning) pclose(file))
 LEAK(tmpfile, FILE *file = tmpfile(); need(!!file); if (churning) fclose(file))
-LEAK(opendir, DIR *listing = opendir("/dev"); need(!!listing); if (churning) closedir(listing))
+static DIR *(*volatile open_listing)(const char *) = opendir;
+LEAK(opendir, DIR *listing = open_listing("/dev"); need(!!listing); if (churning) closedir(listing))
 LEAK(fdopendir, DIR *listing = fdopendir(open("/dev", O_RDONLY)); need(!!listing); if (churning) closedir(listing))
+/* Shaped like a DIR, but its descriptor is no directory's. */
+LEAK(lookalike, long *pool = sink = malloc(32768 + 48); pool[0] = listener; pool[1] = 32768; if (churning) free(pool))
 LEAK(mmap, keep_mapped(ANONYMOUS(NULL, 5 * PAGE - 1, 0), 5 * PAGE))
 LEAK(mremap, keep_mapped(mremap(mapped_over(), 3 * PAGE, 9 * PAGE, MREMAP_MAYMOVE), 9 * PAGE))
 LEAK(fixed, keep_mapped(ANONYMOUS(mapped_over(), 3 * PAGE, MAP_FIXED), 3 * PAGE))
@@ -162,7 +165,7 @@ static void (*const leaks[])(void) = {
     leak_signalfd, leak_pidfd_open, leak_clone,  leak_timerfd_create, leak_inotify_init1, leak_memfd_create,
     leak_recvmsg, leak_recvmmsg,   leak_fopen,   leak_fdopen,        leak_mmap,           leak_mremap,
     leak_fixed,   leak_partly,     leak_thread,  leak_malloc,        leak_popen,          leak_tmpfile,
-    leak_opendir, leak_fdopendir,
+    leak_opendir, leak_fdopendir, leak_lookalike,
 };
 
 OWN void closed_by_range(void)

@@ -83,7 +83,7 @@ class Namer:
     def _give_frames(self, raw: Sequence[RawStack], sites: Indices) -> None:
         self._stale[sites] = False
         for site in sites.tolist():
-            kind, allocator, locations, complete, *_ = raw[site]
+            kind, allocator, locations, complete = raw[site]
             frames = tuple(chain.from_iterable(map(self._frames.__getitem__, locations)))
             if (frames, complete) != (self.stacks[site].frames, self.stacks[site].complete):
                 self.stacks[site] = Stack(kind, allocator, frames, complete, lead_index(frames))

@@ -7,14 +7,15 @@ import ctypes
 import functools
 import ipaddress
 import os
+import stat
 import struct
 from collections.abc import Hashable
 
 from tracer.target.process import Process
 from tracer.text import decode
 
-_AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_INO = -100, 0x4000, 0x100
-_STATX = struct.Struct("<32xQ96xII112x")  # the inode, and its device
+_AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_INO = -100, 0x4000, 0x1, 0x100
+_STATX = struct.Struct("<28xH2xQ96xII112x")  # the mode, the inode, and its device
 _TCP_STATES = {1: "established", 2: "connecting", 8: "closed by the peer"}
 _LISTENING = 10
 
@@ -24,6 +25,17 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
+def _statx(path: bytes) -> tuple[int, ...]:
+    """Unlike stat, this asks no file server, which might never answer. Zeroes if it fails."""
+    answer = ctypes.create_string_buffer(_STATX.size)
+    _libc().statx(_AT_FDCWD, path, _AT_STATX_DONT_SYNC, _STATX_TYPE | _STATX_INO, answer)
+    return _STATX.unpack(answer)
+
+
+def is_directory(directory: str, descriptor: int) -> bool:
+    return stat.S_ISDIR(_statx(os.fsencode(f"{directory}/{descriptor}"))[0])
+
+
 def inspect(directory: str, descriptor: int) -> tuple[Hashable, str] | None:
     """The identity of its file, which a rename does not change, and its link's text. None if it is closed."""
     path = os.fsencode(f"{directory}/{descriptor}")
@@ -31,12 +43,7 @@ def inspect(directory: str, descriptor: int) -> tuple[Hashable, str] | None:
         link = decode(os.readlink(path))
     except OSError:
         return None
-    if not link.startswith("/"):
-        return link, link
-    # Unlike stat, this asks no file server, which might never answer.
-    answer = ctypes.create_string_buffer(_STATX.size)
-    _libc().statx(_AT_FDCWD, path, _AT_STATX_DONT_SYNC, _STATX_INO, answer)
-    return _STATX.unpack(answer), link
+    return (_statx(path)[1:] if link.startswith("/") else link), link
 
 
 def is_unique(link: str) -> bool:

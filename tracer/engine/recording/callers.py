@@ -16,7 +16,6 @@ from tracer.target.elf import Elf
 from tracer.target.modules import Module
 
 _DEEPEST_WRAPPING = 4  # nothrow new[], nothrow new, new, malloc
-_C_LIBRARIES = ("glibc", "musl")
 _GLIBC_PARTS = ("libpthread", "libdl.", "libdl-", "ld-")
 _VARIANT = re.compile(r"_*(.*?)(?:64)?(?:_2|_chk)?$")  # __open64_2 is open
 _ENDBR64, _BND = b"\xf3\x0f\x1e\xfa", b"\xf2"
@@ -32,7 +31,6 @@ class RawStack(NamedTuple):
     allocator: str
     frames: tuple[Location | Frame, ...]  # Python's come named
     complete: bool
-    is_directory: bool = False  # its blocks are DIRs, each of which owns a descriptor
 
 
 NO_STACK = RawStack("heap", "malloc", (), False)  # of site 0
@@ -93,9 +91,7 @@ class Callers:
     def in_c_library(self, frame: Location) -> bool:
         if not frame.module:
             return False
-        return self._exports[frame.module].family in _C_LIBRARIES or frame.module.name.startswith(
-            _GLIBC_PARTS
-        )
+        return self._exports[frame.module].is_c_library or frame.module.name.startswith(_GLIBC_PARTS)
 
     def imported_callee(self, frame: Location) -> str | None:
         """The function of another module that this frame calls, whichever it is."""
@@ -115,12 +111,6 @@ class Callers:
         inside = (name for name, at in exports.dynamic.items() if 0 <= frame.offset - at.address < at.size)
         return next((name for name in inside if name in gate_image().shapes), None)
 
-    def _opens_directory(self, frames: tuple[Location, ...]) -> bool:
-        if not self.in_c_library(frames[0]):
-            return False
-        caller = next((frame for frame in frames if not self.in_c_library(frame)), None)
-        return caller is not None and self.imported_callee(caller) in ("opendir", "fdopendir")
-
     def attribute(self, frames: tuple[Location, ...], shape: str, complete: bool) -> RawStack:
         if len(frames) > 1 and self.in_c_library(frames[0]) and self.imported_callee(frames[1]) == "popen":
             return RawStack("file", "popen", frames[1:], complete)
@@ -133,4 +123,4 @@ class Callers:
             elif not frame.module or not self._exports[frame.module].family:
                 break  # the program's own code: whoever called that, it did the allocating
         kind: Kind = "file" if gate_image().shapes[function] == "OPEN" else "heap"
-        return RawStack(kind, _readable(function), frames[first:], complete, self._opens_directory(frames))
+        return RawStack(kind, _readable(function), frames[first:], complete)

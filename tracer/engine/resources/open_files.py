@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import struct
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -11,15 +10,13 @@ import numpy as np
 from tracer.engine.recording.recorder import Recorder
 from tracer.engine.recording.totals import Totals
 from tracer.engine.resources.holdings import Holdings
+from tracer.engine.resources.streams import descriptor_of_dir, descriptor_of_file, sites_sized_like_dirs
 from tracer.pace import Pace
 from tracer.target import descriptors
 from tracer.target.process import Process
 
 Names = tuple[tuple[str, int], ...]
 
-_FILE = struct.Struct("<2xH108xi4xi")  # glibc's magic number, its descriptor, and musl's
-_GLIBC_MAGIC = 0xFBAD
-_DIRECTORY = struct.Struct("<i")  # glibc's DIR begins with its descriptor
 _STREAMS_SHARE = 0.0002  # of a core; it takes reading the whole table of blocks
 _MOST_NAMES = 20
 _NEARLY_ALL = 0.75
@@ -46,7 +43,7 @@ class OpenFiles:
     def __init__(self, process: Process, recorder: Recorder, holdings: Holdings) -> None:
         self.in_streams: set[int] = set()  # sites of kind fd that the site of their FILE or DIR already shows
         self._process, self._recorder, self._holdings = process, recorder, holdings
-        self._stream_sites: list[int] = []
+        self._file_sites: list[int] = []
         self._sites_seen = self._accounts_seen = 0
         self._of_descriptors: dict[int, Names] = {}
         self._of_streams: dict[int, Names] = {}
@@ -58,31 +55,26 @@ class OpenFiles:
     def refers_to(self) -> dict[int, Names]:
         return self._of_descriptors | self._of_streams
 
-    def _descriptor_of(self, address: int, site: int) -> int | None:
-        shape = _DIRECTORY if self._recorder.stacks[site].is_directory else _FILE
-        if len(data := self._process.read(address, shape.size)) < shape.size:
-            return None
-        if shape is _DIRECTORY:
-            return int(shape.unpack(data)[0])
-        magic, in_glibc, in_musl = shape.unpack(data)
-        return int(in_glibc if magic == _GLIBC_MAGIC else in_musl)
-
-    def _streams(self) -> dict[int, list[tuple[int, int]]]:
+    def _streams(self, sites: list[int]) -> dict[int, list[tuple[int, int]]]:
         """The descriptor and weight of each recorded FILE or DIR, by site."""
         blocks = self._recorder.blocks()
-        is_stream = np.isin(blocks.site, self._stream_sites)
+        is_stream = np.isin(blocks.site, sites)
         streams = defaultdict(list)
-        columns = (blocks.address, blocks.weight, blocks.site)
-        for address, weight, site in zip(*(column[is_stream].tolist() for column in columns)):
-            if (descriptor := self._descriptor_of(address, site)) is not None:
+        columns = (blocks.address, blocks.size, blocks.weight, blocks.site)
+        for address, size, weight, site in zip(*(column[is_stream].tolist() for column in columns)):
+            if self._recorder.stacks[site].kind == "file":
+                descriptor = descriptor_of_file(self._process, address)
+            else:
+                descriptor = descriptor_of_dir(self._process, address, size)
+            if descriptor is not None:
                 streams[site].append((descriptor, weight))
         return streams
 
-    def _read_streams(self) -> None:
+    def _read_streams(self, sites: list[int]) -> None:
         directory = self._process.path("fd")
         owned: Counter[int] = Counter()
         self._of_streams = {}
-        for site, streams in self._streams().items():
+        for site, streams in self._streams(sites).items():
             weights = dict(streams)
             if 2 * len(weights) < len(streams):  # FILE after FILE on one descriptor uses up no descriptors
                 continue
@@ -118,18 +110,17 @@ class OpenFiles:
 
     def update(self, heap: Totals, credence: float, last: bool) -> None:
         stacks, sites = self._recorder.stacks, range(self._sites_seen, len(heap.live_blocks))
-        self._stream_sites += [
-            site for site in sites if stacks[site].kind == "file" or stacks[site].is_directory
-        ]
+        self._file_sites += [site for site in sites if stacks[site].kind == "file"]
         self._sites_seen = sites.stop
         if len(self._holdings.accounts) > self._accounts_seen:  # the new site may be a stream's
             self._accounts_seen = len(self._holdings.accounts)
             self._reading_streams.hurry()
         if last or self._naming.due:
             self._name_descriptors(credence, last)
-        if not heap.live_blocks[self._stream_sites].any():
+        stream_sites = self._file_sites + sites_sized_like_dirs(heap).tolist()
+        if not heap.live_blocks[stream_sites].any():
             self._of_streams = {}
             self.in_streams.clear()
         elif last or self._reading_streams.due:
             with self._reading_streams.working():
-                self._read_streams()
+                self._read_streams(stream_sites)
