@@ -121,11 +121,12 @@ def test_growth_in_another_pid_namespace_brings_the_tracepoint(build, start, att
     assert missed > 0 and any(spot.startswith(f"{missed} more descriptor") for spot in result["blind_spots"])
 
 
-def test_a_library_that_is_loaded_late_is_no_unexplained_mapping(start, attach):
-    source = "import ctypes; print('ready'); ctypes.CDLL(input()); print(); input()"
+@pytest.mark.parametrize("kept", ["ctypes.CDLL('libstdc++.so.6')", "[bytes(200_900) for _ in range(100)]"])
+def test_libraries_and_large_blocks_are_no_unexplained_mappings(start, attach, kept):
+    source = "import ctypes; print('ready'); kept = eval(input()); print(); input()"
     target = start(sys.executable, "-uc", source)
-    tracer = attach(target.pid)
-    target.ask("libstdc++.so.6")
+    tracer = attach(target.pid, *AMPLE)
+    target.ask(kept)
     assert not [spot for spot in tracer.finish()["blind_spots"] if "more is mapped" in spot]
 
 

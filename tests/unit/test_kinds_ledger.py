@@ -69,6 +69,10 @@ def test_steps_are_watched_beside_churn(gap, step):
     assert all(watched[10 * gap * leak] for leak in range(5, 20))
 
 
+def test_a_single_rise_is_not_watched():
+    assert not any(_watched(lambda now: 20 + 5 * (now > 3), 1200))
+
+
 def test_the_watch_ends_with_the_growth():
     watched = _watched(lambda now: min(now, 100) // 0.2, 2000)
     assert all(watched[10:1000]) and not any(watched[1300:])

@@ -7,7 +7,6 @@ from collections import deque
 
 _SHORT_WINDOWS = (0.0, 1.0)  # seconds; in the first, each poll stands alone
 _LONG_WINDOWS = (8.0, 64.0, 512.0)
-_WANDERING_SECONDS = 600.0  # after a fall
 _GLANCE_SECONDS = 2.5  # enough for the next window to tell whether a rise lasts
 LINGER_SECONDS = 12.0
 _LONGEST_LINGER = 1800.0
@@ -38,7 +37,7 @@ class _Floor:
         highs.append((now, floor))
         return floor > highest
 
-    def update(self, now: float, value: float, wanders: bool) -> None:
+    def update(self, now: float, value: float) -> None:
         self._least = min(self._least, value)
         if value < self.standing:  # it was churn; the more of that, the longer its peaks count
             self.standing = self.watch_until = -math.inf
@@ -47,14 +46,14 @@ class _Floor:
             return
         floor = self._least if self.window else value
         self._began, self._least = now, value
-        if floor < self._highs[-1][1]:  # even the floor wanders, so two rises in a row are no surprise
+        if floor < self._highs[-1][1]:  # it wanders, so two rises in a row are no surprise
             self._rises_needed = 3
         if not self._is_a_high(now, floor):
             return
         self.rises += 1
         gap = now - self._risen_at if self.rises >= self._rises_needed else 0.0
         self.standing, self._risen_at = floor, now
-        if wanders and self.rises == 1:
+        if self.rises < (2 if self.window else self._rises_needed):
             return
         linger = min(max(_GAPS_AWAITED * gap, LINGER_SECONDS), _LONGEST_LINGER)
         self.watch_until = max(self.watch_until, now + (linger if self.window else _GLANCE_SECONDS))
@@ -69,28 +68,21 @@ class _Floor:
 
 
 class Growth:
-    """A rise earns a short watch, unless the figure wanders: then it takes two with no fall between them.
-
-    Rises that last and recur earn a watch long enough to see the next.
-    """
+    """Two rises with no fall between them earn a watch. If they last, it is long enough to see the next."""
 
     def __init__(self, now: float, value: float) -> None:
         self.watch_until = -math.inf
         self._short = [_Floor(window, now, value) for window in _SHORT_WINDOWS]
         self._long = [_Floor(window, now, value) for window in _LONG_WINDOWS]
-        self._latest = self._least = value
-        self._fallen_at, self._long_updated_at = -math.inf, now
+        self._least, self._long_updated_at = value, now
 
     def update(self, now: float, value: float) -> None:
-        if value < self._latest:
-            self._fallen_at = now
-        self._latest, self._least = value, min(self._least, value)
-        wanders = now < self._fallen_at + _WANDERING_SECONDS
+        self._least = min(self._least, value)
         for floor in self._short:
-            floor.update(now, value, wanders)
+            floor.update(now, value)
         if now >= self._long_updated_at + _SHORT_WINDOWS[-1]:
             for floor in self._long:
-                floor.update(now, self._least, wanders)
+                floor.update(now, self._least)
             self._least, self._long_updated_at = math.inf, now
         floors, self.watch_until = self._short + self._long, -math.inf
         for floor in floors:

@@ -16,11 +16,13 @@ from tracer.engine.resources.growth import Growth
 from tracer.engine.resources.holdings import Holdings, Piece
 from tracer.pace import Pace
 from tracer.target import descriptors
+from tracer.target.maps import PAGE
+from tracer.target.modules import Module, Modules
 from tracer.target.process import Process
 
 _SPAN = re.compile(rb"^(\w+)-(\w+) (?!.*\[(?:heap|stack)\]$)", re.MULTILINE)
 _LIVES_OUTLASTED = 2
-_SIGMAS = 3
+SIGMAS = 3
 _LASTING_POLLS = 100
 
 
@@ -29,6 +31,7 @@ class Ledger(abc.ABC):
         self.holdings = Holdings()
         self.checking = Pace()
         self._process, self._polling = process, Pace()
+        self._innocent = 0  # the part of `amount` that is known to be no leak
         self.amount = self._at_first = self._at_rest = self._measure()
         self.polled_at = time.monotonic()
         self.growth = Growth(self.polled_at, self.amount)
@@ -47,7 +50,7 @@ class Ledger(abc.ABC):
         if at_once or (may_have_changed and self._polling.due):
             with self._polling.working():
                 self.amount, self.polled_at = self._measure(), time.monotonic()
-        self.growth.update(now, self.amount)
+        self.growth.update(now, self.amount - self._innocent)
         if now > self.growth.watch_until:
             self._at_rest = self.amount
         self._peak = max(self._peak, self.amount)
@@ -64,7 +67,7 @@ class Ledger(abc.ABC):
         """The same, unless sampling or churn could be the cause."""
         if (unrecorded := self.unrecorded) <= self._deepest_fall:
             unrecorded = min(unrecorded, *self._recent)
-        return round(unrecorded) if unrecorded > _SIGMAS * math.sqrt(self.holdings.variance) else 0
+        return round(unrecorded) if unrecorded > SIGMAS * math.sqrt(self.holdings.variance) else 0
 
     @property
     def outgrows_churn(self) -> bool:
@@ -136,8 +139,23 @@ class Descriptors(Ledger):
             self._identify(newcomers)
 
 
+def _mapped_bytes(module: Module) -> int:
+    return -(-module.end // PAGE) * PAGE - module.start // PAGE * PAGE
+
+
 class Mappings(Ledger):
+    def __init__(self, process: Process, modules: Modules) -> None:
+        self._modules = modules
+        super().__init__(process)
+
+    @property
+    def unrecorded_libraries(self) -> int:
+        """The bytes of those that were loaded while the tracepoint was away."""
+        pieces = self.holdings.pieces
+        return sum(_mapped_bytes(module) for module in self._modules.late if module.code.start not in pieces)
+
     def _measure(self) -> int:
+        self._innocent = sum(map(_mapped_bytes, self._modules.late))
         spans = _SPAN.findall(self._process.read_file("maps"))
         return sum(int(end, 16) - int(start, 16) for start, end in spans)
 

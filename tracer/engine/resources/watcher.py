@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import time
 
 import numpy as np
@@ -14,7 +15,7 @@ from tracer.engine.recording.system_callers import ALLOCATORS_OWN
 from tracer.engine.recording.totals import Totals
 from tracer.engine.resources.growth import LINGER_SECONDS
 from tracer.engine.resources.holdings import Account, Held
-from tracer.engine.resources.ledgers import Descriptors, Mappings
+from tracer.engine.resources.ledgers import SIGMAS, Descriptors, Mappings
 from tracer.engine.resources.open_files import OpenFiles
 from tracer.engine.resources.tracepoint import Tracepoint
 from tracer.errors import TargetGone
@@ -31,7 +32,8 @@ class Resources:
         """`from_the_start` is for a command that has yet to run: all that it will have is growth."""
         self._engine, self._recorder = engine, engine.recorder
         self._recorder.system_callers.find_gates(engine.process)
-        self._descriptors, self._mappings = Descriptors(engine.process), Mappings(engine.process)
+        self._descriptors = Descriptors(engine.process)
+        self._mappings = Mappings(engine.process, engine.modules)
         self._ledgers = (self._descriptors, self._mappings)
         self._tracepoint = Tracepoint(self._recorder, engine.budget)
         self.open_files = OpenFiles(engine.process, self._recorder, self._descriptors.holdings)
@@ -102,16 +104,12 @@ class Resources:
         """What has been mapped unseen, but for large blocks and for libraries that are still loaded."""
         if (missed := self._mappings.missed) < _NOTABLE_BYTES:
             return 0
-        stacks, holdings = self._recorder.stacks, self._mappings.holdings
-        accounts = holdings.accounts
+        stacks, accounts = self._recorder.stacks, self._mappings.holdings.accounts
         seen = sum(account.live_bytes for site, account in accounts.items() if stacks[site] is ALLOCATORS_OWN)
-        large = heap.live_bytes[heap.live_bytes >= _MAPPED_BY_MALLOC * heap.live_blocks].sum()
-        libraries = sum(
-            -(-module.end // PAGE) * PAGE - module.start // PAGE * PAGE
-            for module in self._engine.modules.late
-            if module.code.start not in holdings.pieces
-        )
-        return missed - int(max(large - seen, 0)) - libraries
+        large = heap.live_bytes >= _MAPPED_BY_MALLOC * heap.live_blocks
+        variance = max((heap.variance_added - heap.variance_removed)[large].sum(), 0)
+        at_most = (heap.live_bytes + PAGE * heap.live_blocks)[large].sum() + SIGMAS * math.sqrt(variance)
+        return missed - int(max(at_most - seen, 0)) - self._mappings.unrecorded_libraries
 
     def _update_rows(self) -> None:
         stacks = self._recorder.stacks
