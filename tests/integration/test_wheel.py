@@ -70,7 +70,7 @@ def install(python, source, venv):
     subprocess.run([interpreter, "-m", "venv", venv], check=True)
     subprocess.run([venv / "bin/pip", "install", "--quiet", "--no-compile", source], check=True)
     assert (venv / "share/man/man1/leaktop.1").exists()
-    subprocess.run([venv / "bin/python", "-c", IMPORT_EVERYTHING], cwd="/", check=True)
+    subprocess.run([venv / "bin/python", "-I", "-c", IMPORT_EVERYTHING], cwd="/", check=True)
 
 
 def assert_finds_the_demos_leaks(*leaktop):
