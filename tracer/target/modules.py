@@ -185,10 +185,8 @@ class Modules:
             size, _ = self._sizes()
             if size != self._fresh[0]:  # or else generated code would have the map read for each frame
                 maps = [code for code in self._process.executable_maps() if code not in self._known]
-                self._fresh = (
-                    size,
-                    [self._open(code) for code in maps if code.inode and code.path != GATE_PATH],
-                )
+                files = [code for code in maps if code.inode and code.path != GATE_PATH]
+                self._fresh = size, list(map(self._open, files))
         except TargetGone:
             return None
         return next((new for new in self._fresh[1] if new and new.code.start <= address < new.code.end), None)
