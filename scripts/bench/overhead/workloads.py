@@ -87,15 +87,15 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "schedd": Workload(partial(_schedd, _throughput), 3, 5),
-    "eventlog": Workload(_python("eventlog")),
+    "eventlog": Workload(_python("eventlog"), 4, 3),
     "malloc": Workload(_loop("malloc"), 1, 1),
     "malloc-2": Workload(_loop("malloc", 2), 1, 1, cores=2),
     "new": Workload(_loop("new"), 1, 1),
     "new-2": Workload(_loop("new", 2), 1, 1, cores=2),
     "idle": Workload(partial(_schedd, _idle), 2, 10),
-    "python": Workload(_python("frames")),
+    "python": Workload(_python("frames"), 5, 3),
     "descriptors": Workload(_loop("descriptors"), 4, 4),
     "large": Workload(_loop("large")),
-    "survivors": Workload(_loop("survivors"), 3, 2),
-    "bursts": Workload(_loop("bursts"), 1, 10),
+    "survivors": Workload(_loop("survivors"), 5, 3),
+    "bursts": Workload(_loop("bursts"), 12, 8),
 }

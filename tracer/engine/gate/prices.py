@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 
@@ -11,13 +12,12 @@ class Prices(NamedTuple):
     hit_factor: float  # a probe's whole cost, against the part that is timed
 
 
-# The gate's tables stay in the cache of a program with few call sites. In a daemon they do not, and a probe
-# also evicts the target's own lines.
-_CACHED = Prices(2.2e-9, 60e-9, 1.3)
-_SCATTERED = Prices(8e-9, 450e-9, 2.2)
-_SCATTERED_BUCKETS = 1000
+# The more call sites a program has, the less of the gate stays in the cache, and the more of the program's
+# own lines a probe evicts. Between these two, each price follows a power law.
+_ONE_BUCKET = Prices(2.2e-9, 40e-9, 1.3)
+_MANY_BUCKETS, _MANY = Prices(8e-9, 450e-9, 2.1), 4000
 
 
 def prices_at(busy_buckets: int) -> Prices:
-    scatter = min(busy_buckets / _SCATTERED_BUCKETS, 1)
-    return Prices._make(low + scatter * (high - low) for low, high in zip(_CACHED, _SCATTERED))
+    scatter = math.log(min(max(busy_buckets, 1), _MANY), _MANY)
+    return Prices._make(low * (high / low) ** scatter for low, high in zip(_ONE_BUCKET, _MANY_BUCKETS))
