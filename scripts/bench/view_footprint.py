@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from footprint import work_for
 from overhead import lab
 from overhead.workloads import WORKLOADS
 
@@ -43,9 +44,9 @@ def open_view(terminal: Terminal, pid: int, batch: bool) -> int:
 def measure(terminal: Terminal, options: argparse.Namespace) -> None:
     with WORKLOADS["schedd"].start([]) as schedd:
         leaktop = open_view(terminal, schedd.pid, options.batch)
-        schedd.work(20)
+        work_for(schedd, 20)
         began, before, threads = time.monotonic(), lab.cpu_seconds([leaktop]), seconds_by_thread(leaktop)
-        schedd.work(options.seconds)
+        work_for(schedd, options.seconds)
         span = time.monotonic() - began
         print(f"CPU: {(lab.cpu_seconds([leaktop]) - before) / span:.2%} of a core")
         shares = [f"{used / span:.2%}" for used in (seconds_by_thread(leaktop) - threads).values()]
