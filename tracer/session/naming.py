@@ -74,7 +74,8 @@ class Namer:
     def _take_names(self, wait: float) -> None:
         asked_in = []
         for key, frames in self._symbolizer.collect(wait).items():
-            if frames != self._frames[location := Location(*key)]:
+            location = Location(*key)
+            if frames != self._frames[location]:
                 self._frames[location] = frames
                 asked_in.append(self._asked_in[location])
         if asked_in:
