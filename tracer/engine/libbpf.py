@@ -30,7 +30,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_map__fd": (_INT, _POINTER),
     "bpf_program__fd": (_INT, _POINTER),
     "bpf_program__set_autoload": (_INT, _POINTER, ctypes.c_bool),
-    "bpf_map_update_elem": (_INT, _INT, _TEXT, _TEXT, ctypes.c_uint64),
     "bpf_map_lookup_batch": (_INT, _INT, *[_POINTER] * 6),
     "ring_buffer__new": (_POINTER, _INT, _ON_RECORD, _POINTER, _POINTER),
     "ring_buffer__consume": (_INT, _POINTER),
@@ -101,10 +100,6 @@ class BpfObject:
         """The first elements of an array map, shared with the kernel."""
         memory = mmap.mmap(self.map_descriptor(name), dtype.itemsize * count)
         return np.frombuffer(memory, dtype)
-
-    def update(self, name: str, key: bytes, value: bytes) -> None:
-        if self._bpf.bpf_map_update_elem(self.map_descriptor(name), key, value, 0):
-            raise _failure(f"update the map {name}", ctypes.get_errno())
 
     def read_all(self, name: str, dtype: np.dtype[Any]) -> tuple[NDArray[np.uint64], NDArray[Any]]:
         """The keys and values of a hash map. In small batches, as each holds up the target's probes."""
