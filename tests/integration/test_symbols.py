@@ -278,6 +278,14 @@ def test_a_flood_of_stacks_is_named_by_turns_the_largest_first(program, watch, m
         assert not namer.blind_spots
 
 
+def test_equal_stacks_are_named_in_the_order_that_they_are_shown(monkeypatch):
+    monkeypatch.setattr(naming, "_STACKS_AN_UPDATE", 10)
+    raw = [RawStack("heap", "malloc", (Location(None, 1),), True)] * 1000
+    with contextlib.closing(naming.Namer("/")) as namer:
+        namer.update(raw, held=np.arange(1000.0) % 2)
+        assert [site for site, stack in enumerate(namer.stacks) if stack.frames] == list(range(1, 20, 2))
+
+
 def test_a_final_result_says_that_it_gave_up_waiting(program, watch, debuginfod):
     debuginfod.file = split(path := program()).read_bytes()
     raw = [RawStack("heap", "malloc", (Location(*watch(path).locate("submit")),), True)]

@@ -105,6 +105,8 @@ class Namer:
         if wait:
             self._waited_in_vain = 0 if self._symbolizer.idle else wait
         elif len(sites) > _STACKS_AN_UPDATE:
-            sites = (sites if held is None else sites[np.argsort(-held[sites])])[:_STACKS_AN_UPDATE]
+            if held is not None:  # equals stay in order, as in the ranking
+                sites = sites[np.argsort(-held[sites], kind="stable")]
+            sites = sites[:_STACKS_AN_UPDATE]
         self._ask_about(raw, sites)
         self._give_frames(raw, sites)
