@@ -8,7 +8,7 @@ import pytest
 from tests.engines import ENGINES, Traced, glibc
 from tests.support import PROGRAMS, ROOT, require, require_tool
 from tracer.engine.gate.engine import GateEngine
-from tracer.engine.uprobes import UprobeEngine
+from tracer.engine.uprobes.engine import UprobeEngine
 
 JEMALLOC = ("-DJEMALLOC", "-ljemalloc")
 TCMALLOC = ("-DTCMALLOC", "-l:libtcmalloc_minimal.so.4")

@@ -8,7 +8,7 @@ from typing import Literal
 from tracer.engine.base import Engine, EngineStopped, Subject
 from tracer.engine.budget import DEFAULT_PERCENT
 from tracer.engine.gate.engine import GateEngine
-from tracer.engine.uprobes import UprobeEngine
+from tracer.engine.uprobes.engine import UprobeEngine
 from tracer.errors import EngineUnavailable
 
 EngineChoice = Literal["auto", "gate", "uprobe"]

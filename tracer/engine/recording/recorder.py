@@ -23,6 +23,7 @@ from tracer.target.modules import Module, Modules
 from tracer.target.process import Process
 
 SYSTEM_CALL_PROGRAM = "system_call_ended"
+NO_LIMIT = (1 << 64) - 1  # for an allowance or a deadline
 _MOST_WAITING = 100  # records of new stacks
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from tracer.engine import layout
 from tracer.engine.budget import QUIET_ALLOWANCE, Budget
 from tracer.engine.guard import ANY_PROCESS, Guard, Probe
-from tracer.engine.recording.recorder import SYSTEM_CALL_PROGRAM, Recorder
+from tracer.engine.recording.recorder import NO_LIMIT, SYSTEM_CALL_PROGRAM, Recorder
 from tracer.engine.recording.system_calls import BY_NUMBER
 from tracer.errors import EngineUnavailable
 
@@ -29,7 +29,6 @@ _SAVED_SECONDS = 5.0
 _CYCLE_SECONDS = 1.0
 _SMOOTHING_SECONDS = 2.0
 _FEWEST_SAMPLES = 5  # a second, for each place
-_NO_LIMIT = (1 << 64) - 1
 
 
 class Tracepoint:
@@ -74,7 +73,7 @@ class Tracepoint:
         self._at, self._spent = now, total
 
     def _allow(self, seconds: float) -> None:
-        limit = _NO_LIMIT if self._budget.percent is None else int((self._spent + max(seconds, 0)) * 1e9)
+        limit = NO_LIMIT if self._budget.percent is None else int((self._spent + max(seconds, 0)) * 1e9)
         self._recorder.tallies["system_calls"]["limit"] = limit
 
     def _attach(self, now: float) -> None:
@@ -85,7 +84,7 @@ class Tracepoint:
             self.weight = max(self._past_cost / self._past_length / self._earning * (1 + debt), 1.0)
         self._allow(max(self._credit if self.weight == 1 else 0, 2 * self._earning * _CYCLE_SECONDS))
         watch = self._recorder.watch
-        watch["deadline"], watch["first_call_at"], watch["spent_at"] = _NO_LIMIT, 0, 0
+        watch["deadline"], watch["first_call_at"], watch["spent_at"] = NO_LIMIT, 0, 0
         try:
             probe = Probe(SYSTEM_CALL_PROGRAM, "sys_exit", kind="tracepoint")
             self._guard = Guard(self._recorder.bpf, [probe], ANY_PROCESS, "system_calls")

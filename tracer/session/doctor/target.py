@@ -10,7 +10,8 @@ from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
 from tracer.engine.gate.hooks import Hooks
 from tracer.engine.recording.tables import UnwindTables
-from tracer.engine.uprobes import NoAllocator, allocator_functions, check_return_probes
+from tracer.engine.uprobes.engine import NoAllocator, allocator_functions
+from tracer.engine.uprobes.return_probes import check_return_probes
 from tracer.errors import EngineUnavailable, MalformedFile, NotPermitted
 from tracer.model import Frame
 from tracer.session.doctor.check import BOTH, GATE, UPROBE, Check

@@ -1,73 +1,23 @@
-"""The uprobe engine: probes the allocator's own functions. Exact, and slow on a busy target."""
+"""Probes the allocator's own functions. Exact, and slow on a busy target."""
 
 from __future__ import annotations
 
-import errno
-import subprocess
-import sys
 from collections.abc import Iterable
 
 from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped
 from tracer.engine.exports import Exports, is_operator, is_wrapper
 from tracer.engine.guard import Guard, Probe
 from tracer.engine.image import gate_image
-from tracer.engine.recording.recorder import Capacity
+from tracer.engine.recording.recorder import NO_LIMIT, Capacity
+from tracer.engine.uprobes.return_probes import check_return_probes
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
 from tracer.target.loader import entry_module
 from tracer.target.modules import Module
-from tracer.target.process import Process, status_fields
 from tracer.target.symbol_table import Symbol
 
 _HOTTEST = ("realloc", "calloc", "malloc", "free")
 _OWN_OPERATORS = ("mallocx", "tc_malloc", "mi_malloc")  # allocators whose new does not call malloc
-_NO_LIMIT = (1 << 64) - 1
-_SYS_URETPROBE = 335
-# Makes the system call that newer kernels' return probes make, under a filter that answers it with EDOM.
-_SECCOMP_TRIAL = f"""
-import ctypes, os, resource, struct
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-libc = ctypes.CDLL(None, use_errno=True)
-libc.prctl(4, 0, 0, 0, 0)
-if os.environ["FILTER"]:
-    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, {_SYS_URETPROBE})]
-    steps += [(6, 0, 0, 0x50000 | {errno.EDOM}), (6, 0, 0, 0x7FFF0000)]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    libc.prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
-libc.syscall({_SYS_URETPROBE})
-os._exit(ctypes.get_errno())
-"""
-OVER_BUDGET_REMEDY = "Raise --budget, or give --engine uprobe to accept the full cost."
-
-
-def _seccomp_trial(filtered: bool) -> int:
-    command = [sys.executable, "-IS", "-c", _SECCOMP_TRIAL]
-    return subprocess.run(command, env={"FILTER": "yes" * filtered}, capture_output=True).returncode
-
-
-def check_return_probes(process: Process) -> None:
-    statuses = []
-    for thread in process.threads():
-        try:
-            with open(f"/proc/{thread}/status", "rb") as file:
-                statuses.append(status_fields(file.read()))
-        except OSError:
-            continue
-    sandboxed = any(status.get("Seccomp", "0") != "0" for status in statuses)
-    shadow_stack = any("shstk" in status.get("x86_Thread_features", "") for status in statuses)
-    if not sandboxed and not shadow_stack:
-        return
-    by_system_call = _seccomp_trial(filtered=False) != errno.ENOSYS
-    if shadow_stack and not by_system_call:
-        raise EngineUnavailable(
-            "On this kernel a return probe would kill the target, which has a shadow stack.",
-            "Use --engine gate, or Linux 6.11 or later.",
-        )
-    if sandboxed and by_system_call and _seccomp_trial(filtered=True) == errno.EDOM:
-        raise EngineUnavailable(
-            "On this kernel a return probe could kill the target, which has a seccomp filter.",
-            "Use --engine gate, or a kernel from spring 2025 or later.",
-        )
 
 
 def allocator_functions(exports: Exports, program: Module | None) -> dict[str, Symbol]:
@@ -178,7 +128,7 @@ class UprobeEngine(Engine):
             if (reason := guard.gave_up()) == "spent":
                 raise EngineStopped(
                     "The target allocates too often for the uprobe engine to keep within the budget.",
-                    OVER_BUDGET_REMEDY,
+                    "Raise --budget, or give --engine uprobe to accept the full cost.",
                 )
             if reason:
                 who = (
@@ -193,7 +143,7 @@ class UprobeEngine(Engine):
     def _set_limit(self) -> None:
         allowance = self.recorder.tallies["recording"]
         hits_left = int(max(self.budget.credit, 0) / self.budget.hit_seconds)
-        allowance["limit"] = _NO_LIMIT if self.budget.percent is None else int(allowance["hits"]) + hits_left
+        allowance["limit"] = NO_LIMIT if self.budget.percent is None else int(allowance["hits"]) + hits_left
 
     def steer(self) -> None:
         self._check_guards()

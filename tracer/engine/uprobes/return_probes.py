@@ -1,0 +1,56 @@
+"""Refuses a target that this kernel's return probes could kill."""
+
+from __future__ import annotations
+
+import errno
+import subprocess
+import sys
+
+from tracer.errors import EngineUnavailable
+from tracer.target.process import Process, status_fields
+
+_SYS_URETPROBE = 335
+# Makes the system call that newer kernels' return probes make, under a filter that answers it with EDOM.
+_SECCOMP_TRIAL = f"""
+import ctypes, os, resource, struct
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+libc = ctypes.CDLL(None, use_errno=True)
+libc.prctl(4, 0, 0, 0, 0)
+if os.environ["FILTER"]:
+    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, {_SYS_URETPROBE})]
+    steps += [(6, 0, 0, 0x50000 | {errno.EDOM}), (6, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    libc.prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
+libc.syscall({_SYS_URETPROBE})
+os._exit(ctypes.get_errno())
+"""
+
+
+def _seccomp_trial(filtered: bool) -> int:
+    command = [sys.executable, "-IS", "-c", _SECCOMP_TRIAL]
+    return subprocess.run(command, env={"FILTER": "yes" * filtered}, capture_output=True).returncode
+
+
+def check_return_probes(process: Process) -> None:
+    statuses = []
+    for thread in process.threads():
+        try:
+            with open(f"/proc/{thread}/status", "rb") as file:
+                statuses.append(status_fields(file.read()))
+        except OSError:
+            continue
+    sandboxed = any(status.get("Seccomp", "0") != "0" for status in statuses)
+    shadow_stack = any("shstk" in status.get("x86_Thread_features", "") for status in statuses)
+    if not sandboxed and not shadow_stack:
+        return
+    by_system_call = _seccomp_trial(filtered=False) != errno.ENOSYS
+    if shadow_stack and not by_system_call:
+        raise EngineUnavailable(
+            "On this kernel a return probe would kill the target, which has a shadow stack.",
+            "Use --engine gate, or Linux 6.11 or later.",
+        )
+    if sandboxed and by_system_call and _seccomp_trial(filtered=True) == errno.EDOM:
+        raise EngineUnavailable(
+            "On this kernel a return probe could kill the target, which has a seccomp filter.",
+            "Use --engine gate, or a kernel from spring 2025 or later.",
+        )
