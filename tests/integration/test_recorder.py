@@ -76,6 +76,14 @@ def test_awkward_stacks_are_whole_or_marked_cut(build, start, attach, engine):
     assert any("2 of" in spot and "cut short" in spot for spot in result["blind_spots"])
 
 
+def test_threads_that_have_ended_leave_room_for_new_ones(root, build, children):
+    threads = 17_000  # more than the map of calls holds
+    command = (build("brief_threads.c"), threads)
+    children.append(tracer := Tracer("run", "--format", "json", "--engine", "uprobe", "--", *command))
+    [site] = [site for site in sites_through(tracer.result(), "leak_one") if site["kind"] == "heap"]
+    assert (site["live_blocks"], site["exact"]) == (threads, True)
+
+
 def test_rare_leaks_are_recorded_beside_heavy_churn(build, start, attach):
     target = start(build("busy_leaks.cpp"))
     tracer = attach(target.pid)
