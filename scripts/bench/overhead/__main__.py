@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -26,9 +25,9 @@ from overhead.workloads import WORKLOADS, Running, Workload
 
 def _spend(running: Running, seconds: float) -> tuple[float, float]:
     """The CPU time taken, and the work done."""
-    before = lab.cpu_seconds([running.pid])
+    before = lab.cpu_seconds(running.pid)
     done = running.work(seconds)
-    return lab.cpu_seconds([running.pid]) - before, done
+    return lab.cpu_seconds(running.pid) - before, done
 
 
 def _costs(copies: Sequence[Running], steps: int, seconds: float) -> list[float]:
@@ -42,10 +41,9 @@ def _turn(workload: Workload, tool: Tool, copies: Sequence[Running]) -> list[flo
     """Traces the first copy. Gives the figures of a Pair."""
     with attached(tool, copies[0].pid) as tracer:
         _costs(copies, workload.settling_steps, workload.step_seconds)
-        members = list(lab.family(tracer.pid)) if tracer.pid else []
-        began, own = time.monotonic(), lab.cpu_seconds(members)
+        began, own = time.monotonic(), tracer.cpu_seconds()
         costs = _costs(copies, workload.steps, workload.step_seconds)
-        own_cores = (lab.cpu_seconds(members) - own) / (time.monotonic() - began) if members else math.nan
+        own_cores = (tracer.cpu_seconds() - own) / (time.monotonic() - began)
     return [*costs, own_cores, tracer.shown_ratio]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tracer.errors import LeaktopError
-from tracer.target.process import Process
+from tracer.target.process import Process, stat_fields
 
 ROOT = Path(__file__).resolve().parents[3]
 LAB = Path(os.environ.get("CONDOR_LAB", "/var/tmp/condor-lab"))
@@ -48,10 +48,16 @@ def family(pid: int) -> Iterator[int]:
             yield from family(int(child))
 
 
-def cpu_seconds(pids: Sequence[int]) -> float:
-    """Of those that still run."""
+def cpu_seconds(pid: int) -> float:
+    with Process(pid) as process:
+        return process.cpu_seconds()
+
+
+def family_cpu_seconds(pid: int) -> float:
+    """With its descendants', whether they still run or have been reaped."""
     seconds = 0.0
-    for pid in pids:
-        with contextlib.suppress(LeaktopError), Process(pid) as process:
-            seconds += process.cpu_seconds()
+    for member in family(pid):
+        with contextlib.suppress(LeaktopError, OSError):
+            reaped = stat_fields(Path(f"/proc/{member}/stat").read_bytes())[13:15]
+            seconds += cpu_seconds(member) + sum(map(int, reaped)) / os.sysconf("SC_CLK_TCK")
     return seconds

@@ -72,6 +72,9 @@ class Attached:
         self.pid = pid
         self.shown_ratio = math.nan  # leaktop's own account of its cost, once it has ended
 
+    def cpu_seconds(self) -> float:
+        return lab.family_cpu_seconds(self.pid) if self.pid else math.nan
+
 
 @contextlib.contextmanager
 def attached(tool: Tool, pid: int) -> Iterator[Attached]:
