@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures leaktop itself on the lab's schedd, under `load throughput`.
+"""Measures leaktop's start, its BPF maps and the gate on the lab's schedd. view_footprint.py has the rest.
 
 Usage: footprint.py [OPTION OF top...]
 """
@@ -64,13 +64,6 @@ def main(options: list[str]) -> None:
 
         tracer, _ = attach(schedd.pid, options)
         work_for(schedd, 20)
-        members = list(lab.family(tracer.pid))
-        began, before = time.monotonic(), lab.cpu_seconds(members)
-        work_for(schedd, 60)
-        print(f"CPU: {(lab.cpu_seconds(members) - before) / (time.monotonic() - began):.2%} of a core")
-        for member in lab.family(tracer.pid):
-            name = Path(f"/proc/{member}/cmdline").read_text().replace("\0", " ")[-60:]
-            print(megabytes(r"VmRSS:\s*(\d+)", Path(f"/proc/{member}/status")).__format__(".1f"), "MB:", name)
         maps = [path for path in Path(f"/proc/{tracer.pid}/fdinfo").iterdir() if "map_id" in path.read_text()]
         kernel = {
             re.search(r"map_id:.*", path.read_text())[0]: megabytes(r"memlock:\s*(\d+)", path, 1)

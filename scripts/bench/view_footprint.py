@@ -45,10 +45,11 @@ def measure(terminal: Terminal, options: argparse.Namespace) -> None:
     with WORKLOADS["schedd"].start([]) as schedd:
         leaktop = open_view(terminal, schedd.pid, options.batch)
         work_for(schedd, 20)
-        began, before, threads = time.monotonic(), lab.cpu_seconds([leaktop]), seconds_by_thread(leaktop)
+        began, before = time.monotonic(), lab.family_cpu_seconds(leaktop)
+        threads = seconds_by_thread(leaktop)
         work_for(schedd, options.seconds)
         span = time.monotonic() - began
-        print(f"CPU: {(lab.cpu_seconds([leaktop]) - before) / span:.2%} of a core")
+        print(f"CPU: {(lab.family_cpu_seconds(leaktop) - before) / span:.2%} of a core")
         shares = [f"{used / span:.2%}" for used in (seconds_by_thread(leaktop) - threads).values()]
         print(f"by thread, the oldest first: {', '.join(shares)}")
         if not options.batch:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tracer.engine.budget import COLD_HIT_FACTOR
+
 
 class Prices(NamedTuple):
     call: float  # seconds for a malloc and its free to pass the gate
@@ -15,7 +17,7 @@ class Prices(NamedTuple):
 # The more call sites a program has, the less of the gate stays in the cache, and the more of the program's
 # own lines a probe evicts. Between these two, each price follows a power law.
 _ONE_BUCKET = Prices(2.2e-9, 40e-9, 1.3)
-_MANY_BUCKETS, _MANY = Prices(8e-9, 450e-9, 2.1), 4000
+_MANY_BUCKETS, _MANY = Prices(8e-9, 450e-9, COLD_HIT_FACTOR), 4000
 
 
 def prices_at(busy_buckets: int) -> Prices:

@@ -20,7 +20,7 @@ from tracer.engine.recording.recorder import NO_LIMIT, SYSTEM_CALL_PROGRAM, Reco
 from tracer.engine.recording.system_calls import BY_NUMBER
 from tracer.errors import EngineUnavailable
 
-_CALL_NANOSECONDS = 160  # by scripts/bench/kinds.py
+_CALL_NANOSECONDS = 80  # by scripts/bench/kinds.py
 _SHARE_AT_LEAST = 1 / 8  # of the budget; it may also have what the heap leaves
 _CHURN_SHARE = 1 / 4  # of that, for samples that are released again
 _UNBUDGETED = 0.05  # of a core, for the same, in a run with no budget
