@@ -1,6 +1,7 @@
 """How the samples and the scouts are shared among the gate's buckets."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -54,3 +55,12 @@ def test_with_many_samples_most_go_where_survivors_are_mixed_with_churn():
 def test_a_rare_leak_is_recorded_on_every_call_beside_churn():
     samples, scouts = granted(observed((1, 1, 1, 5), (1, 1e8, 0, 5)), 200)
     assert samples[0] == 1 and scouts[1] >= 500
+
+
+@pytest.mark.parametrize(("survival", "is_cut"), [(0.25, True), (1, False)])
+def test_a_run_whose_sample_was_taken_goes_on_only_where_blocks_survive(survival, is_cut):
+    three_seconds = np.array([3000], np.int32)
+    seen = observed((1, 1000, survival, 6))._replace(until_pick=three_seconds, until_due=three_seconds)
+    seen.plans["shift"] = 12
+    [wish] = orders_for(seen, Allowance(100, 0, 100), fill=0).wishes[seen.buckets]
+    assert bool(wish & layout.WISH_REPLAN) == is_cut

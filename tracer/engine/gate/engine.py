@@ -133,10 +133,8 @@ class GateEngine(Engine):
         self.process.write(self._address("wishes"), orders.wishes.tobytes())
         self._look_for_bypasses()
         self._renew_credit(orders.samples_per_second * STEER_SECONDS)
-        due, calls = (
-            self._address("counters") + layout.offset_of(layout.COUNTER, "due"),
-            state["counters"]["calls"],
-        )
+        due = self._address("counters") + layout.offset_of(layout.COUNTER, "due")
+        calls = state["counters"]["calls"]
         for bucket in orders.overdue.tolist():
             self.process.write(due + bucket * layout.COUNTER.itemsize, calls[bucket].tobytes())
         self._patcher.verify()
