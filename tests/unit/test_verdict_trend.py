@@ -119,6 +119,17 @@ def test_a_cache_stops_growing_soon_after_it_is_full(weight):
     assert last(judged).verdict == "steady"
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_full_cache_stays_steady_as_its_samples_get_heavier(seed):
+    generator = np.random.default_rng(seed)
+    stages = ((0, 4, 1), (4, 8, 2), (8, 16, 4), (16, 40, 8))
+    samples = (
+        thinned(generator, blocks(every(0.01, start, end), 3), weight) for start, end, weight in stages
+    )
+    judged = course(joined(*samples), ticks(generator, 40))
+    assert {site.verdict for time, site in judged.items() if time > 20} == {"steady"}
+
+
 def test_a_slow_queue_is_suspected_only_the_first_time_it_fills():
     assert 16 < max(alarms(course(queue(50)))) < 32
 

@@ -8,6 +8,7 @@ from tracer.analysis.columns import Flags, Floats, ratio, widened
 from tracer.analysis.promises import SHORTEST_SPAN
 
 _QUIET = 8.0  # seconds without a new high after which a site is at rest
+_STRAY_SAMPLES = 4
 
 
 class Records:
@@ -21,13 +22,15 @@ class Records:
         self.count, self.first_time, self.last_time, self.gap, self.high, self._dip = self._state[:6]
         self.began, self._blocks, self._factor, self._doublings, self._run_time, self._paced = self._state[6:]
 
-    def update(self, previous: float, now: float, value: Floats, blocks: Floats) -> None:
+    def update(self, previous: float, now: float, value: Floats, blocks: Floats, grain: Floats) -> None:
+        """`grain` is what a sample stands for beyond its own block."""
         if len(value) > len(self.count):
             self._state = widened(self._state, len(value))
             self._name_rows()
         np.maximum(self._dip, self.high - value, out=self._dip)
         self._doublings[value < self.high] = 0
-        new = np.flatnonzero(value > self.high + self._dip)
+        # Heavier samples make a total that comes and goes wander further than it has so far.
+        new = np.flatnonzero(value > self.high + self._dip + _STRAY_SAMPLES * grain * (self._dip > 0))
         if not len(new):
             return
         factor, gap = ratio(value[new], self.high[new]), now - self.last_time[new]

@@ -50,6 +50,7 @@ class Trend:
         self.families = Families()
         self._now = self._tick = 0.0
         self._variance: Floats = np.zeros(0)
+        self._grain: Floats = np.zeros(0)
         self._births: Floats = np.zeros((2, 0))  # the number of live blocks, and the sum of their birthdays
         self._recycles = np.zeros(0, bool)
         self._own = self._spread = no_rise(0)
@@ -58,11 +59,12 @@ class Trend:
     def append(self, seconds: float, value: Floats, blocks: Floats, freed: Floats) -> None:
         """`freed` counts the blocks freed since the previous call."""
         self.history.append(seconds, value, blocks, freed)
-        self.records.update(self._now, seconds, value, blocks)
+        self.records.update(self._now, seconds, value, blocks, widened(self._grain, len(value)))
         self._now, self._tick = seconds, seconds - self._now
 
     def judge(self, now: Evidence) -> Judgement:
         samples_per_block = ratio(now.samples, now.blocks)
+        self._grain = ratio(now.value, now.samples) - ratio(now.value, now.blocks)
         self._note_recycling(now)
         # Heavy samples that are gone still shaped the floors that they were in.
         fading = 0.5 ** (self._tick / SHORTEST_SPAN)
