@@ -8,7 +8,7 @@
 
 enum {
     FEWEST_LOST = 3, // for a kind to count as leaking
-    HELD_PER_LOST = 64,
+    HELD_PER_LOST = 256,
     CHANCE_SHARE = 4, // see `by_chance`
     GHOST_WINDOW = 1024,
     LARGEST_GHOST = 1 << 20,
@@ -246,7 +246,10 @@ static bool note_disbelief(struct heap *heap, struct chunk target, uint64_t offs
     uint64_t *copies = checked(heap, table_put(&residue->offsets, target.address + HEADER + offset));
     if (!copies || ++*copies > 1)
         return true;
-    uint64_t *count = checked(heap, table_put(&residue->offsets, key_of(kind - residue->kinds, offset)));
+    // What lost blocks inherit from each other is counted apart: together the two would look like a habit.
+    bool inherited = !offset && is_doubted(heap, first_granule(residue->holder));
+    uint64_t key = key_of(key_of(kind - residue->kinds, offset), inherited);
+    uint64_t *count = checked(heap, table_put(&residue->offsets, key));
     if (count && ++*count > kind->most_at_one_offset)
         kind->most_at_one_offset = *count;
     return true;
@@ -258,7 +261,7 @@ bool is_residue(struct heap *heap, uint64_t start, uint64_t pointer, uint64_t lo
     struct residue *residue = &heap->residue;
     struct chunk target = chunk_at(heap, start), holder = residue->holder;
     uint64_t offset = pointer - target.address - HEADER;
-    if (!holder.region || (!offset && is_doubted(heap, first_granule(holder))))
+    if (!holder.region)
         return false;
     bool among_ghosts = offset && near_ghosts(heap, holder, location);
     if (!among_ghosts && !is_accidental(heap, location, pointer, target))

@@ -166,7 +166,9 @@ def test_without_ptrace_there_is_only_a_census(objects):
     assert "being debugged" in document["blind_spots"][0]
 
 
-@pytest.mark.parametrize("way", ["start nodes", "middle nodes", "start array", "middle array"])
+@pytest.mark.parametrize(
+    "way", ["start nodes", "middle nodes", "start array", "middle array", "heirs array", "list array"]
+)
 def test_old_pointers_do_not_condemn_what_is_held(build, start, way):
     (result,) = scans(start(build("scan_recycled.c", EAGER), way).pid)
     assert {group.size for group in result.census.lost} <= {392, 408}

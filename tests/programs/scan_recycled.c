@@ -1,11 +1,13 @@
 /* Loses some blocks of a kind and holds the rest, in a heap whose blocks are full of old pointers.
  * scan_recycled WAY: they are held by their start or their middle, from nodes or from one array.
- * With "owners", each also has the only pointer to a note, and no two notes are alike. */
+ * With "owners", each also has the only pointer to a note, and no two notes are alike.
+ * With "heirs", old pointers chain some lost ones to a held one. With "list", the held ones hold each other. */
 #include <stdlib.h>
 
 #include "scan.h"
 
 enum { JOBS = 600, LOST_EVERY = 2, JOB_SIZE = 392, NOTE_SIZE = 3000, SCRAPS = 4000, BUFFERS = 300, NODE_WORDS = 7 };
+enum { HEIRS = 50 };
 
 void *scraps[SCRAPS], *buffers[BUFFERS], *nodes[20 * JOBS], **array, **jobs[JOBS];
 
@@ -38,6 +40,12 @@ __attribute__((noinline)) static void fill(const char *way)
     for (int i = 0; strstr(way, "owners") && i < JOBS; i++) {
         long *note = jobs[i][1] = calloc(1, NOTE_SIZE);
         *note = i;
+    }
+    for (int i = 0; strstr(way, "heirs") && i < HEIRS; i++)
+        jobs[i ? LOST_EVERY * (i - 1) : 1][1 + draw(&state, JOB_SIZE / 8 - 1)] = jobs[LOST_EVERY * i];
+    for (int i = 1; strstr(way, "list") && i + LOST_EVERY < JOBS; i += LOST_EVERY) {
+        jobs[i][1] = jobs[i + LOST_EVERY];
+        array[i + LOST_EVERY] = NULL;
     }
     memset(jobs, 0, sizeof jobs);
     if (strstr(way, "array"))
