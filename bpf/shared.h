@@ -93,7 +93,6 @@ struct range {
 
 /* Lives among the gate's code: read-only to the target, and kept across a fork. */
 struct gate_config {
-    u64 malloc;
     u64 memalign;
     u64 file_size;
     struct range inner[INNER_RANGES]; /* the allocator's own code, whose calls are nested ones */

@@ -6,11 +6,13 @@
 #include "functions.h"
 #include "sampler.h"
 
-/* One signature for all, so that any function's arguments pass through in their registers. */
-typedef u64 function(u64 a, u64 b, u64 c, u64 real, u64 bucket);
-#define PARAMETERS u64 a, u64 b, u64 c, u64 real, u64 bucket
+/* One signature for all, so that any function's arguments pass through in their registers.
+ * `real` says where to find the function that the hook stands in for; the usual calls never look. */
+typedef u64 function(u64 a, u64 b, u64 c, const u64 *real, u64 bucket);
+#define PARAMETERS u64 a, u64 b, u64 c, const u64 *real, u64 bucket
 #define JUMP __attribute__((musttail)) return
 #define SLOW_PATH static __attribute__((noinline))
+#define HOT __attribute__((section(".text.hot"))) /* the usual calls then need one page of code */
 #define CALLER ((u64)__builtin_return_address(0))
 #define FRAME ((const u64 *)__builtin_frame_address(0)) /* the caller's rbp, then the return address */
 
@@ -21,6 +23,9 @@ EXPORTED void probe_allocated(u64 token, u64 address, u64 size, u64 details, con
 EXPORTED void probe_released(u64 token, u64 address, enum release why);
 __asm__(".text\n.globl probe_allocated, probe_released\n.protected probe_allocated, probe_released\n"
         "probe_allocated: nop; ret\nprobe_released: nop; ret");
+__asm__(".pushsection .text.hot, \"ax\"\n.p2align 12\n.popsection");
+
+EXPORTED u64 hop_malloc(u64 size); /* the real malloc; see PASS_ON */
 
 static bool is_nested(u64 caller)
 {
@@ -59,7 +64,7 @@ INLINE u64 call(u64 real, u64 a, u64 b, u64 c) { return ((function *)real)(a, b,
     SLOW_PATH u64 slow_##shape(PARAMETERS) \
     { \
         prefetch_plan(bucket); \
-        u64 address = call(real, a, b, c); \
+        u64 address = call(*real, a, b, c); \
         report_allocation(address, size, SHAPE_##shape, bucket, FRAME); \
         return address; \
     }
@@ -69,7 +74,7 @@ SLOW_ALLOCATION(MEMALIGN, b)
 
 SLOW_PATH u64 slow_POSIX_MEMALIGN(PARAMETERS)
 {
-    u64 error = call(real, a, b, c);
+    u64 error = call(*real, a, b, c);
     report_allocation((int)error ? 0 : *(u64 *)a, c, SHAPE_POSIX_MEMALIGN, bucket, FRAME);
     return error;
 }
@@ -78,7 +83,7 @@ SLOW_PATH u64 slow_POSIX_MEMALIGN(PARAMETERS)
     SLOW_PATH u64 slow_##shape(PARAMETERS) \
     { \
         bool was_recorded = report_release(a, RELEASE_RESIZE); \
-        u64 address = call(real, a, b, c); \
+        u64 address = call(*real, a, b, c); \
         if (was_recorded && !address && !(frees) && remember(a)) \
             probe_released(state->control.token, a, RELEASE_UNDO); \
         report_allocation(address, size, SHAPE_##shape, bucket, FRAME); \
@@ -94,28 +99,28 @@ SLOW_RESIZE(REALLOCARRAY, b * c, !b || !c)
         prefetch_plan(bucket); \
         u64 size = a ? a : 1, address = attempt; \
         if (!address) \
-            JUMP((function *)real)(a, b, c, real, bucket); \
+            JUMP((function *)*real)(a, b, c, real, bucket); \
         report_allocation(address, a, shape, bucket, FRAME); \
         return address; \
     }
-SLOW_NEW(NEW, SHAPE_MALLOC, call(config.malloc, size, 0, 0))
+SLOW_NEW(NEW, SHAPE_MALLOC, hop_malloc(size))
 SLOW_NEW(NEW_ALIGNED, SHAPE_MEMALIGN, (b & (b - 1)) || !b ? 0 : call(config.memalign, b, size, 0))
 
 /* The real operator new would come through the gate again, by malloc's slot, so the gate does its job.
  * This is for the plain forms alone, which have one argument. */
-SLOW_PATH u64 new_by_malloc(PARAMETERS)
+SLOW_PATH HOT u64 new_by_malloc(PARAMETERS)
 {
     (void)b, (void)c, (void)bucket;
-    u64 address = ((u64(*)(u64))config.malloc)(a);
+    u64 address = hop_malloc(a);
     if (unlikely(!address))
-        JUMP((function *)real)(a, 0, 0, 0, 0);
+        JUMP((function *)*real)(a, 0, 0, 0, 0);
     return address;
 }
 
 SLOW_PATH u64 slow_FREE(PARAMETERS)
 {
     report_release(a, RELEASE_FREE);
-    JUMP((function *)real)(a, b, c, real, bucket);
+    JUMP((function *)*real)(a, b, c, real, bucket);
 }
 
 INLINE u64 mode_and_token(void)
@@ -147,11 +152,14 @@ INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
     return is_due(caller, size, bucket) || (may_be_recorded(address) && state->control.mode != GATE_OFF);
 }
 
-#define PASS_ON(target) \
-    do { \
-        __asm__("" : "=r"(bucket), "=r"(real)); /* whatever the registers hold */ \
-        JUMP((function *)target)(a, b, c, real, bucket); \
-    } while (0)
+/* A hop is one aligned word, so that leaktop can swap it whole for a direct jump, which spares a load from a cold
+ * page. It is for hooks alone: they make no call, and so have no frame to undo. */
+#define PASS_ON(name) \
+    __asm__ volatile(".p2align 3\n.globl hop_" #name "\n.protected hop_" #name "\n" \
+                     "hop_" #name ": jmp *real_" #name "(%%rip); int3; int3" \
+                     : \
+                     : "D"(a), "S"(b), "d"(c)); \
+    return 0 /* not reached; but told so, the compiler would lay this path out as the rare one */
 
 /* The whole decision, for each shape. Hooks come here by a tail jump, so the caller and rsp are still theirs. */
 #define DECIDE(shape, takes_slow_path) \
@@ -161,7 +169,7 @@ INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
             JUMP slow_##shape(a, b, c, real, bucket); \
         if (slow_##shape == slow_NEW && mode_and_token() & 1 && a) \
             JUMP new_by_malloc(a, b, c, real, bucket); \
-        JUMP((function *)real)(a, b, c, real, 0); \
+        JUMP((function *)*real)(a, b, c, real, 0); \
     }
 DECIDE(MALLOC, is_malloc_due(CALLER, a, &bucket))
 DECIDE(NEW, is_due(CALLER, a, &bucket))
@@ -177,39 +185,39 @@ DECIDE(REALLOCARRAY, is_resize_due(CALLER, a, b * c, &bucket))
 #define SMALL_BYTES 448
 #define COUNT_IF_SMALL(shape, least, name) \
     if (unlikely(a - least >= SMALL_BYTES)) \
-        JUMP decide_##shape(a, b, c, real_##name, bucket); \
+        JUMP decide_##shape(a, b, c, &real_##name, bucket); \
     u64 multiplier = mode_and_token(); \
     if (unlikely(~multiplier & 1)) \
-        JUMP decide_##shape(a, b, c, real_##name, bucket); \
+        JUMP decide_##shape(a, b, c, &real_##name, bucket); \
     if (unlikely(count_call(bucket = bucket_of(CALLER, a, multiplier)))) \
-        JUMP slow_##shape(a, b, c, real_##name, bucket)
+        JUMP slow_##shape(a, b, c, &real_##name, bucket)
 
 #define BODY_MALLOC(name) \
     COUNT_IF_SMALL(MALLOC, 0, name); \
-    PASS_ON(real_##name)
+    PASS_ON(name)
 #define BODY_NEW(name) \
     COUNT_IF_SMALL(NEW, 1, name); \
-    JUMP new_by_malloc(a, b, c, real_##name, bucket)
+    JUMP new_by_malloc(a, b, c, &real_##name, bucket)
 #define BODY_FREE(name) \
     if (unlikely(may_be_recorded(a))) \
-        JUMP slow_FREE(a, b, c, real_##name, bucket); \
-    PASS_ON(real_##name)
+        JUMP slow_FREE(a, b, c, &real_##name, bucket); \
+    PASS_ON(name)
 /* fopen can be cancelled, so it is never called from here. The malloc beneath it records the FILE. */
 #define BODY_OPEN(name) \
     state->file_opener = CALLER; \
-    PASS_ON(real_##name)
-#define BODY_NEW_ALIGNED(name) JUMP decide_NEW_ALIGNED(a, b, c, real_##name, bucket)
-#define BODY_CALLOC(name) JUMP decide_CALLOC(a, b, c, real_##name, bucket)
-#define BODY_MEMALIGN(name) JUMP decide_MEMALIGN(a, b, c, real_##name, bucket)
-#define BODY_POSIX_MEMALIGN(name) JUMP decide_POSIX_MEMALIGN(a, b, c, real_##name, bucket)
-#define BODY_REALLOC(name) JUMP decide_REALLOC(a, b, c, real_##name, bucket)
-#define BODY_REALLOCARRAY(name) JUMP decide_REALLOCARRAY(a, b, c, real_##name, bucket)
+    PASS_ON(name)
+#define BODY_NEW_ALIGNED(name) JUMP decide_NEW_ALIGNED(a, b, c, &real_##name, bucket)
+#define BODY_CALLOC(name) JUMP decide_CALLOC(a, b, c, &real_##name, bucket)
+#define BODY_MEMALIGN(name) JUMP decide_MEMALIGN(a, b, c, &real_##name, bucket)
+#define BODY_POSIX_MEMALIGN(name) JUMP decide_POSIX_MEMALIGN(a, b, c, &real_##name, bucket)
+#define BODY_REALLOC(name) JUMP decide_REALLOC(a, b, c, &real_##name, bucket)
+#define BODY_REALLOCARRAY(name) JUMP decide_REALLOCARRAY(a, b, c, &real_##name, bucket)
 
 #define HOOK(shape, name) \
     EXPORTED u64 real_##name; \
-    EXPORTED __attribute__((aligned(64))) u64 hook_##shape##__##name(PARAMETERS) \
+    EXPORTED HOT __attribute__((aligned(64))) u64 hook_##shape##__##name(PARAMETERS) \
     { \
-        (void)real; \
+        (void)real, (void)bucket; \
         BODY_##shape(name); \
     }
 FUNCTIONS(HOOK)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.engines import ENGINES, Traced, glibc
 from tracer.engine.gate.slots import find_gates, slots_of
+from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable
 from tracer.target.loader import read_link_map
 
@@ -87,6 +88,18 @@ def test_relro_and_the_allocators_code_stay_as_they_were(hazards):
         for function in ("malloc", "free"):
             in_memory, in_file = code_of(traced, function)
             assert in_memory == in_file
+
+
+@pytest.mark.parametrize(("before", "opcode"), [((), b"\xe9"), (["reserve"], b"\xff")], ids=["near", "far"])
+def test_the_gate_jumps_straight_to_an_allocator_that_is_in_reach(hazards, before, opcode):
+    target = hazards()
+    do(target, *before)
+    with Traced(target, "gate") as traced:
+        [gate] = find_gates(traced.process)
+        for hop in ("hop_malloc", "hop_free"):
+            assert traced.process.read(gate.start + gate_image().offsets[hop], 1) == opcode
+        do(target, "leak", "throw")
+        assert traced.held() == {"site_leak": (1, 100)}
 
 
 def test_a_slot_that_holds_the_programs_own_plt_entry_does_not_loop(hazards):
@@ -244,6 +257,16 @@ def test_an_unknown_allocator_is_traced_and_named(hazards, library):
         do(target, "leak", "initialised")
         assert traced.held() == {"site_leak": (1, 100), "site_initialised": (1, 110)}
         assert traced.says(PLUGIN, "does not know")
+
+
+def test_the_resolver_of_an_ifunc_is_not_taken_for_malloc(hazards, library):
+    environment = os.environ | {"LD_PRELOAD": str(library("-DALLOCATOR", "-DINDIRECT"))}
+    target = hazards(env=environment, stderr=subprocess.DEVNULL)
+    with pytest.raises(EngineUnavailable, match="picks its malloc by an ifunc"):
+        Traced(target, "gate")
+    with Traced(target) as traced:
+        do(target, "leak", "throw")
+        assert traced.says(PLUGIN, "ifunc")
 
 
 def test_an_entry_point_that_is_not_hooked_is_a_blind_spot(hazards):

@@ -1,5 +1,5 @@
 /* A plugin. With -DSLOW, its relocation waits for a line on standard input.
- * With -DALLOCATOR it is instead an allocator that leaktop does not know. */
+ * With -DALLOCATOR it is instead an allocator that leaktop does not know; with -DINDIRECT, its malloc is an ifunc. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -8,7 +8,7 @@
 static _Alignas(16) char arena[1 << 26];
 static size_t used;
 
-void *malloc(size_t size)
+static void *take(size_t size)
 {
     size_t *header = (size_t *)(arena + used);
     if (size > sizeof arena - used - 32)
@@ -17,12 +17,19 @@ void *malloc(size_t size)
     return header + 2;
 }
 
+#ifdef INDIRECT
+static void *choose_malloc(void) { return take; }
+void *malloc(size_t) __attribute__((ifunc("choose_malloc")));
+#else
+void *malloc(size_t size) { return take(size); }
+#endif
+
 void free(void *block) {}
-void *calloc(size_t count, size_t size) { return malloc(count * size); }
+void *calloc(size_t count, size_t size) { return take(count * size); }
 
 void *realloc(void *old, size_t size)
 {
-    void *block = malloc(size);
+    void *block = take(size);
     size_t old_size = old ? ((size_t *)old)[-2] : 0;
     return block ? memcpy(block, old, old_size < size ? old_size : size) : NULL;
 }

@@ -52,7 +52,10 @@ class Exports:
             self.relocations = module.elf.relocations(table.indices(functions))
             self.family = self._family()
             self.problem = (
-                self._bundled_allocator() or self._untraced_import(table) or self._hidden_allocator()
+                self.indirect_functions()
+                or self._bundled_allocator()
+                or self._untraced_import(table)
+                or self._hidden_allocator()
             )
         except MalformedFile as error:
             self.problem = str(error)
@@ -70,6 +73,12 @@ class Exports:
     def only_allocates(self) -> bool:
         """Whether this is an allocator's own library, rather than one that has it linked in."""
         return self.family in _ALLOCATORS and self.module.name.startswith(f"lib{self.family}")
+
+    def indirect_functions(self) -> str | None:
+        """Such a symbol is the address of code that picks the function, and not of the function."""
+        hooked = gate_image().shapes
+        names = ", ".join(sorted(name for name, at in self.dynamic.items() if at.indirect and name in hooked))
+        return f"{self.module.name} picks its {names} by an ifunc, which is not traced." if names else None
 
     def _bundled_allocator(self) -> str | None:
         is_library = not self.module.elf.segment("PT_INTERP")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tracer.built import built
 from tracer.engine.layout import GATE_CODE_BYTES
+from tracer.engine.x86 import TRAP, direct_jump
 from tracer.target.elf import Elf
 
 
@@ -17,6 +18,14 @@ class Image(NamedTuple):
 
     def hook(self, function: str) -> int:
         return self.offsets[f"hook_{self.shapes[function]}__{function}"]
+
+    def words_to_reach(self, function: str, real: int, gate: int) -> dict[int, int]:
+        """By offset, what a gate at this address must hold to pass the function's calls on to `real`."""
+        words = {self.offsets[f"real_{function}"]: real}
+        if hop := self.offsets.get(f"hop_{function}"):
+            code = direct_jump(gate + hop, real) or self.code[hop : hop + 8]
+            words[hop] = int.from_bytes(code.ljust(8, TRAP), "little")
+        return words
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Where in an x86-64 function a uprobe is cheapest."""
+"""The little that leaktop knows of x86-64 instructions."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 
 from tracer.target.elf import Elf
 
+TRAP = b"\xcc"
 # The kernel emulates a push or a conditional jump, and single-steps most else at four times the cost.
 _EMULATED = rb"\x41?[\x50-\x57]|[\x70-\x7f]|\x0f[\x80-\x8f]"
 # endbr64, and a test of registers: neither touches an argument or the stack.
@@ -17,3 +18,9 @@ def cheap_probe_offset(elf: Elf, function: int) -> int:
     """The file offset of an instruction that every call reaches, with the registers as at the entry."""
     match = _PROLOGUE.match(elf.read(function, 16))
     return elf.file_offset(function) + (len(match[1]) if match else 0)
+
+
+def direct_jump(source: int, target: int) -> bytes | None:
+    """None if the target is out of its reach."""
+    distance = target - (source + 5)
+    return b"\xe9" + distance.to_bytes(4, "little", signed=True) if -(2**31) <= distance < 2**31 else None

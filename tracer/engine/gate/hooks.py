@@ -38,6 +38,8 @@ class Hooks:
         if "malloc" not in self._definers:
             raise EngineUnavailable("The target loads no library that defines malloc.")
         self.allocator = self._definers["malloc"][0]
+        if problem := self.allocator.indirect_functions():
+            raise EngineUnavailable(problem)
         _check_version(self.allocator, self._definers["malloc"][1:])
         self._libc = next((exports for exports in linked if exports.is_c_library), None)
         self.by_function = {
@@ -81,7 +83,6 @@ class Hooks:
 
     def config(self, gate: int) -> bytes:
         config = np.zeros(1, layout.GATE_CONFIG)
-        config["malloc"] = self.allocator.span("malloc")[0]
         aligned = next(
             (name for name in ("aligned_alloc", "memalign") if name in self.allocator.dynamic), None
         )

@@ -73,7 +73,8 @@ class Patcher:
         image, gate = gate_image(), self.gate.start
         config = struct.iter_unpack("<Q", self.hooks.config(gate))
         words = {image.offsets["config"] + 8 * index: word for index, (word,) in enumerate(config)}
-        words |= {image.offsets[f"real_{name}"]: hook.real for name, hook in self.hooks.by_function.items()}
+        for function, hook in self.hooks.by_function.items():
+            words |= image.words_to_reach(function, hook.real, gate)
         read_word = self.subject.process.read_word
         return [Edit(gate + at, None, word) for at, word in words.items() if read_word(gate + at) != word]
 
