@@ -16,7 +16,7 @@ class Prices(NamedTuple):
 
 # The more call sites a program has, the less of the gate stays in the cache, and the more of the program's
 # own lines a probe evicts. Between these two, each price follows a power law.
-_ONE_BUCKET = Prices(2.2e-9, 40e-9, 1.3)
+_ONE_BUCKET = Prices(1.7e-9, 40e-9, 1.3)
 _MANY_BUCKETS, _MANY = Prices(8e-9, 450e-9, COLD_HIT_FACTOR), 4000
 
 
