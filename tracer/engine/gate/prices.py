@@ -16,8 +16,8 @@ class Prices(NamedTuple):
 
 # The more call sites a program has, the less of the gate stays in the cache, and the more of the program's
 # own lines a probe evicts. Between these two, each price follows a power law.
-_ONE_BUCKET = Prices(1.7e-9, 40e-9, 1.3)
-_MANY_BUCKETS, _MANY = Prices(8e-9, 450e-9, COLD_HIT_FACTOR), 4000
+_ONE_BUCKET = Prices(1.7e-9, 40e-9, 1.6)
+_MANY_BUCKETS, _MANY = Prices(13e-9, 450e-9, COLD_HIT_FACTOR), 4000
 
 
 def prices_at(busy_buckets: int) -> Prices:
