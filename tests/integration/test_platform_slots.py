@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.engines import ENGINES, Traced, glibc
+from tracer.engine import layout
 from tracer.engine.gate.slots import find_gates, slots_of
 from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable
@@ -226,6 +227,18 @@ def test_the_audit_stops_in_a_storm_and_is_paid_for(hazards):
         assert 200 < hits == tally["hits"] < calls / 100
         traced.engine.steer()
         assert budget.beside >= 190 * budget.trap_seconds
+
+
+def test_the_gate_stops_being_watchful_in_a_busy_target_that_never_calls_malloc(hazards):
+    with Traced(hazards(), "gate") as traced:
+        [gate] = find_gates(traced.process)
+
+        def mode():
+            return traced.process.read_word(gate.start + layout.GATE_STATE_OFFSET) % 2**32
+
+        traced.until(lambda: mode() == layout.GATE_WATCHFUL)
+        traced.until(lambda: mode() == layout.GATE_ON, "callocs 100000")
+        assert traced.engine.recorder.tallies["audit"]["hits"] == 0
 
 
 @pytest.mark.kernels

@@ -18,7 +18,7 @@ from tracer.engine.gate.detach import NotDetached, detach_gate
 from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.gate.policy import Allowance, orders_for
-from tracer.engine.gate.prices import prices_at
+from tracer.engine.gate.prices import WATCHFUL_CALL, prices_at
 from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.image import gate_image
 from tracer.engine.recording.recorder import Capacity
@@ -28,7 +28,6 @@ from tracer.target.maps import PAGE
 
 _HITS_A_SAMPLE = 2  # its allocation and its free
 _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
-_WATCHFUL_COST = 2  # times that of passing
 _LATE_SECONDS = 5
 _LEARNING_STEER_SECONDS = 0.35
 _SCOUTS_SHARE = 0.2  # of the allowance
@@ -127,24 +126,24 @@ class GateEngine(Engine):
             raise EngineStopped("The helper that held the probes was killed.")
         self._overflows = int(state["set_overflows"])
         tallies = self.recorder.tallies
-        seen = self._buckets.observe(self._settle_up(state), state, tallies)
+        calls = self._buckets.new_calls(state["counters"])
+        seen = self._buckets.observe(self._settle_up(state, calls), state, tallies)
         orders = orders_for(seen, self._allowance(), int(tallies["live_samples"]) / self.capacity.blocks)
         self._heaviest_sample = orders.heaviest_sample
         self.process.write(self._address("wishes"), orders.wishes.tobytes())
-        self._look_for_bypasses()
+        self._look_for_bypasses(calls)
         self._renew_credit(orders.samples_per_second * STEER_SECONDS)
         due = self._address("counters") + layout.offset_of(layout.COUNTER, "due")
-        calls = state["counters"]["calls"]
+        counts = state["counters"]["calls"]
         for bucket in orders.overdue.tolist():
-            self.process.write(due + bucket * layout.COUNTER.itemsize, calls[bucket].tobytes())
+            self.process.write(due + bucket * layout.COUNTER.itemsize, counts[bucket].tobytes())
         self._patcher.verify()
 
-    def _settle_up(self, state: Any) -> float:
+    def _settle_up(self, state: Any, calls: int) -> float:
         """Charges the budget for the time since the last steer, and gives that time."""
         self._prices = prices = prices_at(self._buckets.busy)
-        passing = self._buckets.new_calls(state["counters"]) * prices.call
+        passing = calls * (prices.call + WATCHFUL_CALL * self._watchful)
         visits, self._visits = int(state["visits"]) - self._visits, int(state["visits"])
-        passing *= _WATCHFUL_COST if self._watchful else 1
         elapsed = self.budget.update(passing, visits * prices.visit, prices.hit_factor)
         if elapsed > _LATE_SECONDS:
             self._unsteered_seconds += elapsed
@@ -161,12 +160,12 @@ class GateEngine(Engine):
             thrift * budget.allowance * _SCOUTS_SHARE / self._prices.visit,
         )
 
-    def _look_for_bypasses(self) -> None:
+    def _look_for_bypasses(self, calls: int) -> None:
         if (missed := int(self.recorder.tallies["missed_frees"])) > self._missed_frees:
             self._missed_frees = missed
             # A few may be a new library's, from before its slots were patched.
             self._watchful_until = time.monotonic() + min(missed, _WATCHFUL_SECONDS)
-        hits = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers())
+        hits = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers(), calls)
         self.budget.beside += hits * self.budget.trap_seconds
 
     def totals(self) -> Totals:

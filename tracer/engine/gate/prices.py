@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from tracer.engine.budget import COLD_HIT_FACTOR
 
+WATCHFUL_CALL = 8e-9  # seconds more for a call, while the gate looks at every result
+
 
 class Prices(NamedTuple):
     call: float  # seconds for a malloc and its free to pass the gate
