@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures the gate's accuracy, its time to a verdict, and how leaktop grows with what it has recorded.
 
-Usage: sampling.py accuracy|naming|growth [RUNS]
+Usage: sampling.py accuracy [RUNS [SECONDS]] | naming [RUNS] | growth
 """
 
 from __future__ import annotations
@@ -34,13 +34,13 @@ def started() -> Iterator[Child]:
         target.end()
 
 
-def accuracy(runs: int) -> None:
+def accuracy(runs: int = 5, seconds: int = 20) -> None:
     misses, scores = [], []
     for _ in range(runs):
         with started() as target:
             tracer = Tracer("top", target.pid, "--format", "json")
             tracer.wait_for("attached")
-            truth = list(map(int, target.ask("mix 20").split()))
+            truth = list(map(int, target.ask(f"mix {seconds}").split()))
             found = {
                 int(number[1]): site
                 for site in tracer.finish()["sites"]
@@ -70,7 +70,7 @@ def seconds_to_verdict(kind: str) -> tuple[float | None, int]:
         return last.seconds if named else None, churned
 
 
-def naming(runs: int) -> None:
+def naming(runs: int = 5) -> None:
     for kind in ("own", "shared") * runs:
         seconds, churned = seconds_to_verdict(kind)
         by_bytes = SAMPLES_FOR_A_VERDICT * churned / SAMPLES_AT_THE_SAME_COST / 500
@@ -99,7 +99,7 @@ def _refresh_after(trace: Trace, target: Child, request: str) -> str:
     )
 
 
-def growth(_runs: int) -> None:
+def growth() -> None:
     for settings, requests in (
         (Settings(), ["flood 1000000", "flood 9000000", "flood 40000000"]),
         (Settings("uprobe"), ["stacks 100000"]),
@@ -113,4 +113,4 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (accuracy, naming, growth)}
     if not sys.argv[1:] or sys.argv[1] not in parts:
         sys.exit(__doc__)
-    parts[sys.argv[1]](int(sys.argv[2]) if sys.argv[2:] else 5)
+    parts[sys.argv[1]](*map(int, sys.argv[2:]))
