@@ -1,15 +1,18 @@
-"""Looks at a target from outside for anything that leaktop has left, with none of leaktop's own code."""
+"""Looks at a target from outside for anything that leaktop has left. Of leaktop it uses only the layout."""
 
 import contextlib
 import os
+import struct
 from pathlib import Path
 from typing import NamedTuple
 
 from elftools.elf.elffile import ELFFile
 
-from tracer.engine.layout import GATE_STATE_OFFSET
+from tracer.engine.image import gate_image
+from tracer.engine.layout import GATE_CODE_BYTES, GATE_STATE_OFFSET
 
 BOUND = {**os.environ, "LD_BIND_NOW": "1"}  # so that a target never changes its own slots
+_DIRECT_JUMP = 0xE9
 _BREAKPOINT = 0xCC
 _STUB_BYTES = 384
 
@@ -111,6 +114,18 @@ def gate_is_on(pid):
     return any(read(pid, gate.start + GATE_STATE_OFFSET, 4) != bytes(4) for gate in gates(pid))
 
 
+def _with_hops_undone(gate, loaded, stored):
+    """Only a hop that leads where the stored one would is a setting."""
+    code, offsets = bytearray(loaded), gate_image().offsets
+    for hop, at in offsets.items():
+        if hop.startswith("hop_") and code[at] == _DIRECT_JUMP:
+            (distance,) = struct.unpack_from("<i", code, at + 1)
+            (real,) = struct.unpack_from("<Q", code, offsets[hop.replace("hop_", "real_", 1)])
+            if gate + at + 5 + distance == real:
+                code[at : at + 6] = stored[at : at + 6]
+    return bytes(code)
+
+
 def changed_code(pid):
     """Where code differs from its file, as {address: byte}. The gate's own settings do not count."""
     changes = {}
@@ -119,6 +134,8 @@ def changed_code(pid):
             with open(_mapped_file(pid, region), "rb") as file:
                 stored = os.pread(file.fileno(), region.end - region.start, region.offset)
             loaded = read(pid, region.start, len(stored)) if stored else b""
+            if "leaktop-gate" in region.path and len(loaded) == GATE_CODE_BYTES:
+                loaded = _with_hops_undone(region.start, loaded, stored)
             for page in range(0, len(stored), 4096) if loaded != stored else ():
                 pair = stored[page : page + 4096], loaded[page : page + 4096]
                 for at, (old, new) in enumerate(zip(*pair) if pair[0] != pair[1] else (), page):
