@@ -79,9 +79,11 @@ def assert_finds_the_demos_leaks(*leaktop):
         subprocess.check_output(command, cwd="/", env={"PATH": "/nowhere"}, timeout=PATIENCE)
     )
     for function in ("LogReader::reopen()", "QueueClient::query(int)"):
-        assert any(
-            site["live_blocks"] and site["frames"][0]["line"] for site in sites_through(document, function)
-        )
+        lines = [
+            site["frames"][0]["line"] for site in sites_through(document, function) if site["live_blocks"]
+        ]
+        held = [(site["live_blocks"], site["frames"][:2]) for site in document["sites"]]
+        assert any(lines), f"{function}: {document['blind_spots']} {held}"
 
 
 def test_the_newest_python_installs_it_from_git(root, tmp_path):
