@@ -143,6 +143,19 @@ def test_libraries_come_and_go(hazards, library, monkeypatch, engine):
     do(target, "leak")
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("layout", ["separate-code", "noseparate-code"])
+def test_a_library_in_a_hole_of_the_program_is_not_taken_for_the_program(hazards, library, engine, layout):
+    target = hazards("-no-pie", f"-Wl,-z,max-page-size=0x200000,-z,{layout},-z,norelro")
+    do(target, f"load {library('-DSIZE=70', '-Wl,-Ttext-segment=0x500000')}")
+    with Traced(target, engine) as traced:
+        by_name = {module.name: module for module in traced.engine.modules.loaded}
+        assert by_name["platform_hazards"].start < by_name[PLUGIN].start < by_name["platform_hazards"].end
+        do(target, "plugin")
+        assert traced.held() == {"site_plugin": (1, 70)} and traced.engine.blind_spots() == []
+        assert all(stack.complete for _, _, stack in traced.sites(traced.engine.totals()))
+
+
 def test_a_library_that_is_gone_before_it_can_be_patched_is_a_blind_spot(hazards, library):
     target = hazards()
     with Traced(target, "gate") as traced:

@@ -8,12 +8,12 @@ import io
 import os
 import resource
 import stat
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
 from tracer.errors import MalformedFile, TargetGone
 from tracer.pace import Pace
-from tracer.target.elf import Elf
+from tracer.target.elf import Elf, Segment
 from tracer.target.maps import GATE_PATH, PAGE, Mapping
 from tracer.target.process import Process
 
@@ -49,6 +49,24 @@ class Module:
         if not self.whole:
             return self.code.end
         return self.bias + max(load.address + load.memory_size for load in self.elf.loads)
+
+    @functools.cached_property
+    def spans(self) -> list[tuple[int, int]]:
+        """Its own pages. The kernel leaves holes in the program and its loader, and other files land there."""
+        return self._pages(self.elf.loads)
+
+    @functools.cached_property
+    def code_spans(self) -> list[tuple[int, int]]:
+        return self._pages(load for load in self.elf.loads if load.executable)
+
+    def _pages(self, loads: Iterable[Segment]) -> list[tuple[int, int]]:
+        if not self.whole:
+            return [(self.code.start, self.code.end)]
+        starts = ((self.bias + load.address, load.memory_size) for load in loads)
+        return [(start // PAGE * PAGE, -(-(start + size) // PAGE) * PAGE) for start, size in starts]
+
+    def holds(self, address: int) -> bool:
+        return self.start <= address < self.end and any(start <= address < end for start, end in self.spans)
 
     @property
     def open_path(self) -> str | None:
@@ -177,7 +195,7 @@ class Modules:
             return None
 
     def at(self, address: int) -> Module | None:
-        return next((module for module in self.loaded if module.start <= address < module.end), None)
+        return next((module for module in self.loaded if module.holds(address)), None)
 
     def just_loaded_at(self, address: int) -> Module | None:
         """One that has come since the last look. The next look finds the same object."""

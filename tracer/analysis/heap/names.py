@@ -27,13 +27,12 @@ class Names:
         self._types: dict[int, str | None] = {0: None, TAG_FILE: "FILE"}
 
     def _module_at(self, address: int) -> Module | None:
-        return next((module for module in self._modules if module.start <= address < module.end), None)
+        return next((module for module in self._modules if module.holds(address)), None)
 
     def _symbols(self, addresses: Collection[int]) -> dict[int, tuple[str, int]]:
         found: dict[int, tuple[str, int]] = {}
         for module in self._modules:
-            start, end = module.start, module.end
-            if inside := [address - module.bias for address in addresses if start <= address < end]:
+            if inside := [address - module.bias for address in addresses if module.holds(address)]:
                 with contextlib.suppress(MalformedFile, OSError):
                     found |= {module.bias + at: name for at, name in data_symbols(module, inside).items()}
         return found

@@ -144,7 +144,7 @@ def gather_roots(
     on_stacks = [each._replace(flags=ROOT_STACK) for each in within(memory, live)]
     on_stacks += [each._replace(flags=ROOT_DEAD) for each in within(memory, dead)]
     memory = without(memory, live + dead)
-    in_modules = [Range(module.start, module.end) for module in modules]
+    in_modules = [Range(*span) for module in modules for span in module.spans]
     # Inside malloc and free, a register may hold only the address of the block's header.
     registers = {
         word + offset for thread in threads for word in thread.registers for offset in (0, _CHUNK_HEADER)

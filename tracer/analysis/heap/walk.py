@@ -97,7 +97,7 @@ def walk_heap(
             f"{format_bytes(swapped)} of the target is in swap, and reading it would bring that back "
             "(`leaktop scan --swap-in` does so)"
         )
-    constants = merged(Range(module.start, module.end) for module in modules)
+    constants = merged(Range(*span) for module in modules for span in module.spans)
     for attempts_left in reversed(range(_ATTEMPTS)):
         arena_bytes = malloc.arena_bytes()
         try:

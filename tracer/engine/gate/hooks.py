@@ -76,7 +76,7 @@ class Hooks:
             if is_operator(function) and definer.family == "c++":
                 continue
             if definer.only_allocates or (definer is self.allocator and definer is not self._libc):
-                ranges.add((definer.module.start, definer.module.end - definer.module.start))
+                ranges.update((start, end - start) for start, end in definer.module.code_spans)
             elif gate_image().shapes[function] not in ("FREE", "OPEN"):
                 ranges.add(definer.span(function))
         return sorted(span for span in ranges if span[1])

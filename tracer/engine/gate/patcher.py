@@ -119,10 +119,9 @@ class Patcher:
 
     def innocent_callers(self) -> list[tuple[int, int]]:
         """Code that calls the real malloc without that being a bypass."""
-        ranges = [(self.gate.start, layout.GATE_CODE_BYTES), *self.hooks.allocator_ranges]
-        if loader := self._link_map.loader:
-            ranges.insert(0, (loader.start, loader.end - loader.start))
-        return ranges
+        loader = self._link_map.loader
+        ranges = [(start, end - start) for start, end in loader.code_spans] if loader else []
+        return [*ranges, (self.gate.start, layout.GATE_CODE_BYTES), *self.hooks.allocator_ranges]
 
     def blind_spots(self) -> list[str]:
         _, modules, exports = self.subject

@@ -97,7 +97,7 @@ def survey(process: Process, link_map: LinkMap, exports: ExportsCache, hooks: Ho
         unbound = slot.unbound_value()
         if value == hook.definition or (value == unbound and predictable):
             edits.append(Edit(slot.address, value, entry))
-        elif slot.kind == _ABSOLUTE or program.start <= value < program.end:
+        elif slot.kind == _ABSOLUTE or program.holds(value):
             pass  # a variable that the program has set, or its own PLT entry, which has its own slot
         elif value in (0, unbound) or value + slot.owner.module.bias == unbound:
             waiting = True

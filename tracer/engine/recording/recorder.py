@@ -32,6 +32,10 @@ class Capacity(NamedTuple):
     stacks: int
 
 
+def _share_addresses(one: Module, other: Module) -> bool:
+    return any(start < high and low < end for start, end in one.code_spans for low, high in other.code_spans)
+
+
 class Recorder:
     def __init__(
         self,
@@ -104,7 +108,7 @@ class Recorder:
         replaced = {
             old.code.inode
             for old in set(before) - set(loaded)
-            if any(new.start < old.end and old.start < new.end and new.code != old.code for new in loaded)
+            if any(new.code != old.code and _share_addresses(old, new) for new in loaded)
         }
         with self._lock:
             self._admit()  # those that came before the change

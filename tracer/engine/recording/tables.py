@@ -69,17 +69,11 @@ class UnwindTables:
 
     def publish(self, bpf: BpfObject, settings: NDArray[Any], modules: Sequence[Module]) -> None:
         word = (1 << 64) - 1
-        entries = [
-            (
-                module.start & word,
-                module.end & word,
-                module.bias & word,
-                *self._place(module),
-                self._id(module),
-                0,
-            )
-            for module in modules[: layout.MAX_MODULES]
-        ]
+        entries = sorted(
+            (start & word, end & word, module.bias & word, *self._place(module), self._id(module), 0)
+            for module in modules
+            for start, end in module.code_spans
+        )[: layout.MAX_MODULES]
         if self._unsent:
             shared = bpf.view("rows", ROW, self._used)
             while self._unsent:
