@@ -94,7 +94,7 @@ struct range {
 /* Lives among the gate's code: read-only to the target, and kept across a fork. */
 struct gate_config {
     u64 memalign;
-    u64 file_size;
+    struct range c_library;
     struct range inner[INNER_RANGES]; /* the allocator's own code, whose calls are nested ones */
 };
 

@@ -140,10 +140,15 @@ INLINE bool is_due(u64 caller, u64 size, u64 *bucket)
     return true;
 }
 
+#define SMALL_BYTES 448
+#define MOST_FILE_BYTES 1536 /* glibc's have 472 to 568, by the build, and musl's 1,264 */
+
 /* A FILE is counted by its opener. */
 INLINE bool is_malloc_due(u64 caller, u64 size, u64 *bucket)
 {
-    return is_due(size == config.file_size ? caller + ONCE(state->file_opener) : caller, size, bucket);
+    bool is_file = size - SMALL_BYTES <= MOST_FILE_BYTES - SMALL_BYTES &&
+                   caller - config.c_library.start < config.c_library.size;
+    return is_due(is_file ? caller + ONCE(state->file_opener) : caller, size, bucket);
 }
 
 INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
@@ -182,7 +187,6 @@ DECIDE(REALLOCARRAY, is_resize_due(CALLER, a, b * c, &bucket))
 
 /* Nearly all allocations are plain, and for a block that is neither a FILE nor large. Their hooks decide for
  * themselves, with one comparison to rule out both. */
-#define SMALL_BYTES 448
 #define COUNT_IF_SMALL(shape, least, name) \
     if (unlikely(a - least >= SMALL_BYTES)) \
         JUMP decide_##shape(a, b, c, &real_##name, bucket); \

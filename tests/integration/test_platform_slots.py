@@ -72,6 +72,18 @@ def test_every_kind_of_slot_is_patched_in_libc_too(hazards, age):
         assert len(in_libc) >= 4 and all(gate.start <= value < gate.end for value in in_libc)
 
 
+@pytest.mark.parametrize("age", ["oldest", "2.31", "host"])
+def test_a_file_is_counted_by_its_opener_whatever_its_size(root, build, start, age):
+    target = start(build("two_openers.c", *(glibc(age) if age != "host" else ()), compiler="gcc"))
+    with Traced(target, "gate", percent=2) as traced:
+        for _ in range(3):
+            do(target, "leak")
+            traced.engine.steer()
+        totals = traced.engine.totals()
+        [site] = [index for name, index, _ in traced.sites(totals) if name == "site_leaked"]
+        assert totals.live_samples[site] >= 1 and totals.live_blocks[site] < 20
+
+
 def test_the_loaders_slots_are_left_alone(root, build, start):
     # Only before 2.32 does it have any.
     with Traced(start(build("platform_calls.c", "-fno-builtin", *glibc("2.31"), compiler="gcc"))) as traced:

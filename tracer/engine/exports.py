@@ -20,6 +20,10 @@ _MARKS: dict[str, Family] = {
     "tc_malloc": "tcmalloc",
     "mi_malloc": "mimalloc",
 }
+_WRAPPERS: dict[Family | None, tuple[str, ...]] = {
+    "glibc": ("reallocarray",),
+    "musl": ("reallocarray", "memalign", "valloc"),
+}
 _ALLOCATORS = ("jemalloc", "tcmalloc", "mimalloc")
 _CXX_RUNTIMES = ("libstdc++.so", "libc++.so", "libc++abi.so")
 _PREFIXES = ("", "je_", "_rjem_")  # jemalloc, as C and Rust programs link it in
@@ -43,16 +47,20 @@ class Exports:
         self.dynamic: dict[str, Symbol] = {}
         self.relocations: list[Relocation] = []
         self.family: Family | None = None
+        self.indirect: list[str] = []  # their symbols are not the functions, but code that picks them
         if not module.whole:
             return
         functions = gate_image().shapes
         try:
             table = module.elf.dynamic_symbols()
             self.dynamic = table.defined([*functions, *_MARKS, *_OTHERS])
+            self.indirect = sorted(
+                name for name in functions if name in self.dynamic and self.dynamic[name].indirect
+            )
             self.relocations = module.elf.relocations(table.indices(functions))
             self.family = self._family()
             self.problem = (
-                self.indirect_functions()
+                self._indirect_functions()
                 or self._bundled_allocator()
                 or self._untraced_import(table)
                 or self._hidden_allocator()
@@ -74,10 +82,13 @@ class Exports:
         """Whether this is an allocator's own library, rather than one that has it linked in."""
         return self.family in _ALLOCATORS and self.module.name.startswith(f"lib{self.family}")
 
-    def indirect_functions(self) -> str | None:
-        """Such a symbol is the address of code that picks the function, and not of the function."""
-        hooked = gate_image().shapes
-        names = ", ".join(sorted(name for name, at in self.dynamic.items() if at.indirect and name in hooked))
+    def can_trace(self, function: str) -> bool:
+        """Not an ifunc, nor what the C library only passes on to another hooked function, maybe by a jump."""
+        symbol = self.dynamic.get(function) or self.defined[function]
+        return not symbol.indirect and function not in _WRAPPERS.get(self.family, ())
+
+    def _indirect_functions(self) -> str | None:
+        names = ", ".join(self.indirect)
         return f"{self.module.name} picks its {names} by an ifunc, which is not traced." if names else None
 
     def _bundled_allocator(self) -> str | None:
@@ -135,10 +146,3 @@ class ExportsCache(dict[Module, Exports]):
 
 def is_operator(function: str) -> bool:
     return function.startswith("_Z")
-
-
-def is_wrapper(function: str, exports: Exports) -> bool:
-    """Whether the C library only passes this call on to another hooked function, perhaps by a tail jump."""
-    if exports.family == "musl":
-        return function in ("reallocarray", "memalign", "valloc")
-    return exports.family == "glibc" and function == "reallocarray"

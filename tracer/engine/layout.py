@@ -83,7 +83,7 @@ GATE_STATE = _struct(
     set=("u4", (SET_LINES, SET_WAYS)),
 )
 RANGE = _struct(start="u8", size="u8")
-GATE_CONFIG = _struct(memalign="u8", file_size="u8", inner=(RANGE, INNER_RANGES))
+GATE_CONFIG = _struct(memalign="u8", c_library=RANGE, inner=(RANGE, INNER_RANGES))
 
 MODULE = _struct(start="u8", end="u8", bias="u8", first_row="u4", rows="u4", id="u4", unused="u4")
 PYTHON = _struct(

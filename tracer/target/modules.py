@@ -52,7 +52,7 @@ class Module:
 
     @functools.cached_property
     def spans(self) -> list[tuple[int, int]]:
-        """Its own pages. The kernel leaves holes in the program and its loader, and other files land there."""
+        """Its own pages. Other files land in the holes that the kernel leaves in a program or loader."""
         return self._pages(self.elf.loads)
 
     @functools.cached_property

@@ -17,7 +17,7 @@ from tracer.target.process import Process
 _HITS = 200
 _SOONEST_SECONDS = 30
 _EVERY_SECONDS = 300  # for so many hits; a target that is quieter still is watched throughout
-_BUSY_CALLS = 50_000  # through the gate in one step, at which its being watchful begins to cost
+_BUSY_CALLS = 50_000  # through the gate in a second, at which its being watchful begins to cost
 
 
 class Audit:
@@ -46,18 +46,17 @@ class Audit:
             )
         return f"{self._lasting} {passing}".strip()
 
-    def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]], calls: int) -> int:
-        """Takes the gate's calls since the last step. Gives the hits, which the target has paid for."""
+    def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]], call_rate: float) -> int:
+        """Takes the gate's calls a second. Gives the hits, which the target has paid for."""
         hits = int(self._recorder.tallies["audit"]["hits"])
         fresh, self._hits = hits - self._hits, hits
         # On a busy host the probe goes late, so what it took beyond its allowance puts the next one off.
         self._next += fresh * _EVERY_SECONDS / _HITS
         if self._guard:
             self._judge()
-            if self._guard.gave_up() or time.monotonic() > self._began + _EVERY_SECONDS:
-                self._finish()
-            elif calls > _BUSY_CALLS:  # with calloc, say, which never uses up the hits
+            if busy := call_rate > _BUSY_CALLS:  # with calloc, say, which never uses up the hits
                 self._next = max(self._next, self._began + _EVERY_SECONDS)
+            if busy or self._guard.gave_up() or time.monotonic() > self._began + _EVERY_SECONDS:
                 self._finish()
         elif self.wants_watchful_gate:  # since the last step, so no thread is still on its way past
             self._begin(allocator, innocent)

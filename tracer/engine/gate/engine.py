@@ -127,11 +127,12 @@ class GateEngine(Engine):
         self._overflows = int(state["set_overflows"])
         tallies = self.recorder.tallies
         calls = self._buckets.new_calls(state["counters"])
-        seen = self._buckets.observe(self._settle_up(state, calls), state, tallies)
+        elapsed = self._settle_up(state, calls)
+        seen = self._buckets.observe(elapsed, state, tallies)
         orders = orders_for(seen, self._allowance(), int(tallies["live_samples"]) / self.capacity.blocks)
         self._heaviest_sample = orders.heaviest_sample
         self.process.write(self._address("wishes"), orders.wishes.tobytes())
-        self._look_for_bypasses(calls)
+        self._look_for_bypasses(calls / elapsed)
         self._renew_credit(orders.samples_per_second * STEER_SECONDS)
         due = self._address("counters") + layout.offset_of(layout.COUNTER, "due")
         counts = state["counters"]["calls"]
@@ -160,12 +161,12 @@ class GateEngine(Engine):
             thrift * budget.allowance * _SCOUTS_SHARE / self._prices.visit,
         )
 
-    def _look_for_bypasses(self, calls: int) -> None:
+    def _look_for_bypasses(self, call_rate: float) -> None:
         if (missed := int(self.recorder.tallies["missed_frees"])) > self._missed_frees:
             self._missed_frees = missed
             # A few may be a new library's, from before its slots were patched.
             self._watchful_until = time.monotonic() + min(missed, _WATCHFUL_SECONDS)
-        hits = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers(), calls)
+        hits = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers(), call_rate)
         self.budget.beside += hits * self.budget.trap_seconds
 
     def totals(self) -> Totals:

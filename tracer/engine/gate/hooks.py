@@ -9,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.engine import layout
-from tracer.engine.exports import Exports, is_operator, is_wrapper
+from tracer.engine.exports import Exports, is_operator
 from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable, MalformedFile
 
-_FILE_BYTES = {"glibc": 472, "musl": 1264}
 _LINKED_IN = ("malloc", "mi_malloc", "tc_malloc")
 
 
@@ -38,8 +37,8 @@ class Hooks:
         if "malloc" not in self._definers:
             raise EngineUnavailable("The target loads no library that defines malloc.")
         self.allocator = self._definers["malloc"][0]
-        if problem := self.allocator.indirect_functions():
-            raise EngineUnavailable(problem)
+        if self.allocator.indirect:
+            raise EngineUnavailable(self.allocator.problem or "")
         _check_version(self.allocator, self._definers["malloc"][1:])
         self._libc = next((exports for exports in linked if exports.is_c_library), None)
         self.by_function = {
@@ -48,7 +47,7 @@ class Hooks:
 
     def _fits(self, function: str) -> bool:
         definer, shape = self._definers[function][0], gate_image().shapes[function]
-        if definer.dynamic[function].indirect or is_wrapper(function, definer):
+        if not definer.can_trace(function):
             return False
         if not is_operator(function) and not shape.startswith("NEW"):
             return True
@@ -70,7 +69,7 @@ class Hooks:
     @functools.cached_property
     def allocator_ranges(self) -> list[tuple[int, int]]:
         """Code whose calls to the allocator are part of an outer one."""
-        ranges = set()
+        ranges: set[tuple[int, int]] = set()
         for function in self.by_function:
             definer = self._definers[function][0]
             if is_operator(function) and definer.family == "c++":
@@ -87,7 +86,9 @@ class Hooks:
             (name for name in ("aligned_alloc", "memalign") if name in self.allocator.dynamic), None
         )
         config["memalign"] = self.allocator.span(aligned)[0] if aligned else 0
-        config["file_size"] = _FILE_BYTES.get(str(self._libc and self._libc.family), 0)
+        if self._libc:
+            code = self._libc.module.code
+            config["c_library"] = code.start, code.end - code.start
         operators = [
             definer.span(function)
             for function in self.by_function

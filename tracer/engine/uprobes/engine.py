@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped
-from tracer.engine.exports import Exports, is_operator, is_wrapper
+from tracer.engine.exports import Exports, is_operator
 from tracer.engine.guard import Guard, Probe
 from tracer.engine.image import gate_image
 from tracer.engine.recording.recorder import NO_LIMIT, Capacity
@@ -81,9 +81,7 @@ class UprobeEngine(Engine):
         probes: dict[int, list[Probe]] = {}
         for name in sorted(defined, key=lambda name: _HOTTEST.index(name) if name in _HOTTEST else -1):
             shape, symbol = shapes.get(name, "OPEN"), defined[name]
-            unwanted = (
-                shape == "OPEN" or symbol.address in throwing or symbol.indirect or is_wrapper(name, exports)
-            )
+            unwanted = shape == "OPEN" or symbol.address in throwing or not exports.can_trace(name)
             if unwanted or (is_operator(name) and not own_operators):
                 continue
             offset = cheap_probe_offset(module.elf, symbol.address)
