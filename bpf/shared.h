@@ -24,6 +24,7 @@ typedef long long s64;
 #define SET_LINE_BITS 15
 #define SET_LINES (1 << SET_LINE_BITS)
 #define SET_WAYS 16
+#define FILTER_BITS 21 /* log2 of them */
 #define MAX_SHIFT 26
 #define INNER_RANGES 32
 #define SCOUT_BITS 9 /* log2 of the most scouts in a run */
@@ -82,7 +83,7 @@ struct gate_state {
     struct counter counters[BUCKETS];
     struct plan plans[BUCKETS];
     u16 wishes[BUCKETS]; /* leaktop's choice of shift, and WISH_ flags */
-    u16 filter[SET_LINES];
+    u32 filter[(1 << FILTER_BITS) / 32];
     u32 set[SET_LINES][SET_WAYS];
 };
 

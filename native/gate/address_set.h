@@ -1,4 +1,4 @@
-/* The addresses of the recorded blocks and of the scouts: a lock-free set, behind a filter small enough to stay cached. */
+/* The addresses of the recorded blocks and of the scouts: a lock-free set, behind a filter of one bit each. */
 #pragma once
 
 #include "state.h"
@@ -9,12 +9,21 @@ struct place {
     u32 tag;
 };
 
-INLINE u64 hash_of(u64 address) { return address * (GOLDEN << 17); }
+/* The top bits number a block's bit in the filter, and rise by 1.15 for each 16 bytes. So neighbours share a cache
+ * line, and the filter is as warm as the heap; yet blocks that lie a power of two apart are scattered. */
+#define STRETCH ((1ull << (43 - FILTER_BITS)) + (GOLDEN >> (23 + FILTER_BITS)))
+INLINE u64 hash_of(u64 address) { return address * ((STRETCH | 1) << 17); }
+INLINE u32 bit_of(u64 hash) { return hash >> (64 - FILTER_BITS); }
+
+/* Addresses that share a bit share a line. The rest of the bit's number leads the tag. */
+#define BELOW_BIT (32 - FILTER_BITS + SET_LINE_BITS)
+INLINE u32 bit_at(struct place place) { return (place.tag >> BELOW_BIT) * SET_LINES + place.line; }
 
 INLINE struct place place_of(u64 address)
 {
     u64 hash = hash_of(address);
-    return (struct place){hash >> (64 - SET_LINE_BITS), ((u32)(hash >> 17) & ~3u) | 1};
+    u32 bit = bit_of(hash), rest = hash >> 17 & ((1u << BELOW_BIT) - 4);
+    return (struct place){bit % SET_LINES, bit / SET_LINES << BELOW_BIT | rest | 1};
 }
 
 /* Blocks are aligned, which leaves a tag's low bits free. */
@@ -22,15 +31,12 @@ INLINE struct place place_of(u64 address)
 INLINE struct place as_scout(struct place place) { return (struct place){place.line, place.tag | SCOUT_MARK}; }
 INLINE bool is_scout(struct place place) { return place.tag & SCOUT_MARK; }
 
-INLINE u32 filter_bit(u32 tag) { return tag >> 28; }
+INLINE bool is_set(u32 bit) { return ONCE(state->filter[bit / 32]) >> bit % 32 & 1; }
+INLINE void set_bit(u32 bit) { __atomic_fetch_or(&state->filter[bit / 32], 1u << bit % 32, __ATOMIC_SEQ_CST); }
+INLINE void clear_bit(u32 bit) { __atomic_fetch_and(&state->filter[bit / 32], ~(1u << bit % 32), __ATOMIC_SEQ_CST); }
 
-/* Every free comes here. Read two lines at a time, the filter is indexed by the hash's top bits as they are. */
-INLINE bool may_be_recorded(u64 address)
-{
-    typedef u32 __attribute__((may_alias)) two_lines;
-    u64 hash = hash_of(address);
-    return ((two_lines *)state->filter)[hash >> (65 - SET_LINE_BITS)] >> (hash >> (60 - SET_LINE_BITS) & 31) & 1;
-}
+/* Every free comes here. */
+INLINE bool may_be_recorded(u64 address) { return is_set(bit_of(hash_of(address))); }
 
 INLINE bool replace_tag(u32 line, u32 old, u32 new)
 {
@@ -44,23 +50,20 @@ INLINE bool bit_is_needed(struct place place)
 {
     for (int way = 0; way < SET_WAYS; way++) {
         u32 tag = ONCE(state->set[place.line][way]);
-        if (tag && filter_bit(tag) == filter_bit(place.tag))
+        if (tag && tag >> BELOW_BIT == place.tag >> BELOW_BIT)
             return true;
     }
     return false;
 }
 
 /* The filter is more likely to be cached than the line, so it is asked first. */
-INLINE bool contains(struct place place)
-{
-    return ONCE(state->filter[place.line]) >> filter_bit(place.tag) & 1 && replace_tag(place.line, place.tag, place.tag);
-}
+INLINE bool contains(struct place place) { return is_set(bit_at(place)) && replace_tag(place.line, place.tag, place.tag); }
 
 static bool insert(struct place place)
 {
     if (!contains(place) && !replace_tag(place.line, 0, place.tag))
         return false;
-    __atomic_fetch_or(&state->filter[place.line], 1 << filter_bit(place.tag), __ATOMIC_SEQ_CST);
+    set_bit(bit_at(place));
     return true;
 }
 
@@ -69,10 +72,9 @@ static bool erase(struct place place)
     if (!replace_tag(place.line, place.tag, 0))
         return false;
     if (!bit_is_needed(place)) {
-        u16 bit = 1 << filter_bit(place.tag);
-        __atomic_fetch_and(&state->filter[place.line], (u16)~bit, __ATOMIC_SEQ_CST);
+        clear_bit(bit_at(place));
         if (bit_is_needed(place)) /* another thread came in between */
-            __atomic_fetch_or(&state->filter[place.line], bit, __ATOMIC_SEQ_CST);
+            set_bit(bit_at(place));
     }
     return true;
 }

@@ -12,6 +12,7 @@ BUCKETS = (1 << 15) + (1 << 9)
 SET_LINES = 1 << 15
 SET_WAYS = 16
 MAX_SHIFT = 26
+FILTER_BITS = 21
 INNER_RANGES = 32
 SCOUT_BITS = 9
 WISH_REPLAN, WISH_HOLDER, WISH_FAVOURED = 0x20, 0x40, 0x80
@@ -79,7 +80,7 @@ GATE_STATE = _struct(
     counters=(COUNTER, BUCKETS),
     plans=(PLAN, BUCKETS),
     wishes=("u2", BUCKETS),
-    filter=("u2", SET_LINES),
+    filter=("u4", (1 << FILTER_BITS) // 32),
     set=("u4", (SET_LINES, SET_WAYS)),
 )
 RANGE = _struct(start="u8", size="u8")

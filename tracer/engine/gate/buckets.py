@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 _RECENT_SECONDS = 3.0
 _LASTING_SECONDS = 30.0
 _LEARNING_GROWTH = 1.02
+_TAG_TO_FILTER = 32 - layout.FILTER_BITS + int(math.log2(layout.SET_LINES))  # see address_set.h
 
 
 class Observation(NamedTuple):
@@ -56,8 +57,8 @@ class Buckets:
         self._seen, self.is_learning = len(buckets), len(buckets) > self._seen * _LEARNING_GROWTH
         plans, counters = state["plans"].take(buckets), state["counters"].take(buckets)
         calls, tags = counters["calls"], plans["scout_tag"]
-        lines = state["filter"][plans["scout_line"] % layout.SET_LINES]
-        scout_lives = lines >> (tags >> 28) & (tags != 0)
+        bits = (tags >> _TAG_TO_FILTER) * layout.SET_LINES + plans["scout_line"] % layout.SET_LINES
+        scout_lives = state["filter"][bits // 32] >> bits % 32 & (tags != 0)
         survivors = tallies["surviving_samples"][buckets] + plans["scouts_survived"] + scout_lives
         counts = np.stack([calls, plans["recorded"] + plans["scouts"], survivors], axis=1).astype(np.uint32)
         new = (counts - self._counts.take(buckets, axis=0)).astype(np.int32)
