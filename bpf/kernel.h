@@ -18,7 +18,7 @@
 enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_LRU_HASH = 9, MAP_RING = 27 };
 enum { MAPPABLE = 1 << 10 };
 enum { INSERT_OR_REPLACE, INSERT_ONLY };
-enum { UNREAD_BYTES = 0, NO_WAKEUP = 1, EEXIST = 17 };
+enum { UNREAD_BYTES = 0, NO_WAKEUP = 1, USER_STACK = 1 << 8, EEXIST = 17 };
 
 #define MAP(name, kind, key_type, value_type, entries, flags) \
     struct { \
@@ -41,6 +41,7 @@ static int (*const map_delete)(void *map, const void *key) = (void *)3;
 static u64 (*const nanoseconds)(void) = (void *)5;
 static u32 (*const random_word)(void) = (void *)7;
 static u64 (*const process_and_thread)(void) = (void *)14;
+static long (*const call_chain)(void *context, void *to, u32 size, u64 flags) = (void *)67;
 static long (*const send_signal)(u32 signal) = (void *)109;
 static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const read_kernel)(void *to, u32 size, u64 from) = (void *)113;

@@ -191,6 +191,13 @@ INLINE void record_block(struct tallies *tally, u64 address, struct block *block
     keep_block(tally, address, block);
 }
 
+/* For the tracepoints, which every process passes. */
+INLINE int is_target(const struct settings *now)
+{
+    u32 ids[2];
+    return !ids_in_namespace(now->namespace_device, now->namespace_inode, ids, sizeof ids) && ids[1] == now->pid;
+}
+
 INLINE int is_wanted(const struct settings *now, u64 size) { return size >= now->smallest && size <= now->largest; }
 
 /* True once in 2^shift times. */

@@ -61,6 +61,23 @@ PROBE(audit_call)
     return 0;
 }
 
+/* Profiles the target by the kernel's own timers, above all the scheduler's. A timer of leaktop's would cost an
+ * interrupt for each sample, and microseconds at each of the target's context switches. */
+SECTION("raw_tracepoint/hrtimer_expire_entry") int timer_expired(void *context)
+{
+    struct settings *now = element(&settings, 0);
+    if (!now || !is_target(now))
+        return 0;
+    struct tallies *tally = element(&tallies, 0);
+    u64 pc;
+    if (!tally || call_chain(context, &pc, sizeof pc, USER_STACK) <= 0)
+        return 0;
+    ADD(tally->ticks, 1);
+    if (pc - now->gate.start < now->gate.size)
+        ADD(tally->ticks_in_gate, 1);
+    return 0;
+}
+
 /* ---- The allocator's functions ---- */
 
 #define MOST_CALLS 16384

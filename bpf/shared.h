@@ -272,6 +272,7 @@ struct settings {
     u64 namespace_inode;
     struct python python;
     struct range allocator[INNER_RANGES]; /* callers that bypass nothing; for the audit */
+    struct range gate; /* its code, past the probed instructions */
 };
 
 /* leaktop-guard takes the probes away when the hits pass the limit. */
@@ -295,6 +296,8 @@ struct tallies {
     u64 missed_frees;
     u64 bypassed; /* calls that the audit saw pass the gate by */
     u64 bypasser; /* the return address of one */
+    u64 ticks; /* timers that interrupted the target */
+    u64 ticks_in_gate;
     u32 trap_nanoseconds[TRAP_TIMES];
     u32 surviving_samples[BUCKETS];
     u64 surviving_blocks[BUCKETS]; /* weighted */

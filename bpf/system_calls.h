@@ -224,8 +224,7 @@ INLINE void apply(enum effect effect, u64 registers, const struct arguments *cal
 SECTION("raw_tracepoint/sys_exit") int system_call_ended(u64 *context)
 {
     struct settings *now = element(&settings, 0);
-    u32 ids[2];
-    if (!now || ids_in_namespace(now->namespace_device, now->namespace_inode, ids, sizeof ids) || ids[1] != now->pid)
+    if (!now || !is_target(now))
         return 0;
     struct tallies *tally = element(&tallies, 0);
     struct watch *watch = element(&watches, 0);

@@ -21,8 +21,9 @@ EXPORTED struct gate_config config;
 /* The recorder reads their arguments from the registers. */
 EXPORTED void probe_allocated(u64 token, u64 address, u64 size, u64 details, const u64 *frame);
 EXPORTED void probe_released(u64 token, u64 address, enum release why);
-__asm__(".text\n.globl probe_allocated, probe_released\n.protected probe_allocated, probe_released\n"
-        "probe_allocated: nop; ret\nprobe_released: nop; ret");
+__asm__(".text\n.globl probe_allocated, probe_released, past_probes\n"
+        ".protected probe_allocated, probe_released, past_probes\n"
+        "probe_allocated: nop; ret\nprobe_released: nop; ret\npast_probes:");
 __asm__(".pushsection .text.hot, \"ax\"\n.p2align 12\n.popsection");
 
 EXPORTED u64 hop_malloc(u64 size); /* the real malloc; see PASS_ON */

@@ -66,9 +66,7 @@ def test_count_ends_it(root, build, start):
 def test_a_command_is_reported_when_it_exits(root, build):
     done = leaktop("memleak", "-c", f"{build('recorded.c')} 12", "60")
     assert done.returncode == 0 and done.stdout.startswith("Executing '")
-    [(size, blocks)] = [stack[1:] for stack in stacks(done.stdout) if stack[0] == "leak"]
-    leeway = 4 if "stacks are sampled" in done.stderr else 0  # where traps are dear, 50 a second are too many
-    assert size == 1000 * blocks and abs(blocks - 12) <= leeway
+    assert ("leak", 12_000, 12) in stacks(done.stdout)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tracer.target.process import Process
 
 STEER_SECONDS = 1.0
 ALL_SIZES = (0, (1 << 64) - 1)
-GATE_PROGRAMS = ("gate_allocated", "gate_released", "audit_call")
+GATE_PROGRAMS = ("gate_allocated", "gate_released", "audit_call", "timer_expired")
 ALLOCATOR_PROGRAMS = (
     *("enter_malloc", "enter_calloc", "enter_memalign", "enter_posix_memalign"),
     *("enter_realloc", "enter_reallocarray", "enter_free", "leave"),

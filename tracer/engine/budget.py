@@ -16,7 +16,7 @@ _SHORTEST_SECONDS = 0.1  # over which a rise in the allowance is believed
 _SAVED_SECONDS = 5.0  # how much unspent allowance a burst may draw on
 _FIRST_TRAP_SECONDS, _FIRST_HIT_SECONDS = 2e-6, 5e-6  # until they have been timed
 # A probe is timed with warm caches, and it also evicts the target's own lines. See docs/performance.md.
-COLD_HIT_FACTOR = 2.1
+_COLD_HIT_FACTOR = 2.0
 _WARM_HITS = 100_000  # a CPU second, from which probes keep their own caches warm
 # Even if merely passing the gate costs more than the budget, sampling keeps this share of it.
 _SAMPLING_SHARE_AT_LEAST = 1 / 3
@@ -49,19 +49,14 @@ class Budget:
         timed = sorted(traps[traps > 0].tolist())
         return float(timed[(len(timed) - 1) // 2] / 1e9) if timed else _FIRST_TRAP_SECONDS
 
-    def update(
-        self, passing: float = 0.0, scouting: float = 0.0, hit_factor: float = COLD_HIT_FACTOR
-    ) -> float:
-        """Settle up, given what the gate has cost meanwhile. Gives the time since the last update.
-
-        `hit_factor` is a probe's whole cost, against the part that is timed.
-        """
+    def update(self, passing: float = 0.0, scouting: float = 0.0) -> float:
+        """Settle up, given what the gate has cost meanwhile. Gives the time since the last update."""
         passing, self.beside = passing + self.beside, 0.0
         now, cpu = time.monotonic(), self._process.cpu_seconds()
         hits, in_recorder = int(self._tallies["recording"]["hits"]), int(self._tallies["probe_nanoseconds"])
         elapsed, used = max(now - self.updated, 1e-6), cpu - self._cpu
         timed = (hits - self._hits) * self.trap_seconds + (in_recorder - self._in_recorder) / 1e9
-        probing = timed * (1 if hits - self._hits > _WARM_HITS * used else hit_factor)
+        probing = timed * (1 if hits - self._hits > _WARM_HITS * used else _COLD_HIT_FACTOR)
         own = max(used - probing - scouting - passing, 0.0)
         allowed = max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * elapsed)
         earned = max(allowed - passing, allowed * _SAMPLING_SHARE_AT_LEAST)

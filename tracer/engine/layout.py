@@ -126,6 +126,7 @@ SETTINGS = _struct(
     namespace_inode="u8",
     python=PYTHON,
     allocator=(RANGE, INNER_RANGES),
+    gate=RANGE,
 )
 ALLOWANCE = _struct(hits="u8", limit="u8")
 TALLIES = _struct(
@@ -141,6 +142,8 @@ TALLIES = _struct(
     missed_frees="u8",
     bypassed="u8",
     bypasser="u8",
+    ticks="u8",
+    ticks_in_gate="u8",
     trap_nanoseconds=("u4", TRAP_TIMES),
     surviving_samples=("u4", BUCKETS),
     surviving_blocks=("u8", BUCKETS),

@@ -39,7 +39,6 @@ class Buckets:
     def __init__(self) -> None:
         self.thinned = np.zeros(BUCKETS, bool)  # has ever let a call go unrecorded
         self.is_learning = False  # buckets are still appearing
-        self.busy = 0  # how many are called more than once a second
         self._seen = 0
         self._counts = np.zeros((BUCKETS, 3), np.uint32)  # calls, blocks followed, and survivors
         # Sums that fade with time.
@@ -69,7 +68,6 @@ class Buckets:
         self._lasting_seconds = self._lasting_seconds * slow_fade + elapsed
         recent = self._recent_calls[buckets] = self._recent_calls[buckets] * fade + new[:, 0]
         lasting = self._lasting[buckets] = self._lasting.take(buckets, axis=0) * slow_fade + new
-        self.busy = int(np.count_nonzero(recent > self._recent_seconds))
         # A call that is under way has been counted but not yet recorded.
         self.thinned[buckets] = (calls - plans["recorded"]).astype(np.int32) > (new[:, 0] > 0)
         return Observation(

@@ -18,7 +18,7 @@ from tracer.engine.gate.detach import NotDetached, detach_gate
 from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.gate.policy import Allowance, orders_for
-from tracer.engine.gate.prices import WATCHFUL_CALL, prices_at
+from tracer.engine.gate.prices import Prices
 from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.image import gate_image
 from tracer.engine.recording.recorder import Capacity
@@ -31,6 +31,7 @@ _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
 _LATE_SECONDS = 5
 _LEARNING_STEER_SECONDS = 0.35
 _SCOUTS_SHARE = 0.2  # of the allowance
+_MOST_SURPLUS = 0.005  # seconds
 _STATE_BUT_THE_SET = np.dtype(layout.GATE_STATE.descr[:-1])
 _LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
 
@@ -42,10 +43,10 @@ class GateEngine(Engine):
 
     def start(self) -> None:
         self._buckets, self._overlaps = Buckets(), Overlaps(self.recorder)
-        self._prices, self._heaviest_sample = prices_at(0), (1, 0)
+        self._prices, self._heaviest_sample = Prices(self.process.cpu_seconds()), (1, 0)
         self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
-        self._superseded = self._watchful = False
+        self._superseded = False
         self._patcher = patcher = Patcher(self.process, self.modules, self.exports)
         self._state = patcher.gate.start + layout.GATE_STATE_OFFSET
         self._reset()
@@ -54,6 +55,9 @@ class GateEngine(Engine):
         probes = [
             Probe(f"gate_{event}", path, offsets[f"probe_{event}"]) for event in ("released", "allocated")
         ]
+        probes.append(Probe("timer_expired", "hrtimer_expire_entry", kind="tracepoint"))
+        profiled = offsets["past_probes"]  # the traps are timed instead
+        self.recorder.settings["gate"] = patcher.gate.start + profiled, layout.GATE_CODE_BYTES - profiled
         legacy = Legacy("gate", self.process.memory_descriptor, self._state, self.recorder.token)
         # The file is the target's alone. A filter by pid would miss its vfork children.
         self._guard = Guard(self.recorder.bpf, probes, ANY_PROCESS, legacy=legacy)
@@ -96,7 +100,7 @@ class GateEngine(Engine):
     def _renew_credit(self, expected: float = 0) -> None:
         """`expected` is how many samples the wishes come to before the next renewal."""
         self._epoch += 1
-        self._watchful = watchful = self._audit.wants_watchful_gate or time.monotonic() < self._watchful_until
+        watchful = self._audit.wants_watchful_gate or time.monotonic() < self._watchful_until
         saved = max(self.budget.credit / (_HITS_A_SAMPLE * self.budget.hit_seconds), 0)
         mode = layout.GATE_WATCHFUL if watchful else layout.GATE_ON
         # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
@@ -142,10 +146,10 @@ class GateEngine(Engine):
 
     def _settle_up(self, state: Any, calls: int) -> float:
         """Charges the budget for the time since the last steer, and gives that time."""
-        self._prices = prices = prices_at(self._buckets.busy)
-        passing = calls * (prices.call + WATCHFUL_CALL * self._watchful)
         visits, self._visits = int(state["visits"]) - self._visits, int(state["visits"])
-        elapsed = self.budget.update(passing, visits * prices.visit, prices.hit_factor)
+        tallies, prices = self.recorder.tallies, self._prices
+        ticks = int(tallies["ticks"]), int(tallies["ticks_in_gate"])
+        elapsed = self.budget.update(*prices.bill(calls, visits, self.process.cpu_seconds(), *ticks))
         if elapsed > _LATE_SECONDS:
             self._unsteered_seconds += elapsed
         return elapsed
@@ -154,10 +158,12 @@ class GateEngine(Engine):
         budget = self.budget
         # Spend less than is earned while the credit is low, so that bursts find some.
         thrift = min(max(0.7 + 0.5 * budget.credit / budget.most_credit, 0.3), 1)
-        samples = thrift / (_HITS_A_SAMPLE * budget.hit_seconds)
+        # A quiet target's savings buy exact counts for a while.
+        surplus = min(budget.credit - budget.most_credit / 2, _MOST_SURPLUS) / STEER_SECONDS
+        sample = _HITS_A_SAMPLE * budget.hit_seconds
         return Allowance(
-            samples * budget.allowance * (1 - _SCOUTS_SHARE),
-            samples * QUIET_ALLOWANCE / 2,
+            max(thrift * budget.allowance * (1 - _SCOUTS_SHARE), surplus) / sample,
+            thrift * QUIET_ALLOWANCE / 2 / sample,
             thrift * budget.allowance * _SCOUTS_SHARE / self._prices.visit,
         )
 

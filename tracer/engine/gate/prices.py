@@ -1,27 +1,38 @@
-"""What the gate's work costs the target, where it cannot be timed. docs/performance.md has the method."""
+"""What the gate's own code costs the target, by how often a timer finds it there. See docs/performance.md."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-from tracer.engine.budget import COLD_HIT_FACTOR
-
-WATCHFUL_CALL = 8e-9  # seconds more for a call, while the gate looks at every result
-
-
-class Prices(NamedTuple):
-    call: float  # seconds for a malloc and its free to pass the gate
-    visit: float  # seconds for the slow path, with a scout
-    hit_factor: float  # a probe's whole cost, against the part that is timed
+# The processor waits for the gate's loads together with the allocator's, so the rest would be spent anyway.
+_ADDED_SHARE = 0.5
+_VISIT_IN_CALLS = 30  # a visit to the slow path, with a scout, against an allocation and its free
+_USUAL_CALL_SECONDS, _USUAL_WEIGHT = 4e-9, 50  # what is assumed at first counts as so many ticks
+_FADING_CPU_SECONDS = 3.0
+_CHEAPEST_VISIT, _DEAREST_VISIT = 40e-9, 1e-6
 
 
-# The more call sites a program has, the less of the gate stays in the cache, and the more of the program's
-# own lines a probe evicts. Between these two, each price follows a power law.
-_ONE_BUCKET = Prices(1.7e-9, 40e-9, 1.6)
-_MANY_BUCKETS, _MANY = Prices(13e-9, 450e-9, COLD_HIT_FACTOR), 4000
+class Prices:
+    def __init__(self, cpu_seconds: float) -> None:
+        self.visit = _VISIT_IN_CALLS * _USUAL_CALL_SECONDS
+        self._totals = cpu_seconds, 0, 0
+        self._ticks = self._in_gate = 0.0  # sums that fade as the target runs
 
+    def bill(
+        self, calls: int, visits: int, cpu_seconds: float, ticks: int, ticks_in_gate: int
+    ) -> tuple[float, float]:
+        """The seconds for the new calls, and for the new visits. The other arguments are running totals."""
+        cpu_before, ticks_before, in_gate_before = self._totals
+        self._totals = cpu_seconds, ticks, ticks_in_gate
+        used, work = cpu_seconds - cpu_before, calls + _VISIT_IN_CALLS * visits
+        fade = math.exp(-used / _FADING_CPU_SECONDS)
+        self._ticks = self._ticks * fade + ticks - ticks_before
+        self._in_gate = self._in_gate * fade + ticks_in_gate - in_gate_before
 
-def prices_at(busy_buckets: int) -> Prices:
-    scatter = math.log(min(max(busy_buckets, 1), _MANY), _MANY)
-    return Prices._make(low * (high / low) ** scatter for low, high in zip(_ONE_BUCKET, _MANY_BUCKETS))
+        assumed = min(work * _USUAL_CALL_SECONDS, used * _ADDED_SHARE)
+        seconds = used * _ADDED_SHARE * self._in_gate + assumed * _USUAL_WEIGHT
+        seconds /= self._ticks + _USUAL_WEIGHT
+        if work:
+            self.visit = min(max(_VISIT_IN_CALLS * seconds / work, _CHEAPEST_VISIT), _DEAREST_VISIT)
+        scouting = min(visits * self.visit, seconds)
+        return seconds - scouting, scouting
