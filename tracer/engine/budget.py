@@ -16,10 +16,16 @@ _SHORTEST_SECONDS = 0.1  # over which a rise in the allowance is believed
 _SAVED_SECONDS = 5.0  # how much unspent allowance a burst may draw on
 _FIRST_TRAP_SECONDS, _FIRST_HIT_SECONDS = 2e-6, 5e-6  # until they have been timed
 # A probe is timed with warm caches, and it also evicts the target's own lines. See docs/performance.md.
-_COLD_HIT_FACTOR = 2.0
-_WARM_HITS = 100_000  # a CPU second, from which probes keep their own caches warm
+_COLD_HIT_FACTOR = 2.6
+_COLD_HITS, _WARM_HITS = 1000, 100_000  # a CPU second; from the latter, probes keep their own caches warm
 # Even if merely passing the gate costs more than the budget, sampling keeps this share of it.
 _SAMPLING_SHARE_AT_LEAST = 1 / 3
+
+
+def _hit_factor(rate: float) -> float:
+    """A probe's whole cost against the part that is timed, at so many hits a CPU second."""
+    warmth = math.log(min(max(rate, _COLD_HITS), _WARM_HITS) / _COLD_HITS, _WARM_HITS / _COLD_HITS)
+    return _COLD_HIT_FACTOR + (1 - _COLD_HIT_FACTOR) * warmth
 
 
 class Budget:
@@ -56,7 +62,7 @@ class Budget:
         hits, in_recorder = int(self._tallies["recording"]["hits"]), int(self._tallies["probe_nanoseconds"])
         elapsed, used = max(now - self.updated, 1e-6), cpu - self._cpu
         timed = (hits - self._hits) * self.trap_seconds + (in_recorder - self._in_recorder) / 1e9
-        probing = timed * (1 if hits - self._hits > _WARM_HITS * used else _COLD_HIT_FACTOR)
+        probing = timed * _hit_factor((hits - self._hits) / max(used, 1e-6))
         own = max(used - probing - scouting - passing, 0.0)
         allowed = max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * elapsed)
         earned = max(allowed - passing, allowed * _SAMPLING_SHARE_AT_LEAST)
