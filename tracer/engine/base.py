@@ -62,12 +62,13 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def _follow_modules(self, changed: bool) -> None: ...
 
-    def watch(self) -> None:
-        """Notice libraries coming and going, and take in new stacks. Cheap enough for ten times a second."""
+    def watch(self) -> bool:
+        """Take in new stacks, and say whether libraries came or went. Cheap enough for ten times a second."""
         if changed := self.modules.follow():
             self.recorder.publish_modules()
         self.recorder.collect_stacks()
         self._follow_modules(changed)
+        return changed
 
     def totals(self) -> Totals:
         return self.recorder.totals(None)

@@ -16,7 +16,7 @@ from tracer.session.family import SITE_BITS
 from tracer.session.settings import Settings
 from tracer.session.traces import Traces
 
-_UPKEEP_SECONDS = 0.1
+_UPKEEP_SECONDS, _CALM_UPKEEP_SECONDS = 0.1, 0.2  # each wake finds the caches cold
 _RESIDENT_POINTS = 2048
 
 
@@ -131,7 +131,9 @@ class Session:
         next_tick = self._began + tick
         try:
             while not (reason := self._reason_to_end()):
-                time.sleep(min(max(next_tick - time.monotonic(), 0), _UPKEEP_SECONDS))
+                is_calm = not self._launch and all(trace.is_calm for trace in self._traces.live.values())
+                upkeep = _CALM_UPKEEP_SECONDS if is_calm else _UPKEEP_SECONDS
+                time.sleep(min(max(next_tick - time.monotonic(), 0), upkeep))
                 self._attend()
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = max(next_tick + tick, now + tick / 2)

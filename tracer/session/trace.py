@@ -27,6 +27,7 @@ from tracer.target.modules import Modules
 from tracer.target.process import Process
 
 _FIRST_STEER_SECONDS = 0.1
+_CALM_SECONDS = 15.0
 _NAMING_SECONDS = 30.0  # at the end, at most
 
 
@@ -61,7 +62,7 @@ class Trace:
             self.began, self._started = time.monotonic(), time.time()
             self._read_totals()
             self._undo = undo.pop_all()
-        self._steer_at = self.began + _FIRST_STEER_SECONDS
+        self._steer_at, self._stirred_at = self.began + _FIRST_STEER_SECONDS, self.began
         versions = (("leaktop", __version__), ("kernel", os.uname().release))
         self._target = Target(pid, process.command, os.uname().nodename, versions)
 
@@ -69,13 +70,20 @@ class Trace:
     def running(self) -> bool:
         return not self.gone and not self.stopped
 
+    @property
+    def is_calm(self) -> bool:
+        """Whether it has lately loaded no library, and had no system calls watched."""
+        return time.monotonic() > self._stirred_at + _CALM_SECONDS
+
     def attend(self) -> None:
         """The engine's upkeep."""
         try:
             if not self.process.alive():
                 raise self.process.gone()
-            self.engine.watch()
+            modules_changed = self.engine.watch()
             self._resources.watch()
+            if modules_changed or self._resources.is_watching:
+                self._stirred_at = time.monotonic()
             if time.monotonic() >= self._steer_at or self.engine.is_urgent():
                 self.engine.steer()
                 now = time.monotonic()

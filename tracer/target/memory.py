@@ -58,9 +58,8 @@ def read_memory(process: Process) -> Memory:
 
 
 def _descriptor_count(process: Process) -> int | None:
-    directory = process.path("fd")
     try:
-        return os.stat(directory).st_size or len(os.listdir(directory))  # the size is 0 before Linux 6.2
+        return process.descriptor_count()
     except OSError:
         return None
 

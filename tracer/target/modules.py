@@ -8,6 +8,7 @@ import io
 import os
 import resource
 import stat
+import time
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from tracer.target.process import Process
 
 _SPARE_DESCRIPTORS = 200
 _MOST_UNREADABLE = 50
+_LOADING_SECONDS = 0.15  # the loader reserves a library's whole range first, and then maps its code
 _LOOKING_SHARE = 0.0005  # of a core
 
 
@@ -140,7 +142,8 @@ class Modules:
         self.unreadable: dict[str, str] = {}  # why, by path
         self.visitors: set[Module] = set()  # loaded since the first look, and unloaded again
         self._first: set[Module] = set()
-        self.virtual_size = b""  # as /proc gave it at the last look
+        self.virtual_size = 0  # at the last look, in pages
+        self._resized_at = 0.0
         self._looking, self._code_size = Pace(_LOOKING_SHARE, shortest=1), b""
         self._fresh: tuple[bytes, list[Module | None]] = b"", []  # since the last refresh, at this code size
         self.refresh()
@@ -151,13 +154,17 @@ class Modules:
         """Loaded since the first look, and still there."""
         return set(self.loaded) - self._first
 
-    def _sizes(self) -> list[bytes]:
-        status = self._process.read_file("status")
-        return [status.partition(name)[2][:16] for name in (b"VmLib:", b"VmSize:")]
+    def _read_code_size(self) -> bytes:
+        return self._process.read_file("status").partition(b"VmLib:")[2][:16]
 
     def follow(self) -> bool:
         """As `refresh`, but cheap enough to call ten times a second."""
-        before, (self._code_size, self.virtual_size) = self._code_size, self._sizes()
+        before, virtual_size = self._code_size, self._process.virtual_pages()
+        if virtual_size != self.virtual_size:
+            self._resized_at = time.monotonic()
+        self.virtual_size = virtual_size
+        if time.monotonic() < self._resized_at + _LOADING_SECONDS:
+            self._code_size = self._read_code_size()
         if self._code_size == before and not self._looking.due:  # a library may replace one of the same size
             return False
         with self._looking.working():
@@ -200,7 +207,7 @@ class Modules:
     def just_loaded_at(self, address: int) -> Module | None:
         """One that has come since the last look. The next look finds the same object."""
         try:
-            size, _ = self._sizes()
+            size = self._read_code_size()
             if size != self._fresh[0]:  # or else generated code would have the map read for each frame
                 maps = [code for code in self._process.executable_maps() if code not in self._known]
                 files = [code for code in maps if code.inode and code.path != GATE_PATH]

@@ -28,11 +28,15 @@ def status_fields(status: bytes) -> dict[str, str]:
     return {name: value.strip() for name, _, value in pairs}
 
 
+def _count_entries(directory: str) -> int:
+    return os.stat(directory).st_size or len(os.listdir(directory))  # the size is 0 before Linux 6.2
+
+
 class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._thread = pid
-        self._directory = self._memory = -1
+        self._directory = self._memory = self._sizes = -1
         self._memory_denied = False
         try:
             self._directory = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
@@ -45,6 +49,7 @@ class Process:
             self.start_ticks = int(stat[19])
             self.name = decode(self._read("comm").rstrip(b"\n"))
             self.command = decode(self.read_file("cmdline").rstrip(b"\0").replace(b"\0", b" ")) or self.name
+            self._sizes = os.open("statm", os.O_RDONLY, dir_fd=self._directory)
             self._open_memory()
         except BaseException as error:
             self.close()
@@ -70,10 +75,10 @@ class Process:
         self.close()
 
     def close(self) -> None:
-        for descriptor in (self._directory, self._memory):
+        for descriptor in (self._directory, self._memory, self._sizes):
             if descriptor >= 0:
                 os.close(descriptor)
-        self._directory = self._memory = -1
+        self._directory = self._memory = self._sizes = -1
 
     def gone(self) -> TargetGone:
         return TargetGone(f"Process {self.pid} has exited or replaced itself.")
@@ -117,10 +122,23 @@ class Process:
         """The path of an entry of /proc/PID, such as `root` or `fd/3`."""
         return f"/proc/{self.live_thread()}/{name}"
 
+    def virtual_pages(self) -> int:
+        """In one system call, for it is asked ten times a second."""
+        with self._while_alive():
+            pages = int(os.pread(self._sizes, 64, 0).partition(b" ")[0])
+        return pages or int(self.read_file("statm").partition(b" ")[0])  # the main thread has exited
+
+    def descriptor_count(self) -> int:
+        with contextlib.suppress(OSError):  # finding a live thread costs more than the count
+            if count := _count_entries(f"/proc/{self.pid}/fd"):
+                return count
+        with self._while_alive():
+            return _count_entries(self.path("fd"))
+
     def read_file(self, name: str) -> bytes:
         """The contents of a file of /proc/PID."""
+        thread = self._thread
         while True:
-            thread = self.live_thread()
             try:
                 content = self._read(f"task/{thread}/{name}")
             except (FileNotFoundError, ProcessLookupError):
@@ -129,6 +147,7 @@ class Process:
             else:
                 if self.thread_alive(thread):
                     return content
+            thread = self.live_thread()
 
     def status(self) -> dict[str, str]:
         return status_fields(self.read_file("status"))

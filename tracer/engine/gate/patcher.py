@@ -20,7 +20,7 @@ from tracer.target.modules import Modules
 from tracer.target.process import Process
 from tracer.target.ptrace import CannotStop, Edit, map_gate, write_words
 
-_VERIFY_SECONDS = 2.0
+_VERIFY_SECONDS = (2.0, 20.0)  # while slots change, and at most
 _EAGER_SECONDS = 2.0  # for so long after a load, slots that are not ready are looked at on every occasion
 _RETRY_SECONDS = 5.0
 _PAUSED_SHARE = 0.01  # of the time, at most, for a target that keeps loading libraries
@@ -33,7 +33,7 @@ class Patcher:
         self.pause_seconds = 0.0
         self._problem: str | None = None
         self._foreign: list[str] = []
-        self._surveyed = self._eager_until = self._not_before = 0.0
+        self._surveyed = self._unsettled = self._eager_until = self._not_before = 0.0
         self._link_map = self._read_link_map()
         self.hooks = Hooks([exports[module] for module in self._link_map.modules])
         self.gate = self._find_or_map()
@@ -83,7 +83,9 @@ class Patcher:
         self._surveyed = time.monotonic()
         edits, waiting, foreign = survey(process, self._link_map, exports, self.hooks, self.gate.start)
         self._foreign = sorted({slot.owner.module.name for slot in foreign})
-        if not waiting and self._link_map.consistent:
+        if waiting or not self._link_map.consistent:
+            self._unsettled = self._surveyed
+        else:
             self._eager_until = 0.0
         if not (configuration := self._configuration()) and not edits:
             return
@@ -91,7 +93,8 @@ class Patcher:
         write_journal(process, self.gate.start, journal | {edit.address: edit.old or 0 for edit in edits})
         _, pause = write_words(process, [*configuration, *edits], self._link_map.state_address)
         self.pause_seconds = max(self.pause_seconds, pause)
-        self._not_before = time.monotonic() + pause / _PAUSED_SHARE
+        self._unsettled = time.monotonic()
+        self._not_before = self._unsettled + pause / _PAUSED_SHARE
 
     def repatch(self, eagerly: bool = True) -> None:
         now = time.monotonic()
@@ -114,7 +117,8 @@ class Patcher:
 
     def verify(self) -> None:
         """A thread that was binding a lazy slot during the patch has since overwritten it."""
-        if time.monotonic() > self._surveyed + _VERIFY_SECONDS:
+        soonest, latest = _VERIFY_SECONDS
+        if time.monotonic() > self._surveyed + min(max(self._surveyed - self._unsettled, soonest), latest):
             self.repatch(eagerly=False)
 
     def innocent_callers(self) -> list[tuple[int, int]]:

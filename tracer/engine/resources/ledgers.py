@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import abc
 import bisect
-import contextlib
 import math
-import os
 import re
 import time
 from collections import deque
@@ -24,13 +22,14 @@ _SPAN = re.compile(rb"^(\w+)-(\w+) (?!.*\[(?:heap|stack)\]$)", re.MULTILINE)
 _LIVES_OUTLASTED = 2
 SIGMAS = 3
 _LASTING_POLLS = 100
+_POLLING_SHARE = 0.001  # of a core
 
 
 class Ledger(abc.ABC):
     def __init__(self, process: Process) -> None:
         self.holdings = Holdings()
         self.checking = Pace()
-        self._process, self._polling = process, Pace()
+        self._process, self._polling = process, Pace(_POLLING_SHARE)
         self._innocent = 0  # the part of `amount` that is known to be no leak
         self.amount = self._at_first = self._at_rest = self._measure()
         self.polled_at = time.monotonic()
@@ -96,19 +95,9 @@ class Ledger(abc.ABC):
                 self.holdings.remove(start, end, None)
 
 
-def _count_entries(directory: str) -> int:
-    return os.stat(directory).st_size or len(os.listdir(directory))  # the size is 0 before Linux 6.2
-
-
 class Descriptors(Ledger):
     def _measure(self) -> int:
-        with contextlib.suppress(OSError):  # finding a live thread costs more than the count
-            if count := _count_entries(f"/proc/{self._process.pid}/fd"):
-                return count
-        try:
-            return _count_entries(self._process.path("fd"))
-        except (FileNotFoundError, ProcessLookupError):
-            raise self._process.gone() from None
+        return self._process.descriptor_count()
 
     def _doubts(self) -> list[Piece]:
         return self._identify(self.holdings)

@@ -41,8 +41,13 @@ class Resources:
         self._changed_at = self._identified_until = time.monotonic()
         self._missed_descriptors = self._missed_bytes = 0
         self._rows = np.zeros(0, _ROW)  # by site
-        self._starting_until = time.monotonic() + LINGER_SECONDS * from_the_start
+        self._starting_until = self._wanted_until = time.monotonic() + LINGER_SECONDS * from_the_start
         self._tracepoint.steer(wanted=from_the_start)
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether it wants the system calls, even if it can afford them for only a part of the time."""
+        return time.monotonic() < self._wanted_until
 
     def close(self) -> None:
         self._tracepoint.close()
@@ -67,7 +72,7 @@ class Resources:
                 holdings.remove(start, start + size, at)
 
     def watch(self) -> None:
-        """To be called about ten times a second, after the engine's `watch`."""
+        """To be called five to ten times a second, after the engine's `watch`."""
         now, tracepoint = time.monotonic(), self._tracepoint
         if self._engine.modules.virtual_size != self._virtual_size:
             self._virtual_size, self._changed_at = self._engine.modules.virtual_size, now
@@ -75,7 +80,7 @@ class Resources:
         self._mappings.poll(now, may_have_changed=self._changed_at >= self._mappings.polled_at)
         # Where watching has proved dear, a total that only wanders is not worth it.
         rising = [ledger for ledger in self._ledgers if tracepoint.heaviest == 1 or ledger.outgrows_churn]
-        until = max([self._starting_until, *(ledger.growth.watch_until for ledger in rising)])
+        self._wanted_until = max([self._starting_until, *(ledger.growth.watch_until for ledger in rising)])
         if tracepoint.attached:
             self._take_changes()
             self._descriptors.identify_newcomers()
@@ -84,7 +89,7 @@ class Resources:
             tracepoint.thin(self._descriptors.holdings.releases + self._mappings.holdings.releases)
             for ledger in self._ledgers:
                 ledger.holdings.releases.clear()
-        if (seen_until := tracepoint.steer(now < until)) is not None:
+        if (seen_until := tracepoint.steer(now < self._wanted_until)) is not None:
             self._take_changes()
             for ledger in self._ledgers:
                 ledger.lose_sight(seen_until, self._identified_until)
