@@ -267,6 +267,20 @@ def test_the_gate_stops_being_watchful_in_a_busy_target_that_never_calls_malloc(
 
 
 @pytest.mark.kernels
+def test_timers_find_the_target_in_the_gate_and_count_no_other_process(hazards):
+    target, bystander = hazards(), hazards()
+    do(target, "save")
+    with Traced(target, "gate", percent=2) as traced:
+        tallies = traced.engine.recorder.tallies
+        traced.until(lambda: tallies["ticks"] > 30, "storm 500000")  # which passes the gate by
+        assert tallies["ticks_in_gate"] <= 1
+        traced.until(lambda: tallies["ticks_in_gate"] > 10, "callocs 500000")
+        ticks = int(tallies["ticks"])
+        do(bystander, "callocs 3000000")
+        assert tallies["ticks"] <= ticks + 1  # the target may not have been asleep yet
+
+
+@pytest.mark.kernels
 def test_a_pointer_copied_during_the_attach_outlives_it(hazards):
     target = hazards()
     with Traced(target, "gate") as traced:
