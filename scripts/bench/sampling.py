@@ -35,7 +35,7 @@ def started() -> Iterator[Child]:
 
 
 def accuracy(runs: int = 5, seconds: int = 20) -> None:
-    misses, scores = [], []
+    misses, scores = [], {"every block": [], "a random quarter": []}
     for _ in range(runs):
         with started() as target:
             tracer = Tracer("top", target.pid, "--format", "json")
@@ -51,13 +51,16 @@ def accuracy(runs: int = 5, seconds: int = 20) -> None:
             if held >= sum(truth) / 100:
                 misses.append(abs(miss) / held)
             if held and number in found:
-                scores.append(abs(miss) / max(found[number]["live_bytes_error"], 1))
+                kept = "every block" if number % 20 < 2 else "a random quarter"
+                scores[kept].append(abs(miss) / max(found[number]["live_bytes_error"], 1))
     within = statistics.fmean(miss <= 0.1 for miss in misses)
     print(f"{len(misses)} sites that hold 1% or more: {within:.1%} within 10% of the truth")
     print(f"median miss {statistics.median(misses):.1%}, worst {max(misses):.1%}")
-    for width, claimed in ((1, 0.68), (2, 0.95)):
-        covered = statistics.fmean(score <= width for score in scores)
-        print(f"{len(scores)} holders: {covered:.1%} within {width} stated errors, of {claimed:.0%} claimed")
+    for kept, theirs in scores.items():
+        one, two = (statistics.fmean(score <= width for score in theirs) for width in (1, 2))
+        print(
+            f"{len(theirs)} sites that keep {kept}: {one:.1%} within one stated error, {two:.1%} within two"
+        )
 
 
 def seconds_to_verdict(kind: str) -> tuple[float | None, int]:
