@@ -58,7 +58,7 @@ struct plan {
     u32 scouts;
     u32 scouts_survived;
     u32 scout_tag;
-    u16 scout_line;
+    u16 scout_low;
     u8 scout_epoch;
     u8 unused;
 };

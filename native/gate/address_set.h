@@ -3,21 +3,28 @@
 
 #include "state.h"
 
-/* Multiplying by an odd number permutes 47-bit addresses, so a line and a tag identify one exactly. */
+/* Multiplying by an odd number permutes 47-bit addresses, so a place identifies one exactly. */
 struct place {
-    u32 line;
+    u32 low; /* the low part of its bit's number; the high part leads the tag */
     u32 tag;
 };
 
-/* The top bits number a block's bit in the filter, and rise by 1.15 for each 16 bytes. So neighbours share a cache
- * line, and the filter is as warm as the heap; yet blocks that lie a power of two apart are scattered. */
-#define STRETCH ((1ull << (43 - FILTER_BITS)) + (GOLDEN >> (23 + FILTER_BITS)))
+/* The top bits number a block's bit in the filter, and rise by 1.15 for glibc's smallest chunk, of 32 bytes.
+ * So neighbours share a cache line, and the filter is as warm as the heap; yet blocks that lie a power of two apart
+ * are scattered. */
+#define STRETCH ((1ull << (42 - FILTER_BITS)) + (GOLDEN >> (24 + FILTER_BITS)))
 INLINE u64 hash_of(u64 address) { return address * ((STRETCH | 1) << 17); }
 INLINE u32 bit_of(u64 hash) { return hash >> (64 - FILTER_BITS); }
 
-/* Addresses that share a bit share a line. The rest of the bit's number leads the tag. */
 #define BELOW_BIT (32 - FILTER_BITS + SET_LINE_BITS)
-INLINE u32 bit_at(struct place place) { return (place.tag >> BELOW_BIT) * SET_LINES + place.line; }
+INLINE u32 bit_at(struct place place) { return (place.tag >> BELOW_BIT) * SET_LINES + place.low; }
+
+/* Addresses that share a bit share a line. With one multiplication, blocks of some sizes would crowd a few lines. */
+INLINE u32 line_of(struct place place)
+{
+    u64 mixed = bit_at(place) * GOLDEN;
+    return (mixed ^ mixed >> 32) * GOLDEN >> (64 - SET_LINE_BITS);
+}
 
 INLINE struct place place_of(u64 address)
 {
@@ -28,7 +35,7 @@ INLINE struct place place_of(u64 address)
 
 /* Blocks are aligned, which leaves a tag's low bits free. */
 #define SCOUT_MARK 2
-INLINE struct place as_scout(struct place place) { return (struct place){place.line, place.tag | SCOUT_MARK}; }
+INLINE struct place as_scout(struct place place) { return (struct place){place.low, place.tag | SCOUT_MARK}; }
 INLINE bool is_scout(struct place place) { return place.tag & SCOUT_MARK; }
 
 INLINE bool is_set(u32 bit) { return ONCE(state->filter[bit / 32]) >> bit % 32 & 1; }
@@ -38,9 +45,10 @@ INLINE void clear_bit(u32 bit) { __atomic_fetch_and(&state->filter[bit / 32], ~(
 /* Every free comes here. */
 INLINE bool may_be_recorded(u64 address) { return is_set(bit_of(hash_of(address))); }
 
-INLINE bool replace_tag(u32 line, u32 old, u32 new)
+INLINE bool replace_tag(struct place place, u32 old, u32 new)
 {
-    for (u32 *way = state->set[line]; way < state->set[line] + SET_WAYS; way++)
+    u32 *line = state->set[line_of(place)];
+    for (u32 *way = line; way < line + SET_WAYS; way++)
         if (ONCE(*way) == old && __sync_bool_compare_and_swap(way, old, new))
             return true;
     return false;
@@ -49,7 +57,7 @@ INLINE bool replace_tag(u32 line, u32 old, u32 new)
 INLINE bool bit_is_needed(struct place place)
 {
     for (int way = 0; way < SET_WAYS; way++) {
-        u32 tag = ONCE(state->set[place.line][way]);
+        u32 tag = ONCE(state->set[line_of(place)][way]);
         if (tag && tag >> BELOW_BIT == place.tag >> BELOW_BIT)
             return true;
     }
@@ -57,11 +65,11 @@ INLINE bool bit_is_needed(struct place place)
 }
 
 /* The filter is more likely to be cached than the line, so it is asked first. */
-INLINE bool contains(struct place place) { return is_set(bit_at(place)) && replace_tag(place.line, place.tag, place.tag); }
+INLINE bool contains(struct place place) { return is_set(bit_at(place)) && replace_tag(place, place.tag, place.tag); }
 
 static bool insert(struct place place)
 {
-    if (!contains(place) && !replace_tag(place.line, 0, place.tag))
+    if (!contains(place) && !replace_tag(place, 0, place.tag))
         return false;
     set_bit(bit_at(place));
     return true;
@@ -69,7 +77,7 @@ static bool insert(struct place place)
 
 static bool erase(struct place place)
 {
-    if (!replace_tag(place.line, place.tag, 0))
+    if (!replace_tag(place, place.tag, 0))
         return false;
     if (!bit_is_needed(place)) {
         clear_bit(bit_at(place));

@@ -86,7 +86,7 @@ INLINE int halvings_for_churn(const struct plan *plan, u32 wish)
  * buckets blocks survive. A bucket has one at a time, and keeps it until it is freed or has grown old. */
 INLINE void scout(struct plan *plan, u64 address, u8 epoch)
 {
-    struct place old = {plan->scout_line % SET_LINES, plan->scout_tag};
+    struct place old = {plan->scout_low % SET_LINES, plan->scout_tag};
     if (is_scout(old) && contains(old)) {
         if ((u8)(epoch - plan->scout_epoch) < SCOUT_EPOCHS)
             return;
@@ -94,7 +94,7 @@ INLINE void scout(struct plan *plan, u64 address, u8 epoch)
         plan->scouts_survived++;
     }
     struct place place = as_scout(place_of(address));
-    plan->scout_line = place.line;
+    plan->scout_low = place.low;
     plan->scout_tag = insert(place) ? place.tag : 0;
     plan->scout_epoch = epoch;
     plan->scouts++;

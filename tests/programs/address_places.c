@@ -17,13 +17,14 @@ int main(int count, char **arguments)
         for (u64 block = 0; block < strtoull(arguments[1], NULL, 10); block++) {
             u64 address = 0x555555554010 + block * strtoull(arguments[i], NULL, 10);
             struct place place = place_of(address);
+            u32 line = line_of(place);
             confused += bit_at(place) != bit_of(hash_of(address));
-            for (u32 way = 0; way < filled[place.line]; way++)
-                confused += set[place.line][way] == place.tag;
-            if (filled[place.line] == SET_WAYS)
+            for (u32 way = 0; way < filled[line]; way++)
+                confused += set[line][way] == place.tag;
+            if (filled[line] == SET_WAYS)
                 dropped++;
             else
-                set[place.line][filled[place.line]++] = place.tag;
+                set[line][filled[line]++] = place.tag;
             cache_lines += !touched[bit_at(place) / 512];
             touched[bit_at(place) / 512] = true;
         }

@@ -21,13 +21,15 @@ def place(tmp_path):
     return outcomes
 
 
-def test_evenly_spaced_blocks_all_fit_and_are_told_apart(place):
-    chunks = [8, *range(16, 1025, 16)]
+def test_evenly_spaced_blocks_are_told_apart_and_crowd_no_lines(place):
+    chunks = [8, *range(16, 4097, 16)]
     powers = [(1 << shift) + extra for shift in range(11, 28) for extra in (0, 16, 4096)]
-    outcomes = place(1 << 17, chunks + powers)  # from so many on, samples are thinned
+    blocks = 1 << 17  # from so many on, samples are thinned
+    outcomes = place(blocks, chunks + powers)
     assert len(outcomes) > 100
-    assert {stride: found[:2] for stride, found in outcomes.items() if any(found[:2])} == {}
+    for stride, (dropped, confused, _) in outcomes.items():
+        assert dropped < 0.005 * blocks and not confused, stride
 
 
-def test_a_megabyte_of_heap_needs_ten_kilobytes_of_the_filter(place):
-    assert place(1 << 14, [64])[64][2] * 64 < 10_000
+def test_a_megabyte_of_heap_needs_five_kilobytes_of_the_filter(place):
+    assert place(1 << 14, [64])[64][2] * 64 < 5000

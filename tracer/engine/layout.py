@@ -64,7 +64,7 @@ PLAN = _struct(
     scouts="u4",
     scouts_survived="u4",
     scout_tag="u4",
-    scout_line="u2",
+    scout_low="u2",
     scout_epoch="u1",
     unused="u1",
 )

@@ -56,7 +56,7 @@ class Buckets:
         self._seen, self.is_learning = len(buckets), len(buckets) > self._seen * _LEARNING_GROWTH
         plans, counters = state["plans"].take(buckets), state["counters"].take(buckets)
         calls, tags = counters["calls"], plans["scout_tag"]
-        bits = (tags >> _TAG_TO_FILTER) * layout.SET_LINES + plans["scout_line"] % layout.SET_LINES
+        bits = (tags >> _TAG_TO_FILTER) * layout.SET_LINES + plans["scout_low"] % layout.SET_LINES
         scout_lives = state["filter"][bits // 32] >> bits % 32 & (tags != 0)
         survivors = tallies["surviving_samples"][buckets] + plans["scouts_survived"] + scout_lives
         counts = np.stack([calls, plans["recorded"] + plans["scouts"], survivors], axis=1).astype(np.uint32)
