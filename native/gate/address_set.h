@@ -19,11 +19,12 @@ INLINE u32 bit_of(u64 hash) { return hash >> (64 - FILTER_BITS); }
 #define BELOW_BIT (32 - FILTER_BITS + SET_LINE_BITS)
 INLINE u32 bit_at(struct place place) { return (place.tag >> BELOW_BIT) * SET_LINES + place.low; }
 
-/* Addresses that share a bit share a line. With one multiplication, blocks of some sizes would crowd a few lines. */
+/* Addresses that share a bit share a line. Each high part permutes the lines in its own way, or blocks of some sizes
+ * would crowd a few. It must be a permutation, as only the tag is stored. */
 INLINE u32 line_of(struct place place)
 {
-    u64 mixed = bit_at(place) * GOLDEN;
-    return (mixed ^ mixed >> 32) * GOLDEN >> (64 - SET_LINE_BITS);
+    u32 key = ((place.tag >> BELOW_BIT) + 1) * GOLDEN >> 32;
+    return (place.low ^ place.low >> 7) * (key | 1) % SET_LINES ^ key >> (32 - SET_LINE_BITS);
 }
 
 INLINE struct place place_of(u64 address)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-# The processor waits for the gate's loads together with the allocator's, so the rest would be spent anyway.
+# The gate slows the target by this much of its share of the ticks. The rest overlaps with the target's work.
 _ADDED_SHARE = 0.5
 _VISIT_IN_CALLS = 30  # a visit to the slow path, with a scout, against an allocation and its free
 _USUAL_CALL_SECONDS, _USUAL_WEIGHT = 4e-9, 50  # what is assumed at first counts as so many ticks
@@ -29,9 +29,9 @@ class Prices:
         self._ticks = self._ticks * fade + ticks - ticks_before
         self._in_gate = self._in_gate * fade + ticks_in_gate - in_gate_before
 
-        assumed = min(work * _USUAL_CALL_SECONDS, used * _ADDED_SHARE)
-        seconds = used * _ADDED_SHARE * self._in_gate + assumed * _USUAL_WEIGHT
-        seconds /= self._ticks + _USUAL_WEIGHT
+        added = _ADDED_SHARE * self._in_gate / max(self._ticks, 1)
+        seen, assumed = used * added / (1 + added), min(work * _USUAL_CALL_SECONDS, used * _ADDED_SHARE)
+        seconds = (seen * self._ticks + assumed * _USUAL_WEIGHT) / (self._ticks + _USUAL_WEIGHT)
         if work:
             self.visit = min(max(_VISIT_IN_CALLS * seconds / work, _CHEAPEST_VISIT), _DEAREST_VISIT)
         scouting = min(visits * self.visit, seconds)
