@@ -39,14 +39,19 @@ class Budget:
         self.beside = 0.0  # spent on descriptors, mappings and audits since the last update
         self._process, self._tallies = process, tallies
         self.updated, self._cpu = time.monotonic(), process.cpu_seconds()
-        self._hits = self._in_recorder = 0
+        self._hits = self._in_recorder = self._live = 0
         # Sums that fade with time.
-        self._elapsed = self._added = self._own = self._earned = 0.0
+        self._elapsed = self._added = self._own = self._earned = self._recent_kept = 0.0
         self._recent_hits, self._recent_probing = 1.0, _FIRST_HIT_SECONDS
 
     @property
     def most_credit(self) -> float:
         return self.allowance * _SAVED_SECONDS
+
+    @property
+    def sample_seconds(self) -> float:
+        """A hit for the allocation, and one for the free unless the block is kept."""
+        return 2 * self.hit_seconds / (1 + min(max(self._recent_kept / self._recent_hits, 0), 1))
 
     @property
     def trap_seconds(self) -> float:
@@ -75,6 +80,8 @@ class Budget:
         if hits > self._hits:
             self._recent_hits = self._recent_hits * fade + hits - self._hits
             self._recent_probing = self._recent_probing * fade + probing
+            live = int(self._tallies["live_samples"])
+            self._recent_kept, self._live = self._recent_kept * fade + live - self._live, live
         self.hit_seconds = self._recent_probing / self._recent_hits
         self.allowance = max(self._earned / self._elapsed, earned / max(elapsed, _SHORTEST_SECONDS))
         self.credit = min(self.credit + earned - probing - scouting, self.most_credit)

@@ -26,7 +26,6 @@ from tracer.engine.recording.totals import Totals
 from tracer.errors import TargetGone
 from tracer.target.maps import PAGE
 
-_HITS_A_SAMPLE = 2  # its allocation and its free
 _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
 _LATE_SECONDS = 5
 _LEARNING_STEER_SECONDS = 0.35
@@ -101,7 +100,7 @@ class GateEngine(Engine):
         """`expected` is how many samples the wishes come to before the next renewal."""
         self._epoch += 1
         watchful = self._audit.wants_watchful_gate or time.monotonic() < self._watchful_until
-        saved = max(self.budget.credit / (_HITS_A_SAMPLE * self.budget.hit_seconds), 0)
+        saved = max(self.budget.credit / self.budget.sample_seconds, 0)
         mode = layout.GATE_WATCHFUL if watchful else layout.GATE_ON
         # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
         credit, debt_step = int(_LEAST_CREDIT + expected + saved / 3), int(_LEAST_DEBT_STEP + saved / 12)
@@ -160,10 +159,9 @@ class GateEngine(Engine):
         thrift = min(max(0.7 + 0.5 * budget.credit / budget.most_credit, 0.3), 1)
         # A quiet target's savings buy exact counts for a while.
         surplus = min(budget.credit - budget.most_credit / 2, _MOST_SURPLUS) / STEER_SECONDS
-        sample = _HITS_A_SAMPLE * budget.hit_seconds
         return Allowance(
-            max(thrift * budget.allowance * (1 - _SCOUTS_SHARE), surplus) / sample,
-            thrift * QUIET_ALLOWANCE / 2 / sample,
+            max(thrift * budget.allowance * (1 - _SCOUTS_SHARE), surplus) / budget.sample_seconds,
+            thrift * QUIET_ALLOWANCE / 2 / budget.sample_seconds,
             thrift * budget.allowance * _SCOUTS_SHARE / self._prices.visit,
         )
 

@@ -15,8 +15,9 @@ from tracer.engine.layout import BUCKETS, CROWDING_STEPS, MAX_SHIFT
 _DISCOVERY_SHARE = 0.1  # of the samples, for all buckets alike
 _SUSPECTS_SHARE = 0.3  # of the rest, equally, so that a small leak can prove itself
 _BYTES_SHARE = 0.5
-_ENOUGH_SAMPLES = 20  # a second, from those two shares
-_LARGE_HOLDER = 0.01  # of all bytes; a larger one needs no more samples
+_ENOUGH_SAMPLES = (2, 20)  # a second, from those two shares; within these bounds,
+_ENOUGH_TO_DOUBLE = 100  # so many while what the bucket holds doubles
+_LARGE_HOLDER = 0.006  # of all bytes; a much larger one needs no more samples
 _LARGE_HOLDERS_SHARE = 0.1  # of the samples, that one can count on
 _LATEST_BLOCK = 0.75  # how much of a survivor is explained by its being the latest
 _PAID_RUN_SECONDS = 6
@@ -59,12 +60,12 @@ def _shares(amounts: Floats) -> Floats:
     return shares
 
 
-def _claims(survival: Floats, favour: Floats, bytes_held: Floats, samples_per_second: float) -> Floats:
+def _claims(survival: Floats, favour: Floats, bytes_held: Floats, enough: Floats) -> Floats:
     """The holders' shares of the samples."""
-    shares, enough = _shares(bytes_held), _ENOUGH_SAMPLES / max(samples_per_second, 1)
+    shares = _shares(bytes_held)
     claims: Floats = np.minimum(_SUSPECTS_SHARE * _shares(survival * favour) + _BYTES_SHARE * shares, enough)
     # One call is picked from every run, so only where survivors are mixed with churn does accuracy take more.
-    need = shares / (shares + _LARGE_HOLDER) * (1.15 - survival) / (survival + 0.3)
+    need = shares**2 / (shares**2 + _LARGE_HOLDER**2) * (1.15 - survival) / (survival + 0.3)
     claims += (1 - claims.sum()) * _shares(need)
     return claims
 
@@ -93,7 +94,9 @@ def orders_for(seen: Observation, allowance: Allowance, fill: float) -> Orders:
     holds = (seen.held_blocks > 0) | (survivors > 0.5)
     holding = np.flatnonzero(holds)
     bytes_held = np.maximum(seen.held_blocks, survival * seen.calls) * sizes
-    claims = _claims(survival[holding], favour[holding], bytes_held[holding], allowance.samples)
+    doublings = rates[holding] / np.maximum(seen.held_blocks[holding], 1)  # a second, if all survived
+    enough = (_ENOUGH_TO_DOUBLE * doublings).clip(*_ENOUGH_SAMPLES) / max(allowance.samples, 1)
+    claims = _claims(survival[holding], favour[holding], bytes_held[holding], enough)
     for_holders = fit_shifts(rates[holding], claims, allowance.samples * (1 - _DISCOVERY_SHARE))
     left = allowance.samples - rates[holding] @ np.exp2(-for_holders)
     for_discovery = max(allowance.samples * _DISCOVERY_SHARE, min(left, allowance.samples_of_churn))
