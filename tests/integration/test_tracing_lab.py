@@ -33,9 +33,9 @@ def test_a_child_that_shares_the_heap_is_counted_and_forked_workers_are_not(lab,
             (lab.directory / "root/pool/log/SchedLog").read_text().count("Create_Process: using fast clone")
         )
 
-    # The budget leaves every call of so quiet a schedd recorded, whatever the queries do.
-    tracer = attach(lab.start("noisy-cron", "SCHEDD_DEBUG=D_FULLDEBUG"), "--budget", 100)
-    lab.load("fill", 50)
+    schedd = lab.start("noisy-cron", "SCHEDD_DEBUG=D_FULLDEBUG")
+    lab.load("fill", 50)  # a burst would thin the calls around it
+    tracer = attach(schedd, "--budget", 100)
     first = spawns()
     for _ in range(5):
         lab.schedd("run", "condor_q", "-long")

@@ -17,7 +17,7 @@ _SUSPECTS_SHARE = 0.3  # of the rest, equally, so that a small leak can prove it
 _BYTES_SHARE = 0.5
 _ENOUGH_SAMPLES = (2, 20)  # a second, from those two shares; within these bounds,
 _ENOUGH_TO_DOUBLE = 100  # so many while what the bucket holds doubles
-_LARGE_HOLDER = 0.006  # of all bytes; a much larger one needs no more samples
+_LARGE_HOLDER = 0.01  # of all bytes; a larger one needs no more samples
 _LARGE_HOLDERS_SHARE = 0.1  # of the samples, that one can count on
 _LATEST_BLOCK = 0.75  # how much of a survivor is explained by its being the latest
 _PAID_RUN_SECONDS = 6
@@ -65,7 +65,7 @@ def _claims(survival: Floats, favour: Floats, bytes_held: Floats, enough: Floats
     shares = _shares(bytes_held)
     claims: Floats = np.minimum(_SUSPECTS_SHARE * _shares(survival * favour) + _BYTES_SHARE * shares, enough)
     # One call is picked from every run, so only where survivors are mixed with churn does accuracy take more.
-    need = shares**2 / (shares**2 + _LARGE_HOLDER**2) * (1.15 - survival) / (survival + 0.3)
+    need = shares / (shares + _LARGE_HOLDER) * (1.15 - survival) / (survival + 0.3)
     claims += (1 - claims.sum()) * _shares(need)
     return claims
 
