@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures the gate's accuracy, its time to a verdict, and how leaktop grows with what it has recorded.
 
-Usage: sampling.py accuracy [RUNS [SECONDS]] | naming [RUNS] | growth
+Usage: sampling.py accuracy [RUNS [SECONDS [BUDGET]]] | naming [RUNS] | growth
 """
 
 from __future__ import annotations
@@ -34,11 +34,11 @@ def started() -> Iterator[Child]:
         target.end()
 
 
-def accuracy(runs: int = 5, seconds: int = 20) -> None:
+def accuracy(runs: int = 5, seconds: int = 20, budget: int = 2) -> None:
     misses, scores = [], {"every block": [], "a random quarter": []}
     for _ in range(runs):
         with started() as target:
-            tracer = Tracer("top", target.pid, "--format", "json")
+            tracer = Tracer("top", target.pid, "--format", "json", "--budget", budget)
             tracer.wait_for("attached")
             truth = list(map(int, target.ask(f"mix {seconds}").split()))
             found = {
