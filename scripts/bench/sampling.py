@@ -20,7 +20,7 @@ from tracer.session.loop import Session
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
 
-SAMPLES_AT_THE_SAME_COST = 1200  # a second: 2% of a core, at 17 µs each
+SAMPLES_AT_THE_SAME_COST = 1200  # a second, at best: 2% of a core, at 17 µs each
 SAMPLES_FOR_A_VERDICT = 15
 
 

@@ -44,7 +44,7 @@ def open_view(terminal: Terminal, pid: int, batch: bool) -> int:
 def measure(terminal: Terminal, options: argparse.Namespace) -> None:
     with WORKLOADS["schedd"].start([]) as schedd:
         leaktop = open_view(terminal, schedd.pid, options.batch)
-        work_for(schedd, 20)
+        work_for(schedd, options.settle)
         began, before = time.monotonic(), lab.family_cpu_seconds(leaktop)
         threads = seconds_by_thread(leaktop)
         work_for(schedd, options.seconds)
@@ -67,6 +67,7 @@ def measure(terminal: Terminal, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", action="store_true", help="the plain table instead")
+    parser.add_argument("--settle", type=float, default=20, metavar="SECONDS", help="before measuring")
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--size", type=int, nargs=2, default=(120, 40), metavar=("COLUMNS", "LINES"))
     options = parser.parse_args()

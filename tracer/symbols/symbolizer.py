@@ -73,7 +73,9 @@ class _Stage:
             batch.clear()  # or it would keep the modules' files open until the next
             cost = time.thread_time() + self.sandbox.cpu_seconds - before
             now = time.monotonic()
-            self._rested_at = now + min((now - self._began) * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS)
+            age = now - self._began
+            pause = min(age * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS)
+            self._rested_at = now + max(pause, min(cost / _SHARE_OF_A_CORE, age))  # longer after a dear one
             earliest = now - _ALLOWANCE_SECONDS / _SHARE_OF_A_CORE
             self._paid_until = max(self._paid_until, earliest) + cost / _SHARE_OF_A_CORE
 
