@@ -156,9 +156,9 @@ def test_libraries_come_and_go(hazards, library, monkeypatch, engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("layout", ["separate-code", "noseparate-code"])
-def test_a_library_in_a_hole_of_the_program_is_not_taken_for_the_program(hazards, library, engine, layout):
-    target = hazards("-no-pie", f"-Wl,-z,max-page-size=0x200000,-z,{layout},-z,norelro")
+@pytest.mark.parametrize("linking", ["separate-code", "noseparate-code"])
+def test_a_library_in_a_hole_of_the_program_is_not_taken_for_the_program(hazards, library, engine, linking):
+    target = hazards("-no-pie", f"-Wl,-z,max-page-size=0x200000,-z,{linking},-z,norelro")
     do(target, f"load {library('-DSIZE=70', '-Wl,-Ttext-segment=0x500000')}")
     with Traced(target, engine) as traced:
         by_name = {module.name: module for module in traced.engine.modules.loaded}

@@ -142,8 +142,8 @@ class Modules:
         self.unreadable: dict[str, str] = {}  # why, by path
         self.visitors: set[Module] = set()  # loaded since the first look, and unloaded again
         self._first: set[Module] = set()
-        self.virtual_size = 0  # at the last look, in pages
-        self._resized_at = 0.0
+        self._virtual_size = 0  # at the last look, in pages
+        self.resized_at = 0.0  # when a look last found another size
         self._looking, self._code_size = Pace(_LOOKING_SHARE, shortest=1), b""
         self._fresh: tuple[bytes, list[Module | None]] = b"", []  # since the last refresh, at this code size
         self.refresh()
@@ -160,10 +160,10 @@ class Modules:
     def follow(self) -> bool:
         """As `refresh`, but cheap enough to call ten times a second."""
         before, virtual_size = self._code_size, self._process.virtual_pages()
-        if virtual_size != self.virtual_size:
-            self._resized_at = time.monotonic()
-        self.virtual_size = virtual_size
-        if time.monotonic() < self._resized_at + _LOADING_SECONDS:
+        if virtual_size != self._virtual_size:
+            self.resized_at = time.monotonic()
+        self._virtual_size = virtual_size
+        if time.monotonic() < self.resized_at + _LOADING_SECONDS:
             self._code_size = self._read_code_size()
         if self._code_size == before and not self._looking.due:  # a library may replace one of the same size
             return False

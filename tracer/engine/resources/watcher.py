@@ -37,8 +37,7 @@ class Resources:
         self._ledgers = (self._descriptors, self._mappings)
         self._tracepoint = Tracepoint(self._recorder, engine.budget)
         self.open_files = OpenFiles(engine.process, self._recorder, self._descriptors.holdings)
-        self._virtual_size = engine.modules.virtual_size
-        self._changed_at = self._identified_until = time.monotonic()
+        self._identified_until = time.monotonic()
         self._missed_descriptors = self._missed_bytes = 0
         self._rows = np.zeros(0, _ROW)  # by site
         self._starting_until = self._wanted_until = time.monotonic() + LINGER_SECONDS * from_the_start
@@ -74,10 +73,8 @@ class Resources:
     def watch(self) -> None:
         """To be called five to ten times a second, after the engine's `watch`."""
         now, tracepoint = time.monotonic(), self._tracepoint
-        if self._engine.modules.virtual_size != self._virtual_size:
-            self._virtual_size, self._changed_at = self._engine.modules.virtual_size, now
         self._descriptors.poll(now)
-        self._mappings.poll(now, may_have_changed=self._changed_at >= self._mappings.polled_at)
+        self._mappings.poll(now, may_have_changed=self._engine.modules.resized_at >= self._mappings.polled_at)
         # Where watching has proved dear, a total that only wanders is not worth it.
         rising = [ledger for ledger in self._ledgers if tracepoint.heaviest == 1 or ledger.outgrows_churn]
         self._wanted_until = max([self._starting_until, *(ledger.growth.watch_until for ledger in rising)])
