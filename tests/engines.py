@@ -60,7 +60,7 @@ class Traced(contextlib.AbstractContextManager):
             self.engine.steer()
 
     def says(self, *words):
-        return any(all(word in spot for word in words) for spot in self.engine.blind_spots())
+        return any(all(word in spot.text for word in words) for spot in self.engine.blind_spots())
 
     def sites(self, totals):
         """The index and stack of each site, with the innermost function on it that is named site_..."""

@@ -1,5 +1,6 @@
 """A made-up run with one of everything, for the tests of the views."""
 
+from tracer.blind_spots import BlindSpot
 from tracer.model import (
     Block,
     BlockGroup,
@@ -113,7 +114,7 @@ def hostile_snapshot():
         engine=HOSTILE,
         sites=(bad,),
         findings=(finding(bad),),
-        blind_spots=(HOSTILE,),
+        blind_spots=(BlindSpot("hostile", HOSTILE),),
         lost_earlier=(BlockGroup(HOSTILE, 8, 1, origin=1),),
         suppressed=(Suppressed(HOSTILE, 1, 1, 1),),
         growth=Growth(2, 1, ((HOSTILE, 1),), ((HOSTILE, 1.0),), HOSTILE),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from tracer.blind_spots import BlindSpot
 from tracer.model import Frame, Kind, Suppressed, Target, Verdict
 
 # "unconfirmed": it leaks in OLD, and NEW cannot show whether it still does.
@@ -17,7 +18,7 @@ class Run(NamedTuple):
     target: Target
     started: float
     seconds: float
-    blind_spots: tuple[str, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
     smallest_leak: float | None = None
     suppressed: tuple[Suppressed, ...] = ()
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from tracer.blind_spots import BlindSpot
+
 
 class Breakdown(NamedTuple):
     """Resident bytes by what they hold. They add up to the process's resident bytes."""
@@ -61,5 +63,5 @@ class MemoryReport(NamedTuple):
     processes: tuple[Footprint, ...]  # those that grow first, then by private bytes
     seconds: float | None = None  # for how long they were watched
     smallest_growth: int = 0  # bytes; any less counts as steady
-    blind_spots: tuple[str, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
     ended: str | None = None  # why, if that was early

@@ -10,6 +10,8 @@ import os
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from tracer.blind_spots import BlindSpot
+
 Kind = Literal["heap", "file", "fd", "mmap"]
 Verdict = Literal["lost", "growing", "steady", "undecided"]
 LEAKING: tuple[Verdict, ...] = ("lost", "growing")
@@ -148,7 +150,7 @@ class Snapshot(NamedTuple):
     seconds: float  # since then
     sites: Sequence[Site]  # the most suspicious first
     findings: Sequence[Finding] = ()  # likewise
-    blind_spots: tuple[str, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
     memory: Memory | None = None
     growth: Growth | None = None
     cost: Cost | None = None

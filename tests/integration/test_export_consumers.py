@@ -12,6 +12,7 @@ import pytest
 from tests import sample_run
 from tests.leaktop_cron import ad_path, cron_settings, shown_in_pool
 from tests.support import PATIENCE, ROOT, require_tool, wait_until
+from tracer.blind_spots import BlindSpot
 from tracer.views.exports import classad, pprof, prometheus
 
 CONTRIB = ROOT / "contrib"
@@ -26,7 +27,9 @@ def run(*command, **options):
 
 
 def test_pprof_reads_the_profile(tmp_path):
-    (path := tmp_path / "heap.pb.gz").write_bytes(pprof.render(sample_run.snapshot(blind_spots=("Dark.",))))
+    (path := tmp_path / "heap.pb.gz").write_bytes(
+        pprof.render(sample_run.snapshot(blind_spots=(BlindSpot("dark", "Dark."),)))
+    )
 
     def report(*options):
         return run("go", "tool", "pprof", "-nodefraction=0", *options, path)

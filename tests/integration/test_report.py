@@ -11,6 +11,7 @@ from tests import sample_run
 from tests.simulated_run import DAY, LEAK_RATE, SimulatedRun
 from tests.support import LEAKTOP, ROOT, functions, leaktop, require_tool
 from tests.terminal import Terminal
+from tracer.blind_spots import BlindSpot
 from tracer.errors import LeaktopError
 from tracer.model import Frame
 from tracer.store import tables
@@ -40,7 +41,10 @@ def write(path, snapshots):
 
 @pytest.fixture
 def sample(tmp_path):
-    return write(tmp_path / "sample", [sample_run.snapshot(ended="it exited", blind_spots=("Dark.",))])
+    return write(
+        tmp_path / "sample",
+        [sample_run.snapshot(ended="it exited", blind_spots=(BlindSpot("dark", "Dark."),))],
+    )
 
 
 @pytest.fixture(scope="module")

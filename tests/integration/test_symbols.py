@@ -98,7 +98,7 @@ class Watched:
 
     @property
     def blind_spots(self):
-        return " ".join(self.symbolizer.blind_spots)
+        return " ".join(spot.text for spot in self.symbolizer.blind_spots)
 
 
 @pytest.fixture(autouse=True)
@@ -268,7 +268,7 @@ def test_a_flood_of_stacks_is_named_by_turns_the_largest_first(program, watch, m
             return [outline(stack.frames) for stack in namer.stacks]
 
         assert [len(frames) for frames in update()] == [0, 2, 0, 4, 0]
-        assert "without frames" in " ".join(namer.blind_spots)
+        assert "without frames" in str(namer.blind_spots)
         wait_until(lambda: update() == [WHOLE * depth for depth in range(1, 6)], "every name")
         assert not namer.blind_spots
 
@@ -291,7 +291,7 @@ def test_a_final_result_says_that_it_gave_up_waiting(program, watch, debuginfod)
     raw = [RawStack("heap", "malloc", (Location(*watch(path).locate("submit")),), True)]
     with contextlib.closing(naming.Namer("/")) as namer:
         namer.update(raw, 0.01)
-        assert outline(namer.stacks[0].frames) == NAMELESS and "given up" in " ".join(namer.blind_spots)
+        assert outline(namer.stacks[0].frames) == NAMELESS and "given up" in str(namer.blind_spots)
         debuginfod.answering.set()
         namer.update(raw, PATIENCE)
         assert outline(namer.stacks[0].frames) == WHOLE and not namer.blind_spots

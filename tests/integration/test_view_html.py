@@ -7,6 +7,7 @@ from selenium.webdriver.support.select import Select
 
 from tests import sample_run as run
 from tests.support import require_tool, wait_until
+from tracer.blind_spots import BlindSpot
 from tracer.comparison import Comparison, Difference, Run, Side
 from tracer.model import Frame
 from tracer.views.html import render_diff_html, render_html
@@ -64,7 +65,9 @@ def click(browser, name):
 
 def test_findings_come_first_and_the_chart_stacks_every_byte(browser, visit):
     many = [run.site(number, f"f{number}()") for number in range(10, 30)]
-    snapshot = run.snapshot(sites=(*run.snapshot().sites, *many), blind_spots=("Some were dropped.",))
+    snapshot = run.snapshot(
+        sites=(*run.snapshot().sites, *many), blind_spots=(BlindSpot("dropped", "Some were dropped."),)
+    )
     visit(html := render_html(run.Recorded(snapshot)))
     assert len(html) < 2_500_000
     assert texts(browser, "h3")[0] == "1. lost Digest::load+3.6 MB/h (±2%)"

@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests import sample_run
+from tracer.blind_spots import BlindSpot
 from tracer.errors import LeaktopError
 from tracer.views import formats
 from tracer.views.exports import classad, memleak, metrics, prometheus
@@ -57,7 +58,8 @@ def test_loss_records_call_lost_only_what_a_scan_found_lost():
     assert "indirectly lost: 20,000 bytes in 40 blocks" in records
     assert "30 open file descriptors" in records
     unscanned = text(
-        "valgrind", EMPTY._replace(sites=(sample_run.TABLE,), scanned=None, blind_spots=("Dark.",))
+        "valgrind",
+        EMPTY._replace(sites=(sample_run.TABLE,), scanned=None, blind_spots=(BlindSpot("dark", "Dark."),)),
     )
     assert "lost" not in unscanned and "not scanned: 9,000,000 bytes in 1 blocks" in unscanned
     assert "Blind spot: Dark." in unscanned

@@ -92,7 +92,10 @@ def _read_as_a_run_does(data, program):
         return True
     cache = ExportsCache()
     exports, addresses = cache[module], range(0x1000, 0x2000, 97)
-    complaints = [*filter(None, [exports.problem]), *UnwindTables([module]).blind_spots]
+    complaints = [
+        *filter(None, [exports.problem]),
+        *(spot.text for spot in UnwindTables([module]).blind_spots),
+    ]
     for slot in slots_of([exports]):
         slot.unbound_value()
     with contextlib.suppress(EngineUnavailable):

@@ -239,7 +239,7 @@ def test_a_hoard_that_is_freed_at_the_exit_is_not_forgotten():
     stacks = [stack_of(name, "main") for name in ("hoard", "cache", "leak")]
     analyzer, _, (finding,) = run([hoard, cache, blocks(every(0.5))], stacks)
     assert finding.frames[0].function == "leak"
-    (spot,) = analyzer.teardown.blind_spots()
+    (spot,) = (spot.text for spot in analyzer.teardown.blind_spots())
     assert spot.startswith("hoard was growing 2 s before the target exited, and held 27.0 kB.")
 
 

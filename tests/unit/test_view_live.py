@@ -6,6 +6,7 @@ import pytest
 
 from tests import sample_run as run
 from tests.support import PATIENCE
+from tracer.blind_spots import BlindSpot
 from tracer.errors import LeaktopError, TargetGone
 from tracer.model import BlockGroup, Cost, Frame, Site, Stack
 from tracer.views.choice import Choice, Menu
@@ -69,7 +70,9 @@ def viewing(source=None, size=(100, 30), save=None):
 
 @in_a_loop
 async def test_a_small_terminal_shows_all_that_matters():
-    async with viewing(run.Live(run.snapshot(blind_spots=("A.", "B."))), (80, 24)) as user:
+    async with viewing(
+        run.Live(run.snapshot(blind_spots=(BlindSpot("a", "A."), BlindSpot("b", "B.")))), (80, 24)
+    ) as user:
         for fact in (
             "queued -f",
             "gate",

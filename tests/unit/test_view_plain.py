@@ -6,6 +6,7 @@ import pytest
 
 from tests import sample_run as run
 from tests.support import ROOT
+from tracer.blind_spots import BlindSpot
 from tracer.model import BlockGroup, Frame, Reachability, Suppressed
 from tracer.views.document import document, write_json
 from tracer.views.text import render_report, render_summary, render_table
@@ -112,10 +113,10 @@ def test_a_clean_run_says_how_small_a_leak_it_could_have_seen():
     ("changes", "doubt"),
     [
         ({"sites": (), "smallest_leak": None}, "No verdict yet"),
-        ({"sites": (), "blind_spots": ("No allocator was found.",)}, "but: 1 blind spot"),
+        ({"sites": (), "blind_spots": (BlindSpot("dark", "No allocator was found."),)}, "but: 1 blind spot"),
         ({"sites": (run.YOUNG,)}, "No verdict yet"),
         ({"sites": (run.TABLE, run.YOUNG)}, "but: 1 of 2 sites undecided"),
-        ({"blind_spots": ("12 stacks were dropped.",)}, "but: 1 blind spot"),
+        ({"blind_spots": (BlindSpot("dark", "12 stacks were dropped."),)}, "but: 1 blind spot"),
         ({"suppressed": (Suppressed("leak:x", 2, 9, 3),)}, "but: 2 sites suppressed"),
         ({"sites": (run.TABLE._replace(reachability=Reachability(70, 7, 2, 0)),)}, "77 B lost"),
     ],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import islice
 
+from tracer.blind_spots import BlindSpot, session
 from tracer.model import LEAKING, Finding, Site
 from tracer.text import format_bytes, format_duration
 
@@ -24,14 +25,13 @@ class Teardown:
         if held >= self._peak or seconds - self._peak_time > _LONGEST:
             self._peak_time, self._peak, self._at_peak = seconds, held, findings
 
-    def blind_spots(self) -> list[str]:
+    def blind_spots(self) -> list[BlindSpot]:
         """For a target that has exited."""
         left = {site.id: site for site in self._sites} if self._at_peak else {}
         freed = (finding for finding in self._at_peak if _was_freed(finding, left))
         before = format_duration(self._now - self._peak_time)
         return [
-            f"{_name(finding)} was growing {before} before the target exited, and held {_amount(finding)}. "
-            "That was released by the end, so it is no finding."
+            session.FREED_AT_EXIT(name=_name(finding), time=before, amount=_amount(finding))
             for finding in islice(freed, _MOST_TOLD)
         ]
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from tracer.blind_spots.memory import EXITED_BEFORE_BREAKDOWN
 from tracer.cli.completion import complete_target
 from tracer.cli.options import Options, format_option, rows_option
 from tracer.cli.output import print_text
@@ -62,7 +63,7 @@ def _one_process(target: str, duration: float | None, swap_in: bool) -> MemoryRe
         try:
             footprint, spots = break_down(process, report.processes[0], swap_in, lambda: not stop.is_set())
         except TargetGone:
-            return report._replace(blind_spots=("It exited before its memory could be broken down.",))
+            return report._replace(blind_spots=(EXITED_BEFORE_BREAKDOWN(),))
     return report._replace(processes=(footprint,), blind_spots=(*report.blind_spots, *spots))
 
 

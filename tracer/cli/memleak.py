@@ -74,7 +74,7 @@ class _Reports:
 
     def _print(self, report: bytes, snapshot: Snapshot) -> None:
         deliver(report)
-        notes = [f"blind spot: {spot}" for spot in snapshot.blind_spots]
+        notes = [f"blind spot: {spot.text}" for spot in snapshot.blind_spots]
         if not all(site.exact for site in snapshot.sites):
             notes.append(
                 "note: busy stacks are sampled: their totals are estimates, and -a lists the samples"

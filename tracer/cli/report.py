@@ -110,7 +110,7 @@ def command(
         deliver(formats.render(format_name, recording.showing(snapshot)), output)
     if format_name in (*formats.WITHOUT_BLIND_SPOTS, *_SUPPRESSION_FORMATS):
         for spot in snapshot.blind_spots:
-            tell(f"blind spot: {spot}")
+            tell(f"blind spot: {spot.text}")
     if fail_on_leak and any(site.verdict in LEAKING for site in snapshot.sites):
         sys.exit(LEAK_FOUND)
 

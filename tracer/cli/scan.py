@@ -9,6 +9,7 @@ import time
 
 import click
 
+from tracer.blind_spots.scan import from_sentences
 from tracer.cli.completion import complete_target
 from tracer.cli.options import format_option, rows_option
 from tracer.cli.output import print_text
@@ -80,7 +81,7 @@ def command(
                     samples[group] = process.read(address, min(group.size, _CONTENT_BYTES))
     report = ScanReport(
         Target(process.pid, process.command, os.uname().nodename),
-        scan.blind_spots,
+        from_sentences(scan.blind_spots, scan.checked),
         census.live if census else None,
         census.lost if census and scan.checked else None,
         census.probable_bytes if census else 0,

@@ -95,7 +95,7 @@ def _conclude(session: Session, options: Options) -> None:
     else:
         deliver(formats.render(options.format_name, session))
     for spot in snapshot.blind_spots if options.format_name in formats.WITHOUT_BLIND_SPOTS else ():
-        tell(f"blind spot: {spot}")
+        tell(f"blind spot: {spot.text}")
     if options.fail_on_leak or options.fail_on_lost:
         _fail_on_leak(session, options.fail_on_lost)
 

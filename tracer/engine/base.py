@@ -6,6 +6,7 @@ import abc
 import contextlib
 from typing import ClassVar, NamedTuple
 
+from tracer.blind_spots import BlindSpot, tracing
 from tracer.engine.budget import Budget
 from tracer.engine.exports import ExportsCache
 from tracer.engine.recording.recorder import Capacity, Recorder
@@ -77,9 +78,11 @@ class Engine(abc.ABC):
         """The weight and size of the sample that now stands for the most bytes."""
         return 1, 0
 
-    def blind_spots(self) -> list[str]:
+    def blind_spots(self) -> list[BlindSpot]:
         damaged = (exports.problem for exports in self.exports.values() if exports.problem)
-        return self.recorder.blind_spots() + [f"{problem} Its calls may not be seen." for problem in damaged]
+        return self.recorder.blind_spots() + [
+            tracing.MODULE_NOT_TRACED(reason=problem) for problem in damaged
+        ]
 
     def close(self) -> None:
         self._undo.close()

@@ -81,7 +81,7 @@ def renumbered(snapshot: Snapshot, number: int) -> Snapshot:
 def joined(main: Snapshot, others: Sequence[Snapshot]) -> Snapshot:
     """The header is the main process's."""
     parts = [main, *others]
-    spots = [f"Process {part.target.pid}: {spot}" for part in others for spot in part.blind_spots]
+    spots = [spot.in_process(part.target.pid) for part in others for spot in part.blind_spots]
     return main._replace(
         sites=sorted((site for part in parts for site in part.sites), key=suspicion),
         findings=sorted((finding for part in parts for finding in part.findings), key=suspicion),

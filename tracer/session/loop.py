@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tracer.blind_spots.session import SCAN_TOO_LATE
 from tracer.engine import layout
 from tracer.engine.launch import Launch
 from tracer.engine.recording.totals import Blocks
@@ -109,7 +110,7 @@ class Session:
     def _final_scan(self) -> None:
         traces, requests = self._traces.live.values(), len(self._stop_requests)
         if not traces:
-            self._traces.note("Reachability was not checked: the run was over before it could be.")
+            self._traces.note(SCAN_TOO_LATE(reason="the run was over before it could be"))
             return
         self._tell("checking reachability; interrupt to skip")
         for trace in traces:

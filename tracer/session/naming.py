@@ -9,6 +9,7 @@ from itertools import chain
 import numpy as np
 
 from tracer.analysis.columns import Floats, Indices, widened
+from tracer.blind_spots import BlindSpot, names
 from tracer.engine.recording.callers import Location, RawStack
 from tracer.model import Frame, Kind, Stack
 from tracer.symbols.runtimes import lead_index
@@ -39,14 +40,12 @@ class Namer:
         self._waited_in_vain = 0.0
 
     @property
-    def blind_spots(self) -> list[str]:
+    def blind_spots(self) -> list[BlindSpot]:
         spots = list(self._symbolizer.blind_spots)
         if (self._framed_in == _NOT_YET).any():
-            spots.append("Very many stacks came at once. The smallest are shown without frames for a moment.")
+            spots.append(names.FRAMES_PENDING())
         if self._waited_in_vain:
-            spots.append(
-                f"Some frames lack names or lines: the search was given up after {self._waited_in_vain:g} s."
-            )
+            spots.append(names.NAMING_TIMED_OUT(seconds=self._waited_in_vain))
         return spots
 
     def close(self) -> None:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracer.blind_spots import BlindSpot, session
+from tracer.blind_spots.scan import from_sentences
 from tracer.engine.base import Engine
 from tracer.engine.recording.totals import Blocks
 from tracer.errors import TargetGone
@@ -18,7 +20,7 @@ from tracer.model import BlockGroup, Reachability
 class ScanResult(NamedTuple):
     by_site: Mapping[int, Reachability] = {}
     lost_earlier: tuple[BlockGroup, ...] = ()
-    blind_spots: tuple[str, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
     checked_at: float | None = None  # time.monotonic()
 
 
@@ -28,7 +30,7 @@ class Scan:
         self._engine = engine
         self._began = time.monotonic()
         self._cancelled = threading.Event()
-        self._result = ScanResult(blind_spots=("Reachability was not checked: the scan failed.",))
+        self._result = ScanResult(blind_spots=(session.SCAN_FAILED(),))
         self._thread = threading.Thread(target=self._run, name="scan", daemon=True)
         self._thread.start()
 
@@ -56,10 +58,13 @@ class Scan:
             )
             blocks, at = self._lasting_blocks(), self._began if scan.checked else None
             self._result = ScanResult(
-                scan.by_site(blocks), scan.lost_earlier(blocks), tuple(scan.blind_spots), at
+                scan.by_site(blocks),
+                scan.lost_earlier(blocks),
+                from_sentences(scan.blind_spots, scan.checked),
+                at,
             )
         except TargetGone:
-            self._result = ScanResult(blind_spots=("Reachability was not checked: the target ended first.",))
+            self._result = ScanResult(blind_spots=(session.SCAN_TOO_LATE(reason="the target ended first"),))
 
     def result(self, wait: float = 0) -> ScanResult | None:
         self._thread.join(wait)

@@ -12,6 +12,8 @@ import numpy as np
 from tracer import __version__
 from tracer.analysis.accounting.growth import Accountant
 from tracer.analysis.analyzer import Analyzer, smallest_leak
+from tracer.blind_spots import BlindSpot, filters, session
+from tracer.blind_spots.stacks import STACKS_CUT_SHORT
 from tracer.engine.base import STEER_SECONDS, EngineStopped, Subject
 from tracer.engine.choose import start_engine
 from tracer.engine.claim import claim
@@ -37,7 +39,7 @@ class Trace:
         self.gone = False
         self.scan: Scan | None = None
         self.analyzer = Analyzer()
-        self.extra_blind_spots: list[str] = []
+        self.extra_blind_spots: list[BlindSpot] = []
         self._module = settings.module
         self._shown = operator.methodcaller("passes_through", settings.module) if settings.module else None
         self._scanned = ScanResult()
@@ -100,22 +102,24 @@ class Trace:
         totals = self._resources.added_to(self.engine.totals(), last)
         self._totals, self._seconds = totals, time.monotonic() - self.began
 
-    def _blind_spots(self) -> tuple[str, ...]:
+    def _blind_spots(self) -> tuple[BlindSpot, ...]:
         spots = [*self.extra_blind_spots, *self.engine.blind_spots(), *self._resources.blind_spots()]
         spots += self._namer.blind_spots
         if self.gone:
             spots += self.analyzer.teardown.blind_spots()
         if self.stopped:
-            spots.insert(0, f"Recording ended early. {self.stopped} {self.stopped.remedy}".strip())
+            spots.insert(
+                0,
+                session.RECORDING_ENDED_EARLY(
+                    reason=self.stopped, remedy=self.stopped.remedy or "Attach again."
+                ),
+            )
         stacks = self.engine.recorder.stacks
         holding = np.flatnonzero(self._totals.live_blocks > 0).tolist()
         if cut := sum(not stacks[site].complete for site in holding):
-            spots.append(
-                f"{cut:,} of {len(holding):,} stacks are cut short: they are too deep, "
-                "or pass through code that has no unwind information."
-            )
+            spots.append(STACKS_CUT_SHORT(count=cut, total=len(holding)))
         if self._module and not any(self._module in module.name for module in self.engine.modules.loaded):
-            spots.append(f"No loaded module's name contains {self._module!r}, and --module hides all else.")
+            spots.append(filters.MODULE_FILTER_UNMATCHED(text=self._module))
         return (*spots, *self._scanned.blind_spots)
 
     def _catch_up(self, last: bool = False) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracer.analysis.analyzer import Analyzer
+from tracer.blind_spots import BlindSpot, session
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
 from tracer.model import Series, Snapshot
 from tracer.pace import Pace
@@ -52,7 +53,7 @@ class Traces:
         self._restart_deadline, self._searching = 0.0, Pace(_SEARCH_SHARE, shortest=0.5, longest=10)
         self._untraced, self._why_untraced = 0, ""
         self._began = self._started = 0.0
-        self._notes: list[str] = []
+        self._notes: list[BlindSpot] = []
 
     @property
     def main(self) -> Trace | None:
@@ -100,20 +101,18 @@ class Traces:
     def retire_main(self) -> None:
         self.retire(self._main)
 
-    def note(self, blind_spot: str) -> None:
+    def note(self, blind_spot: BlindSpot) -> None:
         self._notes.append(blind_spot)
 
     def give_up(self, error: LeaktopError) -> None:
         self.failure = error
-        self.note(f"What the command did after an exec was not seen. {error}")
+        self.note(session.EXEC_NOT_FOLLOWED(reason=error))
 
     def _try_adding(self, pid: int, main: bool) -> None:
         try:
             if len(self.live) >= _MOST_AT_ONCE and not main:
                 raise LeaktopError(f"At most {_MOST_AT_ONCE} are traced at once.")
-            self.add(pid, main).extra_blind_spots.append(
-                "Its first moments, before it was found, were not seen."
-            )
+            self.add(pid, main).extra_blind_spots.append(session.START_MISSED())
         except (NoSuchTarget, TargetGone):
             pass
         except LeaktopError as error:
@@ -157,9 +156,9 @@ class Traces:
         snapshot = joined(parts.pop(self._main), list(parts.values()))
         spots = [*snapshot.blind_spots, *self._notes]
         if self._settings.follow:
-            spots.append(f"Children that live for under {YOUNGEST_SECONDS + 1:.0f} s may not be traced.")
+            spots.append(session.BRIEF_CHILDREN(seconds=YOUNGEST_SECONDS + 1))
         if self._untraced:
-            spots.append(f"{self._untraced:,} related processes were not traced. {self._why_untraced}")
+            spots.append(session.RELATIVES_NOT_TRACED(count=self._untraced, reason=self._why_untraced))
         return snapshot._replace(started=self._started, seconds=seconds, blind_spots=tuple(spots))
 
     def history(self, site_id: int) -> Series:

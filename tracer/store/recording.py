@@ -13,6 +13,7 @@ from typing import Union
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.blind_spots import filters
 from tracer.errors import LeaktopError
 from tracer.model import Block, Series, Snapshot
 from tracer.store.decode import Decoder
@@ -127,10 +128,7 @@ def _judged(recording: Recording, start: float) -> Recording:
 
     snapshot = recording.latest()
     sites, findings = judge_range(snapshot.sites, recording.history, start, snapshot.seconds)
-    limits = (
-        f"Rates and verdicts cover only {format_duration(start)} to {format_duration(snapshot.seconds)} "
-        "after the attach; totals count from the attach."
-    )
+    limits = filters.TIME_RANGE(start=format_duration(start), end=format_duration(snapshot.seconds))
     return recording.showing(
         snapshot._replace(
             sites=sites,

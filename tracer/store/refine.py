@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracer.analysis.findings import with_sites
+from tracer.blind_spots import BlindSpot, filters, names
 from tracer.model import Site, Snapshot
 
 
@@ -16,15 +17,15 @@ def renamed(snapshot: Snapshot, debug_directories: Sequence[str]) -> Snapshot:
     sites = [site._replace(stack=renaming.stack(site.stack)) for site in snapshot.sites]
     spots = list(renaming.blind_spots)
     if sites == list(snapshot.sites):
-        spots.append(f"No debug file in {', '.join(debug_directories)} added a name or a line.")
+        spots.append(names.DEBUG_DIR_UNUSED(directories=", ".join(debug_directories)))
     return _with_sites(snapshot, sites, spots)
 
 
 def through_module(snapshot: Snapshot, text: str) -> Snapshot:
     sites = [site for site in snapshot.sites if site.stack.passes_through(text)]
-    return _with_sites(snapshot, sites, [] if sites else [f"No recorded stack passes through {text!r}."])
+    return _with_sites(snapshot, sites, [] if sites else [filters.MODULE_FILTER_EMPTY(text=text)])
 
 
-def _with_sites(snapshot: Snapshot, sites: list[Site], blind_spots: list[str]) -> Snapshot:
+def _with_sites(snapshot: Snapshot, sites: list[Site], blind_spots: list[BlindSpot]) -> Snapshot:
     spots = tuple(dict.fromkeys([*snapshot.blind_spots, *blind_spots]))
     return with_sites(snapshot, sites)._replace(blind_spots=spots)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tracer.blind_spots import BlindSpot
 from tracer.model import BlockGroup, Cost, Growth, Memory, Snapshot, Source, Suppressed, Target, Verdict
 
 COLUMNS = ("id", "live_bytes", "live_blocks", "bytes_error", "allocated_blocks", "exact", "verdict")
@@ -111,12 +112,18 @@ def unpack_summary(summary: str) -> Snapshot:
     snapshot: Snapshot = from_json(Snapshot, {**json.loads(summary), "sites": ()})
     return snapshot._replace(
         target=from_json(Target, snapshot.target),
+        blind_spots=tuple(map(_blind_spot, snapshot.blind_spots)),
         memory=from_json(Memory, snapshot.memory),
         growth=from_json(Growth, snapshot.growth),
         cost=from_json(Cost, snapshot.cost),
         suppressed=tuple(from_json(Suppressed, entry) for entry in snapshot.suppressed),
         lost_earlier=tuple(from_json(BlockGroup, group) for group in snapshot.lost_earlier),
     )
+
+
+def _blind_spot(stored: Any) -> BlindSpot:
+    """Format 1 has only the sentence."""
+    return BlindSpot(None, stored) if isinstance(stored, str) else from_json(BlindSpot, stored)
 
 
 def as_json(value: Any) -> Any:

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import names as causes
 from tracer.errors import MalformedFile
 from tracer.symbols.jobs.worker import Job
 from tracer.symbols.root import Root
@@ -94,7 +96,9 @@ def _by_build_id(directories: Sequence[str]) -> dict[str | None, list[str]]:
 
 
 class DebugFiles:
-    def __init__(self, root: str | None, directories: Sequence[str], complain: Callable[[str], None]) -> None:
+    def __init__(
+        self, root: str | None, directories: Sequence[str], complain: Callable[[BlindSpot], None]
+    ) -> None:
         self._host = Root("/")
         self._roots = [self._host]
         self._directories = [os.path.abspath(directory) for directory in directories]
@@ -104,7 +108,7 @@ class DebugFiles:
             try:
                 self._roots.insert(0, Root(root))
             except OSError as error:
-                complain(f"Debug files in the target's root cannot be read ({error.strerror}).")
+                complain(causes.DEBUG_ROOT_UNREADABLE(reason=error.strerror))
 
     def close(self) -> None:
         for root in self._roots:
@@ -141,7 +145,7 @@ class DebugFiles:
                     raise MalformedFile(f"{path} belongs to another build.")
             except MalformedFile as error:
                 if expected:
-                    self._complain(f"A debug file for {wanted.path} was not used: {error}")
+                    self._complain(causes.DEBUG_FILE_UNUSABLE(path=wanted.path, reason=error))
                 return
             yield elf
 
@@ -152,7 +156,7 @@ class DebugFiles:
             [(path, error)] = sandbox.ask(_DOWNLOAD, [wanted.build_id]) or [(None, errno.ETIMEDOUT)]
             self._downloads[wanted.build_id] = path
             if error not in (0, errno.ENOENT):
-                self._complain(f"Some debug files could not be fetched by debuginfod ({os.strerror(error)}).")
+                self._complain(causes.DEBUGINFOD_FAILED(reason=os.strerror(error)))
         return self._downloads[wanted.build_id]
 
     def find(self, wanted: Wanted, downloader: Sandbox | None = None) -> Iterator[Elf]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tracer.blind_spots import BlindSpot
 from tracer.model import Frame, Stack
 from tracer.symbols.files import Wanted
 from tracer.symbols.resolver import Place, Resolver, to_frames
@@ -20,7 +21,7 @@ def _bare(frame: Frame) -> Frame:
 
 class Renaming(NamedTuple):
     found: dict[Frame, tuple[Frame, ...]]
-    blind_spots: tuple[str, ...]
+    blind_spots: tuple[BlindSpot, ...]
 
     def frames(self, frames: Sequence[Frame]) -> tuple[Frame, ...]:
         """A frame that had a line keeps it, with what was inlined into it."""

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import names as causes
 from tracer.errors import MalformedFile
 from tracer.model import Frame
 from tracer.symbols.demangle import demangle
@@ -28,24 +30,24 @@ class Place(NamedTuple):
 
 class Resolver:
     def __init__(self, root: str | None, debug_directories: Sequence[str]) -> None:
-        self._blind_spots: dict[str, None] = {}
+        self._blind_spots: dict[BlindSpot, None] = {}
         self._unusable: set[tuple[str, str | None]] = set()
         self._files = DebugFiles(root, debug_directories, self.complain)
 
     def close(self) -> None:
         self._files.close()
 
-    def complain(self, sentence: str) -> None:
+    def complain(self, spot: BlindSpot) -> None:
         if len(self._blind_spots) >= _MOST_BLIND_SPOTS:
-            sentence = "More files have unusable symbols than are listed here."
-        self._blind_spots[sentence] = None
+            spot = causes.MORE_FILES_UNUSABLE()
+        self._blind_spots[spot] = None
 
     @property
-    def blind_spots(self) -> tuple[str, ...]:
+    def blind_spots(self) -> tuple[BlindSpot, ...]:
         return tuple(self._blind_spots)
 
     def _damaged(self, why: object) -> None:
-        self.complain(f"Some frames lack names: {why}")
+        self.complain(causes.SYMBOLS_DAMAGED(reason=why))
 
     def _describing(self, module: Elf | Wanted, downloader: Sandbox) -> Iterator[Elf]:
         if isinstance(module, Elf):
@@ -101,7 +103,7 @@ class Resolver:
                         break
             except MalformedFile as error:
                 self._unusable.add(identity)
-                self.complain(f"Some frames lack source lines and inlined functions: {error}")
+                self.complain(causes.LINES_UNREADABLE(reason=error))
         if isinstance(module, Elf) and (names or places):
             names |= self._look_up(module, offsets, {})
         for offset, name in names.items():

@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import names as causes
 from tracer.errors import MalformedFile
 from tracer.model import Frame
 from tracer.symbols.resolver import Place, Resolver, to_frames
@@ -30,7 +32,7 @@ class _Stage:
         self,
         changed: threading.Condition,
         work: Callable[[_Batch, Sandbox], None],
-        complain: Callable[[str], None],
+        complain: Callable[[BlindSpot], None],
     ) -> None:
         self.sandbox = Sandbox()
         self.hurried = False
@@ -69,7 +71,7 @@ class _Stage:
             try:
                 self._work(batch, self.sandbox)
             except Exception as error:  # such as no memory or descriptor left; later batches may succeed
-                self._complain(f"Some frames could not be named: {error!r}.")
+                self._complain(causes.NAMING_FAILED(reason=repr(error)))
             batch.clear()  # or it would keep the modules' files open until the next
             cost = time.thread_time() + self.sandbox.cpu_seconds - before
             now = time.monotonic()
@@ -93,7 +95,7 @@ class Symbolizer:
         self._stages = (self._names, self._details)
 
     @property
-    def blind_spots(self) -> tuple[str, ...]:
+    def blind_spots(self) -> tuple[BlindSpot, ...]:
         return self._resolver.blind_spots
 
     def request(self, module: Module, offsets: Iterable[int]) -> None:
@@ -138,7 +140,7 @@ class Symbolizer:
         try:
             return read(module.elf)
         except (MalformedFile, OSError, ValueError, MemoryError) as error:
-            self._resolver.complain(f"Some frames in {module.path} lack names: {error}")
+            self._resolver.complain(causes.SYMBOLS_UNREADABLE(path=module.path, reason=error))
             return {}
 
     def _publish(self, places: dict[tuple[Module, int], list[Place]], sandbox: Sandbox) -> None:

@@ -8,7 +8,7 @@ from tracer.comparison import CHANGES, Comparison, Difference, Run, Side
 from tracer.model import LEAKING, Kind
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures, names
-from tracer.views.document import SCHEMA, Json, finite, frame_document, target_document
+from tracer.views.document import SCHEMA, Json, blind_spots_document, finite, frame_document, target_document
 from tracer.views.layout import bulleted, paragraphs, section, wrapped
 
 _FRAMES = 6
@@ -20,7 +20,10 @@ def render_diff(comparison: Comparison) -> str:
         [_describe_run(name, run) for name, run in runs],
         _headline(comparison),
         *map(_difference, comparison.differences),
-        *(section(f"Blind spots of {name}", bulleted(run.blind_spots)) for name, run in runs),
+        *(
+            section(f"Blind spots of {name}", bulleted(spot.text for spot in run.blind_spots))
+            for name, run in runs
+        ),
         *(section(f"Suppressed in {name}", conclusions.suppressions(run)) for name, run in runs),
     )
 
@@ -101,7 +104,7 @@ def _run_document(run: Run) -> Json:
         "target": target_document(run.target),
         "started": run.started,
         "seconds": run.seconds,
-        "blind_spots": list(run.blind_spots),
+        **blind_spots_document(run.blind_spots),
         "smallest_leak_bytes_per_second": finite(run.smallest_leak),
         "suppressed": [rule._asdict() for rule in run.suppressed],
     }

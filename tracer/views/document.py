@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import IO, Any
 
+from tracer.blind_spots import BlindSpot
 from tracer.model import (
     BlockGroup,
     Cost,
@@ -34,7 +35,7 @@ def document(snapshot: Snapshot) -> Json:
         "started": finite(snapshot.started),
         "seconds": finite(snapshot.seconds),
         "ended": snapshot.ended,
-        "blind_spots": list(snapshot.blind_spots),
+        **blind_spots_document(snapshot.blind_spots),
         "smallest_leak_bytes_per_second": finite(snapshot.smallest_leak),
         "scanned_at_seconds": finite(snapshot.scanned),
         "memory": snapshot.memory and _memory(snapshot.memory),
@@ -82,6 +83,10 @@ def write_json(content: Json, stream: IO[str]) -> None:
             stream.write(encode(value))
     stream.write("\n}\n")
     stream.flush()
+
+
+def blind_spots_document(spots: Sequence[BlindSpot]) -> Json:
+    return {"blind_spots": [spot.text for spot in spots], "blind_spot_codes": [spot.code for spot in spots]}
 
 
 def target_document(target: Target) -> Json:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracer.footprint import Breakdown, Footprint, MemoryReport
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views.document import SCHEMA, Json
+from tracer.views.document import SCHEMA, Json, blind_spots_document
 from tracer.views.figures import format_change, format_rate, plural
 from tracer.views.layout import paragraphs, shortened, wrapped
 from tracer.views.names import module_name
@@ -39,7 +39,7 @@ def memory_document(report: MemoryReport) -> Json:
         "schema": SCHEMA,
         "seconds": report.seconds and round(report.seconds, 3),
         "ended": report.ended,
-        "blind_spots": list(report.blind_spots),
+        **blind_spots_document(report.blind_spots),
         "processes": list(map(_process_document, report.processes)),
     }
 
@@ -141,7 +141,7 @@ def _trend(process: Footprint) -> str:
 
 def closing(report: MemoryReport) -> list[str]:
     notes = [f"Ended early: {report.ended}."] if report.ended else []
-    notes += [f"Blind spot: {printable(spot)}" for spot in report.blind_spots]
+    notes += [f"Blind spot: {printable(spot.text)}" for spot in report.blind_spots]
     return [line for note in notes for line in wrapped(note)]
 
 

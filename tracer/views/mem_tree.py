@@ -153,4 +153,4 @@ def tree_menu(report: MemoryReport) -> Menu:
         if not each.exited
     ]
     headline = _headline(report) if report.seconds else "Watching for growth."
-    return Menu(choices, [headline, _total(report), *report.blind_spots])
+    return Menu(choices, [headline, _total(report), *(spot.text for spot in report.blind_spots)])

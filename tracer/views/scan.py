@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tracer.blind_spots import BlindSpot
 from tracer.model import BlockGroup, Target
 from tracer.text import format_bytes, printable
-from tracer.views.document import SCHEMA, Json, target_document
+from tracer.views.document import SCHEMA, Json, blind_spots_document, target_document
 from tracer.views.figures import plural
 from tracer.views.layout import paragraphs, shortened, wrapped
 
@@ -16,7 +17,7 @@ _TYPE_WIDTH = 64
 
 class ScanReport(NamedTuple):
     target: Target
-    blind_spots: tuple[str, ...]
+    blind_spots: tuple[BlindSpot, ...]
     live: Sequence[BlockGroup] | None  # None if the heap could not be walked
     lost: Sequence[BlockGroup] | None  # None if reachability was not checked
     probable_bytes: int  # of the lost ones: only leftovers in other blocks point to them
@@ -47,7 +48,7 @@ def scan_document(report: ScanReport) -> Json:
     return {
         "schema": SCHEMA,
         "target": target_document(report.target),
-        "blind_spots": list(report.blind_spots),
+        **blind_spots_document(report.blind_spots),
         "live_bytes": None if live is None else _bytes(live),
         "live_blocks": None if live is None else _blocks(live),
         "lost_bytes": None if lost is None else _bytes(lost),
@@ -140,7 +141,7 @@ def render_scan(report: ScanReport, rows: int) -> str:
         [title],
         [_headline(report), *(_table(report.lost, rows, report, lost=True) if report.lost else [])],
         _caveat(report),
-        [line for spot in report.blind_spots for line in wrapped(f"Blind spot: {printable(spot)}")],
+        [line for spot in report.blind_spots for line in wrapped(f"Blind spot: {printable(spot.text)}")],
         census,
         wrapped(_advice(report)) if report.lost is not None else [],
     )

@@ -16,7 +16,7 @@ _SUMMARY_FRAMES = 14
 def render_table(snapshot: Snapshot, rows: int = 15) -> str:
     found = conclusions.suspects(snapshot)
     lines = [conclusions.title(snapshot), *conclusions.state(snapshot), conclusions.headline(snapshot, found)]
-    lines += [f"blind spot: {printable(spot)}" for spot in snapshot.blind_spots]
+    lines += [f"blind spot: {printable(spot.text)}" for spot in snapshot.blind_spots]
     return "\n".join([*lines, *_table(snapshot.sites, rows)])
 
 
@@ -131,7 +131,7 @@ def _closing(snapshot: Snapshot, found: list[Finding], shown: list[Finding]) -> 
     return [
         section(*losses.one_offs(losses.lost_once(snapshot, found), 5)),
         section(*losses.lost_earlier(snapshot, 5)),
-        section("Blind spots", bulleted(snapshot.blind_spots)),
+        section("Blind spots", bulleted(spot.text for spot in snapshot.blind_spots)),
         section("Suppressed", conclusions.suppressions(snapshot)),
         section("Run", run),
         section("Build ids", conclusions.build_ids(shown)),

@@ -13,6 +13,8 @@ from tracer.analysis.heap.mappings import anonymous_ranges, control_blocks, is_a
 from tracer.analysis.heap.native import Usage
 from tracer.analysis.heap.ranges import Range, merged, without
 from tracer.analysis.heap.walk import pages_of, walk_heap
+from tracer.blind_spots import BlindSpot, memory
+from tracer.blind_spots.scan import from_sentences
 from tracer.footprint import Breakdown, Footprint
 from tracer.target.maps import Mapping
 from tracer.target.memory import sizes
@@ -27,7 +29,7 @@ _SHARED_MEMORY = re.compile(r"/dev/zero$|/dev/shm/|/SYSV|/memfd:|\[anon_shmem:")
 class _Heap(NamedTuple):
     usage: Usage
     pages: list[Range]
-    blind_spots: tuple[str, ...]
+    blind_spots: tuple[BlindSpot, ...]
 
 
 def _walk(process: Process, swap_in: bool, keep_going: Callable[[], bool]) -> _Heap:
@@ -40,7 +42,11 @@ def _walk(process: Process, swap_in: bool, keep_going: Callable[[], bool]) -> _H
     heap = walk_heap(process, modules, lambda _: keep_going(), swap_in)
     if others := other_allocators(modules, heap.malloc):  # glibc's own heap is then a remnant
         raise foreign_malloc(others[0])
-    return _Heap(heap.native.usage(), merged(pages_of(heap.native.runs)), heap.blind_spots)
+    return _Heap(
+        heap.native.usage(),
+        merged(pages_of(heap.native.runs)),
+        from_sentences(heap.blind_spots, checked=True),
+    )
 
 
 def _stacks(pagemap: Pagemap, mappings: Sequence[Mapping]) -> set[Mapping]:
@@ -78,17 +84,17 @@ def _breakdown(process: Process, heap: _Heap | None, status: dict[str, int]) -> 
 
 def break_down(
     process: Process, footprint: Footprint, swap_in: bool, keep_going: Callable[[], bool]
-) -> tuple[Footprint, tuple[str, ...]]:
+) -> tuple[Footprint, tuple[BlindSpot, ...]]:
     """The footprint with its heap and its breakdown, and the blind spots."""
     try:
         heap = _walk(process, swap_in, keep_going)
         spots = heap.blind_spots
     except HeapUnreadable as reason:
-        heap, spots = None, (f"What the heap has in use and free is not known: {reason}.",)
+        heap, spots = None, (memory.HEAP_NOT_MEASURED(reason=reason),)
     status = sizes(process.read_file("status"))
     breakdown = _breakdown(process, heap, status)
     if huge := status.get("HugetlbPages"):
-        spots += (f"{format_bytes(huge)} is in hugetlb pages, which the kernel does not count as resident.",)
+        spots += (memory.HUGETLB_PAGES(size=format_bytes(huge)),)
     return footprint._replace(
         resident_bytes=breakdown.total,
         private_bytes=footprint.private_bytes and min(footprint.private_bytes, breakdown.total),

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from tracer.analysis.accounting.course import SMALLEST_GROWTH, Course
+from tracer.blind_spots import memory
 from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
 from tracer.footprint import Footprint, MemoryReport
 from tracer.target.pagemap import Sharing, read_sharing, shares_its_shared_memory
@@ -136,7 +137,7 @@ class Watch:
         running = [each.footprint(self._seconds is not None) for each in self._watched.values()]
         spots = []
         if refused := sum(each.refused for each in self._watched.values()):
-            spots.append(f"The private memory of {refused:,} of the processes can be read only by root.")
+            spots.append(memory.PRIVATE_MEMORY_REFUSED(count=refused))
         gain = max((each.trend.change_bytes for each in running if each.trend and each.growing), default=0)
         smallest = max(SMALLEST_GROWTH, int(gain * _NEGLIGIBLE))
         running = [_cleared_below(smallest, each) for each in running]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import gate as causes
 from tracer.engine import layout
 from tracer.engine.exports import Exports
 from tracer.engine.guard import Guard, Probe
@@ -29,22 +31,16 @@ class Audit:
         self._began = self._next = time.monotonic()
         self._hits = self._bypassed = 0
         self._loaded_before: Sequence[Module] = ()
-        self._lasting = self._passing = ""
+        self._lasting: BlindSpot | None = None
+        self._passing: BlindSpot | None = None  # about calls that a library made before it was patched
 
-    @property
-    def blind_spot(self) -> str:
+    def blind_spots(self) -> list[BlindSpot]:
         passing = self._passing
         if visitors := sorted({module.name for module in self._modules.visitors if module.whole}):
-            passing = (
-                f"Libraries came and went, such as {visitors[0]}. Their calls in the first moment after "
-                "each load were not seen; --engine uprobe sees them."
-            )
+            passing = causes.LIBRARY_CAME_AND_WENT(module=visitors[0])
         elif not passing and (late := sorted(module.name for module in self._modules.late if module.whole)):
-            passing = (
-                f"Libraries were loaded during the run, such as {late[0]}. Their calls in the first moment "
-                "after each load were not seen; --engine uprobe sees them."
-            )
-        return f"{self._lasting} {passing}".strip()
+            passing = causes.LIBRARY_LOADED_LATE(module=late[0])
+        return [spot for spot in (self._lasting, passing) if spot]
 
     def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]], call_rate: float) -> int:
         """Takes the gate's calls a second. Gives the hits, which the target has paid for."""
@@ -78,7 +74,7 @@ class Audit:
             probe = Probe("audit_call", module.open_path or "", offset)
             self._guard = Guard(recorder.bpf, [probe], self._process.live_thread(), "audit")
         except (EngineUnavailable, MalformedFile) as error:
-            self._lasting = f"Calls that bypass the gate could not be looked for. {error}"
+            self._lasting = causes.SPOT_CHECK_FAILED(reason=error)
             self._finish()
 
     def _judge(self) -> None:
@@ -89,17 +85,15 @@ class Audit:
         self._bypassed, caller = bypassed, int(tallies["bypasser"]) - 1
         module = self._modules.at(caller)
         if module and module in self._loaded_before:
-            self._lasting = (
-                f"In a spot check, {bypassed} of {int(tallies['audit']['hits'])} calls to malloc bypassed "
-                f"the gate, one from {module.name}+{caller - module.bias:#x}. "
-                "Their blocks are not seen; --engine uprobe sees them."
+            self._lasting = causes.GATE_BYPASSED(
+                count=bypassed,
+                calls=int(tallies["audit"]["hits"]),
+                caller=f"{module.name}+{caller - module.bias:#x}",
             )
+        elif module:
+            self._passing = causes.LIBRARY_LOADED_LATE(module=module.name)
         else:
-            who = module.name if module else "generated code, or a library that has gone again,"
-            self._passing = (
-                f"Some calls to malloc were not seen: {who} made them before leaktop could point it at "
-                "the gate. --engine uprobe sees them."
-            )
+            self._passing = causes.GATE_BYPASSED_BY_UNKNOWN_CODE()
 
     def _finish(self) -> None:
         if self._guard:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import gate as causes
 from tracer.engine import layout
 from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, EngineStopped
 from tracer.engine.budget import QUIET_ALLOWANCE
@@ -179,15 +181,11 @@ class GateEngine(Engine):
     def heaviest_sample(self) -> tuple[int, int]:
         return self._heaviest_sample
 
-    def blind_spots(self) -> list[str]:
+    def blind_spots(self) -> list[BlindSpot]:
         spots = super().blind_spots() + self._patcher.blind_spots() + self._overlaps.blind_spots
-        if self._audit.blind_spot:
-            spots.append(self._audit.blind_spot)
+        spots += self._audit.blind_spots()
         if self._overflows:
-            spots.append(f"The gate's address set was full: {self._overflows:,} samples were dropped.")
+            spots.append(causes.GATE_SET_FULL(count=self._overflows))
         if self._unsteered_seconds:
-            spots.append(
-                f"leaktop was suspended or starved for {self._unsteered_seconds:.0f} s. "
-                "The gate sampled less and less meanwhile, so figures for that time are rough."
-            )
+            spots.append(causes.LEAKTOP_SUSPENDED(seconds=self._unsteered_seconds))
         return spots

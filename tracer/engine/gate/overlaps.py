@@ -10,6 +10,8 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import gate as causes
 from tracer.engine.recording.recorder import Recorder
 from tracer.engine.recording.totals import SAMPLES_A_MISSED_FREE, Blocks, Totals
 from tracer.pace import Pace
@@ -33,7 +35,7 @@ def overlapped(blocks: Blocks) -> NDArray[np.int64]:
 
 class Overlaps:
     def __init__(self, recorder: Recorder) -> None:
-        self.blind_spots: list[str] = []
+        self.blind_spots: list[BlindSpot] = []
         self._recorder = recorder
         self._stale = Blocks(*(np.zeros(0, np.int64),) * len(Blocks._fields))  # type: ignore[arg-type]
         self._looking = Pace(_SHARE_OF_A_CORE)
@@ -47,10 +49,7 @@ class Overlaps:
         rows = np.flatnonzero(settled)[overlapped(Blocks._make(column[settled] for column in blocks))]
         self._stale = Blocks._make(column[rows] for column in blocks)
         if len(rows):
-            self.blind_spots = [
-                f"{len(rows):,} recorded blocks were freed unseen, as through a pointer to free saved before "
-                "the attach: newer blocks lie in their place. Their sites may hold less than is shown."
-            ]
+            self.blind_spots = [causes.BLOCKS_OVERLAP(count=len(rows))]
 
     def without_stale(self, totals: Totals) -> Totals:
         if self._looking.due:

@@ -6,6 +6,8 @@ import contextlib
 import struct
 import time
 
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import gate as causes
 from tracer.engine import layout
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
@@ -31,7 +33,8 @@ class Patcher:
         process.require_memory()
         self.subject = Subject(process, modules, exports)
         self.pause_seconds = 0.0
-        self._problem: str | None = None
+        self._failure: str | None = None  # why a repatch last failed
+        self._is_behind = False  # no repatch has succeeded since
         self._foreign: list[str] = []
         self._surveyed = self._unsettled = self._eager_until = self._not_before = 0.0
         self._link_map = self._read_link_map()
@@ -107,10 +110,9 @@ class Patcher:
                 self.hooks = Hooks([self.subject.exports[module] for module in link_map.modules])
             self._link_map = link_map
             self.patch()
+            self._is_behind = False
         except CannotStop as error:
-            self._problem = (
-                f"For a time, a library that was loaded later called the allocator unseen. {error}"
-            )
+            self._failure, self._is_behind = str(error), True
             self._not_before = now + _RETRY_SECONDS
         except EngineUnavailable:  # the loader's list was changing, or the target is on its way out
             pass
@@ -127,27 +129,22 @@ class Patcher:
         ranges = [(start, end - start) for start, end in loader.code_spans] if loader else []
         return [*ranges, (self.gate.start, layout.GATE_CODE_BYTES), *self.hooks.allocator_ranges]
 
-    def blind_spots(self) -> list[str]:
+    def blind_spots(self) -> list[BlindSpot]:
         _, modules, exports = self.subject
         allocator = self.hooks.allocator
-        spots = [self._problem] if self._problem else []
+        spots = []
+        if self._failure:
+            cause = causes.LIBRARY_NOT_PATCHED if self._is_behind else causes.LIBRARY_PATCHED_LATE
+            spots.append(cause(reason=self._failure))
         if not allocator.family:
-            spots.append(
-                f"malloc comes from {allocator.module.name}, which leaktop does not know. "
-                "Its standard functions are traced, but any entry points of its own are not."
-            )
+            spots.append(causes.ALLOCATOR_UNKNOWN(module=allocator.module.name))
         if not allocator.is_c_library and "strdup" in allocator.dynamic:
-            spots.append(
-                f"{allocator.module.name} has its own strdup and realpath, whose blocks are not seen."
-            )
+            spots.append(causes.ALLOCATOR_HAS_OWN_STRDUP(module=allocator.module.name))
         unlisted = [
             module.name
             for module in modules.loaded
             if module not in self._link_map.modules and exports[module].relocations and not self.waiting
         ]
         if names := sorted({*self._foreign, *unlisted}):
-            spots.append(
-                f"The allocator calls of {', '.join(names)} bypass the gate: another tool has hooked them, "
-                "or they were loaded with dlmopen or RTLD_DEEPBIND. --engine uprobe sees them."
-            )
+            spots.append(causes.GATE_BYPASSED_BY_LIBRARY(modules=", ".join(names)))
         return spots

@@ -10,6 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tracer.blind_spots import BlindSpot, stacks
 from tracer.engine import layout
 from tracer.engine.recording.callers import Location, RawStack
 from tracer.engine.recording.cpython import VERSIONS, Interpreter, Unsupported, find_interpreter
@@ -51,20 +52,20 @@ class PythonFrames:
         self.interpreter: Interpreter | None = None
         self._examined: set[Module] = set()
         self._codes: defaultdict[int, _Code] = defaultdict(_Code)
-        self._spots: dict[str, None] = {}
+        self._spots: dict[BlindSpot, None] = {}
 
     @property
-    def blind_spots(self) -> list[str]:
+    def blind_spots(self) -> list[BlindSpot]:
         return list(self._spots)
 
     def _examine(self, module: Module, program: Module | None) -> Interpreter | None:
         try:
             return find_interpreter(module, program)
         except Unsupported as which:
-            self._spots[
-                f"{module.name} is {which}, so stacks show no Python lines. They can be read from "
-                f"ordinary builds of CPython 3.{VERSIONS[0]} to 3.{VERSIONS[-1]}."
-            ] = None
+            spot = stacks.PYTHON_UNSUPPORTED(
+                module=module.name, build=which, oldest=VERSIONS[0], newest=VERSIONS[-1]
+            )
+            self._spots[spot] = None
             return None
 
     def publish(
@@ -76,7 +77,7 @@ class PythonFrames:
         for found in filter(None, (self._examine(module, program) for module in fresh)):
             module = found.module
             if self.interpreter and self.interpreter.module in loaded:
-                self._spots[f"Of the target's Python interpreters, only {module.path} is followed."] = None
+                self._spots[stacks.PYTHON_SEVERAL(path=module.path)] = None
             self.interpreter = found
             python["runtime"] = 0
             python["module"] = module.start, module.end - module.start
@@ -110,7 +111,7 @@ class PythonFrames:
             line = None if code.lines is None else line_at(version, code.lines, code.first_line, instruction)
             code.frames[instruction] = Frame(code.name, None, None, code.file, line, "python")
             if code.name is None or code.file is None or code.lines is None:
-                self._spots["Some Python frames lack a name or a line, which could not be copied."] = None
+                self._spots[stacks.PYTHON_FRAMES_UNNAMED()] = None
         return code.frames[instruction]
 
     def _runs(self, version: int, frames: bytes) -> Iterator[list[Frame]]:
@@ -136,7 +137,7 @@ class PythonFrames:
         runs = list(self._runs(interpreter.version, frames))
         if not any(runs):
             if any(loops) and not frames:
-                self._spots["Some stacks pass through Python, but its frames for them were not found."] = None
+                self._spots[stacks.PYTHON_FRAMES_MISSING()] = None
             return stack
         folds = bool(_ONLY_AN_INTERPRETER.match(interpreter.module.name))
         merged: list[Location | Frame] = []

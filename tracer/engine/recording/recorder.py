@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.blind_spots import BlindSpot, tracing
 from tracer.engine import layout
 from tracer.engine.exports import ExportsCache
 from tracer.engine.libbpf import BpfObject, BpfUnavailable
@@ -174,19 +175,15 @@ class Recorder:
         ages = time.monotonic() - rows["born"] / 1000
         return Blocks(addresses, rows["size"], weights, sites, ages)
 
-    def blind_spots(self) -> list[str]:
-        counts = {
-            "blocks_dropped": "The table of blocks was full: {:,} samples are missing from the totals.",
-            "stacks_dropped": "New stacks came faster than their table could take them: "
-            "{:,} samples are counted under a site with no frames.",
-            "calls_dropped": "Too many threads were in the allocator at once: {:,} calls were not recorded.",
-            "missed_frees": "{:,} recorded blocks were freed unseen, as through a pointer to free saved "
-            "before the attach. Each counted as live until its address was reused.",
+    def blind_spots(self) -> list[BlindSpot]:
+        causes = {
+            "blocks_dropped": tracing.BLOCK_TABLE_FULL,
+            "stacks_dropped": tracing.STACK_TABLE_FULL,
+            "calls_dropped": tracing.TOO_MANY_THREADS,
+            "missed_frees": tracing.FREES_MISSED,
         }
         dropped = [
-            text.format(count) for field, text in counts.items() if (count := int(self.tallies[field]))
+            cause(count=count) for field, cause in causes.items() if (count := int(self.tallies[field]))
         ]
-        unreadable = [
-            f"{why} Its calls and frames are not seen." for why in self._modules.unreadable.values()
-        ]
+        unreadable = [tracing.MODULE_UNREADABLE(reason=why) for why in self._modules.unreadable.values()]
         return dropped + self._tables.blind_spots + self._stacks.python.blind_spots + unreadable

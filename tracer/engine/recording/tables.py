@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.blind_spots import BlindSpot, stacks
 from tracer.engine import layout
 from tracer.engine.libbpf import BpfObject
 from tracer.errors import MalformedFile
@@ -25,7 +26,7 @@ def _identity(module: Module) -> Hashable:
 
 class UnwindTables:
     def __init__(self, modules: Sequence[Module]) -> None:
-        self.blind_spots: list[str] = []
+        self.blind_spots: list[BlindSpot] = []
         self.by_id: list[Module | None] = [None]  # 0 is for code outside every module
         self._ids: dict[Hashable, int] = {}
         self._placed: dict[Hashable, tuple[int, int]] = {}
@@ -43,16 +44,12 @@ class UnwindTables:
             try:
                 rows, damaged = compile_table(module.elf)
             except MalformedFile as error:
-                self.blind_spots.append(f"{error} Stacks through it are cut short.")
+                self.blind_spots.append(stacks.UNWIND_TABLE_UNREADABLE(reason=error))
                 return 0, 0
             if damaged:
-                self.blind_spots.append(
-                    f"{module.path} has damaged unwind entries; stacks through them are cut."
-                )
+                self.blind_spots.append(stacks.UNWIND_TABLE_DAMAGED(path=module.path))
             if self._used + len(rows) > self.capacity:
-                self.blind_spots.append(
-                    f"No room to unwind {module.path}, loaded late; attach again to include it."
-                )
+                self.blind_spots.append(stacks.UNWIND_TABLE_FULL(path=module.path))
                 return 0, 0
             self._placed[key] = (self._used, len(rows))
             self._unsent.append((self._used, rows))

@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 
+from tracer.blind_spots import BlindSpot, resources
 from tracer.engine import layout
 from tracer.engine.base import Engine
 from tracer.engine.recording.system_callers import ALLOCATORS_OWN
@@ -150,26 +151,21 @@ class Resources:
         totals.exact[sites] = (rows["variance_added"] == 0) & is_whole
         return totals
 
-    def blind_spots(self) -> list[str]:
+    def blind_spots(self) -> list[BlindSpot]:
         tracepoint, spots = self._tracepoint, []
+        has_grown = self._missed_descriptors or self._missed_bytes >= _NOTABLE_BYTES
         if tracepoint.problem:
-            spots.append(f"Descriptors and mappings are counted, but get no stacks. {tracepoint.problem}")
+            # Its wish to watch is what tells a rise from a few descriptors that were opened once.
+            is_rising = has_grown and self.is_watching
+            cause = resources.RESOURCES_GREW_UNWATCHED if is_rising else resources.SYSTEM_CALLS_UNWATCHED
+            spots.append(cause(reason=tracepoint.problem))
         if count := self._missed_descriptors:
-            spots.append(
-                f"{count:,} more {'descriptor is' if count == 1 else 'descriptors are'} open than the sites "
-                "account for. Stacks for descriptors are taken only once their number has begun to grow."
-            )
+            subject = "descriptor is" if count == 1 else "descriptors are"
+            spots.append(resources.DESCRIPTORS_UNEXPLAINED(count=count, descriptors_are=subject))
         if self._missed_bytes >= _NOTABLE_BYTES:
-            spots.append(
-                f"{format_bytes(self._missed_bytes)} more is mapped than the sites account for, perhaps by "
-                "the allocator. Stacks for mappings are taken only once their size has begun to grow."
-            )
+            spots.append(resources.MAPPINGS_UNEXPLAINED(size=format_bytes(self._missed_bytes)))
         if tracepoint.heaviest > 1:
-            spots.append(
-                "To keep within the budget, system calls were watched for as little as "
-                f"{1 / tracepoint.heaviest:.1%} of the time. Figures for descriptors and mappings are "
-                "estimates, and a rare leak may be missing."
-            )
+            spots.append(resources.SYSTEM_CALLS_SAMPLED(share=1 / tracepoint.heaviest))
         if dropped := int(self._recorder.watch["dropped"]):
-            spots.append(f"{dropped:,} changes to descriptors and mappings came too fast to be recorded.")
+            spots.append(resources.SYSTEM_CALLS_DROPPED(count=dropped))
         return spots

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from tracer.blind_spots import BlindSpot, tracing
 from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped
 from tracer.engine.exports import Exports, is_operator
 from tracer.engine.guard import Guard, Probe
@@ -47,7 +48,7 @@ class UprobeEngine(Engine):
         self._program = entry_module(self.process, self.modules)
         self._guards: list[Guard] = []
         self._probed: set[tuple[str, int]] = set()
-        self._spots: dict[str, None] = {}
+        self._spots: dict[BlindSpot, None] = {}
         self._thread = self.process.live_thread()
         self._undo.callback(self._remove_probes)
         self._set_limit()
@@ -73,11 +74,7 @@ class UprobeEngine(Engine):
         }
         own_operators = any(name in defined for name in _OWN_OPERATORS)
         if throwing and own_operators:
-            way_out = "Link it dynamically, and the gate" if module is self._program else "The gate"
-            self._spots[
-                f"Blocks from the operator new of {module.name} are not seen: a uprobe there could end "
-                f"the target. {way_out} sees them."
-            ] = None
+            self._spots[tracing.OPERATOR_NEW_NOT_PROBED(module=module.name)] = None
         probes: dict[int, list[Probe]] = {}
         for name in sorted(defined, key=lambda name: _HOTTEST.index(name) if name in _HOTTEST else -1):
             shape, symbol = shapes.get(name, "OPEN"), defined[name]
@@ -101,7 +98,7 @@ class UprobeEngine(Engine):
                 try:
                     probes += self._probes_in(self.exports[module])
                 except MalformedFile as error:
-                    self._spots[f"{error} Its allocator functions are not traced."] = None
+                    self._spots[tracing.ALLOCATOR_NOT_PROBED(reason=error)] = None
         if probes:
             self._guards.append(Guard(self.recorder.bpf, probes, self._thread, "recording"))
 
@@ -110,9 +107,7 @@ class UprobeEngine(Engine):
         if not self.process.thread_alive(self._thread):
             self._thread = self.process.live_thread()
             self._remove_probes()
-            self._spots[
-                "A thread's exit silenced the probes for a moment; calls in that gap were not seen."
-            ] = None
+            self._spots[tracing.PROBES_INTERRUPTED()] = None
             changed = True
         if changed:
             try:
@@ -148,5 +143,5 @@ class UprobeEngine(Engine):
         self.budget.update()
         self._set_limit()
 
-    def blind_spots(self) -> list[str]:
+    def blind_spots(self) -> list[BlindSpot]:
         return super().blind_spots() + list(self._spots)

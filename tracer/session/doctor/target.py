@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+from tracer.blind_spots import BlindSpot
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
 from tracer.engine.gate.hooks import Hooks
@@ -67,7 +68,10 @@ def _confinement(process: Process) -> Iterator[Check]:
 
 def _modules(subject: Subject) -> Iterator[Check]:
     _, modules, exports = subject
-    problems = [*modules.unreadable.values(), *UnwindTables(modules.loaded).blind_spots]
+    problems = [
+        *modules.unreadable.values(),
+        *(spot.sentence for spot in UnwindTables(modules.loaded).blind_spots),
+    ]
     problems += filter(None, (exports[module].problem for module in modules.loaded))
     for problem in dict.fromkeys(problems):
         yield Check(
@@ -91,7 +95,7 @@ def _has_names(module: Module) -> bool:
 
 def _names(process: Process, modules: Modules) -> Check:
     own = [module for module in modules.loaded if not in_runtime(Frame(None, module.path, None))]
-    complaints: list[str] = []
+    complaints: list[BlindSpot] = []
     with contextlib.closing(DebugFiles(process.path("root"), (), complaints.append)) as files:
         lacking = [module for module in own if not _has_lines(module, files)]
     if not lacking:
@@ -103,7 +107,7 @@ def _names(process: Process, modules: Modules) -> Check:
     remedy = (
         "Install their debug files (`dnf debuginfo-install`, or the -dbgsym package), or set DEBUGINFOD_URLS."
     )
-    return Check("names", "limited", " ".join(findings + complaints[:1]), remedy)
+    return Check("names", "limited", " ".join(findings + [spot.sentence for spot in complaints[:1]]), remedy)
 
 
 def examine_target(pid: int) -> Iterator[Check]:

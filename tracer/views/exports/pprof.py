@@ -52,7 +52,7 @@ class _Profile:
         growth, target = hourly_growth(snapshot), snapshot.target
         comments = [
             f"{target.command} (pid {target.pid})",
-            *(f"Blind spot: {s}" for s in snapshot.blind_spots),
+            *(f"Blind spot: {spot.text}" for spot in snapshot.blind_spots),
         ]
         return _message(
             "Profile",

@@ -35,7 +35,7 @@ def render(snapshot: Snapshot) -> bytes:
         lines += [f"{size:,} bytes in {blocks:,} blocks are {state} in {place}", *_stack(site), ""]
     lines += ["LEAK SUMMARY:", *_summary(snapshot, records), ""]
     lines.append(conclusions.headline(snapshot, conclusions.suspects(snapshot)))
-    lines += [f"Blind spot: {printable(spot)}" for spot in snapshot.blind_spots]
+    lines += [f"Blind spot: {printable(spot.text)}" for spot in snapshot.blind_spots]
     return as_lines([f"=={snapshot.target.pid}== {line}" for line in lines])
 
 

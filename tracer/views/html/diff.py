@@ -27,7 +27,7 @@ _MOST_DIFFERENCES = 100
 def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
     runs = (("Old", comparison.old, old), ("New", comparison.new, new))
     paths = f"{printable(comparison.old.path)} → {printable(comparison.new.path)}"
-    spots = [f"{name}: {printable(spot)}" for name, run, _ in runs for spot in run.blind_spots]
+    spots = [f"{name}: {printable(spot.text)}" for name, run, _ in runs for spot in run.blind_spots]
     differences = comparison.differences
     body = [
         tag("p", f"leaktop · {paths}", class_="faint"),

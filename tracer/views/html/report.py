@@ -47,7 +47,7 @@ def _opening(snapshot: Snapshot, found: list[Finding]) -> list[Element]:
         tag("p", f"leaktop · {conclusions.title(snapshot)}", class_="faint"),
         tag("h1", conclusions.headline(snapshot, found)),
         *(tag("p", sentence) for sentence in conclusions.outlook(snapshot, found)),
-        *bullets("Blind spots", [printable(spot) for spot in snapshot.blind_spots], "warning"),
+        *bullets("Blind spots", [printable(spot.text) for spot in snapshot.blind_spots], "warning"),
     ]
 
 

@@ -61,7 +61,7 @@ class Header:
 
     def _blind_spots(self, width: int, most: int) -> list[Text]:
         spots = self._snapshot.blind_spots
-        lines = [Text(f"! blind spot: {printable(spot)}", look.WARNING) for spot in spots[:most]]
+        lines = [Text(f"! blind spot: {printable(spot.sentence)}", look.WARNING) for spot in spots[:most]]
         if len(spots) > most or any(line.cell_len > width for line in lines):
             more = f"+{len(spots) - most} more, " if len(spots) > most else ""
             lines[-1] = look.spread(lines[-1], Text(f"({more}key i)", look.WARNING), width)

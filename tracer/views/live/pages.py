@@ -46,6 +46,6 @@ def help_page(width: int) -> list[Text]:
 
 def summary_page(snapshot: Snapshot, width: int) -> list[Text]:
     """The blind spots come first here: the header sends its reader for them."""
-    spots = [Text(f"! {printable(spot)}", look.WARNING) for spot in snapshot.blind_spots]
+    spots = [Text(f"! {printable(spot.text)}", look.WARNING) for spot in snapshot.blind_spots]
     summary = [Text(line) for line in render_summary(snapshot).splitlines()]
     return [part for line in (*spots, *summary) for part in hanging(line, width)]
