@@ -15,6 +15,18 @@ from tracer.blind_spots import BlindSpot
 Kind = Literal["heap", "file", "fd", "mmap"]
 Verdict = Literal["lost", "growing", "steady", "undecided"]
 LEAKING: tuple[Verdict, ...] = ("lost", "growing")
+OwnerPath = tuple[str, ...]  # leads inward from a root, such as ("SecMan::m_default_session_cache",)
+
+
+class Evidence(NamedTuple):
+    """What a verdict rests on: how a level moved over the span that was judged."""
+
+    witness: Literal["trace", "scans", "kernel"]  # which of them measured the level
+    gain: float  # bytes; for descriptors, their number
+    seconds: float
+    rises: int  # from one reading to the next
+    falls: int
+    chance: float  # that a level with no growth would have looked like this, among all that were judged
 
 
 class Frame(NamedTuple):
@@ -47,7 +59,7 @@ class Reachability(NamedTuple):
     indirect_bytes: int  # only lost blocks point to them
     lost_blocks: int
     held_bytes: int
-    holder: tuple[str, ...] = ()  # a path from a named global or a stack to a held block
+    holder: OwnerPath = ()  # the owner of most of its held bytes
     type: str | None = None
 
 
@@ -70,10 +82,14 @@ class Site(NamedTuple):
     reachability: Reachability | None = None
     refers_to: tuple[tuple[str, int], ...] = ()  # what its descriptors are open on, and how many each
     pid: int | None = None  # set when a run follows several processes
+    evidence: Evidence | None = None
 
 
 class Finding(NamedTuple):
-    """One suspected bug: the sites that share its code."""
+    """One suspected bug: the sites that share its code or its owner.
+
+    One that scans alone found has no sites and no frames. So has growth that nothing explains.
+    """
 
     frames: tuple[Frame, ...]  # the shared code, led by the program's own function
     sites: tuple[Site, ...]  # the most suspicious first
@@ -84,6 +100,75 @@ class Finding(NamedTuple):
     bytes_per_second: float
     rate_error: float
     blocks_per_second: float
+    owner: OwnerPath | None = None
+    type: str | None = None  # of its blocks
+    sizes: tuple[int, ...] = ()  # the usable sizes of its lost blocks, those with the most bytes first
+    piled_bytes: int | None = None  # all that its owner holds or that is lost like it, however old
+    evidence: Evidence | None = None
+    note: str | None = None  # a sentence that qualifies it
+    pid: int | None = None  # set when a run follows several processes
+
+    @property
+    def is_unexplained(self) -> bool:
+        """Whether it is measured growth for which no site, owner or loss accounts."""
+        return not self.sites and self.owner is None and self.verdict != "lost"
+
+
+class TypeShare(NamedTuple):
+    """The blocks of one type within an owner."""
+
+    type: str | None
+    bytes: int
+    blocks: int
+
+
+class Owner(NamedTuple):
+    """A root or a container, with all the blocks that hang from it. Sizes are usable sizes."""
+
+    path: OwnerPath
+    bytes: int
+    blocks: int
+    elements: int | None = None  # None unless it is a container
+    types: tuple[TypeShare, ...] = ()  # the largest few
+    verdict: Verdict = "undecided"
+    bytes_per_second: float | None = None  # net; None after a single scan
+    rate_error: float = 0.0
+    evidence: Evidence | None = None
+
+
+class Loss(NamedTuple):
+    """The lost blocks of one type and usable size, however old."""
+
+    type: str | None
+    size: int
+    blocks: int
+    verdict: Verdict = "undecided"  # `lost` if they keep rising
+    bytes_per_second: float | None = None  # net; None after a single scan
+    rate_error: float = 0.0
+    evidence: Evidence | None = None
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.blocks
+
+
+class Heap(NamedTuple):
+    """What is kept of one scan. Its rates and verdicts come from comparing it with the scans before it."""
+
+    seconds: float  # since the attach
+    live_bytes: int  # the lost ones included
+    live_blocks: int
+    owners: tuple[Owner, ...] = ()  # the largest first
+    losses: tuple[Loss, ...] = ()  # likewise
+    free_bytes: int | None = None  # that the allocator keeps
+    overhead_bytes: int | None = None  # the allocator's headers and padding
+    verdict: Verdict = "undecided"  # of all the blocks in use
+    bytes_per_second: float | None = None
+    scans: int = 1  # how many were compared
+
+    @property
+    def lost_bytes(self) -> int:
+        return sum(loss.bytes for loss in self.losses)
 
 
 class Target(NamedTuple):
@@ -91,6 +176,9 @@ class Target(NamedTuple):
     command: str
     host: str = ""
     versions: tuple[tuple[str, str], ...] = ()  # such as ("kernel", "6.1.0"), ("leaktop", "0.1.0")
+
+
+LimitName = Literal["host", "cgroup", "memory.high", "address space", "data", "mappings", "descriptors"]
 
 
 class Memory(NamedTuple):
@@ -104,14 +192,49 @@ class Memory(NamedTuple):
     descriptor_limit: int | None = None
 
 
+class Share(NamedTuple):
+    """One row of the account of growth."""
+
+    # "not resident" is negative: what the findings gain, but never touch or take from free space.
+    what: Literal["findings", "allocator overhead", "free space", "not resident", "unexplained"]
+    bytes_per_second: float
+
+
 class Growth(NamedTuple):
-    """Where the resident growth since the attach went. The parts add up to `resident_bytes`."""
+    """Where the growth went.
+
+    `explained_bytes` and `rest` add up to `resident_bytes`, which counts from the attach. The rows of
+    `account` add up to `bytes_per_second`.
+    """
 
     resident_bytes: int
     explained_bytes: int  # by the listed sites
     rest: tuple[tuple[str, int], ...]  # such as ("mapped files", 4096)
     by_module: tuple[tuple[str, float], ...] = ()  # bytes a second, by the module of each site's lead
     advice: str | None = None
+    bytes_per_second: float | None = None  # measured: of the process's own memory, resident or swapped
+    verdict: Verdict = "undecided"  # of that memory
+    evidence: Evidence | None = None
+    account: tuple[Share, ...] = ()  # the largest first
+    heap_bytes_per_second: float | None = None  # net, of all blocks in use; None before two scans
+    process_seconds: float | None = None  # how long the process has run
+
+    @property
+    def unexplained_bytes_per_second(self) -> float | None:
+        rows = (share.bytes_per_second for share in self.account if share.what == "unexplained")
+        return None if self.bytes_per_second is None else sum(rows, 0.0)
+
+
+class Forecast(NamedTuple):
+    """When a limit is reached, if what counts toward it keeps its present rate."""
+
+    limit: LimitName
+    room: int  # what is left: bytes, or a number of descriptors or mappings
+    per_second: float
+
+    @property
+    def seconds(self) -> float:
+        return self.room / self.per_second
 
 
 class Cost(NamedTuple):
@@ -159,6 +282,8 @@ class Snapshot(NamedTuple):
     suppressed: tuple[Suppressed, ...] = ()
     ended: str | None = None  # why, in the last snapshot of a run
     lost_earlier: tuple[BlockGroup, ...] = ()  # lost, but not traced; the largest first
+    heap: Heap | None = None  # as of the last scan; None if the heap was not walked
+    forecasts: tuple[Forecast, ...] = ()  # the soonest first
 
 
 class Series(NamedTuple):

@@ -271,8 +271,9 @@ def test_every_field_of_the_model_has_a_column(path):
             return {row[1] for table in tables for row in database.execute(f"PRAGMA table_info({table})")}
 
         assert {*Frame._fields} <= columns("frames")
-        assert {*Site._fields, *Stack._fields} - {"stack"} <= columns("sites", "totals")
-        assert {*Finding._fields} <= columns("findings")
+        assert {*Site._fields, *Stack._fields} - {"stack", "evidence"} <= columns("sites", "totals")
+        # Format 1 has no place for what a finding knows from scans: the fields that have a default.
+        assert {*Finding._fields} - {*Finding._field_defaults} <= columns("findings")
 
 
 def test_the_documented_recipe_unpacks_a_sample():
