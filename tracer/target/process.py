@@ -1,4 +1,9 @@
-"""A handle on one process image that a reused pid or an exec cannot redirect."""
+"""A handle on one process image that a reused pid or an exec cannot redirect.
+
+The kernel hands a pid out again as soon as its process has been reaped, so a pid alone never names a target.
+From the look-up to the attach a target is an `Identity`. From then on it is a `Process`, which reaches
+everything through an open directory of /proc: that stays bound to its process, and goes dead with it.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +12,27 @@ import ctypes
 import os
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tracer.errors import EngineUnavailable, NoSuchTarget, NotPermitted, TargetGone
 from tracer.target.maps import Mapping, parse_executable_maps, parse_maps
 from tracer.text import decode
 
-_KERNEL_THREAD = 0x00200000
+_KERNEL_THREAD = 0x00200000  # PF_KTHREAD, among the flags of a stat file
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
+# A path through an exited thread's directory may still be in use. It should fail, and not lead to whatever
+# has got the descriptor's number since, so the last few stay open.
+_THREAD_DIRECTORIES_KEPT = 8
 PTRACE_REMEDY = (
     "It takes root's CAP_SYS_PTRACE, kernel.yama.ptrace_scope below 3, and SELinux's deny_ptrace off."
 )
+
+
+class Identity(NamedTuple):
+    """Names one process, through all its execs. A later one with the same pid has a later start."""
+
+    pid: int
+    start_ticks: int  # clock ticks since the boot
 
 
 def stat_fields(stat: bytes) -> list[bytes]:
@@ -33,14 +50,18 @@ def _count_entries(directory: str) -> int:
 
 
 class Process:
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self._thread = pid
-        self._directory = self._memory = self._sizes = -1
+    def __init__(self, target: Identity | int) -> None:
+        """A bare pid is for a child that has not been waited for, whose pid no other process can get."""
+        self.pid = self._thread = pid = target if isinstance(target, int) else target.pid
+        self.directory = self._memory = self._sizes = -1
+        self._thread_directories: list[tuple[int, int]] = []
         self._memory_denied = False
         try:
-            self._directory = os.open(f"/proc/{pid}", os.O_RDONLY | os.O_DIRECTORY)
+            self.directory = os.open(f"/proc/{pid}", _DIRECTORY)
             stat = stat_fields(self._read("stat"))
+            self.identity = Identity(pid, int(stat[19]))
+            if target not in (pid, self.identity):
+                raise NoSuchTarget(f"Process {pid} has ended, and another process now has its pid.")
             if int(stat[6]) & _KERNEL_THREAD:
                 raise NoSuchTarget(
                     f"Process {pid} is a kernel thread, which has no heap.",
@@ -49,7 +70,6 @@ class Process:
             self.start_ticks = int(stat[19])
             self.name = decode(self._read("comm").rstrip(b"\n"))
             self.command = decode(self.read_file("cmdline").rstrip(b"\0").replace(b"\0", b" ")) or self.name
-            self._sizes = os.open("statm", os.O_RDONLY, dir_fd=self._directory)
             self._open_memory()
         except BaseException as error:
             self.close()
@@ -63,9 +83,9 @@ class Process:
         """Either file stays bound to the address space, so no write can land in a successor."""
         task = f"task/{self.live_thread()}"
         try:
-            self._memory = os.open(f"{task}/mem", os.O_RDWR, dir_fd=self._directory)
+            self._memory = os.open(f"{task}/mem", os.O_RDWR, dir_fd=self.directory)
         except PermissionError:  # Yama can deny this even to root. The uprobe engine does without.
-            self._memory = os.open(f"{task}/pagemap", os.O_RDONLY, dir_fd=self._directory)
+            self._memory = os.open(f"{task}/pagemap", os.O_RDONLY, dir_fd=self.directory)
             self._memory_denied = True
 
     def __enter__(self) -> Process:
@@ -75,10 +95,12 @@ class Process:
         self.close()
 
     def close(self) -> None:
-        for descriptor in (self._directory, self._memory, self._sizes):
+        while self._thread_directories:
+            os.close(self._thread_directories.pop()[1])
+        for descriptor in (self.directory, self._memory, self._sizes):
             if descriptor >= 0:
                 os.close(descriptor)
-        self._directory = self._memory = self._sizes = -1
+        self.directory = self._memory = self._sizes = -1
 
     def gone(self) -> TargetGone:
         return TargetGone(f"Process {self.pid} has exited or replaced itself.")
@@ -91,22 +113,26 @@ class Process:
             raise self.gone() from None
 
     def _read(self, name: str) -> bytes:
-        with open(os.open(name, os.O_RDONLY, dir_fd=self._directory), "rb", buffering=0) as file:
+        with open(os.open(name, os.O_RDONLY, dir_fd=self.directory), "rb", buffering=0) as file:
             return file.readall()
 
     def threads(self) -> list[int]:
         with self._while_alive():
-            tasks = os.open("task", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._directory)
+            tasks = os.open("task", _DIRECTORY, dir_fd=self.directory)
             try:
                 return [int(name) for name in os.listdir(tasks)]
             finally:
                 os.close(tasks)
 
-    def thread_alive(self, thread: int) -> bool:
+    def read_thread_file(self, thread: int, name: str) -> bytes:
+        """A file of /proc/PID/task/TID. Empty if that is no longer a thread of this process."""
         try:
-            stat = stat_fields(self._read(f"task/{thread}/stat"))
+            return self._read(f"task/{thread}/{name}")
         except (FileNotFoundError, ProcessLookupError):
-            return False
+            return b""
+
+    def thread_alive(self, thread: int) -> bool:
+        stat = stat_fields(self.read_thread_file(thread, "stat"))
         return bool(stat) and stat[20] != b"0"  # an exiting thread has let go of its address space
 
     def live_thread(self) -> int:
@@ -118,19 +144,43 @@ class Process:
             self._thread = survivor
         return self._thread
 
+    def thread_directory(self) -> tuple[int, int]:
+        """The id of a live thread, and an open descriptor of its /proc/TID, which stays this object's.
+
+        Unlike /proc/PID/task/TID, that directory has all the entries of a process, such as `map_files`.
+        """
+        kept = self._thread_directories
+        while (thread := self.live_thread()) != self.pid:
+            if kept and kept[-1][0] == thread:
+                return kept[-1]
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                directory = os.open(f"/proc/{thread}", _DIRECTORY)
+                if self.thread_alive(thread):  # so the number had not passed to a stranger
+                    kept.append((thread, directory))
+                else:
+                    os.close(directory)
+            if len(kept) > _THREAD_DIRECTORIES_KEPT:
+                os.close(kept.pop(0)[1])
+        return self.pid, self.directory
+
     def path(self, name: str) -> str:
-        """The path of an entry of /proc/PID, such as `root` or `fd/3`."""
-        return f"/proc/{self.live_thread()}/{name}"
+        """A path to an entry of /proc/PID, such as `root` or `fd/3`, that helpers can use too.
+
+        It is good until `close`. Once the process has gone, using it fails with ENOENT or ESRCH.
+        """
+        return f"/proc/{os.getpid()}/fd/{self.thread_directory()[1]}/{name}"
 
     def virtual_pages(self) -> int:
         """In one system call, for it is asked ten times a second."""
         with self._while_alive():
+            if self._sizes < 0:
+                self._sizes = os.open("statm", os.O_RDONLY, dir_fd=self.directory)
             pages = int(os.pread(self._sizes, 64, 0).partition(b" ")[0])
         return pages or int(self.read_file("statm").partition(b" ")[0])  # the main thread has exited
 
     def descriptor_count(self) -> int:
         with contextlib.suppress(OSError):  # finding a live thread costs more than the count
-            if count := _count_entries(f"/proc/{self.pid}/fd"):
+            if count := _count_entries(f"/proc/self/fd/{self.directory}/fd"):
                 return count
         with self._while_alive():
             return _count_entries(self.path("fd"))
@@ -166,7 +216,9 @@ class Process:
         clock = ctypes.c_int()
         if ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock)) == 0:
             with contextlib.suppress(OSError):
-                return time.clock_gettime(clock.value)
+                seconds = time.clock_gettime(clock.value)
+                os.stat("stat", dir_fd=self.directory)  # the clock goes by the pid: was it still ours?
+                return seconds
         raise self.gone()
 
     def require_memory(self) -> None:

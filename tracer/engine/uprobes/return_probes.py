@@ -32,13 +32,7 @@ def _seccomp_trial(filtered: bool) -> int:
 
 
 def check_return_probes(process: Process) -> None:
-    statuses = []
-    for thread in process.threads():
-        try:
-            with open(f"/proc/{thread}/status", "rb") as file:
-                statuses.append(status_fields(file.read()))
-        except OSError:
-            continue
+    statuses = [status_fields(process.read_thread_file(thread, "status")) for thread in process.threads()]
     sandboxed = any(status.get("Seccomp", "0") != "0" for status in statuses)
     shadow_stack = any("shstk" in status.get("x86_Thread_features", "") for status in statuses)
     if not sandboxed and not shadow_stack:
