@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /* The little of the kernel's interface that the programs use, so that building needs no headers.
- * All of it is in Linux 5.10, and in the backports of EL 8.4. */
+ * All of it is in Linux 5.10, and in the backports of EL 8.10. */
 #pragma once
 
 #include "shared.h"
@@ -8,6 +8,8 @@
 #define SECTION(name) __attribute__((section(name), used))
 #define INLINE static inline __attribute__((always_inline))
 /* The verifier checks a global function once, apart from its callers. It can take only scalars.
+ * Within a function, EL8's verifier follows apart any two paths on which it knows different things about a number.
+ * So the body of a loop that branches belongs in such a function: of its result, nothing is known.
  * A chain of calls may be 8 deep and have 512 bytes of stack; older kernels round each function's up to 32. */
 #define SEPARATE __attribute__((noinline))
 /* Stops the compiler from moving a bounds check to where the verifier cannot follow it. */

@@ -70,7 +70,7 @@ SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
     if (!now)
         return UNKNOWN_STACK;
     u32 slot = borrow_walk();
-    struct walk *walk = unwind(slot, return_address, sp, bp, shape);
+    struct walk *walk = unwind(slot, 0, return_address, sp, bp, shape);
     if (!walk)
         return UNKNOWN_STACK;
     u64 python_frame = 0;

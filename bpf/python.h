@@ -35,8 +35,8 @@ INLINE u64 frame_of(const struct python *python, u64 state, u32 own_id)
 /* Looks at one more thread state. Gives its frame if it is the one, and 1 after the last. */
 SEPARATE u64 search_next_state(u32 slot, u32 own_id)
 {
-    struct settings *now = element(&settings, 0);
     struct walk *walk = element(&walks, slot);
+    struct settings *now = settings_of(walk);
     if (!now || !walk)
         return 1;
     const struct python *python = &now->python;
@@ -67,8 +67,8 @@ SEPARATE u64 search_states(u32 slot, u32 own_id)
 /* 0 if the thread runs no Python code. */
 SEPARATE u64 innermost_python_frame(u32 slot)
 {
-    struct settings *now = element(&settings, 0);
     struct walk *walk = element(&walks, slot);
+    struct settings *now = settings_of(walk);
     u32 ids[2];
     if (!now || !walk || ids_in_namespace(now->namespace_device, now->namespace_inode, ids, sizeof ids))
         return 0;
@@ -105,8 +105,8 @@ INLINE struct text text_of(const struct python *python, u64 object, enum code_pa
 /* A freed code object's address is soon another's, so code is known by its contents: by how each text ends. */
 SEPARATE u64 digest_text(u64 digest, u64 object, u32 part, u32 slot)
 {
-    struct settings *now = element(&settings, 0);
     struct walk *walk = element(&walks, slot);
+    struct settings *now = settings_of(walk);
     if (!now || !walk)
         return 0;
     struct text text = text_of(&now->python, object, part);
@@ -137,9 +137,9 @@ INLINE int send_within(u64 room, const struct code_record *head, u64 address)
 }
 
 /* 0 if the ring is full. The verifier wants to know the size of a record, so there are three. */
-SEPARATE int send_text(u64 code, u64 object, u32 part, u32 first_line)
+SEPARATE int send_text(u64 code, u64 object, u32 part, u32 first_line, u32 process)
 {
-    struct settings *now = element(&settings, 0);
+    struct settings *now = element(&settings, process);
     if (!now)
         return 0;
     struct text text = text_of(&now->python, object, part);
@@ -156,8 +156,8 @@ SEPARATE int send_text(u64 code, u64 object, u32 part, u32 first_line)
 /* Takes a code object in hand. 0 if it is none, or if the frame is still being set up, as traceback has it. */
 SEPARATE int take_code(u32 slot, u64 object, s32 instruction)
 {
-    struct settings *now = element(&settings, 0);
     struct walk *walk = element(&walks, slot);
+    struct settings *now = settings_of(walk);
     if (!now || !walk)
         return 0;
     const struct python *python = &now->python;
@@ -179,20 +179,24 @@ INLINE u64 digest_code(const struct walk *walk, u32 slot)
     return digest_text(code, walk->texts[CODE_LINES], CODE_LINES, slot) | 1;
 }
 
+INLINE int send_part(const struct walk *walk, u64 code, enum code_part part)
+{
+    return send_text(code, walk->texts[part], part, walk->first_line, walk->process);
+}
+
 INLINE void send_code(const struct walk *walk, u64 code)
 {
     u8 sent = 1;
-    if (!map_lookup(&sent_codes, &code) && send_text(code, walk->texts[CODE_NAME], CODE_NAME, walk->first_line) &&
-        send_text(code, walk->texts[CODE_FILE], CODE_FILE, walk->first_line) &&
-        send_text(code, walk->texts[CODE_LINES], CODE_LINES, walk->first_line))
+    if (!map_lookup(&sent_codes, &code) && send_part(walk, code, CODE_NAME) && send_part(walk, code, CODE_FILE) &&
+        send_part(walk, code, CODE_LINES))
         map_update(&sent_codes, &code, &sent, INSERT_OR_REPLACE);
 }
 
 /* Takes in one frame: into the record when sending, else into the digest. */
 SEPARATE int step_python(u32 slot, int sending)
 {
-    struct settings *now = element(&settings, 0);
     struct walk *walk = element(&walks, slot);
+    struct settings *now = settings_of(walk);
     if (!now || !walk)
         return STACK_UNREADABLE;
     const struct python *python = &now->python;

@@ -266,6 +266,7 @@ struct settings {
     u32 token;
     u32 block_capacity;
     u32 generation; /* its lowest bit selects the half of the module table in use */
+    u32 first_module[2];
     u32 module_count[2];
     u32 pid; /* the target's, in its own pid namespace */
     u64 namespace_device;

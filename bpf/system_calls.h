@@ -70,9 +70,9 @@ SEPARATE int release(u64 start, u64 size, u32 flags)
 SEPARATE int bucket_of_call(u64 ip, u64 sp, u64 bp)
 {
     struct cursor at = {.pc = ip - 1, .sp = sp, .bp = bp};
-    u64 found = find_recipe(at.pc), library = found >> 32;
+    u64 found = find_recipe(0, at.pc), library = found >> 32;
     for (int i = 0; i < BUCKET_FRAMES && step(&at, found, 0) == STACK_OPEN; i++)
-        if ((found = find_recipe(at.pc)) >> 32 != library)
+        if ((found = find_recipe(0, at.pc)) >> 32 != library)
             break;
     return (mix(at.pc * GOLDEN, sp) >> 32) % CALL_BUCKETS;
 }

@@ -120,6 +120,7 @@ SETTINGS = _struct(
     token="u4",
     block_capacity="u4",
     generation="u4",
+    first_module=("u4", 2),
     module_count=("u4", 2),
     pid="u4",
     namespace_device="u8",

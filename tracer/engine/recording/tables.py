@@ -80,5 +80,6 @@ class UnwindTables:
         generation = int(settings["generation"][0]) + 1
         half = bpf.view("modules", layout.MODULE, 2 * layout.MAX_MODULES).reshape(2, -1)[generation % 2]
         half[: len(entries)] = np.array(entries, layout.MODULE)
+        settings["first_module"][0, generation % 2] = generation % 2 * layout.MAX_MODULES
         settings["module_count"][0, generation % 2] = len(entries)
         settings["generation"] = generation
