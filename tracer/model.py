@@ -16,6 +16,8 @@ Kind = Literal["heap", "file", "fd", "mmap"]
 Verdict = Literal["lost", "growing", "steady", "undecided"]
 LEAKING: tuple[Verdict, ...] = ("lost", "growing")
 OwnerPath = tuple[str, ...]  # leads inward from a root, such as ("SecMan::m_default_session_cache",)
+# The owner of blocks that are in use, but whose holder moved or let go while the scan ran. It is never a bug.
+UNPLACED: OwnerPath = ("(in motion during the scan)",)
 
 
 class Evidence(NamedTuple):
@@ -134,6 +136,8 @@ class Owner(NamedTuple):
     bytes_per_second: float | None = None  # net; None after a single scan
     rate_error: float = 0.0
     evidence: Evidence | None = None
+    container: str | None = None  # what kind it is, such as "std::unordered_map" or "linked structure"
+    spare_bytes: int = 0  # of `bytes`: room that a vector or a string has reserved and not yet filled
 
 
 class Loss(NamedTuple):
@@ -146,6 +150,7 @@ class Loss(NamedTuple):
     bytes_per_second: float | None = None  # net; None after a single scan
     rate_error: float = 0.0
     evidence: Evidence | None = None
+    probable_blocks: int = 0  # see BlockGroup
 
     @property
     def bytes(self) -> int:
@@ -260,6 +265,7 @@ class BlockGroup(NamedTuple):
     blocks: int
     indirect_blocks: int = 0  # of lost blocks: those that only other lost blocks point to
     origin: int | None = None  # the id of a traced site that makes such blocks
+    probable_blocks: int = 0  # of lost blocks: those that a stale pointer or an unreadable root may yet hold
 
     @property
     def bytes(self) -> int:
