@@ -11,16 +11,16 @@ from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import names as causes
 from tracer.errors import MalformedFile
 from tracer.model import Frame
+from tracer.pace import Pace
 from tracer.symbols.resolver import Place, Resolver, to_frames
 from tracer.symbols.sandbox import Sandbox
 from tracer.target.elf import Elf
 from tracer.target.modules import Module
 
-# New stacks trickle in for as long as a run lasts. After a first allowance, they wait for their turn.
-_ALLOWANCE_SECONDS = 2.0
-_SHARE_OF_A_CORE = 0.002
-# A batch costs much the same at any size, so the pause between two grows with the age of the run.
-_PAUSE_SHARE, _LONGEST_PAUSE_SECONDS = 0.2, 20.0
+# New stacks trickle in for as long as a run lasts, and a batch costs much the same at any size. So the rest
+# between two grows with the age of the run, up to a wait that someone who watches the view will still put up
+# with.
+_REST_SHARE_OF_AGE, _LONGEST_IDLE_REST_SECONDS = 0.2, 20.0
 
 _Batch = dict[Module, set[int]]
 
@@ -41,8 +41,12 @@ class _Stage:
         self._complain = complain
         self._waiting: _Batch = {}
         self._busy = False
-        self._paid_until = -_ALLOWANCE_SECONDS / _SHARE_OF_A_CORE
-        self._began = self._rested_at = time.monotonic()
+        self._pace = Pace(
+            shortest=lambda age: min(age * _REST_SHARE_OF_AGE, _LONGEST_IDLE_REST_SECONDS),
+            longest=lambda age: (
+                age
+            ),  # a large debug file at the start must not hold up the next names for long
+        )
         self.thread = threading.Thread(target=self._run, name="symbols", daemon=True)
         self.thread.start()
 
@@ -60,8 +64,7 @@ class _Stage:
             self._busy = False
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._waiting or self.sandbox.closed)
-            rest = max(self._paid_until, self._rested_at) - time.monotonic()
-            self._changed.wait_for(lambda: self.hurried or self.sandbox.closed, rest)
+            self._changed.wait_for(lambda: self.hurried or self.sandbox.closed, self._pace.seconds_until_due)
             batch, self._waiting, self._busy = self._waiting, {}, True
         return {} if self.sandbox.closed else batch
 
@@ -73,13 +76,7 @@ class _Stage:
             except Exception as error:  # such as no memory or descriptor left; later batches may succeed
                 self._complain(causes.NAMING_FAILED(reason=repr(error)))
             batch.clear()  # or it would keep the modules' files open until the next
-            cost = time.thread_time() + self.sandbox.cpu_seconds - before
-            now = time.monotonic()
-            age = now - self._began
-            pause = min(age * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS)
-            self._rested_at = now + max(pause, min(cost / _SHARE_OF_A_CORE, age))  # longer after a dear one
-            earliest = now - _ALLOWANCE_SECONDS / _SHARE_OF_A_CORE
-            self._paid_until = max(self._paid_until, earliest) + cost / _SHARE_OF_A_CORE
+            self._pace.spend(time.thread_time() + self.sandbox.cpu_seconds - before)
 
 
 class Symbolizer:

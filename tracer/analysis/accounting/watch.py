@@ -11,13 +11,14 @@ from tracer.analysis.accounting.course import SMALLEST_GROWTH, Course
 from tracer.blind_spots import memory
 from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
 from tracer.footprint import Footprint, MemoryReport
+from tracer.pace import Pace
 from tracer.target.pagemap import Sharing, read_sharing, shares_its_shared_memory
 from tracer.target.process import Process
 from tracer.target.tree import Counters, Member, read_counters, read_names, share_an_address_space
 
 _MOST_EXITED = 20
 _NEGLIGIBLE = 0.03  # of the culprit's gain; a daemon's one small step is no cause for doubt beside that
-_REMEASURE_FACTOR = 200  # measuring a process again takes at most one part in this many of a core
+_MEASURING_SHARE = 0.005  # of a core, for each process
 
 
 class _Watched:
@@ -25,7 +26,7 @@ class _Watched:
         self.member, self.counters = member, counters
         self.names = read_names(member.pid)
         self.refused = False
-        self.due = 0.0
+        self.measuring = Pace(_MEASURING_SHARE)
         self._course = Course(seconds, counters.anonymous_bytes + counters.swap_bytes)
         self._with_shared: Course | None = None  # counts only if no other process maps that memory
         self._shares = False
@@ -36,7 +37,8 @@ class _Watched:
     def add(self, counters: Counters, seconds: float) -> None:
         self.counters = counters
         if not self._with_shared and counters.shared_memory_bytes != self._first_shared_bytes:
-            self._with_shared, self.due = copy.deepcopy(self._course), 0
+            self._with_shared = copy.deepcopy(self._course)
+            self.measuring.hurry()
         own = counters.anonymous_bytes + counters.swap_bytes
         self._course.add(seconds, own)
         if self._with_shared:
@@ -44,9 +46,8 @@ class _Watched:
 
     def measure(self) -> None:
         """Which pages are shared: the one reading whose cost grows with the process."""
-        began = time.monotonic()
         try:
-            with Process(self.member.pid) as process:
+            with self.measuring.working(), Process(self.member.pid) as process:
                 self._sharing = read_sharing(process, self.counters.resident_bytes)
                 self._shares = bool(self._with_shared) and shares_its_shared_memory(process)
             self._measured = self.counters
@@ -54,7 +55,6 @@ class _Watched:
             self.refused = True
         except (NoSuchTarget, TargetGone):
             pass
-        self.due = began + _REMEASURE_FACTOR * (time.monotonic() - began)
 
     def footprint(self, with_trend: bool) -> Footprint:
         now = self.counters
@@ -127,8 +127,8 @@ class Watch:
     def measure(self, seconds: float = math.inf, stop: Callable[[], bool] = lambda: False) -> None:
         """With a limit, only those that are due: the unmeasured first, and of those the largest."""
         began = time.monotonic()
-        due = (each for each in self._watched.values() if each.due <= began + seconds)
-        for watched in sorted(due, key=lambda each: (each.due, -each.counters.resident_bytes)):
+        due = (each for each in self._watched.values() if each.measuring.seconds_until_due <= seconds)
+        for watched in sorted(due, key=lambda each: (each.measuring.due_at, -each.counters.resident_bytes)):
             if time.monotonic() - began > seconds or stop():
                 return
             watched.measure()
