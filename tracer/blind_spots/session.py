@@ -48,3 +48,8 @@ SCAN_FAILED = Cause(
     "Try `leaktop -v scan`.",
     could_hide_leak=True,
 )
+GROWTH_NOT_BROKEN_DOWN = Cause(
+    "growth-not-broken-down",
+    "Growth beyond the sites is not split between malloc's heap and other memory. {reason}",
+    "`leaktop mem` shows where the memory is.",
+)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import logging
 import os
 import sys
 
@@ -12,8 +13,11 @@ from click.shell_completion import CompletionItem
 
 from tracer import __version__
 from tracer.cli.completion import complete_target
+from tracer.cli.log import add_log_options, split_log_options
 from tracer.errors import LeaktopError, NoSuchTarget
 from tracer.text import printable
+
+_log = logging.getLogger(__name__)
 
 COMMANDS = ("top", "run", "record", "report", "diff", "scan", "mem", "memleak", "detach", "doctor", "demo")
 _M_ARENA_MAX = -8  # of <malloc.h>
@@ -27,11 +31,14 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = importlib.import_module(f"tracer.cli.{cmd_name}").command
-        return command
+        return add_log_options(command)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         own = (*COMMANDS, "-h", "--help", "--version")
-        if (args[0] not in own) if args else not ctx.resilient_parsing:
+        log_options, rest = split_log_options(args)
+        if rest and rest[0] in COMMANDS:
+            args = [rest[0], *log_options, *rest[1:]]
+        elif (args[0] not in own) if args else not ctx.resilient_parsing:
             args = ["top", *args]
         return super().parse_args(ctx, args)
 
@@ -72,11 +79,17 @@ def _stay_small() -> None:
 def main() -> None:
     _stay_small()
     try:
+        if sys.stdout is None:  # as Python has it after `>&-`
+            raise LeaktopError("standard output is closed; to discard it, redirect it to /dev/null")
         leaktop(prog_name="leaktop")
     except LeaktopError as error:
+        _log.error("failed", exc_info=True)
         click.echo(f"leaktop: {printable(str(error))}", err=True)
         if error.remedy:
             click.echo(f"  {printable(error.remedy)}", err=True)
         if isinstance(error, NoSuchTarget) and (command := _likely_command()):
             click.echo(f"  Or did you mean `leaktop {command}`?", err=True)
         sys.exit(1)
+    except Exception:
+        _log.error("this is a fault in leaktop", exc_info=True)
+        raise

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import io
-import sys
 from pathlib import Path
 
 import click
 
+from tracer.blind_spots.filters import MODULE_FILTER_EMPTY
 from tracer.cli.options import FILE, format_option, module_option, suppressions_option
 from tracer.cli.output import deliver
 from tracer.cli.report import refiner
-from tracer.cli.values import LEAK_FOUND
+from tracer.cli.status import exit_on_leak
 from tracer.comparison import Comparison
 from tracer.model import Source
 from tracer.text import decode
@@ -50,8 +50,11 @@ def command(
     before, after = (each.showing(refined(each.latest())) for each in map(open_recording, (old, new)))
     comparison = compare(decode(bytes(old)), before.latest(), decode(bytes(new)), after.latest())
     deliver(_render(comparison, format_name, before, after).encode(), output)
-    if fail_on_leak and comparison.regressed:
-        sys.exit(LEAK_FOUND)
+    if fail_on_leak:
+        spots = list(comparison.new.blind_spots)
+        if before.latest().sites:  # the filter is spelled right, and the mended module holds nothing
+            spots = [spot for spot in spots if spot.code != MODULE_FILTER_EMPTY.code]
+        exit_on_leak(comparison.regressed, spots)
 
 
 def _render(comparison: Comparison, format_name: str, old: Source, new: Source) -> str:

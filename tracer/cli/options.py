@@ -84,7 +84,7 @@ tracing_options = _all_of(
     click.option("--scan", is_flag=True, help="Check reachability before the final result."),
     click.option("--follow", is_flag=True, help="Trace children too, and go on after an exec or a restart."),
     suppressions_option,
-    click.option("--fail-on-leak", is_flag=True, help="Exit 3 if a site is lost or growing."),
+    click.option("--fail-on-leak", is_flag=True, help="Exit 3 on a leak, or 1 if one could be hidden."),
     click.option(
         "--format",
         "format_name",

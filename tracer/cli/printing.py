@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable
 
@@ -13,31 +14,38 @@ from tracer.errors import LeaktopError
 from tracer.model import Snapshot
 from tracer.text import printable
 
-
-def tell(message: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal may have been closed
-        click.echo(printable(message), err=True)
+_log = logging.getLogger(__name__)
 
 
-class Messages:
+class _Messages:
     """Standard error, held back while the live view has the terminal."""
 
     def __init__(self) -> None:
         self._held: list[str] | None = None
 
-    def tell(self, message: str) -> None:
-        if self._held is None:
-            tell(message)
-        else:
-            self._held.append(message)
+    def show(self, line: str) -> None:
+        if self._held is not None:
+            self._held.append(line)
+            return
+        with contextlib.suppress(OSError):  # the terminal may have been closed
+            click.echo(printable(line), err=True)
 
     def hold(self) -> None:
         self._held = []
 
     def release(self) -> None:
         held, self._held = self._held or [], None
-        for message in held:
-            tell(message)
+        for line in held:
+            self.show(line)
+
+
+messages = _Messages()
+
+
+def tell(message: str) -> None:
+    """Progress or a warning, for the user and for the log file."""
+    _log.info("%s", message)
+    messages.show(message)
 
 
 class Interval:

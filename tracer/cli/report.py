@@ -12,8 +12,9 @@ import click
 from tracer.cli.options import FILE, module_option, suppressions_option
 from tracer.cli.output import deliver
 from tracer.cli.printing import tell
+from tracer.cli.status import exit_on_leak
 from tracer.cli.tracing import has_terminal
-from tracer.cli.values import DURATION, LEAK_FOUND
+from tracer.cli.values import DURATION
 from tracer.model import LEAKING, Snapshot
 from tracer.views import formats
 
@@ -65,7 +66,7 @@ class _Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in new
     type=click.Path(exists=True, file_okay=False),
     help="Name frames again from the debug files here, found by build id. May be repeated.",
 )
-@click.option("--fail-on-leak", is_flag=True, help="Exit 3 if a site is lost or growing.")
+@click.option("--fail-on-leak", is_flag=True, help="Exit 3 on a leak, or 1 if one could be hidden.")
 def command(
     file: Path,
     format_name: str,
@@ -111,8 +112,8 @@ def command(
     if format_name in (*formats.WITHOUT_BLIND_SPOTS, *_SUPPRESSION_FORMATS):
         for spot in snapshot.blind_spots:
             tell(f"blind spot: {spot.text}")
-    if fail_on_leak and any(site.verdict in LEAKING for site in snapshot.sites):
-        sys.exit(LEAK_FOUND)
+    if fail_on_leak:
+        exit_on_leak(any(site.verdict in LEAKING for site in snapshot.sites), snapshot.blind_spots)
 
 
 def refiner(

@@ -14,7 +14,7 @@ from tracer.cli.completion import complete_target
 from tracer.cli.options import format_option, rows_option
 from tracer.cli.output import print_text
 from tracer.cli.signals import stop_on_signals
-from tracer.cli.values import LEAK_FOUND
+from tracer.cli.status import exit_on_leak
 
 _CONTENT_BYTES = 64
 
@@ -59,7 +59,7 @@ def command(
       sudo leaktop scan condor_schedd
     """
     from tracer.analysis.heap import scan_heap
-    from tracer.errors import LeaktopError, TargetGone
+    from tracer.errors import TargetGone
     from tracer.model import Target
     from tracer.target.lookup import find_pid
     from tracer.target.modules import Modules
@@ -94,7 +94,5 @@ def command(
         write_json(scan_document(report), sys.stdout)
     else:
         print_text(render_scan(report, rows))
-    if fail_on_leak and report.lost is None:
-        raise LeaktopError("Whether anything is lost is not known.", scan.blind_spots[0])
-    if fail_on_leak and report.lost:
-        sys.exit(LEAK_FOUND)
+    if fail_on_leak:
+        exit_on_leak(bool(report.lost), report.blind_spots)

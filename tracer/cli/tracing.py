@@ -14,10 +14,10 @@ import click
 
 from tracer.cli.options import Options
 from tracer.cli.output import deliver, print_text
-from tracer.cli.printing import Messages, Tables, tell
+from tracer.cli.printing import Tables, messages, tell
 from tracer.cli.signals import on_ending_signals, stop_on_signals
 from tracer.cli.sinks import Sinks
-from tracer.cli.values import LEAK_FOUND
+from tracer.cli.status import exit_on_leak
 from tracer.errors import LeaktopError, NotPermitted
 from tracer.model import LEAKING, Snapshot
 from tracer.views import formats
@@ -58,7 +58,7 @@ def _save(session: Session, path: str) -> None:
     save(session, path)
 
 
-def _run_with_view(session: Session, sinks: Sinks, messages: Messages, interval: float) -> Snapshot:
+def _run_with_view(session: Session, sinks: Sinks, interval: float) -> Snapshot:
     messages.hold()
     with ThreadPoolExecutor(1, "loop") as pool:
         running = pool.submit(session.run, sinks.add)
@@ -104,13 +104,9 @@ def _fail_on_leak(session: Session, even_once: bool | None) -> None:
     from tracer.views.losses import lost_once, one_offs
 
     snapshot = session.latest()
-    if any(site.verdict in LEAKING for site in snapshot.sites[:1]):  # the most suspicious is first
-        sys.exit(LEAK_FOUND)
+    is_leaking = any(site.verdict in LEAKING for site in snapshot.sites[:1])  # the most suspicious is first
     once = lost_once(snapshot, [])
-    if once and even_once:
-        sys.exit(LEAK_FOUND)
-    if session.failure:
-        raise LeaktopError("Whether it leaks is not known, as recording ended early.", session.failure.remedy)
+    exit_on_leak(is_leaking or bool(once and even_once), snapshot.blind_spots)
     if even_once and snapshot.scanned is None:
         raise LeaktopError("Whether a block was lost is not known.", "The blind spots say why no scan ran.")
     if once and even_once is not None:
@@ -142,13 +138,12 @@ def trace(
     settings = Settings(
         options.engine, options.budget, options.duration, options.module, options.scan, options.follow
     )._replace(tick_seconds=tick)
-    messages = Messages()
-    with contextlib.closing(Sinks(options, messages.tell)) as sinks:
+    with contextlib.closing(Sinks(options, tell)) as sinks:
         target = find_target()
-        with attached(lambda: Session(target, settings, messages.tell, refine)) as session:
+        with attached(lambda: Session(target, settings, tell, refine)) as session:
             on_attached()
             if has_live_view(options):
-                sinks.add(_run_with_view(session, sinks, messages, options.interval or 1))
+                sinks.add(_run_with_view(session, sinks, options.interval or 1))
             else:
                 sinks.add(_run_plainly(session, sinks, options))
         whole = sinks.close()

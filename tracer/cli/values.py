@@ -7,8 +7,6 @@ import re
 
 import click
 
-LEAK_FOUND = 3  # the exit status of --fail-on-leak
-
 
 class _Quantity(click.ParamType):  # type: ignore[type-arg]  # generic only in newer click
     def __init__(self, name: str, units: dict[str, float], examples: str) -> None:

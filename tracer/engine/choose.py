@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from typing import Literal
 
@@ -11,12 +12,15 @@ from tracer.engine.gate.engine import GateEngine
 from tracer.engine.uprobes.engine import UprobeEngine
 from tracer.errors import EngineUnavailable
 
+_log = logging.getLogger(__name__)
+
 EngineChoice = Literal["auto", "gate", "uprobe"]
 _TRIAL_SECONDS = 0.3
 
 
 def _started(engine: Engine, trial_seconds: float = 0) -> Engine:
     try:
+        _log.info("starting the %s engine", engine.name)
         engine.start()
         if trial_seconds:
             time.sleep(trial_seconds)
@@ -38,6 +42,7 @@ def start_engine(
     except EngineUnavailable as error:
         if choice == "gate":
             raise
+        _log.info("the gate cannot be used", exc_info=True)
         no_gate = error
     try:
         engine = _started(UprobeEngine(subject, percent, sizes), _TRIAL_SECONDS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import select
 import subprocess
@@ -15,6 +16,8 @@ from tracer.engine import layout
 from tracer.engine.libbpf import BpfObject
 from tracer.errors import EngineUnavailable
 from tracer.target.maps import Mapping, parse_executable_maps
+
+_log = logging.getLogger(__name__)
 
 ANY_PROCESS = -1
 _CLOSING_SECONDS = 10
@@ -88,10 +91,13 @@ class Guard:
             raise EngineUnavailable(f"Cannot start the helper that holds probes: {error.strerror}.") from None
         self._gave_up: str | None = None
         answer = self._answer()
+        _log.info("helper %d was to place %d probes: %s", self._helper.pid, len(probes), " ".join(answer))
         if answer[0] == "spent":
             self._gave_up = "spent"
         elif answer != ["ready"]:
             self.close()
+            for probe in probes:
+                _log.debug("among them: %s", probe)
             cause = os.strerror(int(answer[1])) if answer[0] == "failed" else "the helper died"
             raise EngineUnavailable(f"Cannot place probes: {cause}.")
 
@@ -107,6 +113,7 @@ class Guard:
             news.register(self._helper.stdout, select.POLLIN)
             if news.poll(0):
                 self._gave_up = self._answer()[0]
+                _log.info("helper %d took its probes away: %s", self._helper.pid, self._gave_up)
         return self._gave_up
 
     def release(self) -> None:

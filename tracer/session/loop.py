@@ -105,7 +105,7 @@ class Session:
             return "the time was up"
         if self._traces.live or self._traces.awaits_restart:
             return None
-        return "recording had to end" if self.failure else "the target exited, or replaced itself by exec"
+        return "recording had to end" if self.failure else f"the target {self._traces.ending.words}"
 
     def _final_scan(self) -> None:
         traces, requests = self._traces.live.values(), len(self._stop_requests)

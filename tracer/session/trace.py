@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import operator
 import os
 import time
@@ -24,19 +25,25 @@ from tracer.model import Growth, Memory, Snapshot, Target
 from tracer.session.naming import Namer
 from tracer.session.scanning import Scan, ScanResult
 from tracer.session.settings import Settings
+from tracer.target.ending import UNKNOWN, EndingWatch
 from tracer.target.memory import read_memory
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 
+_log = logging.getLogger(__name__)
+
 _FIRST_STEER_SECONDS = 0.1
 _CALM_SECONDS = 15.0
 _NAMING_SECONDS = 30.0  # at the end, at most
+# The lines of /proc/PID/status that explain most failures to attach.
+_LOGGED_STATUS = ("State", "Uid", "NSpid", "Threads", "TracerPid", "Seccomp", "VmRSS", "VmLck")
 
 
 class Trace:
     def __init__(self, pid: int, settings: Settings) -> None:
         self.stopped: EngineStopped | None = None
         self.gone = False
+        self.ending = UNKNOWN  # how it went, once it has
         self.scan: Scan | None = None
         self.analyzer = Analyzer()
         self.extra_blind_spots: list[BlindSpot] = []
@@ -51,11 +58,17 @@ class Trace:
                 raise LeaktopError("leaktop cannot trace itself.", "Choose another process.")
             undo.enter_context(claim(pid))
             status = process.status()
+            _log.info(
+                "process %d is %s: %s", pid, process.name, {key: status.get(key) for key in _LOGGED_STATUS}
+            )
+            self._ending_watch = undo.enter_context(contextlib.closing(EndingWatch(pid)))
             self.parent = int(status["PPid"])
             self._accountant = Accountant(process)
             self._namer = Namer(process.path("root"))
             undo.callback(self._namer.close)
             subject = Subject(process, Modules(process), ExportsCache())
+            for module in subject.modules.loaded:
+                _log.debug("module %s, build id %s", module.path, module.build_id)
             self.engine = start_engine(subject, settings.engine, settings.budget_percent, settings.sizes)
             undo.callback(self.engine.close)
             launched = self.parent == os.getpid() and status["State"].startswith("T")
@@ -91,8 +104,11 @@ class Trace:
                 now = time.monotonic()
                 self._steer_at = now + min(now - self.began, STEER_SECONDS)
         except TargetGone:
-            self.gone = True
+            if not self.gone:
+                self.gone, self.ending = True, self._ending_watch.ending()
+                _log.info("process %d %s", self.process.pid, self.ending.words)
         except EngineStopped as error:
+            _log.warning("recording of process %d ends early", self.process.pid, exc_info=True)
             self.stopped = error
 
     def start_scan(self) -> None:
@@ -104,7 +120,7 @@ class Trace:
 
     def _blind_spots(self) -> tuple[BlindSpot, ...]:
         spots = [*self.extra_blind_spots, *self.engine.blind_spots(), *self._resources.blind_spots()]
-        spots += self._namer.blind_spots
+        spots += [*self._namer.blind_spots, *self._accountant.blind_spots]
         if self.gone:
             spots += self.analyzer.teardown.blind_spots()
         if self.stopped:
@@ -179,7 +195,10 @@ class Trace:
             self._catch_up(last=True)
             self._resources.close()
             self.engine.close()
-            return self._judge(_NAMING_SECONDS)
+            snapshot = self._judge(_NAMING_SECONDS)
+            for spot in snapshot.blind_spots:
+                _log.info("blind spot %s: %s", spot.code, spot.sentence)
+            return snapshot
         finally:
             self.close()
 

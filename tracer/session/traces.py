@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +15,10 @@ from tracer.pace import Pace
 from tracer.session.family import SITE_BITS, YOUNGEST_SECONDS, Relative, find_relatives, joined, renumbered
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
+from tracer.target.ending import UNKNOWN
 from tracer.target.process import Process
+
+_log = logging.getLogger(__name__)
 
 _MOST_AT_ONCE = 16  # each has its own tables in the kernel
 _MOST_REMEMBERED = 32  # of those that have ended with nothing leaking
@@ -45,6 +49,7 @@ class Traces:
     def __init__(self, settings: Settings, tell: Callable[[str], None]) -> None:
         self.live: dict[int, Trace] = {}
         self.failure: LeaktopError | None = None  # why the main process's recording ended early
+        self.ending = UNKNOWN  # of the main process
         self._settings, self._tell = settings, tell
         self._past: dict[int, _Past] = {}
         self._count = self._main = 0
@@ -93,7 +98,9 @@ class Traces:
             del self.live[number]
             self.relay_notices(trace)
         if number == self._main:
-            self.failure = trace.stopped
+            self.failure, self.ending = trace.stopped, trace.ending
+        if trace.ending.was_killed:
+            self._tell(f"{trace.process.name} (pid {trace.process.pid}) {trace.ending.words}")
         clean = [key for key, past in self._past.items() if key != self._main and not past.snapshot.findings]
         for key in clean[:-_MOST_REMEMBERED]:
             del self._past[key]
@@ -114,8 +121,9 @@ class Traces:
                 raise LeaktopError(f"At most {_MOST_AT_ONCE} are traced at once.")
             self.add(pid, main).extra_blind_spots.append(session.START_MISSED())
         except (NoSuchTarget, TargetGone):
-            pass
+            _log.debug("process %d ended before it could be traced", pid)
         except LeaktopError as error:
+            _log.warning("process %d is not traced", pid, exc_info=True)
             self._untraced, self._why_untraced = self._untraced + 1, str(error)
 
     def retire_ended(self, may_restart: bool) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -13,6 +13,7 @@ from tracer.analysis.findings import rates_by_module
 from tracer.analysis.heap.glibc import Malloc, find_malloc
 from tracer.analysis.heap.mappings import anonymous_ranges, gate_ranges
 from tracer.analysis.heap.ranges import Range, without
+from tracer.blind_spots import BlindSpot, session
 from tracer.errors import LeaktopError
 from tracer.model import LEAKING, Growth, Memory, Site
 from tracer.pace import Pace
@@ -22,6 +23,8 @@ from tracer.target.modules import Modules
 from tracer.target.pagemap import Pagemap
 from tracer.target.process import Process
 from tracer.text import format_bytes
+
+_log = logging.getLogger(__name__)
 
 _SHARE_OF_A_CORE = 0.0004
 _SHARE_WHEN_STALE = 0.02
@@ -73,9 +76,16 @@ class Accountant:
         self._examined_at = self._first.anonymous_bytes
         self._growth = Growth(0, 0, ())
         self._pace, self._pace_when_stale = Pace(_SHARE_OF_A_CORE), Pace(_SHARE_WHEN_STALE)
-        with contextlib.suppress(LeaktopError), Pagemap(process) as pagemap:
+        self.blind_spots: list[BlindSpot] = []
+        try:
+            self._take_baseline()
+        except LeaktopError as error:
+            self.blind_spots.append(session.GROWTH_NOT_BROKEN_DOWN(reason=error))
+
+    def _take_baseline(self) -> None:
+        with Pagemap(self._process) as pagemap:
             self._first_heap_bytes = self._heap_bytes()
-            self._first_gate_bytes = _gate_bytes(pagemap, mappings := process.maps())
+            self._first_gate_bytes = _gate_bytes(pagemap, mappings := self._process.maps())
             if runs_python(mappings):
                 self._old_pages = _resident_ranges(pagemap, mappings)
 
@@ -104,10 +114,13 @@ class Accountant:
         is_stale = 10 * abs(moved) > abs(self._growth.resident_bytes)
         if last or self._pace.due or (is_stale and self._pace_when_stale.due):
             with self._pace.working(), self._pace_when_stale.working():
-                if memory.anonymous_bytes != self._examined_at:
+                # Without a baseline, the whole heap would pass for growth.
+                if memory.anonymous_bytes != self._examined_at and not self.blind_spots:
                     self._examined_at = memory.anonymous_bytes
-                    with contextlib.suppress(LeaktopError):  # it may have exited just now
+                    try:
                         self._examine()
+                    except LeaktopError as error:  # it may have exited just now
+                        _log.info("the last breakdown of growth stands: %s", error)
                 self._growth = self._apportion(memory, sites, *live_bytes)
         return self._growth
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import time
@@ -22,6 +23,8 @@ from tracer.engine.recording.totals import Blocks, Totals, sum_by_site
 from tracer.target.loader import entry_module
 from tracer.target.modules import Module, Modules
 from tracer.target.process import Process
+
+_log = logging.getLogger(__name__)
 
 SYSTEM_CALL_PROGRAM = "system_call_ended"
 NO_LIMIT = (1 << 64) - 1  # for an allowance or a deadline
@@ -65,6 +68,7 @@ class Recorder:
         try:
             self.bpf = BpfObject("recorder.bpf.o", entries, leave_out)
         except BpfUnavailable:  # that program alone reads the kernel's memory, which a lockdown forbids
+            _log.warning("loading again, without the program for system calls", exc_info=True)
             self.bpf = BpfObject("recorder.bpf.o", entries, [*leave_out, SYSTEM_CALL_PROGRAM])
             self.sees_system_calls = False
         self._records = self.bpf.open_ring("new_stacks")

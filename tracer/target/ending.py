@@ -1,0 +1,142 @@
+"""Learns how a process that is not leaktop's child has ended.
+
+Only a parent gets an exit status. The kernel's process connector, however, announces every exit and exec on
+the host over netlink, and a socket filter lets through just those of the target. To its victim the OOM killer
+is a SIGKILL like any other, so the kernel's log is asked about that one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import socket
+import struct
+from typing import NamedTuple
+
+_log = logging.getLogger(__name__)
+
+# Of <linux/netlink.h>, <linux/connector.h> and <linux/cn_proc.h>.
+_NETLINK_CONNECTOR, _NLMSG_DONE = 11, 3
+_CN_PROC = 1  # its index, its value and its multicast group
+_LISTEN, _IGNORE = 1, 2
+_EXEC, _EXIT = 0x2, 0x8000_0000
+_REQUEST = struct.Struct("=IHHII IIIIHH I")  # nlmsghdr, cn_msg, proc_cn_mcast_op
+_WHAT_AT, _THREAD_AT, _PROCESS_AT, _STATUS_AT = 36, 52, 56, 60  # in a message
+_SO_ATTACH_FILTER = 26
+# Events carry the host's pids, which mean nothing in a container. This is PROC_PID_INIT_INO.
+_HOSTS_PID_NAMESPACE = 0xEFFFFFFC
+
+# An exit is announced only once the address space is freed, which takes about 0.1 s for each GB.
+_PATIENCE_SECONDS = 2.0
+_LONGEST_RECORD = 8192  # of /dev/kmsg, which refuses a shorter read
+
+
+class Ending(NamedTuple):
+    words: str  # they complete "the target ..."
+    was_killed: bool = False
+
+
+UNKNOWN = Ending("exited, or replaced itself by exec")
+
+
+def _filter(pid: int) -> bytes:
+    """Classic BPF that passes the process's execs, its main thread's exit, and any exit with a status."""
+    load, if_equal, give = 0x20, 0x15, 0x06
+    wanted = socket.htonl(pid)  # loads are big-endian
+    steps = [  # operation, steps to skip if equal, steps to skip if not, operand
+        (load, 0, 0, _PROCESS_AT),
+        (if_equal, 0, 8, wanted),
+        (load, 0, 0, _WHAT_AT),
+        (if_equal, 5, 0, socket.htonl(_EXEC)),
+        (if_equal, 0, 5, socket.htonl(_EXIT)),
+        (load, 0, 0, _THREAD_AT),
+        (if_equal, 2, 0, wanted),
+        (load, 0, 0, _STATUS_AT),
+        (if_equal, 1, 0, 0),
+        (give, 0, 0, 0xFFFF),
+        (give, 0, 0, 0),
+    ]
+    return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
+def _request(operation: int) -> bytes:
+    return _REQUEST.pack(_REQUEST.size, _NLMSG_DONE, 0, 0, 0, _CN_PROC, _CN_PROC, 0, 0, 4, 0, operation)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # a real-time signal
+        return f"signal {number}"
+
+
+class EndingWatch:
+    """Make it while the process lives. Where the kernel does not tell, the ending is UNKNOWN."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._undo = contextlib.ExitStack()
+        self._events: socket.socket | None = None
+        self._kernel_log: int | None = None
+        try:
+            if os.stat("/proc/self/ns/pid").st_ino == _HOSTS_PID_NAMESPACE:
+                self._events = self._listen()
+                self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+                self._undo.callback(os.close, self._kernel_log)
+                os.lseek(self._kernel_log, 0, os.SEEK_END)
+        except OSError:
+            _log.info("how process %d ends may not be known", pid, exc_info=True)
+
+    def _listen(self) -> socket.socket:
+        events = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_CONNECTOR)
+        self._undo.enter_context(events)
+        code = _filter(self._pid)
+        buffer = ctypes.create_string_buffer(code)
+        program = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
+        events.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+        events.bind((0, _CN_PROC))
+        events.send(_request(_LISTEN))
+        self._undo.callback(events.send, _request(_IGNORE))  # older kernels do not notice a close
+        return events
+
+    def close(self) -> None:
+        self._events = self._kernel_log = None
+        self._undo.close()
+
+    def _last_event(self) -> bytes | None:
+        last = None
+        if self._events:
+            self._events.settimeout(_PATIENCE_SECONDS)
+            with contextlib.suppress(OSError):  # there is no more
+                while True:
+                    last = self._events.recv(256)
+                    self._events.setblocking(False)
+        return last
+
+    def _was_oom_killed(self) -> bool:
+        wanted = b"Killed process %d (" % self._pid
+        while self._kernel_log is not None:
+            try:
+                if wanted in os.read(self._kernel_log, _LONGEST_RECORD):
+                    return True
+            except BrokenPipeError:  # older records were overwritten, and reading goes on after them
+                continue
+            except OSError:  # there is no more
+                break
+        return False
+
+    def ending(self) -> Ending:
+        """To be asked once, when its address space has gone."""
+        if not (event := self._last_event()):
+            return UNKNOWN
+        (what,), (status,) = (struct.unpack_from("I", event, at) for at in (_WHAT_AT, _STATUS_AT))
+        if what == _EXEC:
+            return Ending("replaced itself by exec")
+        if not os.WIFSIGNALED(status):
+            return Ending(f"exited with status {os.WEXITSTATUS(status)}" if status else "exited")
+        number = os.WTERMSIG(status)
+        by_oom = number == signal.SIGKILL and self._was_oom_killed()
+        return Ending(f"was killed by {'the OOM killer' if by_oom else signal_name(number)}", was_killed=True)
