@@ -26,7 +26,7 @@ def test_the_log_explains_a_failed_attach(root, build, start, tmp_path):
         "TracerPid",
         "libc.so",
         "Operation not permitted",
-        "libbpf.py",
+        "libbpf: ",
     ):
         assert fact in text
     assert log.stat().st_mode & 0o777 == 0o600

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import functools
+import logging
 import mmap
 import os
 from collections.abc import Collection, Mapping
@@ -36,6 +37,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ring_buffer__free": (None, _POINTER),
 }
 _BATCH = 4096
+_ON_MESSAGE = ctypes.CFUNCTYPE(_INT, _INT, _TEXT, _POINTER)  # a level, a format and a va_list
+_LIBBPF_WARN = 0
+_LAST_LINES = 40  # of a message: the verifier lists a whole program, and gives its reason at the end
+
+_log = logging.getLogger(__name__)
 
 
 class BpfUnavailable(LeaktopError):
@@ -45,14 +51,24 @@ class BpfUnavailable(LeaktopError):
     )
 
 
+@_ON_MESSAGE
+def _log_message(level: int, template: bytes, arguments: int) -> int:
+    if level == _LIBBPF_WARN and _log.isEnabledFor(logging.INFO):
+        libc, text = ctypes.CDLL(None), _TEXT()
+        if libc.vasprintf(ctypes.byref(text), template, _POINTER(arguments)) >= 0:
+            lines = (text.value or b"").decode(errors="replace").splitlines()
+            libc.free(text)
+            _log.info("%s", "\n".join(lines[-_LAST_LINES:]))
+    return 0
+
+
 @functools.cache
 def _library() -> Any:
     library = ctypes.CDLL(str(built("libbpf.so")), use_errno=True)
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
-    if not os.environ.get("LEAKTOP_BPF_LOG"):
-        library.libbpf_set_print(None)
+    library.libbpf_set_print(_log_message)
     return library
 
 

@@ -155,7 +155,7 @@ def _attempt(subject: str, trial: Callable[[], str], rules_out: tuple[str, ...],
 
 def examine_host() -> Iterator[Check]:
     yield (privileges := _privileges())
-    remedy = "It takes Linux 5.10 or EL 8.6, and SELinux must allow it. LEAKTOP_BPF_LOG=1 shows why."
+    remedy = "It takes Linux 5.10 or EL 8.6, and SELinux must allow it. `leaktop -v doctor` shows why."
     yield (bpf := _attempt("BPF", _try_bpf, BOTH, _remedy(privileges, "bpf", remedy)))
 
     remedy = "kernel.yama.ptrace_scope must be below 3, and SELinux's deny_ptrace off."
