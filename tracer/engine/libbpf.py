@@ -51,7 +51,6 @@ class BpfUnavailable(LeaktopError):
     )
 
 
-@_ON_MESSAGE
 def _log_message(level: int, template: bytes, arguments: int) -> int:
     if level == _LIBBPF_WARN and _log.isEnabledFor(logging.INFO):
         libc, text = ctypes.CDLL(None), _TEXT()
@@ -62,13 +61,16 @@ def _log_message(level: int, template: bytes, arguments: int) -> int:
     return 0
 
 
+_MESSAGE_CALLBACK = _ON_MESSAGE(_log_message)  # libbpf keeps only the pointer
+
+
 @functools.cache
 def _library() -> Any:
     library = ctypes.CDLL(str(built("libbpf.so")), use_errno=True)
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
-    library.libbpf_set_print(_log_message)
+    library.libbpf_set_print(_MESSAGE_CALLBACK)
     return library
 
 
