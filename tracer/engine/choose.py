@@ -11,6 +11,7 @@ from tracer.engine.budget import DEFAULT_PERCENT
 from tracer.engine.gate.engine import GateEngine
 from tracer.engine.uprobes.engine import UprobeEngine
 from tracer.errors import EngineUnavailable
+from tracer.target.loader import require_x86_64
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ def _started(engine: Engine, trial_seconds: float = 0) -> Engine:
 def start_engine(
     subject: Subject, choice: EngineChoice, percent: float | None, sizes: tuple[int, int]
 ) -> Engine:
+    require_x86_64(subject.process)
     if choice == "uprobe":
         return _started(UprobeEngine(subject, percent, sizes))
     percent = percent or DEFAULT_PERCENT

@@ -33,6 +33,10 @@ _DT_STRSZ, _DT_JMPREL, _DT_GNU_HASH = 10, 23, 0x6FFFFEF5
 _DT_VERSYM, _DT_VERDEF = 0x6FFFFFF0, 0x6FFFFFFC
 
 
+class ForeignFile(MalformedFile):
+    """It is for another processor, or for 32 bits."""
+
+
 class Segment(NamedTuple):
     type: str
     address: int
@@ -77,7 +81,7 @@ class Elf:
             # Not ELFFile, which refuses a file with damaged sections. The loader needs none.
             self._header = header = _structs().Elf_Ehdr.parse(self.read_at(0, 64))
             if (header["e_ident"]["EI_CLASS"], header["e_machine"]) != ("ELFCLASS64", "EM_X86_64"):
-                raise MalformedFile(f"{name} is not built for x86-64.")
+                raise ForeignFile(f"{name} is not built for x86-64.")
             self.entry: int = header["e_entry"]
             self.segments = [
                 Segment(str(h.p_type), h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz, h.p_flags)

@@ -1,17 +1,14 @@
-"""Reads the dynamic loader's own list of modules, from outside."""
+"""The modules of a process in the order in which the dynamic loader searches them."""
 
 from __future__ import annotations
 
-import struct
+import os
 from typing import NamedTuple
 
-from tracer.target.modules import Module, Modules
+from tracer.errors import EngineUnavailable, MalformedFile
+from tracer.target.elf import Elf, ForeignFile
+from tracer.target.modules import Module, Modules, entry_point, find_link_list
 from tracer.target.process import Process
-
-_DT_DEBUG = 21
-_AT_ENTRY = 9
-_STATE_OFFSET = 24
-_MOST_ENTRIES = 10_000
 
 
 class LinkMap(NamedTuple):
@@ -23,33 +20,43 @@ class LinkMap(NamedTuple):
 
 def entry_module(process: Process, modules: Modules) -> Module | None:
     """What the kernel executed."""
-    vector = process.read_file("auxv")
-    entries = dict(struct.iter_unpack("<QQ", vector[: len(vector) // 16 * 16]))
-    return modules.at(entries.get(_AT_ENTRY, 0))
-
-
-def _debug_address(process: Process, module: Module) -> int:
-    if segment := module.elf.segment("PT_DYNAMIC"):
-        table = process.read(module.bias + segment.address, min(segment.memory_size, 4096))
-        for tag, value in struct.iter_unpack("<QQ", table[: len(table) // 16 * 16]):
-            if tag in (0, _DT_DEBUG):
-                return int(value) if tag else 0
-    return 0
+    return modules.at(entry_point(process))
 
 
 def read_link_map(process: Process, modules: Modules) -> LinkMap | None:
     """None for a static program, and before the loader has started."""
-    address = next(filter(None, (_debug_address(process, module) for module in modules.loaded)), 0)
-    debug = process.read(address, 40)
-    if len(debug) < 40:
+    if not (link_list := find_link_list(process, modules.loaded)):
         return None
-    entry, state, loader_base = struct.unpack("<8xQ8xI4xQ", debug)
-    ordered = []
-    for _ in range(_MOST_ENTRIES):
-        if len(link := process.read(entry, 32)) < 32:
-            break
-        dynamic, entry = struct.unpack("<16xQQ", link)
-        if (module := modules.at(dynamic)) and module not in ordered:
-            ordered.append(module)
-    loader = modules.at(loader_base) if loader_base else None
-    return LinkMap(ordered, loader, address + _STATE_OFFSET, state == 0) if ordered else None
+    ordered = list(
+        dict.fromkeys(filter(None, (modules.at(link.dynamic_section) for link in link_list.links)))
+    )
+    loader = modules.at(link_list.loader_bias) if link_list.loader_bias else None
+    return LinkMap(ordered, loader, link_list.state_address, link_list.consistent) if ordered else None
+
+
+def require_x86_64(process: Process) -> None:
+    """Neither engine can trace a program of another kind, and each would give a wrong reason."""
+    try:
+        with open(path := process.path("exe"), "rb", buffering=0) as file:
+            Elf(file, os.readlink(path))
+    except ForeignFile as error:
+        raise EngineUnavailable(
+            str(error), "leaktop traces 64-bit x86 programs only. `leaktop mem` works on any process."
+        ) from None
+    except (OSError, MalformedFile):
+        pass  # the libraries may still be traced, and `Modules.unreadable` tells of the program
+
+
+def require_link_map(process: Process, modules: Modules) -> LinkMap:
+    """As `read_link_map`, but says why there is none."""
+    if link_map := read_link_map(process, modules):
+        return link_map
+    if not (program := entry_module(process, modules)):
+        why = " ".join(modules.unreadable.values()) or "The program's code is not where the kernel put it."
+        raise EngineUnavailable(f"The loader's list of libraries cannot be found. {why}")
+    if not program.elf.segment("PT_INTERP"):
+        raise EngineUnavailable("The target is statically linked, so it has no slots to point at the gate.")
+    raise EngineUnavailable(
+        f"The loader has not told {program.name} where its list of libraries is: the program is only "
+        "starting, or was linked with a read-only dynamic section."
+    )

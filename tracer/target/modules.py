@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
+import logging
 import os
-import resource
-import stat
+import struct
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tracer.errors import MalformedFile, TargetGone
 from tracer.pace import Pace
 from tracer.target.elf import Elf, Segment
+from tracer.target.link_list import Link, LinkList, debug_address, read_link_list
 from tracer.target.maps import GATE_PATH, PAGE, Mapping
+from tracer.target.module_files import ModuleFiles
 from tracer.target.process import Process
 
-_SPARE_DESCRIPTORS = 200
+_log = logging.getLogger(__name__)
+_AT_ENTRY = 9
 _MOST_UNREADABLE = 50
 _LOADING_SECONDS = 0.15  # the loader reserves a library's whole range first, and then maps its code
 _LOOKING_SHARE = 0.0005  # of a core
@@ -26,9 +28,9 @@ _LOOKING_SHARE = 0.0005  # of a core
 
 @dataclass(frozen=True, eq=False)
 class Module:
-    """Holds its file open, so frames can be named after an upgrade, a dlclose or the target's exit."""
+    """Keeps its file's contents, so frames can be named after an upgrade, a dlclose or the target's exit."""
 
-    code: Mapping  # its first executable mapping
+    code: Mapping  # its first executable mapping, as the loader made it
     elf: Elf
     bias: int  # address in the process minus address in the file
     build_id: str | None
@@ -72,7 +74,7 @@ class Module:
 
     @property
     def open_path(self) -> str | None:
-        """A path by which this process and its helpers reach the file. The vDSO has none."""
+        """A path by which this process and its helpers read the file, or a copy. The vDSO has none."""
         return f"/proc/{os.getpid()}/fd/{self.elf.stream.fileno()}" if self.code.inode else None
 
 
@@ -83,61 +85,45 @@ def _place(elf: Elf, code: Mapping) -> Module:
     raise MalformedFile(f"{code.path} is not mapped as its headers say.")
 
 
-class _Files:
-    """Opens each file once, however often the target loads it."""
+def _code_as_loaded(elf: Elf, bias: int, file: Mapping) -> Mapping:
+    """The mapping that the loader made of a file's code, before the program put another in its place."""
+    for load in elf.loads:
+        if load.executable:
+            start, end = bias + load.address, bias + load.address + load.file_size
+            span = start // PAGE * PAGE, -(-end // PAGE) * PAGE
+            return Mapping(*span, "r-xp", load.offset // PAGE * PAGE, file.device, file.inode, file.path)
+    raise MalformedFile(f"{file.path} has no code.")
 
-    def __init__(self, process: Process) -> None:
-        self._process = process
-        self._elves: dict[Hashable, Elf] = {}
-        self._modules: dict[tuple[Elf, Mapping], Module] = {}
 
-    def _elf(self, handle: int, name: str) -> Elf:
-        status = os.fstat(handle)
-        if not stat.S_ISREG(status.st_mode):  # a mapped device could block, or act on being opened
-            raise OSError("not a regular file")
-        key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-        if key not in self._elves:
-            if len(self._elves) + _SPARE_DESCRIPTORS >= resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
-                raise OSError("leaktop has too many files open; raise `ulimit -n`")
-            with contextlib.ExitStack() as on_failure:
-                stream = on_failure.enter_context(open(f"/proc/self/fd/{handle}", "rb", buffering=0))
-                self._elves[key] = Elf(stream, name)
-                on_failure.pop_all()
-        return self._elves[key]
+def entry_point(process: Process) -> int:
+    """Of the program that the kernel executed."""
+    vector = process.read_file("auxv")
+    return int(dict(struct.iter_unpack("<QQ", vector[: len(vector) // 16 * 16])).get(_AT_ENTRY, 0))
 
-    def _is_whole(self, module: Module) -> bool:
-        start, inode = module.start // PAGE * PAGE, module.code.inode
-        if self._process.read(start, 4) == b"\x7fELF":
-            return True
-        maps = self._process.maps()  # its memory may be out of reach, or it has just been unloaded
-        return module.code not in maps or any((each.start, each.inode) == (start, inode) for each in maps)
 
-    def module(self, code: Mapping) -> Module:
-        if code.path == "[vdso]":
-            return _place(
-                Elf(io.BytesIO(self._process.read(code.start, code.end - code.start)), code.path), code
-            )
-        try:
-            handle = os.open(self._process.mapped_file(code), os.O_PATH)
-            try:
-                elf = self._elf(handle, code.path)
-            finally:
-                os.close(handle)
-        except OSError as error:
-            raise MalformedFile(f"{code.path} cannot be read ({error.strerror or error}).") from None
-        if (elf, code) not in self._modules:
-            module = _place(elf, code)
-            self._modules[elf, code] = module if self._is_whole(module) else replace(module, whole=False)
-        return self._modules[elf, code]
+def find_link_list(process: Process, modules: Iterable[Module]) -> LinkList | None:
+    """None for a static program, and before the loader has started."""
+    for module in modules:
+        section = module.elf.segment("PT_DYNAMIC")
+        if section and (
+            address := debug_address(process, module.bias + section.address, section.memory_size)
+        ):
+            return read_link_list(process, address)
+    return None
 
 
 class Modules:
-    """Follows loads and unloads from outside."""
+    """Follows loads and unloads from outside.
+
+    Most modules are found by the mapping of their code. Some programs copy their code onto huge pages, and
+    then no mapping of it names a file. Those are found through the loader's list.
+    """
 
     def __init__(self, process: Process) -> None:
         self._process = process
-        self._files = _Files(process)
-        self._known: dict[Mapping, Module | None] = {}
+        self._files = ModuleFiles()
+        self._modules: dict[tuple[Elf, Mapping], Module] = {}
+        self._known: dict[Mapping, Module | None] = {}  # by executable mapping
         self.loaded: list[Module] = []  # by address
         self.unreadable: dict[str, str] = {}  # why, by path
         self.visitors: set[Module] = set()  # loaded since the first look, and unloaded again
@@ -173,33 +159,113 @@ class Modules:
     def refresh(self) -> bool:
         """Whether the list has changed."""
         known: dict[Mapping, Module | None] = {}
-        loaded: list[Module] = []
+        last: Module | None = None
         for code in self._process.executable_maps():
-            # The vDSO has no file, and Yama can put the target's memory out of reach.
-            readable = code.inode or (code.path == "[vdso]" and self._process.read(code.start, 1))
-            if code.path == GATE_PATH or not readable:
-                continue
-            if loaded and code.inode == loaded[-1].code.inode and code.start < loaded[-1].end:
+            if last and code.start < last.end and (code.inode == last.code.inode or last.holds(code.start)):
                 continue
             module = known[code] = self._known[code] if code in self._known else self._open(code)
-            if module:
-                loaded.append(module)
+            last = module or last
+        if unexplained := [code for code in known if not known[code] and code not in self._known]:
+            self._find_moved(unexplained, known)
+        loaded = sorted(set(filter(None, known.values())), key=lambda module: module.code.start)
         changed = loaded != self.loaded
         if changed and loaded:
             self.visitors |= set(self.loaded) - set(loaded) - self._first
         self._known, self.loaded = known, loaded
         self._fresh = b"", []
+        if loaded:  # a process that is exiting has none, and the run is about to end
+            self._files.let_go({module.elf for module in loaded})
         return changed
+
+    def _is_whole(self, module: Module) -> bool:
+        start, inode = module.start // PAGE * PAGE, module.code.inode
+        if self._process.read(start, 4) == b"\x7fELF":
+            return True
+        maps = self._process.maps()  # its memory may be out of reach, or it has just been unloaded
+        return module.code not in maps or any((each.start, each.inode) == (start, inode) for each in maps)
+
+    def _elf(self, path: str, name: str) -> Elf:
+        try:
+            return self._files.open(path, name, late=bool(self._first))
+        except OSError as error:
+            raise MalformedFile(f"{name} cannot be read ({error.strerror or error}).") from None
+
+    def _module(self, elf: Elf, code: Mapping) -> Module:
+        """The same object whenever the same file is in the same place."""
+        if (elf, code) not in self._modules:
+            module = _place(elf, code)
+            self._modules[elf, code] = module if self._is_whole(module) else replace(module, whole=False)
+        return self._modules[elf, code]
 
     def _open(self, code: Mapping) -> Module | None:
         try:
-            return self._files.module(code)
+            if code.inode and code.path != GATE_PATH:
+                return self._module(self._elf(self._process.mapped_file(code), code.path), code)
+            # The vDSO has no file, and Yama can put the target's memory out of reach.
+            if code.path == "[vdso]" and (image := self._process.read(code.start, code.end - code.start)):
+                return _place(Elf(io.BytesIO(image), code.path), code)
         except MalformedFile as error:
             if len(self.unreadable) >= _MOST_UNREADABLE:
                 self.unreadable[""] = "At least one more file cannot be read."
             elif code in self._process.executable_maps():  # or else a dlopen or dlclose was under way
                 self.unreadable[code.path] = str(error)
+        return None
+
+    def _find_moved(self, unexplained: list[Mapping], known: dict[Mapping, Module | None]) -> None:
+        """Looks among these mappings for the code of the program, and of whatever the loader lists."""
+        modules = [module for module in known.values() if module]
+
+        def is_missing(address: int) -> bool:
+            return not any(module.holds(address) for module in modules)
+
+        def adopt(module: Module | None) -> None:
+            for code in unexplained:
+                if module and any(start < code.end and code.start < end for start, end in module.code_spans):
+                    known[code] = module
+                    modules.append(module)
+                    self.unreadable.pop(code.path, None)  # huge pages may come from a file
+
+        if is_missing(entry := entry_point(self._process)):
+            adopt(self._moved_program(entry))
+        link_list = find_link_list(self._process, modules)
+        starts = {module.bias for module in modules}
+        for link in link_list.links if link_list else ():
+            if link.bias not in starts and is_missing(link.dynamic_section):
+                adopt(self._moved_library(link))
+
+    def _moved_program(self, entry: int) -> Module | None:
+        try:
+            path = self._process.path("exe")
+            name, status = os.readlink(path).removesuffix(" (deleted)"), os.stat(path)
+            device = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}"
+            file = next(
+                (mapping for mapping in self._process.maps() if mapping.path == name),
+                Mapping(0, 0, "", 0, device, status.st_ino, name),  # its data may have been moved too
+            )
+            elf = self._elf(path, name)
+            return self._module(elf, _code_as_loaded(elf, entry - elf.entry, file))
+        except (OSError, MalformedFile) as error:
+            _log.debug("the program's file is of no use: %s", error)
             return None
+
+    def _moved_library(self, link: Link) -> Module | None:
+        for file in self._process.maps():
+            if file.inode and file.start <= link.dynamic_section < file.end:
+                try:
+                    elf = self._elf(self._process.mapped_file(file), file.path)
+                    return self._module(elf, _code_as_loaded(elf, link.bias, file))
+                except MalformedFile as error:
+                    _log.debug("a library that the loader lists is of no use: %s", error)
+        return None
+
+    def probe_path(self, module: Module, address: int) -> str:
+        """The path by which to place a uprobe at this address of the module's file. Raises MalformedFile."""
+        for code in self._process.executable_maps():
+            if code.inode == module.code.inode and code.start <= module.bias + address < code.end:
+                return self._process.mapped_file(code)
+        raise MalformedFile(
+            f"The code of {module.name} has been moved off its file, where no uprobe can reach it."
+        )
 
     def at(self, address: int) -> Module | None:
         return next((module for module in self.loaded if module.holds(address)), None)
@@ -210,8 +276,7 @@ class Modules:
             size = self._read_code_size()
             if size != self._fresh[0]:  # or else generated code would have the map read for each frame
                 maps = [code for code in self._process.executable_maps() if code not in self._known]
-                files = [code for code in maps if code.inode and code.path != GATE_PATH]
-                self._fresh = size, list(map(self._open, files))
+                self._fresh = size, [self._open(code) for code in maps if code.inode]
         except TargetGone:
             return None
         return next((new for new in self._fresh[1] if new and new.code.start <= address < new.code.end), None)

@@ -70,8 +70,9 @@ class Audit:
         self._loaded_before = self._modules.loaded
         self._next = self._began + _SOONEST_SECONDS
         try:
-            offset = cheap_probe_offset(module.elf, allocator.dynamic["malloc"].address)
-            probe = Probe("audit_call", module.open_path or "", offset)
+            malloc = allocator.dynamic["malloc"].address
+            path = self._modules.probe_path(module, malloc)
+            probe = Probe("audit_call", path, cheap_probe_offset(module.elf, malloc))
             self._guard = Guard(recorder.bpf, [probe], self._process.live_thread(), "audit")
         except (EngineUnavailable, MalformedFile) as error:
             self._lasting = causes.SPOT_CHECK_FAILED(reason=error)

@@ -19,6 +19,9 @@ from tracer.target.symbol_table import Symbol
 
 _HOTTEST = ("realloc", "calloc", "malloc", "free")
 _OWN_OPERATORS = ("mallocx", "tc_malloc", "mi_malloc")  # allocators whose new does not call malloc
+_MEM_REMEDY = "`leaktop mem` works on any process."
+
+_File = tuple[str, int]  # device and inode
 
 
 def allocator_functions(exports: Exports, program: Module | None) -> dict[str, Symbol]:
@@ -34,7 +37,7 @@ class NoAllocator(EngineUnavailable):
             "No malloc was found in the target: it is stripped and statically linked, "
             "or has another allocator.",
             "If it is stripped, trace a build that has its symbol table. A language with a heap of its own, "
-            "such as Go, needs its own profiler. `leaktop mem` works on any process.",
+            "such as Go, needs its own profiler. " + _MEM_REMEDY,
         )
 
 
@@ -46,27 +49,28 @@ class UprobeEngine(Engine):
     def start(self) -> None:
         check_return_probes(self.process)
         self._program = entry_module(self.process, self.modules)
-        self._guards: list[Guard] = []
-        self._probed: set[tuple[str, int]] = set()
+        self._guards: dict[_File, Guard] = {}
+        self._probed: set[_File] = set()
         self._spots: dict[BlindSpot, None] = {}
         self._thread = self.process.live_thread()
         self._undo.callback(self._remove_probes)
         self._set_limit()
         self._probe(self.modules.loaded)
         if not self._guards:
-            raise NoAllocator
+            obstacles = [spot for spot in self._spots if spot.code == tracing.ALLOCATOR_NOT_PROBED.code]
+            raise EngineUnavailable(obstacles[0].sentence, _MEM_REMEDY) if obstacles else NoAllocator
 
     def _remove_probes(self) -> None:
-        for guard in self._guards:
+        for guard in self._guards.values():
             guard.release()
         while self._guards:
-            self._guards.pop().close()
+            self._guards.popitem()[1].close()
         self._probed.clear()
 
     def _probes_in(self, exports: Exports) -> list[Probe]:
         module, shapes = exports.module, gate_image().shapes
         defined = allocator_functions(exports, self._program)
-        if not module.open_path or not defined:
+        if not module.code.inode or not defined:
             return []
         # A return probe on a function that throws ends the target, so new is seen by the malloc beneath it.
         throwing = {
@@ -82,25 +86,31 @@ class UprobeEngine(Engine):
             if unwanted or (is_operator(name) and not own_operators):
                 continue
             offset = cheap_probe_offset(module.elf, symbol.address)
+            path = self.modules.probe_path(module, symbol.address)
             probes.pop(offset, None)  # an alias
-            probes[offset] = [Probe(f"enter_{shape.lower()}", module.open_path, offset)]
+            probes[offset] = [Probe(f"enter_{shape.lower()}", path, offset)]
             if shape != "FREE":
-                probes[offset].insert(0, Probe("leave", module.open_path, offset, "return"))
+                probes[offset].insert(0, Probe("leave", path, offset, "return"))
         found = [probe for pair in probes.values() for probe in pair]
         # A block must never be recorded before its free could be.
         return sorted(found, key=lambda probe: probe.program != "enter_free")
 
     def _probe(self, modules: Iterable[Module]) -> None:
-        probes = []
-        for module in modules:
-            if (file := (module.code.device, module.code.inode)) not in self._probed:
-                self._probed.add(file)
-                try:
-                    probes += self._probes_in(self.exports[module])
-                except MalformedFile as error:
-                    self._spots[tracing.ALLOCATOR_NOT_PROBED(reason=error)] = None
-        if probes:
-            self._guards.append(Guard(self.recorder.bpf, probes, self._thread, "recording"))
+        """Probes the allocators among these modules. A probe holds its file, so those of any others go."""
+        by_file = {(module.code.device, module.code.inode): module for module in modules if module.whole}
+        for file in self._probed - by_file.keys():
+            self._probed.remove(file)
+            if guard := self._guards.pop(file, None):
+                guard.release()
+        for file, module in by_file.items():
+            if file in self._probed:
+                continue
+            self._probed.add(file)
+            try:
+                if probes := self._probes_in(self.exports[module]):
+                    self._guards[file] = Guard(self.recorder.bpf, probes, self._thread, "recording")
+            except MalformedFile as error:
+                self._spots[tracing.ALLOCATOR_NOT_PROBED(reason=error)] = None
 
     def _follow_modules(self, changed: bool) -> None:
         # The kernel knows the target by one of its threads, and falls silent when that one exits.
@@ -117,7 +127,7 @@ class UprobeEngine(Engine):
         self._check_guards()
 
     def _check_guards(self) -> None:
-        for guard in self._guards:
+        for guard in self._guards.values():
             if (reason := guard.gave_up()) == "spent":
                 raise EngineStopped(
                     "The target allocates too often for the uprobe engine to keep within the budget.",

@@ -1,0 +1,97 @@
+"""Opens the ELF files that a process has mapped, without keeping their space on its disk.
+
+Frames are named later than they are recorded, so a module's contents must outlast its dlclose. But an open
+file keeps its blocks after it is deleted, and a program that unpacks, loads and deletes a plugin would fill
+its disk. So leaktop holds a file only while the target has it mapped, and otherwise keeps a copy in its own
+memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import resource
+import stat
+from collections.abc import Collection, Hashable
+
+from tracer.target.elf import Elf
+from tracer.target.memory_file import memory_file
+
+_log = logging.getLogger(__name__)
+_SPARE_DESCRIPTORS = 200  # for all else that leaktop opens
+# A file that is loaded during the run is copied at once, as the target may delete or overwrite it before
+# leaktop looks again. But most such files stay, so this is done only while it is cheap.
+_LARGEST_EARLY_COPY, _ROOM_FOR_EARLY_COPIES = 16 << 20, 32 << 20
+_ROOM_FOR_COPIES = 256 << 20  # beyond it, an unloaded module's frames that are still unnamed stay so
+
+
+class ModuleFiles:
+    """Opens each file once, however often the target loads it."""
+
+    def __init__(self) -> None:
+        self._by_file: dict[Hashable, Elf] = {}
+        self._by_content: dict[bytes, Elf] = {}
+        self._originals: dict[Elf, Hashable] = {}  # those that read the target's own file
+        self._copied_bytes = 0
+        self._opened = 0
+
+    def open(self, path: str, name: str, late: bool) -> Elf:
+        """`late` tells that it was loaded during the run. Raises OSError and MalformedFile."""
+        handle = os.open(path, os.O_PATH)
+        try:
+            status = os.fstat(handle)
+            if not stat.S_ISREG(status.st_mode):  # a mapped device could block, or act on being opened
+                raise OSError("not a regular file")
+            key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+            if key not in self._by_file:
+                self._by_file[key] = self._read(f"/proc/self/fd/{handle}", name, key, late)
+            return self._by_file[key]
+        finally:
+            os.close(handle)
+
+    def _read(self, path: str, name: str, key: Hashable, late: bool) -> Elf:
+        if self._opened + _SPARE_DESCRIPTORS >= resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            raise OSError("leaktop has too many files open; raise `ulimit -n`")
+        with contextlib.ExitStack() as unless_kept:
+            elf = Elf(unless_kept.enter_context(open(path, "rb", buffering=0)), name)
+            size = os.fstat(elf.stream.fileno()).st_size
+            content = elf.read_at(0, size) if late and size <= _LARGEST_EARLY_COPY else b""
+            # A program that reloads a plugin makes the same file again and again.
+            if known := self._by_content.get(digest := hashlib.sha256(content).digest()):
+                return known
+            if content and self._copied_bytes + size <= _ROOM_FOR_EARLY_COPIES:
+                self._replace(elf, size)
+                self._by_content[digest] = elf
+            else:
+                self._originals[elf] = key
+            unless_kept.pop_all()
+        self._opened += 1
+        return elf
+
+    def _replace(self, elf: Elf, size: int) -> None:
+        """Puts a copy behind the file's descriptor, from which other threads may be reading."""
+        with memory_file("leaktop-module") as copy:
+            copied = 0
+            while sent := os.sendfile(copy.fileno(), elf.stream.fileno(), copied, size - copied):
+                copied += sent
+            os.dup2(copy.fileno(), elf.stream.fileno(), inheritable=False)
+        self._copied_bytes += copied
+
+    def let_go(self, mapped: Collection[Elf]) -> None:
+        """Closes the target's files, except those that it still has mapped."""
+        for elf in [elf for elf in self._originals if elf not in mapped]:
+            key = self._originals.pop(elf)
+            if elf.stream.closed:
+                continue
+            size = os.fstat(elf.stream.fileno()).st_size
+            try:
+                if self._copied_bytes + size > _ROOM_FOR_COPIES:
+                    raise OSError("there is no room for a copy")
+                self._replace(elf, size)
+            except OSError as error:
+                _log.info("%s is unloaded, and its names are lost: %s", elf.name, error)
+                with open(os.devnull, "rb") as nothing:
+                    os.dup2(nothing.fileno(), elf.stream.fileno(), inheritable=False)
+                del self._by_file[key]
