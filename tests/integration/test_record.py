@@ -17,7 +17,6 @@ import pytest
 from tests.simulated_run import LEAK_RATE, SimulatedRun
 from tests.support import PATIENCE, ROOT, Tracer, leaktop, total, wait_until
 from tracer.errors import LeaktopError
-from tracer.store import schema
 from tracer.store.recording import open_recording
 from tracer.store.writer import Writer
 
@@ -203,7 +202,7 @@ def test_a_kill_in_mid_commit_loses_only_that_commit(tmp_path, start):
         writer.send_signal(signal.SIGSTOP)
         os.waitpid(writer.pid, os.WUNTRACED)
         with contextlib.suppress(FileNotFoundError):  # the journal's header is written once it is complete
-            return schema.journal_of(path).read_bytes()[:1].strip(b"\0")
+            return Path(f"{path}-journal").read_bytes()[:1].strip(b"\0")
 
     wait_until(stopped_in_mid_commit, "a commit")
     writer.end()
@@ -218,7 +217,7 @@ def test_samples_wait_out_a_full_disk(small_disk):
         writer.add(run.snapshot(float(seconds)))
         writer.wait()
     assert "full" in writer.problem and recorded_seconds(path) == 20
-    with pytest.raises(LeaktopError, match="full"):
+    with pytest.raises(LeaktopError, match=r"full|No space"):
         Writer(small_disk / "second")
     filler.unlink()
     writer.close(run.snapshot(2000.0))

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import zlib
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from tests import sample_run
 from tests.support import ROOT
 from tracer.errors import LeaktopError
 from tracer.model import BlockGroup, Finding, Frame, Site, Stack, Suppressed
-from tracer.store import samples, schema, tables
+from tracer.store import samples, schema
 from tracer.store.recording import open_recording
 from tracer.store.writer import Writer, save
 
@@ -94,19 +95,18 @@ def test_the_file_is_never_more_than_eight_seconds_behind(path):
     assert open_recording(path).latest().seconds == 5029
 
 
-def test_a_reader_that_keeps_its_lock_delays_samples_but_loses_none(path, monkeypatch):
-    monkeypatch.setattr(tables, "_LOCK_PATIENCE", 0)
+@pytest.mark.parametrize("lock", ["BEGIN", "BEGIN EXCLUSIVE"])
+def test_a_reader_that_keeps_its_lock_neither_delays_nor_loses_a_sample(path, lock):
     writer = Writer(path)
     with closing(sqlite3.connect(path)) as reader:
-        reader.execute("BEGIN")
+        reader.execute(lock)
         reader.execute("SELECT * FROM samples").fetchall()
         for seconds in (1, 2):
             writer.add(rising(seconds))
             writer.wait()
-        assert "locked" in writer.problem
-    writer.close(rising(3))
-    assert writer.problem is None
-    assert open_recording(path).latest() == listed(rising(3))
+            assert open_recording(path).latest() == listed(rising(seconds))
+        writer.close(rising(3))
+    assert writer.problem is None and os.listdir(path.parent) == [path.name]
     assert list(open_recording(path).history(7).values) == [100, 200, 300]
 
 
@@ -125,7 +125,7 @@ def test_a_file_is_replaced_only_when_asked_and_only_by_a_sample(path):
         Writer(path)
     Writer(path, overwrite=True).discard()
     assert path.read_text() == "precious"
-    schema.journal_of(path).write_text("left by the old file")
+    Path(f"{path}-journal").write_text("left by the old file")
     record(path, rising(1), rising(2), overwrite=True)
     assert list(open_recording(path).history(7).values) == [100, 200]
     assert os.listdir(path.parent) == [path.name]
@@ -133,10 +133,10 @@ def test_a_file_is_replaced_only_when_asked_and_only_by_a_sample(path):
 
 
 def test_only_a_regular_file_is_replaced(tmp_path):
-    (tmp_path / "link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "link").symlink_to("fifo")
     os.mkfifo(tmp_path / "fifo")
     for name in ("link", "fifo", "."):
-        with pytest.raises(LeaktopError, match="not a regular file"):
+        with pytest.raises(LeaktopError, match=r"not a regular file|Is a directory"):
             Writer(tmp_path / name, overwrite=True)
     with pytest.raises(LeaktopError, match="No such file"):
         Writer(tmp_path / "missing" / "file")
@@ -172,7 +172,7 @@ def test_a_commit_that_was_cut_short_is_undone_without_touching_the_file(path):
     record(path, rising(1), rising(2))
     subprocess.run([sys.executable, "-c", KILLED_IN_MID_COMMIT, path], cwd=ROOT)
     before = path.read_bytes()
-    assert len(before) > 1_000_000 and schema.journal_of(path).exists()
+    assert len(before) > 1_000_000 and Path(f"{path}-journal").exists()
     assert list(open_recording(path).history(7).values) == [100, 200]
     assert path.read_bytes() == before
 

@@ -3,33 +3,40 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
-from tracer.errors import LeaktopError
+from tracer.files import writing
+from tracer.files.clashes import File, refuse_clashes, with_standard_output
+from tracer.files.places import CannotWrite
 
 
-def deliver(content: bytes, path: Path | None = None) -> None:
+def _is_standard_output(path: Path | None) -> bool:
+    return path is None or str(path) == "-"
+
+
+def check_output(path: Path | None, inputs: Iterable[File], force: bool = False) -> None:
+    """Refuse at the start what `deliver` must not or could not do."""
+    if path is None or _is_standard_output(path):
+        refuse_clashes(with_standard_output({}), inputs)
+    else:
+        refuse_clashes({"-o": path}, inputs)
+        writing.check(path, force)
+
+
+def deliver(content: bytes, path: Path | None = None, public: bool = False, force: bool = False) -> None:
+    if path and not _is_standard_output(path):
+        writing.write(path, content, public, force)
+        return
     try:
-        if path is None or str(path) == "-":
-            sys.stdout.buffer.write(content)
-            sys.stdout.buffer.flush()
-        elif path.is_file() and _starts_like_a_recording(path):
-            raise LeaktopError(f"{path} is a recording, and -o would destroy it", "Choose another name.")
-        else:
-            path.write_bytes(content)
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
     except BrokenPipeError:
         raise  # click ends quietly
     except OSError as error:
-        remedy = "Choose a place that you may write to and that has room."
-        raise LeaktopError(f"cannot write {path or 'the output'}: {error.strerror}", remedy) from None
+        remedy = "Send it to a place that has room."
+        raise CannotWrite(f"cannot write the output: {error.strerror}", remedy) from None
 
 
 def print_text(text: str) -> None:
     deliver(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
-
-
-def _starts_like_a_recording(path: Path) -> bool:
-    from tracer.store.schema import HEADER_BYTES, is_recording
-
-    with path.open("rb") as file:
-        return is_recording(file.read(HEADER_BYTES))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracer.errors import LeaktopError
+from tracer.files.signature import HEADER_BYTES, JOURNAL_SUFFIX, SQLITE_MAGIC, is_recording
 from tracer.store import schema
 
 _LOCK_PATIENCE = 30.0  # seconds to wait for a commit
@@ -70,15 +71,15 @@ def _check_header(path: Path) -> None:
     if not stat.S_ISREG(path.stat().st_mode):
         raise BadRecording(f"{path} is not a regular file")
     with path.open("rb") as file:
-        header = file.read(schema.HEADER_BYTES)
+        header = file.read(HEADER_BYTES)
     if not header:
         raise BadRecording(f"{path} is empty")
-    if not schema.SQLITE_MAGIC.startswith(header[: len(schema.SQLITE_MAGIC)]):
+    if not SQLITE_MAGIC.startswith(header[: len(SQLITE_MAGIC)]):
         kind = {b"{": "JSON", b"\x1f": "compressed"}.get(header[:1], "not an SQLite file")
         raise BadRecording(f"{path} is not a recording: it is {kind}")
-    if len(header) < schema.HEADER_BYTES:
+    if len(header) < HEADER_BYTES:
         raise DamagedRecording(f"{path} is damaged: it is cut short")
-    if not schema.is_recording(header):
+    if not is_recording(header):
         raise BadRecording(f"{path} is not a recording: it is another program's SQLite database")
 
 
@@ -87,7 +88,7 @@ def _recover_into(database: sqlite3.Connection, path: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="leaktop-") as directory:
         copy = Path(directory, "recording")
         with suppress(FileNotFoundError, PermissionError):  # the checks tell whether it was needed
-            shutil.copyfile(schema.journal_of(path.resolve()), schema.journal_of(copy))
+            shutil.copyfile(f"{path.resolve()}{JOURNAL_SUFFIX}", f"{copy}{JOURNAL_SUFFIX}")
         shutil.copyfile(path, copy)
         _copy_into(database, copy, "rw")
 

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import sqlite3
-from pathlib import Path
 
-SQLITE_MAGIC = b"SQLite format 3\0"
-HEADER_BYTES = 100
-APPLICATION_ID = int.from_bytes(b"LKTP", "big")
+from tracer.files.signature import APPLICATION_ID
 
 # Format N is what the first N scripts make, so a release changes the format by adding a script.
 # A reader runs those that an older file lacks on a copy of it. Never edit one that was released.
@@ -84,12 +81,3 @@ def migrate(database: sqlite3.Connection, version: int) -> None:
         COMMIT;
         """
     )
-
-
-def is_recording(header: bytes) -> bool:
-    return header.startswith(SQLITE_MAGIC) and int.from_bytes(header[68:72], "big") == APPLICATION_ID
-
-
-def journal_of(path: Path) -> Path:
-    """Exists during a commit, and afterwards if that was cut short."""
-    return path.with_name(f"{path.name}-journal")

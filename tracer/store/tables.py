@@ -6,19 +6,17 @@ import json
 import sqlite3
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tracer.model import Frame, Site, Snapshot, Stack
-from tracer.store import schema
+from tracer.store.file import RecordingFile
 from tracer.store.samples import Sample, as_json, surplus
 
 MOST_SAMPLES = 600
 MOST_SAMPLE_BYTES = 24_000_000
 _MOST_PARAMETERS = 999  # of one statement, before SQLite 3.32
-_LOCK_PATIENCE = 2.0  # seconds to wait for a reader
 
 # sqlite3 would store these as blobs.
 for _number in (np.bool_, np.int32, np.int64, np.uint32, np.uint64, np.float32):
@@ -28,45 +26,31 @@ for _number in (np.bool_, np.int32, np.int64, np.uint32, np.uint64, np.float32):
 class Tables:
     """Used by one thread at a time. After a failed write, the file and this object are as before it."""
 
-    def __init__(self, path: Path) -> None:
-        self._database = _connect(path)
+    def __init__(self, file: RecordingFile) -> None:
+        self._file = file
         self._frame_ids: dict[Frame, int] = {}
+        self._stored_frames = 0
         self._stacks: dict[int, Stack] = {}
-        self._sample_sizes: dict[float, int] = {}
-        try:
-            schema.migrate(self._database, 0)
-        except sqlite3.Error:
-            self._database.close()
-            raise
-
-    def close(self) -> None:
-        self._database.close()
-
-    def move(self, old: Path, new: Path) -> None:
-        schema.journal_of(new).unlink(missing_ok=True)  # the replaced file's: it would be played into this
-        old.replace(new)
-        self._database.close()
-        self._database = _connect(new)
 
     def write(self, samples: Sequence[Sample], sites: Iterable[Site], latest: Snapshot) -> None:
         """`sites` covers the samples, and `latest` is what the last of them was taken from."""
-        known_frames = len(self._frame_ids)
         changed = [site for site in sites if self._stacks.get(site.id) is not site.stack]
+
+        def change(database: sqlite3.Connection) -> None:
+            _insert(database, "sites", map(self._site_row, changed))
+            self._replace_latest(database, latest)
+            new_frames = islice(self._frame_ids.items(), self._stored_frames, None)
+            _insert(database, "frames", (_frame_row(number, frame) for frame, number in new_frames))
+            _add_samples(database, samples)
+
         try:
-            with self._database:
-                self._database.execute("BEGIN IMMEDIATE")
-                self._insert("sites", map(self._site_row, changed))
-                self._replace_latest(latest)
-                new_frames = islice(self._frame_ids.items(), known_frames, None)
-                self._insert("frames", (_frame_row(number, frame) for frame, number in new_frames))
-                sizes = self._add_samples(samples)
+            self._file.commit(change)
         except Exception:
-            self._database.rollback()  # before Python 3.10, `with` does not if the commit fails
-            while len(self._frame_ids) > known_frames:
+            while len(self._frame_ids) > self._stored_frames:  # One of them may be what cannot be stored.
                 self._frame_ids.popitem()
             raise
+        self._stored_frames = len(self._frame_ids)
         self._stacks.update((site.id, site.stack) for site in changed)
-        self._sample_sizes = sizes
 
     def _site_row(self, site: Site) -> tuple[Any, ...]:
         stack = site.stack
@@ -77,11 +61,12 @@ class Tables:
         ids = self._frame_ids
         return _id_list([ids.setdefault(frame, len(ids)) for frame in frames])
 
-    def _replace_latest(self, latest: Snapshot) -> None:
-        self._database.execute("DELETE FROM totals")
-        self._database.execute("DELETE FROM findings")
-        self._insert("totals", (_totals_row(rank, site) for rank, site in enumerate(latest.sites)))
-        self._insert(
+    def _replace_latest(self, database: sqlite3.Connection, latest: Snapshot) -> None:
+        database.execute("DELETE FROM totals")
+        database.execute("DELETE FROM findings")
+        _insert(database, "totals", (_totals_row(rank, site) for rank, site in enumerate(latest.sites)))
+        _insert(
+            database,
             "findings",
             (
                 (rank, self._frame_list(found.frames), _id_list([s.id for s in found.sites]), *found[2:9])
@@ -89,29 +74,23 @@ class Tables:
             ),
         )
 
-    def _add_samples(self, samples: Sequence[Sample]) -> dict[float, int]:
-        sizes = {**self._sample_sizes, **{sample.seconds: sample.size for sample in samples}}
-        for seconds in surplus(sizes, MOST_SAMPLES, MOST_SAMPLE_BYTES):
-            self._database.execute("DELETE FROM samples WHERE seconds = ?", (seconds,))
-            del sizes[seconds]
-        self._insert("samples", (sample for sample in samples if sample.seconds in sizes))
-        return sizes
 
-    def _insert(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
-        """Many rows a statement: executemany gives up the interpreter's lock for each one."""
-        rows = iter(rows)
-        for first in rows:
-            batch = [first, *islice(rows, _MOST_PARAMETERS // len(first) - 1)]
-            values = ",".join([f"({','.join('?' * len(first))})"] * len(batch))
-            self._database.execute(f"REPLACE INTO {table} VALUES {values}", list(chain.from_iterable(batch)))
+def _add_samples(database: sqlite3.Connection, samples: Sequence[Sample]) -> None:
+    stored = "SELECT seconds, length(sites) + ifnull(length(summary), 0) FROM samples ORDER BY seconds"
+    sizes = dict(database.execute(stored)) | {sample.seconds: sample.size for sample in samples}
+    for seconds in surplus(sizes, MOST_SAMPLES, MOST_SAMPLE_BYTES):
+        database.execute("DELETE FROM samples WHERE seconds = ?", (seconds,))
+        del sizes[seconds]
+    _insert(database, "samples", (sample for sample in samples if sample.seconds in sizes))
 
 
-def _connect(path: Path) -> sqlite3.Connection:
-    """With a rollback journal, not a write-ahead log, all is in the one file and readers write nothing."""
-    database = sqlite3.connect(path, timeout=_LOCK_PATIENCE, isolation_level=None, check_same_thread=False)
-    database.execute("PRAGMA cache_spill = OFF")  # so that the file changes only during the commit itself
-    database.execute("PRAGMA secure_delete = OFF")
-    return database
+def _insert(database: sqlite3.Connection, table: str, rows: Iterable[Sequence[Any]]) -> None:
+    """Many rows a statement: executemany gives up the interpreter's lock for each one."""
+    rows = iter(rows)
+    for first in rows:
+        batch = [first, *islice(rows, _MOST_PARAMETERS // len(first) - 1)]
+        values = ",".join([f"({','.join('?' * len(first))})"] * len(batch))
+        database.execute(f"REPLACE INTO {table} VALUES {values}", list(chain.from_iterable(batch)))
 
 
 def _id_list(ids: list[int]) -> str:

@@ -11,6 +11,20 @@ _EXPORTS = ("valgrind", "memleak", "folded", "speedscope", "pprof", "classad", "
 FORMATS = ("text", "json", "html", *_EXPORTS)
 BINARY = ("pprof",)  # not for a terminal
 WITHOUT_BLIND_SPOTS = ("memleak", "folded", "speedscope", "classad", "prometheus")  # no room for sentences
+FOR_COLLECTORS = ("classad", "prometheus")  # They hold nothing private, and other users must read them.
+_EXTENSIONS = {  # beside the format's own name
+    "text": (".txt",),
+    "html": (".htm",),
+    "speedscope": (".json",),
+    "pprof": (".pb", ".pb.gz", ".pprof.gz", ".prof"),
+    "classad": (".ad",),
+    "prometheus": (".prom",),
+}
+
+
+def is_named_like(name: str, file_name: str) -> bool:
+    """Whether the file's extension promises that format."""
+    return file_name.lower().endswith((f".{name}", *_EXTENSIONS.get(name, ())))
 
 
 def render(name: str, source: Source) -> bytes:

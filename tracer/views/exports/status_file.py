@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-from tracer.errors import LeaktopError
+from tracer.files import writing
+from tracer.files.places import CannotWrite
 from tracer.model import Snapshot
 
 _INTERVAL = 5.0
@@ -24,13 +23,9 @@ class StatusFile:
         self._render = render
         self._latest: Snapshot | None = None
         self._written = -math.inf
-        remedy = "Choose a file in a directory that exists and that you may write to."
-        try:
-            if self._path.is_symlink() or (self._path.exists() and not self._path.is_file()):
-                raise LeaktopError(f"{path} exists and is not a regular file", remedy)
-            tempfile.TemporaryFile(dir=self._path.parent).close()
-        except OSError as error:
-            raise LeaktopError(f"cannot write {path}: {error.strerror}", remedy) from None
+        with writing.writing_to(path) as place:
+            writing.require_regular_file(place, path)
+        writing.check(path)
 
     def add(self, snapshot: Snapshot) -> None:
         self._latest = snapshot
@@ -44,17 +39,11 @@ class StatusFile:
 
     def _write(self, snapshot: Snapshot) -> None:
         self._written = snapshot.seconds
-        partial = None
         try:
-            descriptor, partial = tempfile.mkstemp(prefix=".leaktop-", dir=self._path.parent)
-            with open(descriptor, "wb") as file:
-                os.fchmod(descriptor, 0o644)
-                file.write(self._render(snapshot))
-            os.replace(partial, self._path)
-        except OSError as error:
-            self.problem = f"cannot write {self._path}: {error.strerror}"
-            if partial:
-                with suppress(OSError):
-                    os.unlink(partial)
+            with writing.writing_to(self._path) as place:  # A pipe put there since would stall the run.
+                writing.require_regular_file(place, self._path)
+            writing.write(self._path, self._render(snapshot), public=True)
+        except CannotWrite as error:
+            self.problem = str(error)
         else:
             self.problem = None

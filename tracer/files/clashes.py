@@ -1,0 +1,46 @@
+"""Refuses, before any work is done, a command whose files would destroy each other."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Union
+
+from tracer.files.places import CannotWrite
+
+File = Union[str, os.PathLike[str], None]
+_STANDARD_OUTPUT = "/proc/self/fd/1"
+
+
+def refuse_clashes(outputs: Mapping[str, File], inputs: Iterable[File] = ()) -> None:
+    """`outputs` is by the option that names each. Files are compared by what they are, not by spelling."""
+    read = {_identity(path): path for path in inputs if path}
+    written: dict[Hashable, str] = {}
+    for option, path in outputs.items():
+        if not path or not (identity := _identity(path)):
+            continue
+        if identity in read:
+            raise CannotWrite(
+                f"{option} would write over {read[identity]}, which this command reads",
+                "Choose another name.",
+            )
+        if identity in written:
+            raise CannotWrite(
+                f"{written[identity]} and {option} would both write {path}", "Give each a file of its own."
+            )
+        written[identity] = option
+
+
+def with_standard_output(outputs: Mapping[str, File]) -> dict[str, File]:
+    """For a command that also prints its result: the shell may have pointed that at one of its files."""
+    return {**outputs, "standard output": _STANDARD_OUTPUT}
+
+
+def _identity(path: str | os.PathLike[str]) -> Hashable:
+    """None for a device or a pipe, which any number of writers can share."""
+    try:
+        status = os.stat(path)
+    except OSError:  # It does not exist yet. If it cannot, whoever opens it has the better message.
+        return os.path.realpath(path)
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
