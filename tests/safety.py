@@ -10,11 +10,11 @@ from elftools.elf.elffile import ELFFile
 
 from tracer.engine.image import gate_image
 from tracer.engine.layout import GATE_CODE_BYTES, GATE_STATE_OFFSET
+from tracer.target.inject import STUB_BYTES
 
 BOUND = {**os.environ, "LD_BIND_NOW": "1"}  # so that a target never changes its own slots
 _DIRECT_JUMP = 0xE9
 _BREAKPOINT = 0xCC
-_STUB_BYTES = 384
 
 
 class Region(NamedTuple):
@@ -146,7 +146,7 @@ def changed_code(pid):
 
 def probes(pid):
     """The breakpoints in its code. What a killed helper leaves in the padding may hold that byte too."""
-    padding = [range(region.end - _STUB_BYTES, region.end) for region in regions(pid)]
+    padding = [range(region.end - STUB_BYTES, region.end) for region in regions(pid)]
     return [
         address
         for address, byte in changed_code(pid).items()

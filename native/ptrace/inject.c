@@ -1,48 +1,67 @@
-/* Maps the gate, by leading one stopped thread through stub.S. */
+/* The calls are compiled into a stub, which is copied into padding behind a module's code. Left to itself, the
+ * stub makes every call, then the calls that undo them, and returns the thread to where it was (stub.S). So the
+ * helper can die at any point. A living helper follows the thread from call to call, and takes it out of the
+ * stub before the undoing begins. */
+#include "inject.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
-#include <stdio.h>
+#include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+#include <sys/ptrace.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "helper.h"
-#include "shared.h"
+#include "failure.h"
+#include "memory.h"
+#include "sandbox.h"
+#include "tasks.h"
+#include "threads.h"
+#include "vacancy.h"
+#include "waits.h"
 
-#define STUB_WORDS_AT_MOST 48
+/* tracer/target/inject.py has the same figures. */
+#define STUB_BYTES 640
+#define WAY_OUT_BYTES 200
+#define MOST_CALLS 12
+#define NO_CALL UINT64_MAX
+
+#define SEAL_BYTES 8
+#define SYSCALL_INSTRUCTION_BYTES 2
+/* Requests that the C library's headers may be too old to have. */
 #define GET_RSEQ_CONFIGURATION 0x420f
 #define GET_SYSCALL_USER_DISPATCH_CONFIG 0x4211
-#define SEAL_BYTES 8
 
-extern const char stub_code[], stub_saved[], stub_end[];
+struct request {
+    uint64_t padding;                  /* where the stub goes */
+    uint64_t call_count, undo_count;
+    uint64_t vacant_start, vacant_end; /* code that no thread may be in */
+    uint64_t filled_call;              /* the one that gives a descriptor for `contents`, or NO_CALL */
+    struct {
+        uint64_t number, optional, arguments[6];
+    } calls[MOST_CALLS];               /* what `code` does; those that undo come last */
+    char code[STUB_BYTES - WAY_OUT_BYTES];
+    char contents[];
+};
 
+/* What stub.S restores, in its order. */
 struct saved {
-    uint64_t signal_mask, rax, rbx, rcx, rdx, rdi, r8, r9, r10, r11, rsi, rip;
+    uint64_t signal_mask, rax, rbx, rcx, rdx, rdi, r8, r9, r10, r11, r12, r13, rsi, rip;
 };
+extern const char way_out[], way_out_saved[];
 
-enum { RESERVE, WIPE_ON_FORK, CREATE_FILE, MAP_CODE, CLOSE_FILE, UNMAP, RESTORE_MASK, STEPS };
+static struct request *request;
+static size_t contents_bytes;
 
-#define ANY ANY_VALUE
-static const struct {
-    const char *name;
-    int number;
-    uint64_t arguments[6];
-} steps[STEPS] = {
-    {"mmap", SYS_mmap, {0, GATE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0}},
-    {"madvise", SYS_madvise, {ANY, GATE_BYTES - GATE_STATE_OFFSET, MADV_WIPEONFORK, ANY, ANY, ANY}},
-    {"memfd_create", SYS_memfd_create, {ANY, MFD_CLOEXEC, ANY, ANY, ANY, ANY}},
-    {"mmap", SYS_mmap, {ANY, GATE_CODE_BYTES, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED, ANY, 0}},
-    {"close", SYS_close, {ANY, ANY, ANY, ANY, ANY, ANY}},
-    {"munmap", SYS_munmap, {ANY, GATE_BYTES, ANY, ANY, ANY, ANY}},
-    {"rt_sigprocmask", SYS_rt_sigprocmask, {SIG_SETMASK, ANY, 0, 8, ANY, ANY}},
-};
-
-static void must(bool done, const char *what)
+static void read_request(int file)
 {
-    if (!done)
-        fail(what, errno);
+    struct stat about;
+    must(fstat(file, &about) == 0 && (request = malloc(about.st_size)), "input");
+    must(pread(file, request, about.st_size, 0) == about.st_size, "input");
+    contents_bytes = about.st_size - sizeof *request;
 }
 
 /* One that is in a system call is in no restartable sequence. */
@@ -54,6 +73,25 @@ static struct thread *choose_thread(void)
     return &threads[0];
 }
 
+static void require_permission(pid_t tid, int seccomp_mode, int number, const uint64_t arguments[6])
+{
+    enum permission permission = ask_sandbox(tid, seccomp_mode, number, arguments);
+    if (permission != ALLOWED)
+        fail(permission == FILTERS_HIDDEN ? "filters" : "sandbox", number);
+}
+
+static void check_sandbox(pid_t tid)
+{
+    int mode = read_status(tid).seccomp_mode; /* it may have gained a filter on its way to the stop */
+    for (size_t i = 0; i < request->call_count + request->undo_count; i++)
+        require_permission(tid, mode, request->calls[i].number, request->calls[i].arguments);
+    const uint64_t restoring_mask[6] = {SIG_SETMASK, ANY_VALUE, 0, 8, ANY_VALUE, ANY_VALUE};
+    require_permission(tid, mode, SYS_rt_sigprocmask, restoring_mask);
+    uint64_t dispatch[4] = {0}; /* the mode comes first */
+    if (ptrace(GET_SYSCALL_USER_DISPATCH_CONFIG, tid, sizeof dispatch, dispatch) == 0 && dispatch[0])
+        fail("dispatch", EPERM);
+}
+
 /* The kernel aborts an interrupted restartable sequence on the way back to it. The stub would hide it. */
 static void abort_rseq(struct thread *thread)
 {
@@ -61,15 +99,17 @@ static void abort_rseq(struct thread *thread)
         uint64_t area;
         uint32_t size, signature, flags, padding;
     } rseq = {0};
-    uint64_t section, start, length, abort_to;
+    struct {
+        uint64_t version_and_flags, start, length, abort_to;
+    } sequence;
+    uint64_t current;
     if (ptrace(GET_RSEQ_CONFIGURATION, thread->tid, sizeof rseq, &rseq) > 0 && rseq.area &&
-        peek(thread->tid, rseq.area + 8, &section) && section && peek(thread->tid, section + 8, &start) &&
-        peek(thread->tid, section + 16, &length) && peek(thread->tid, section + 24, &abort_to) &&
-        thread->registers.rip - start < length)
-        thread->registers.rip = abort_to;
+        read_memory(rseq.area + 8, &current, sizeof current) && read_memory(current, &sequence, sizeof sequence) &&
+        thread->registers.rip - sequence.start < sequence.length)
+        thread->registers.rip = sequence.abort_to;
 }
 
-/* What the stub restores. It cannot leave the restart of a system call to the kernel. */
+/* The stub cannot leave the restart of the thread's own system call to the kernel, so this does as that would. */
 static struct saved way_back(struct user_regs_struct r, uint64_t signal_mask)
 {
     long result = r.rax;
@@ -77,9 +117,37 @@ static struct saved way_back(struct user_regs_struct r, uint64_t signal_mask)
     bool resumed = result == -ERESTART_RESTARTBLOCK;
     if (in_call && (resumed || (result <= -ERESTARTSYS && result >= -ERESTARTNOHAND))) {
         r.rax = resumed ? SYS_restart_syscall : r.orig_rax;
-        r.rip -= 2;
+        r.rip -= SYSCALL_INSTRUCTION_BYTES;
     }
-    return (struct saved){signal_mask, r.rax, r.rbx, r.rcx, r.rdx, r.rdi, r.r8, r.r9, r.r10, r.r11, r.rsi, r.rip};
+    return (struct saved){signal_mask, r.rax, r.rbx, r.rcx, r.rdx, r.rdi, r.r8,
+                          r.r9,        r.r10, r.r11, r.r12, r.r13, r.rsi, r.rip};
+}
+
+static void enter_stub(const struct thread *thread, uint64_t signal_mask)
+{
+    uint64_t stub[STUB_BYTES / 8], all_signals = UINT64_MAX;
+    struct saved saved = way_back(thread->registers, signal_mask);
+    char *end = mempcpy(stub, request->code, sizeof request->code);
+    end = mempcpy(end, way_out, way_out_saved - way_out);
+    memcpy(end, &saved, sizeof saved);
+    must(write_memory(thread->tid, request->padding, stub, STUB_BYTES / 8), "write");
+
+    /* Signals are blocked only while the thread is in the stub, which would unblock them. */
+    struct user_regs_struct entry = thread->registers;
+    entry.rip = request->padding;
+    entry.orig_rax = -1;
+    must(ptrace(PTRACE_SETREGS, thread->tid, 0, &entry) == 0, "registers");
+    must(ptrace(PTRACE_SETSIGMASK, thread->tid, sizeof all_signals, &all_signals) == 0, "mask");
+}
+
+static void leave_stub(const struct thread *thread, uint64_t signal_mask)
+{
+    pid_t tid = thread->tid;
+    /* Only from this kind of stop is the kernel sure to restart the thread's own system call. */
+    must(ptrace(PTRACE_INTERRUPT, tid, 0, 0) == 0 && ptrace(PTRACE_CONT, tid, 0, 0) == 0, "resume");
+    must(next_stop(tid) >> 8 == PTRACE_EVENT_STOP, "resume");
+    must(ptrace(PTRACE_SETSIGMASK, tid, sizeof signal_mask, &signal_mask) == 0, "mask");
+    must(ptrace(PTRACE_SETREGS, tid, 0, &thread->registers) == 0, "registers");
 }
 
 static void run_to_system_call_stop(pid_t tid)
@@ -96,88 +164,73 @@ static void run_to_system_call_stop(pid_t tid)
 static long make_next_call(pid_t tid)
 {
     struct user_regs_struct registers;
-    run_to_system_call_stop(tid);
-    run_to_system_call_stop(tid);
+    run_to_system_call_stop(tid); /* at the entry */
+    run_to_system_call_stop(tid); /* at the exit */
     must(ptrace(PTRACE_GETREGS, tid, 0, &registers) == 0, "registers");
     return registers.rax;
 }
 
-/* Gives the open file, or an error. Its first word stays zero for as long as the stub might unmap it. */
-static long fill(pid_t tid, long descriptor, const char *code)
+/* Gives the open file, or minus an error. Its first word is the seal, which stays zero for as long as the stub
+ * might undo the calls. */
+static long fill(pid_t tid, long descriptor)
 {
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/fd/%ld", tid, descriptor);
-    int file = open(path, O_WRONLY);
+    char name[32];
+    snprintf(name, sizeof name, "fd/%ld", descriptor);
+    int file = open_thread_file(tid, name, O_WRONLY);
     if (file < 0)
         return -errno;
     errno = ENOSPC;
-    ssize_t rest = GATE_CODE_BYTES - SEAL_BYTES;
-    return pwrite(file, code + SEAL_BYTES, rest, SEAL_BYTES) == rest ? file : -errno;
+    ssize_t rest = contents_bytes - SEAL_BYTES;
+    return pwrite(file, request->contents + SEAL_BYTES, rest, SEAL_BYTES) == rest ? file : -errno;
 }
 
-static void check_sandbox(struct thread *thread)
+struct outcome {
+    int error, failed_call; /* the first failure, if any */
+    int filled_file;
+};
+
+static struct outcome make_calls(pid_t tid, FILE *output)
 {
-    read_status(thread); /* it may have gained a filter on its way to the stop */
-    for (int step = 0; step < STEPS; step++)
-        if (!sandbox_allows(thread, steps[step].number, steps[step].arguments))
-            fail("sandbox", steps[step].number);
-    uint64_t dispatch[4] = {0}; /* the mode comes first */
-    if (ptrace(GET_SYSCALL_USER_DISPATCH_CONFIG, thread->tid, sizeof dispatch, dispatch) == 0 && dispatch[0])
-        fail("dispatch", EPERM);
-}
-
-uint64_t map_gate(uint64_t spare_code, int image)
-{
-    static char code[GATE_CODE_BYTES];
-    must(pread(image, code, sizeof code, 0) == sizeof code, "image");
-
-    size_t size = stub_end - stub_code;
-    for (size_t i = 0; i < thread_count; i++)
-        if (threads[i].registers.rip - spare_code < size)
-            fail("stub", EAGAIN); /* still on its way out of a dead helper's */
-    struct thread *thread = choose_thread();
-    pid_t tid = thread->tid;
-    check_sandbox(thread);
-    abort_rseq(thread);
-
-    uint64_t mask, all_signals = ~0ull, stub[STUB_WORDS_AT_MOST], displaced[STUB_WORDS_AT_MOST];
-    must(ptrace(PTRACE_GETSIGMASK, tid, sizeof mask, &mask) == 0, "mask");
-    struct saved saved = way_back(thread->registers, mask);
-    memcpy(stub, stub_code, size);
-    memcpy((char *)stub + (stub_saved - stub_code), &saved, sizeof saved);
-    for (size_t i = 0; i < size / 8; i++)
-        must(peek(tid, spare_code + 8 * i, &displaced[i]) && poke(tid, spare_code + 8 * i, stub[i]), "write");
-
-    /* Signals are blocked only while the thread is in the stub, which would unblock them. */
-    struct user_regs_struct entry = thread->registers;
-    entry.rip = spare_code;
-    entry.orig_rax = -1;
-    must(ptrace(PTRACE_SETREGS, tid, 0, &entry) == 0, "registers");
-    must(ptrace(PTRACE_SETSIGMASK, tid, sizeof mask, &all_signals) == 0, "mask");
-
-    uint64_t gate = 0;
-    int failed_step = 0, error = 0, file = -1;
-    for (int step = RESERVE; step <= (error ? UNMAP : CLOSE_FILE); step++) {
+    struct outcome outcome = {.filled_file = -1};
+    for (size_t i = 0; i < request->call_count + (outcome.error ? request->undo_count : 0); i++) {
         long result = make_next_call(tid);
-        if (step == RESERVE)
-            gate = result;
-        if (step == CREATE_FILE && result >= 0)
-            result = file = fill(tid, result, code);
-        if (result < 0 && !error) {
-            failed_step = step;
-            error = -result;
+        fprintf(output, "result %ld\n", result);
+        if (i == request->filled_call && result >= 0)
+            result = outcome.filled_file = fill(tid, result);
+        if (result < 0 && !request->calls[i].optional && !outcome.error) {
+            outcome.failed_call = i;
+            outcome.error = -result;
         }
     }
+    return outcome;
+}
 
-    /* Only from this kind of stop is the kernel sure to restart the thread's own system call. */
-    must(ptrace(PTRACE_INTERRUPT, tid, 0, 0) == 0 && ptrace(PTRACE_CONT, tid, 0, 0) == 0, "resume");
-    must(next_stop(tid) >> 8 == PTRACE_EVENT_STOP, "resume");
-    must(ptrace(PTRACE_SETSIGMASK, tid, sizeof mask, &mask) == 0, "mask");
-    must(ptrace(PTRACE_SETREGS, tid, 0, &thread->registers) == 0, "registers");
-    must(error || pwrite(file, code, SEAL_BYTES, 0) == SEAL_BYTES, "seal");
-    for (size_t i = 0; i < size / 8; i++)
-        poke(tid, spare_code + 8 * i, displaced[i]);
-    if (error)
-        fail(steps[failed_step].name, error);
-    return gate;
+void inject_calls(int request_file, long patience, FILE *output)
+{
+    read_request(request_file);
+    stop_threads(patience);
+    require_same_address_space();
+    for (size_t i = 0; i < thread_count; i++)
+        if (threads[i].registers.rip - request->padding < STUB_BYTES)
+            fail("stub", EAGAIN); /* still on its way out of a dead helper's */
+    if (!is_vacant(request->vacant_start, request->vacant_end))
+        fail("occupied", EAGAIN);
+    struct thread *thread = choose_thread();
+    check_sandbox(thread->tid);
+    abort_rseq(thread);
+
+    uint64_t signal_mask, displaced[STUB_BYTES / 8];
+    must(ptrace(PTRACE_GETSIGMASK, thread->tid, sizeof signal_mask, &signal_mask) == 0, "mask");
+    must(read_memory(request->padding, displaced, sizeof displaced), "write");
+    enter_stub(thread, signal_mask);
+    struct outcome outcome = make_calls(thread->tid, output);
+    leave_stub(thread, signal_mask);
+    if (!outcome.error && outcome.filled_file >= 0)
+        must(pwrite(outcome.filled_file, request->contents, SEAL_BYTES, 0) == SEAL_BYTES, "seal");
+    write_memory(thread->tid, request->padding, displaced, STUB_BYTES / 8);
+    if (outcome.error) {
+        char what[32];
+        snprintf(what, sizeof what, "call-%d", outcome.failed_call);
+        fail(what, outcome.error);
+    }
 }

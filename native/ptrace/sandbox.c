@@ -1,10 +1,17 @@
-/* Finds out what a thread's seccomp filters would say to a system call, without making it. */
+/* A seccomp filter is a classic BPF program. It is run here on words that are either known or not; where a
+ * jump depends on an unknown word, both ways are followed. */
+#include "sandbox.h"
+
 #include <errno.h>
 #include <linux/audit.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/ptrace.h>
 
-#include "helper.h"
+/* Following both ways can take exponential time. A filter that needs more steps counts as forbidding. */
+#define MOST_STEPS 100000
 
 struct word {
     uint32_t value;
@@ -100,10 +107,10 @@ static bool allows(struct machine machine)
     return false;
 }
 
-bool sandbox_allows(const struct thread *thread, int number, const uint64_t arguments[6])
+enum permission ask_sandbox(pid_t tid, int seccomp_mode, int number, const uint64_t arguments[6])
 {
-    if (thread->seccomp_mode != SECCOMP_MODE_FILTER)
-        return thread->seccomp_mode == SECCOMP_MODE_DISABLED;
+    if (seccomp_mode != SECCOMP_MODE_FILTER)
+        return seccomp_mode == SECCOMP_MODE_DISABLED ? ALLOWED : MAY_BE_FORBIDDEN;
     call[offsetof(struct seccomp_data, nr) / 4] = known(number);
     call[offsetof(struct seccomp_data, arch) / 4] = known(AUDIT_ARCH_X86_64);
     struct word *half = &call[offsetof(struct seccomp_data, args) / 4];
@@ -112,11 +119,11 @@ bool sandbox_allows(const struct thread *thread, int number, const uint64_t argu
         *half++ = (struct word){arguments[i] >> 32, arguments[i] != ANY_VALUE};
     }
     for (long index = 0;; index++) {
-        length = ptrace(PTRACE_SECCOMP_GET_FILTER, thread->tid, index, program);
+        length = ptrace(PTRACE_SECCOMP_GET_FILTER, tid, index, program);
         if (length < 0)
-            return index > 0 && errno == ENOENT;
-        fuel = 100000;
+            return index > 0 && errno == ENOENT ? ALLOWED : FILTERS_HIDDEN;
+        fuel = MOST_STEPS;
         if (!allows((struct machine){.a = known(0), .x = known(0)}))
-            return false;
+            return MAY_BE_FORBIDDEN;
     }
 }

@@ -1,13 +1,18 @@
-/* Stops the threads of a process, and lets them go as if nothing had happened. */
+#include "threads.h"
+
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/ptrace.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "helper.h"
+#include "clock.h"
+#include "failure.h"
+#include "tasks.h"
+#include "waits.h"
 
 #define SEIZING_MICROSECONDS 20000
 #define CROWD 16
@@ -17,22 +22,6 @@ struct thread *threads;
 size_t thread_count;
 long longest_pause;
 static long paused_at;
-
-static long now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000 + time.tv_nsec / 1000;
-}
-
-bool peek(pid_t tid, uint64_t address, uint64_t *word)
-{
-    errno = 0;
-    *word = ptrace(PTRACE_PEEKDATA, tid, address, 0);
-    return errno == 0;
-}
-
-bool poke(pid_t tid, uint64_t address, uint64_t word) { return ptrace(PTRACE_POKEDATA, tid, address, word) == 0; }
 
 static bool is_known(pid_t tid)
 {
@@ -50,7 +39,9 @@ static void add_thread(pid_t tid)
     threads = grown;
     struct thread *thread = &threads[thread_count++];
     *thread = (struct thread){.tid = tid};
-    char state = read_status(thread);
+    struct status status = read_status(tid);
+    char state = status.state;
+    thread->seccomp_mode = status.seccomp_mode;
     if (state == EXITED)
         thread->phase = GONE;
     /* Not during the pause: an exec can hold up that file. */
@@ -59,10 +50,10 @@ static void add_thread(pid_t tid)
 }
 
 /* Whether the known threads were all that there are. */
-static bool add_new_threads(pid_t pid)
+static bool add_new_threads(void)
 {
     size_t before = thread_count;
-    struct listing listing = list_threads(pid);
+    struct listing listing = list_threads();
     for (size_t i = 0; i < listing.count; i++)
         if (!is_known(listing.tids[i]))
             add_thread(listing.tids[i]);
@@ -91,11 +82,15 @@ static void seize(size_t first, long patience)
         if (thread->phase == GONE || ptrace(PTRACE_SEIZE, thread->tid, 0, PTRACE_O_TRACESYSGOOD) == 0)
             continue;
         int error = errno;
-        if (read_status(thread) != EXITED)
+        if (read_status(thread->tid).state != EXITED)
             fail("seize", error);
         thread->phase = GONE;
     }
     set_alarm(0);
+    /* A thread's id may have passed to a stranger since the listing. Our exit lets go of that, unstopped. */
+    for (struct thread *thread = threads + first; thread < threads + thread_count; thread++)
+        if (thread->phase != GONE && !belongs_to_target(thread->tid))
+            fail("gone", ESRCH);
 }
 
 static void interrupt(size_t first)
@@ -136,14 +131,14 @@ static bool has_settled(struct thread *thread)
     int status = poll_stop(thread->tid, WNOHANG);
     if (status < 0) {
         /* An error here need not mean that it is gone, and it must not be taken for stopped either. */
-        if (read_status(thread) == EXITED)
+        if (read_status(thread->tid).state == EXITED)
             thread->phase = GONE;
     } else if (status >> 8 == PTRACE_EVENT_STOP) {
         if (ptrace(PTRACE_GETREGS, thread->tid, 0, &thread->registers) != 0)
             return false; /* it is being killed */
         thread->phase = STOPPED;
         if ((status & 0xff) == SIGTRAP) /* or else a real SIGSTOP interrupted it */
-            hide_interruption(thread);
+            hide_interruption(thread->tid, thread->seccomp_mode, &thread->registers);
     } else if (status) { /* a signal came first: deliver it, and stop at its handler */
         ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
         ptrace(PTRACE_CONT, thread->tid, 0, status);
@@ -167,7 +162,7 @@ static void stop_from(size_t first, long patience)
         while (!has_settled(thread)) {
             /* A thread that waits for a disk or a vfork child cannot stop. Do not hold the rest for it. */
             long held = now() - paused_at;
-            if (held > patience || (held > BLOCKED_MICROSECONDS && thread_count > 1 && read_status(thread) == 'D'))
+            if (held > patience || (held > BLOCKED_MICROSECONDS && thread_count > 1 && read_status(thread->tid).state == 'D'))
                 fail("slow", ETIMEDOUT);
             if (threads + thread_count - thread > CROWD)
                 usleep(200); /* to be woken by each would take the CPU from the rest */
@@ -179,10 +174,10 @@ static void stop_from(size_t first, long patience)
         paused_at = now();
 }
 
-void stop_threads(pid_t pid, long patience)
+void stop_threads(long patience)
 {
     /* One that exits before it is seized may have started another, so only a list with no news is final. */
-    for (size_t first = 0; !add_new_threads(pid); first = thread_count) {
+    for (size_t first = 0; !add_new_threads(); first = thread_count) {
         if (paused_at && now() > paused_at + 2 * patience)
             fail("slow", ETIMEDOUT);
         stop_from(first, patience);
@@ -226,7 +221,7 @@ void release_threads(void)
     for (bool waiting = true; waiting;) {
         waiting = false;
         for (struct thread *thread = threads; thread < threads + count; thread++) {
-            char state = thread->phase == INTERRUPTED ? read_status(thread) : EXITED;
+            char state = thread->phase == INTERRUPTED ? read_status(thread->tid).state : EXITED;
             waiting |= !has_settled(thread) && (state == 'R' || state == 't');
             release(thread);
         }

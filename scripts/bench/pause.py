@@ -25,11 +25,11 @@ from tests.support import ROOT, Child, compile_program
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
 from tracer.engine.gate.detach import detach_gate
+from tracer.engine.gate.mapping import map_gate
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.image import gate_image
 from tracer.target.modules import Modules
 from tracer.target.process import Process
-from tracer.target.ptrace import map_gate
 
 ROUNDS = 20
 Target = tuple[int, Callable[[], float]]  # its pid, and the longest gap since the last call

@@ -13,6 +13,7 @@ from tests.support import wait_until
 from tracer.built import built
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
+from tracer.engine.gate import mapping
 from tracer.engine.gate.detach import NotDetached, detach_gate, whole_gates
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.image import gate_image
@@ -37,7 +38,7 @@ def subject_of():
 
 
 def map_gate(subject):
-    return ptrace.map_gate(subject.process, gate_image().code, subject.modules.loaded)
+    return mapping.map_gate(subject.process, gate_image().code, subject.modules.loaded)
 
 
 @pytest.fixture
@@ -193,13 +194,14 @@ def test_an_exec_from_a_second_thread_never_deadlocks_with_the_helper(build, sta
     """The exec begins when the helper has seized two threads, and is about to seize the third."""
     target = start(build("safety_moods.cpp", "-rdynamic"))
     assert target.ask("second_thread") == "ok"
-    memory, mark = subject_of(target).process.memory_descriptor, tmp_path / "struck"
-    command = [built("leaktop-ptrace"), target.pid, memory, 1_000_000, "write", 0]
+    process, mark = subject_of(target).process, tmp_path / "struck"
+    files = [process.directory, process.memory_descriptor]
+    command = [built("leaktop-ptrace"), *files, 1_000_000, "write", 0]
     edits = tmp_path / "edits"
     edits.touch()
     with edits.open() as no_edits:
         saboteur = [build("safety_saboteur.c"), "wait", 3, mark]
-        helper = start(*saboteur, *command, ready=False, stdin=no_edits, pass_fds=[memory])
+        helper = start(*saboteur, *command, ready=False, stdin=no_edits, pass_fds=files)
     wait_until(mark.exists, "the first seizes")
     target.send("exec")
     wait_until(lambda: safety.status(target.pid)["State"][0] == "Z", "the exec to end the first thread")

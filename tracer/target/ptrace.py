@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import os
 import struct
 import subprocess
@@ -14,8 +13,6 @@ from typing import NamedTuple
 
 from tracer.built import built
 from tracer.errors import EngineUnavailable
-from tracer.target.maps import PAGE
-from tracer.target.modules import Module
 from tracer.target.process import PTRACE_REMEDY, Process, status_fields
 
 _HELPER = "leaktop-ptrace"
@@ -24,7 +21,6 @@ _PATIENCE_SECONDS = (0.01, 0.02, 0.05, 0.05, 0.1, 0.1, 0.25, 0.25, 0.5, 1.0)
 _PATIENCE_PER_THREAD = 0.0001
 # Obstacles that are met before anything is stopped are waited out for so long.
 _WAITING_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
-_STUB_BYTES = 384  # of native/ptrace/stub.S
 _REQUIRE_LOW_HALF, _SWAP, _SET = range(3)
 _MFD_CLOEXEC = 1
 
@@ -37,16 +33,26 @@ class HelperDied(CannotStop):
     """The target is unharmed, but any part of the work may have been done."""
 
 
+class HelperFailed(CannotStop):
+    """A failure that has no sentence of its own."""
+
+    def __init__(self, step: str, error: int) -> None:
+        super().__init__(f"The ptrace helper failed at `{step}`: {os.strerror(error)}.")
+        self.step, self.errno = step, error
+
+
 class Thread(NamedTuple):
     tid: int
     stack_pointer: int
     thread_pointer: int
     registers: tuple[int, ...]  # the words of the general and vector registers that could be pointers
+    registers_known: bool = True  # if not, the fields above hold what is known, and otherwise 0
 
 
 class Capture(NamedTuple):
     threads: tuple[Thread, ...]
     pause_seconds: float
+    obstacle: str | None = None  # why some thread's registers are not known
 
 
 class Edit(NamedTuple):
@@ -55,7 +61,7 @@ class Edit(NamedTuple):
     new: int
 
 
-class _Answer(NamedTuple):
+class Answer(NamedTuple):
     rows: list[list[int]]
     pause_seconds: float
 
@@ -92,6 +98,14 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
             f"The target's seccomp filter may forbid system call {number}, which mapping the gate takes.",
             "leaktop never lifts a sandbox. Use --engine uprobe.",
         )
+    if what == "filters":
+        return CannotStop(
+            "The target has a seccomp filter, and the kernel will not show it to leaktop: that takes "
+            "CAP_SYS_ADMIN, and that leaktop has no seccomp filter of its own.",
+            "Run leaktop outside its container, or without SystemCallFilter=. Or use --engine uprobe.",
+        )
+    if what == "occupied":
+        return CannotStop(f"A thread of process {process.pid} stays inside the gate.", "Try again.")
     if what == "dispatch":
         return CannotStop("The target intercepts its own system calls.", "Use --engine uprobe.")
     if what == "slow":
@@ -115,17 +129,7 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
         )
     if what == "died":
         return HelperDied("The ptrace helper was killed, or ran out of time.", "Try again.")
-    if (what, number) == ("memfd_create", errno.EMFILE):
-        return CannotStop(
-            "The target has no file descriptor left, and mapping the gate takes one for a moment.",
-            f"Raise its limit with `prlimit --pid {process.pid} --nofile=N:`.",
-        )
-    if (what, number) == ("mmap", errno.ENOMEM):
-        return CannotStop(
-            "The target has no address space left for the gate.",
-            f"Raise its limit by 4 MiB with `prlimit --pid {process.pid} --as=BYTES:`.",
-        )
-    return CannotStop(f"The ptrace helper failed at `{what}`: {os.strerror(number)}.")
+    return HelperFailed(what, number)
 
 
 def _run_helper(arguments: Sequence[object], files: Sequence[int]) -> list[list[str]]:
@@ -141,24 +145,26 @@ def _run_helper(arguments: Sequence[object], files: Sequence[int]) -> list[list[
         return [line.split() for line in helper.communicate()[0].splitlines()]
 
 
-def _ask(process: Process, operation: Sequence[object], data: bytes | None = None) -> _Answer:
-    """The descriptor of a file that holds `data` is the operation's last argument."""
+def ask_helper(process: Process, operation: str, request: bytes) -> Answer:
+    """Run one operation of native/ptrace, and again while what hinders it may pass."""
     patiences, waited_out = list(_PATIENCE_SECONDS), time.monotonic() + _WAITING_SECONDS
     extra = _PATIENCE_PER_THREAD * len(process.threads())
     while True:
-        memory, microseconds = process.memory_descriptor, int((patiences[0] + extra) * 1e6)
+        target, microseconds = (
+            [process.directory, process.memory_descriptor],
+            int((patiences[0] + extra) * 1e6),
+        )
         try:
-            with _as_files(data) as files:
-                arguments = [process.pid, memory, microseconds, *operation, *files]
-                *rows, last = _run_helper(arguments, [memory, *files]) or [[]]
+            with _as_file(request) as file:
+                *rows, last = _run_helper([*target, microseconds, operation, file], [*target, file]) or [[]]
         except OSError as error:
             raise CannotStop(f"The ptrace helper cannot be started: {error.strerror}.") from None
         if last[:1] == ["paused"]:
-            return _Answer([[int(word) for word in row[1:]] for row in rows], int(last[1]) / 1e6)
+            return Answer([[int(word) for word in row[1:]] for row in rows], int(last[1]) / 1e6)
         if not process.alive():
             raise process.gone()
         what, number = (last[1], int(last[2])) if last[:1] == ["failed"] else ("died", 0)
-        passing = what in ("busy", "writing") or (what == "seize" and not _is_debugged(process))
+        passing = what in ("busy", "occupied", "writing") or (what == "seize" and not _is_debugged(process))
         if what in ("slow", "gone", "stub") and len(patiences) > 1:
             time.sleep(patiences.pop(0))
         elif passing and time.monotonic() < waited_out:
@@ -168,23 +174,22 @@ def _ask(process: Process, operation: Sequence[object], data: bytes | None = Non
 
 
 @contextlib.contextmanager
-def _as_files(data: bytes | None) -> Iterator[list[int]]:
-    if data is None:
-        yield []
-        return
+def _as_file(data: bytes) -> Iterator[int]:
     # Pythons that were built against an old glibc, as conda's are, lack os.memfd_create.
     if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"leaktop", _MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     with open(descriptor, "wb") as file:
         file.write(data)
         file.flush()
-        yield [file.fileno()]
+        yield file.fileno()
 
 
 def capture_threads(process: Process) -> Capture:
     """Stops one thread at a time. The pause is the longest of these stops."""
-    answer = _ask(process, ["registers"])
-    threads = tuple(Thread(tid, stack, local, tuple(words)) for tid, stack, local, *words in answer.rows)
+    answer = ask_helper(process, "registers", b"")
+    threads = tuple(
+        Thread(tid, stack, local, tuple(words), True) for tid, stack, local, *words in answer.rows
+    )
     return Capture(threads, answer.pause_seconds)
 
 
@@ -195,29 +200,5 @@ def write_words(process: Process, edits: Iterable[Edit], zero: int | None = None
     """
     rows = [] if zero is None else [(_REQUIRE_LOW_HALF, zero, 0, 0)]
     rows += [(_SET if old is None else _SWAP, address, old or 0, new) for address, old, new in edits]
-    answer = _ask(process, ["write"], b"".join(struct.pack("<4Q", *row) for row in rows))
+    answer = ask_helper(process, "write", b"".join(struct.pack("<4Q", *row) for row in rows))
     return {row[0] for row in answer.rows}, answer.pause_seconds
-
-
-def _spare_code(modules: Sequence[Module]) -> int:
-    """Executable padding between the end of a module's code and the end of that page."""
-    for module in modules:
-        for load in module.elf.loads:
-            end = module.bias + load.address + load.memory_size
-            page_end = -(-end // PAGE) * PAGE
-            start = page_end - _STUB_BYTES
-            unclaimed = not any(
-                other.address < page_end - module.bias
-                and start - module.bias < other.address + other.memory_size
-                for other in module.elf.loads
-            )
-            code = module.code
-            if code.inode and code.permissions == "r-xp" and code.start <= start < code.end and unclaimed:
-                return start
-    raise CannotStop("None of the target's modules has padding to run the gate's loader from.")
-
-
-def map_gate(process: Process, image: bytes, lasting_modules: Sequence[Module]) -> tuple[int, float]:
-    """Map the gate's code and state. Gives their address, and the pause."""
-    answer = _ask(process, ["map", _spare_code(lasting_modules)], image)
-    return answer.rows[0][0], answer.pause_seconds

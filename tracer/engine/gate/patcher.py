@@ -13,6 +13,7 @@ from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
 from tracer.engine.gate.detach import detach_gate, whole_gates
 from tracer.engine.gate.hooks import Hooks
+from tracer.engine.gate.mapping import map_gate
 from tracer.engine.gate.slots import read_journal, survey, write_journal
 from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable
@@ -20,7 +21,7 @@ from tracer.target.loader import LinkMap, read_link_map
 from tracer.target.maps import Mapping
 from tracer.target.modules import Modules
 from tracer.target.process import Process
-from tracer.target.ptrace import CannotStop, Edit, map_gate, write_words
+from tracer.target.ptrace import CannotStop, Edit, write_words
 
 _VERIFY_SECONDS = (2.0, 20.0)  # while slots change, and at most
 _EAGER_SECONDS = 2.0  # for so long after a load, slots that are not ready are looked at on every occasion

@@ -1,13 +1,17 @@
-/* What a stop does to the system call that a thread waits in. */
+#include "waits.h"
+
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
+#include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "helper.h"
+#include "memory.h"
+#include "sandbox.h"
+#include "tasks.h"
 
 /* These return EINTR after any stop, though no handler ran and nothing was transferred. */
 static bool is_never_restarted(long number)
@@ -27,26 +31,25 @@ static bool is_never_restarted(long number)
 }
 
 /* Has an interrupted system call made again, unless a signal handler runs first. */
-void hide_interruption(struct thread *thread)
+void hide_interruption(pid_t tid, int seccomp_mode, struct user_regs_struct *registers)
 {
-    struct user_regs_struct *registers = &thread->registers;
     long number = registers->orig_rax, result = registers->rax;
     const uint64_t arguments[6] = {registers->rdi, registers->rsi, registers->rdx,
                                    registers->r10, registers->r8,  registers->r9};
     bool spurious = result == -EINTR && is_never_restarted(number);
     /* The kernel would resume it through restart_syscall, which a sandbox may punish. */
     bool fatal = number >= 0 && result == -ERESTART_RESTARTBLOCK &&
-                 !sandbox_allows(thread, SYS_restart_syscall, arguments);
+                 ask_sandbox(tid, seccomp_mode, SYS_restart_syscall, arguments) != ALLOWED;
     if (spurious || fatal) {
         registers->rax = -ERESTARTNOHAND;
-        ptrace(PTRACE_SETREGS, thread->tid, 0, registers);
+        ptrace(PTRACE_SETREGS, tid, 0, registers);
     }
 }
 
 static size_t vector_bytes(uint64_t address, size_t count)
 {
     struct iovec parts[IOV_MAX];
-    ssize_t length = count <= IOV_MAX ? pread(target_memory, parts, count * sizeof *parts, address) : 0;
+    ssize_t length = count <= IOV_MAX ? read_some_memory(address, parts, count * sizeof *parts) : 0;
     size_t bytes = 0;
     for (ssize_t i = 0; i < length / (ssize_t)sizeof *parts; i++)
         bytes += parts[i].iov_len;
@@ -67,7 +70,7 @@ bool waits_in_long_write(pid_t tid)
     case SYS_writev:
     case SYS_pwritev2: return vector_bytes(data, count) > PIPE_BUF;
     case SYS_sendmsg:
-        return pread(target_memory, &message, sizeof message, data) == sizeof message &&
+        return read_memory(data, &message, sizeof message) &&
                vector_bytes((uint64_t)message.msg_iov, message.msg_iovlen) > PIPE_BUF;
     default: return false;
     }

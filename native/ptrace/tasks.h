@@ -1,0 +1,29 @@
+/* What /proc says of the target's threads. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/types.h>
+
+/* `directory` is the target's open /proc/PID. Unlike a pid, it can never come to mean another process. */
+void use_process(int directory);
+
+struct listing {
+    pid_t *tids; /* from malloc */
+    size_t count;
+    bool whole;
+};
+struct listing list_threads(void);
+bool belongs_to_target(pid_t tid);
+
+/* Empty if the thread is gone, and valid until the next call. */
+const char *read_thread_file(pid_t tid, const char *name);
+/* As open(2), for an entry of the thread's directory. */
+int open_thread_file(pid_t tid, const char *name, int flags);
+
+#define EXITED 'X'
+struct status {
+    char state; /* the letter that ps shows, or EXITED */
+    int seccomp_mode;
+};
+struct status read_status(pid_t tid);
