@@ -53,6 +53,7 @@ class Footprint(NamedTuple):
     heap_in_use_bytes: int | None = None
     heap_free_bytes: int | None = None
     breakdown: Breakdown | None = None
+    start_ticks: int = 0  # tells it from a later process with its pid
 
     @property
     def growing(self) -> bool:

@@ -19,6 +19,7 @@ from tests.support import Child, Tracer, compile_program
 from tracer.session.loop import Session
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
+from tracer.target.lookup import select
 
 SAMPLES_AT_THE_SAME_COST = 1200  # a second, at best: 2% of a core, at 17 µs each
 SAMPLES_FOR_A_VERDICT = 15
@@ -66,7 +67,7 @@ def accuracy(runs: int = 5, seconds: int = 20, budget: int = 2) -> None:
 def seconds_to_verdict(kind: str) -> tuple[float | None, int]:
     with started() as target:
         churned = int(target.ask(f"{kind} 1"))
-        session = Session(target.pid, Settings(duration=60), lambda _: None)
+        session = Session(select(str(target.pid)), Settings(duration=60), lambda _: None)
         target.send(f"{kind} 100")
         last = session.run(lambda snapshot: session.stop() if snapshot.findings else None)
         named = any("leak_" in (frame.function or "") for each in last.findings for frame in each.frames)

@@ -10,8 +10,8 @@ from pytest import approx
 from tests.support import LEAKTOP, leaktop, require_tool, wait_until
 from tests.terminal import Terminal
 from tracer.analysis.accounting.watch import Watch
-from tracer.target import lookup, tree
-from tracer.target.tree import Tree, read_member
+from tracer.target import lookup, table
+from tracer.target.tree import Tree
 from tracer.views.mem_tree import render_tree
 
 MIB = 1 << 20
@@ -29,7 +29,7 @@ def watch_while(monkeypatch):
     monkeypatch.setattr("tracer.analysis.accounting.watch.time", clock)
 
     def run(processes, step):
-        members = [read_member(each.pid) for each in processes]
+        members = [table.read_entry(each.pid) for each in processes]
         watch = Watch(lambda: members)
         for second in range(1, 13):
             step(second)
@@ -112,7 +112,7 @@ def test_no_page_is_counted_twice(shapes):
 
 def test_newcomers_join_and_orphans_stay(root, start):
     shell = start("sh", "-c", "echo ready; read _; exec 3<&0; sh -c 'echo $$; exec cat <&3' & wait")
-    family = Tree(str(shell.pid))
+    family = Tree(lookup.select(str(shell.pid)).processes)
     assert [each.pid for each in family.members()] == [shell.pid]
     child = int(shell.ask(""))
     assert [each.pid for each in family.members()] == [shell.pid, child]
@@ -125,16 +125,13 @@ def test_a_unit_has_all_its_processes_though_they_are_not_related(shapes, monkey
     inside, outside = [shapes(), shapes()], shapes()
     child = int(inside[0].ask("fork"))
     cgroups = {each.pid: b"0::/system.slice/pool.service/job\n" for each in inside}
-    for module in (lookup, tree):
-        monkeypatch.setattr(
-            module,
-            "_read",
-            lambda pid, name, read=module._read: (
-                cgroups.get(pid, b"") if name == "cgroup" else read(pid, name)
-            ),
-        )
+    read = table.read_file
+    monkeypatch.setattr(
+        table, "read_file", lambda pid, name: cgroups.get(pid, b"") if name == "cgroup" else read(pid, name)
+    )
     monkeypatch.setattr(lookup, "_main_pid", lambda unit: 0)
-    pids = {each.pid for each in Tree("pool.service").members()}
+    unit = lookup.select("pool.service")
+    pids = {each.pid for each in Tree(unit.processes, unit.unit).members()}
     assert pids == {child, *cgroups} and outside.pid not in pids
 
 
@@ -144,7 +141,7 @@ def test_a_process_whose_main_thread_has_exited_is_listed(root, start):
         "ctypes.CDLL(None).pthread_exit(0)"
     )
     child = start(sys.executable, "-uc", script)
-    wait_until(lambda: b"zombie" in tree._read(child.pid, "status"), "the main thread's exit")
+    wait_until(lambda: b"zombie" in table.read_file(child.pid, "status"), "the main thread's exit")
     (process,) = json.loads(leaktop("mem", "--tree", child.pid, "--format", "json").stdout)["processes"]
     assert process["private_bytes"] > MIB
 

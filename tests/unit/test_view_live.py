@@ -287,7 +287,7 @@ async def test_the_picker_attaches_to_the_chosen_process_though_rows_move():
         rows.insert(0, JOB)
         await user.sees("3 9 B +3.6 kB/h growing job")
         await user.press("enter")
-    assert picker.return_value == 2
+    assert picker.return_value == STARTD
 
 
 @in_a_loop

@@ -13,6 +13,7 @@ from tracer.built import built
 from tracer.cli.options import Options, tracing_options, view_options
 from tracer.cli.tracing import trace
 from tracer.errors import LeaktopError
+from tracer.target.lookup import Selection, select
 
 
 @click.command("demo")
@@ -30,7 +31,7 @@ def command(**given: Any) -> None:
     with contextlib.ExitStack() as stack:
         reading, writing = os.pipe()
 
-        def start() -> int:
+        def start() -> Selection:
             # It exits when its input closes. In its own session, it outlasts a Ctrl-C for the last scan.
             daemon = subprocess.Popen(
                 [built("leaktop-demo")], stdin=reading, stdout=subprocess.PIPE, start_new_session=True
@@ -39,6 +40,6 @@ def command(**given: Any) -> None:
             stack.callback(os.close, writing)
             if not daemon.stdout or daemon.stdout.readline() != b"ready\n":
                 raise LeaktopError("The demo daemon did not start.", "It needs libstdc++.so.6; install that.")
-            return daemon.pid
+            return select(str(daemon.pid))
 
         trace(start, Options(**given)._replace(scan=True), on_attached=lambda: os.write(writing, b"start\n"))

@@ -6,7 +6,23 @@ import click
 
 from tracer.cli.completion import complete_target
 from tracer.cli.tracing import require_root
-from tracer.target.lookup import find_pid
+from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
+from tracer.target.lookup import select
+from tracer.target.process import Identity, Process
+
+
+def _detach_from(identity: Identity) -> str:
+    from tracer.engine.base import Subject
+    from tracer.engine.claim import claim
+    from tracer.engine.exports import ExportsCache
+    from tracer.engine.gate.detach import detach_gate
+    from tracer.target.modules import Modules
+
+    with Process(identity) as process, claim(process.pid):
+        result = detach_gate(Subject(process, Modules(process), ExportsCache()))
+    if result.slots:
+        return f"detached: {result}"
+    return f"nothing to undo: checked that no slot of process {process.pid} points at a gate"
 
 
 @click.command("detach")
@@ -20,19 +36,14 @@ def command(target: str) -> None:
     Example:
       sudo leaktop detach condor_schedd
     """
-    from tracer.engine.base import Subject
-    from tracer.engine.claim import claim
-    from tracer.engine.exports import ExportsCache
-    from tracer.engine.gate.detach import detach_gate
-    from tracer.target.modules import Modules
-    from tracer.target.process import Process
-
     require_root()
-    with Process(find_pid(target)) as process, claim(process.pid):
-        result = detach_gate(Subject(process, Modules(process), ExportsCache()))
-    if result.slots:
-        click.echo(f"detached: {result}", err=True)
-    else:
-        click.echo(
-            f"nothing to undo: checked that no slot of process {process.pid} points at a gate", err=True
-        )
+    processes = select(target, most=None).processes
+    failures = []
+    for identity in processes:  # a failure with one is no reason to leave the others hooked
+        try:
+            click.echo(_detach_from(identity), err=True)
+        except LeaktopError as error:
+            if len(processes) == 1 or not isinstance(error, (NoSuchTarget, TargetGone)):
+                failures.append(error)
+    if failures:
+        raise LeaktopError(" ".join(map(str, failures)), failures[0].remedy) if failures[1:] else failures[0]

@@ -26,10 +26,10 @@ def command(target: str | None) -> None:
       sudo leaktop doctor condor_schedd
     """
     from tracer.session.doctor import conclusion, examine
-    from tracer.target.lookup import find_pid
+    from tracer.target.lookup import select
 
     checks = []
-    for check in examine(None if target is None else find_pid(target)):
+    for check in examine(() if target is None else select(target).processes):
         checks.append(check)
         state = click.style(f"{check.state:<8}", fg=_COLOURS[check.state])
         click.echo(f"{state} {check.subject:<11} {printable(check.finding)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
@@ -17,14 +18,16 @@ from tracer.cli.output import print_text
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.tracing import has_live_view, trace
 from tracer.cli.values import DURATION
-from tracer.errors import TargetGone
+from tracer.errors import NoSuchTarget, TargetGone
 from tracer.footprint import MemoryReport
 from tracer.pace import Pace
+from tracer.target.lookup import Selection, select
+from tracer.target.process import Identity, Process
 from tracer.text import format_duration
 
 if TYPE_CHECKING:
     from tracer.analysis.accounting.watch import Watch
-    from tracer.views.choice import Menu
+    from tracer.views.choice import Choice, Menu
 
 _FEWEST_SAMPLES = 12
 _SHARE_OF_A_CORE = 0.05
@@ -48,26 +51,47 @@ def _watch_for(watch: Watch, duration: float | None, stop: threading.Event) -> M
     return watch.report()._replace(ended=ended)
 
 
-def _one_process(target: str, duration: float | None, swap_in: bool) -> MemoryReport:
+def _in_detail(target: str, duration: float | None, swap_in: bool) -> MemoryReport:
+    """The processes that TARGET stands for, each with where its memory is."""
     from tracer.analysis.accounting.breakdown import break_down
     from tracer.analysis.accounting.watch import Watch
-    from tracer.target.lookup import find_pid
-    from tracer.target.process import Process
-    from tracer.target.tree import read_member
+    from tracer.target.table import reread
 
-    with Process(find_pid(target)) as process:
-        stop, member = stop_on_signals(), read_member(process.pid)
-        report = _watch_for(Watch(lambda: [member] if member and process.alive() else []), duration, stop)
+    with contextlib.ExitStack() as stack:
+        main, *workers = select(target).processes
+        opened = {main.pid: stack.enter_context(Process(main))}
+        for worker in workers:
+            with contextlib.suppress(NoSuchTarget, TargetGone):
+                opened[worker.pid] = stack.enter_context(Process(worker))
+        entries = list(filter(None, (reread(process.identity) for process in opened.values())))
+        stop = stop_on_signals()
+        report = _watch_for(Watch(lambda: [e for e in entries if opened[e.pid].alive()]), duration, stop)
         if not report.processes:
-            raise process.gone()
-        try:
-            footprint, spots = break_down(process, report.processes[0], swap_in, lambda: not stop.is_set())
-        except TargetGone:
-            return report._replace(blind_spots=(EXITED_BEFORE_BREAKDOWN(),))
-    return report._replace(processes=(footprint,), blind_spots=(*report.blind_spots, *spots))
+            raise opened[main.pid].gone()
+        footprints, spots = [], list(report.blind_spots)
+        for footprint in report.processes:
+            try:
+                detailed, own = break_down(
+                    opened[footprint.pid], footprint, swap_in, lambda: not stop.is_set()
+                )
+            except TargetGone:
+                detailed, own = footprint, (EXITED_BEFORE_BREAKDOWN(),)
+            footprints.append(detailed)
+            spots += [spot.in_process(footprint.pid) if workers else spot for spot in own]
+    return report._replace(processes=tuple(footprints), blind_spots=tuple(spots))
 
 
-def _choose(watch: Watch) -> int | None:
+def _watch_tree(target: str) -> Watch:
+    from tracer.analysis.accounting.watch import Watch
+    from tracer.target.tree import Tree, read_counters
+
+    selection = select(target, most=None)
+    if not read_counters(selection.processes[0]):
+        Process(selection.processes[0]).close()  # says why: it is a kernel thread, or has gone
+    return Watch(Tree(selection.processes, selection.unit).members)
+
+
+def _choose(watch: Watch) -> Choice | None:
     from tracer.views.live.picker import pick
     from tracer.views.mem_tree import tree_menu
 
@@ -100,8 +124,6 @@ def command(
       sudo leaktop mem condor_schedd
       sudo leaktop mem --tree condor_master --duration 5m
     """
-    from tracer.analysis.accounting.watch import Watch
-    from tracer.target.tree import Tree
     from tracer.views.document import write_json
     from tracer.views.mem import memory_document, render_process
     from tracer.views.mem_tree import render_tree
@@ -109,14 +131,18 @@ def command(
     if tree and sys.stderr.isatty():  # thousands of them take seconds
         click.echo("reading the processes", err=True)
     if not tree:
-        report = _one_process(target, duration, swap_in)
+        report = _in_detail(target, duration, swap_in)
     elif duration or not has_live_view(Options(batch=batch, format_name=format_name)):
-        report = _watch_for(Watch(Tree(target).members), duration, stop_on_signals())
-    elif pid := _choose(watch := Watch(Tree(target).members)):
-        return trace(lambda: pid, Options())
+        report = _watch_for(_watch_tree(target), duration, stop_on_signals())
+    elif chosen := _choose(watch := _watch_tree(target)):
+        return trace(lambda: Selection((Identity(*chosen.identity),)), Options())
     else:
         watch.measure(stop=stop_on_signals().is_set)
         report = watch.report()
     if format_name == "json":
         return write_json(memory_document(report), sys.stdout)
-    return print_text(render_tree(report, rows) if tree else render_process(report))
+    if tree or len(report.processes) > 1:
+        print_text(render_tree(report._replace(blind_spots=report.blind_spots if tree else ()), rows))
+    if not tree:  # of several, the one that is ranked first
+        print_text("\n" * (len(report.processes) > 1) + render_process(report))
+    return None

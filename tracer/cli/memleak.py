@@ -20,7 +20,7 @@ from tracer.cli.run import launched
 from tracer.cli.tracing import attached, require_root
 from tracer.cli.values import DURATION
 from tracer.model import Snapshot
-from tracer.target.lookup import find_pid
+from tracer.target.lookup import Selection, select
 from tracer.text import printable
 from tracer.views.exports.memleak import Layout, render_live
 
@@ -158,8 +158,8 @@ def command(
     with contextlib.ExitStack() as stack:
         if words:
             print_text(f"Executing '{printable(shlex.join(words))}' and tracing the resulting process.")
-        target = stack.enter_context(launched(words, Options(batch=True))) if words else find_pid(pid or "")
-        traced = target if isinstance(target, int) else target.child.pid
+        target = stack.enter_context(launched(words, Options(batch=True))) if words else select(pid or "")
+        traced = target.processes[0].pid if isinstance(target, Selection) else target.child.pid
         print_text(f"Attaching to pid {traced}, Ctrl+C to quit.")
         session = stack.enter_context(attached(lambda: Session(target, settings, tell)))
         _Reports(session, layout, interval, count).print_all()

@@ -61,14 +61,14 @@ def command(
     from tracer.analysis.heap import scan_heap
     from tracer.errors import TargetGone
     from tracer.model import Target
-    from tracer.target.lookup import find_pid
+    from tracer.target.lookup import select
     from tracer.target.modules import Modules
     from tracer.target.process import Process
     from tracer.views.document import write_json
     from tracer.views.scan import ScanReport, render_scan, scan_document
 
     stop, progress, began = stop_on_signals(), _Progress(), time.monotonic()
-    with Process(find_pid(target)) as process:
+    with Process(select(target).processes[0]) as process:
         try:
             scan = scan_heap(process, Modules(process).loaded, progress.show, stop.is_set, swap_in=swap_in)
         finally:

@@ -9,21 +9,31 @@ import click
 from tracer.cli.completion import complete_target
 from tracer.cli.options import Options, tracing_options, view_options
 from tracer.cli.tracing import has_live_view, require_root, trace
-from tracer.target.lookup import candidates, find_pid
+from tracer.target.lookup import Selection, candidates, select
+from tracer.target.process import Identity
 from tracer.text import format_bytes, printable
 
 
-def _choose(options: Options) -> int | None:
+def _choose(options: Options) -> Identity | None:
     if not has_live_view(options):
         rows = [
-            f"{each.pid:>8} {format_bytes(each.resident_bytes):>8}  {each.name}" for each in candidates(8)
+            f"{each.pid:>8} {format_bytes(each.resident_bytes):>8}  {each.name()}" for each in candidates(8)
         ]
         raise click.UsageError("\n".join(["Give a TARGET, such as one of these:", *map(printable, rows)]))
     require_root()
     from tracer.views.choice import Choice, Menu
     from tracer.views.live.picker import pick
 
-    return pick(lambda: Menu([Choice(each.pid, each.command, each.resident_bytes) for each in candidates()]))
+    def menu() -> Menu:
+        return Menu(
+            [
+                Choice(each.pid, each.command(), each.resident_bytes, start_ticks=each.identity.start_ticks)
+                for each in candidates()
+            ]
+        )
+
+    chosen = pick(menu)
+    return Identity(*chosen.identity) if chosen else None
 
 
 @click.command("top", short_help="Show live which stacks of a process hold unfreed memory.")
@@ -42,6 +52,6 @@ def command(target: str | None, **given: Any) -> None:
     """
     options = Options(**given)
     if target is not None:
-        trace(lambda: find_pid(target), options)
-    elif pid := _choose(options):
-        trace(lambda: pid, options)
+        trace(lambda: select(target), options)
+    elif chosen := _choose(options):
+        trace(lambda: Selection((chosen,)), options)

@@ -25,6 +25,7 @@ from tracer.views import formats
 if TYPE_CHECKING:
     from tracer.engine.launch import Launch
     from tracer.session.loop import Session
+    from tracer.target.lookup import Selection
 
 
 def require_root() -> None:
@@ -122,7 +123,7 @@ def _suppressor(files: Sequence[Path]) -> Callable[[Snapshot], Snapshot]:
 
 
 def trace(
-    find_target: Callable[[], int | Launch],
+    find_target: Callable[[], Selection | Launch],
     options: Options,
     on_attached: Callable[[], object] = lambda: None,
 ) -> None:

@@ -18,7 +18,8 @@ from tracer.engine.libbpf import BpfObject
 from tracer.errors import EngineUnavailable, LeaktopError, MalformedFile, NoSuchTarget, TargetGone
 from tracer.target.loader import entry_module, read_link_map
 from tracer.target.modules import Modules
-from tracer.target.process import Process, stat_fields
+from tracer.target.process import Identity, Process, stat_fields
+from tracer.target.table import read_file
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5
@@ -51,6 +52,8 @@ class Launch:
             raise LeaktopError(
                 f"Cannot run {self._name}: {error.strerror}.", "Check its path and mode."
             ) from None
+        stat = stat_fields(read_file(self.child.pid, "stat"))  # ours until it is waited for
+        self.identity = Identity(self.child.pid, int(stat[19]))
 
     def held(self) -> int:
         """Why the command stands still, or HOLD_NONE."""

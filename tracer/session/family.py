@@ -1,65 +1,13 @@
-"""For --follow: finds the target's children and its successor, and joins their snapshots into one."""
+"""Joins the snapshots of several processes into one."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import time
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from tracer.analysis.findings import suspicion
 from tracer.model import Site, Snapshot
-from tracer.target.process import stat_fields
-from tracer.text import decode
 
 SITE_BITS = 20  # a joined site's id has its trace's number above these
-YOUNGEST_SECONDS = 1.0  # most children exit or exec sooner, and are not worth an attach
-
-
-class Relative(NamedTuple):
-    pid: int
-    start_ticks: int
-    parent: int
-    name: str
-
-    @property
-    def key(self) -> tuple[int, int]:
-        """Tells it from a later process with its pid."""
-        return self.pid, self.start_ticks
-
-    def succeeds(self, departed: Relative | None) -> bool:
-        if departed is None or (self.parent, self.name) != (departed.parent, departed.name):
-            return False
-        return self.start_ticks > departed.start_ticks
-
-
-def _settled_processes() -> Iterator[Relative]:
-    latest = (time.clock_gettime(time.CLOCK_BOOTTIME) - YOUNGEST_SECONDS) * os.sysconf("SC_CLK_TCK")
-    for entry in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as file:
-            stat = file.read()
-            fields = stat_fields(stat)
-            if int(fields[19]) <= latest and fields[0] != b"Z":
-                name = decode(stat.partition(b"(")[2].rpartition(b")")[0])
-                yield Relative(int(entry), int(fields[19]), int(fields[1]), name)
-
-
-def find_relatives(ancestors: Collection[int], departed: Relative | None) -> list[Relative]:
-    """The descendants of these processes, and what has been started in the place of one that has gone."""
-    by_parent: dict[int, list[Relative]] = {}
-    for process in _settled_processes():
-        if process.pid != os.getpid():
-            by_parent.setdefault(process.parent, []).append(process)
-    found = (
-        [each for each in by_parent.get(departed.parent, []) if each.succeeds(departed)] if departed else []
-    )
-    waiting = list(ancestors)
-    while waiting:
-        children = by_parent.pop(waiting.pop(), [])
-        found += children
-        waiting += [child.pid for child in children]
-    return found
 
 
 def renumbered(snapshot: Snapshot, number: int) -> Snapshot:

@@ -16,6 +16,7 @@ from tracer.model import Block, Series, Snapshot
 from tracer.session.family import SITE_BITS
 from tracer.session.settings import Settings
 from tracer.session.traces import Traces
+from tracer.target.lookup import Selection
 
 _UPKEEP_SECONDS, _CALM_UPKEEP_SECONDS = 0.1, 0.2  # each wake finds the caches cold
 _RESIDENT_POINTS = 2048
@@ -26,7 +27,7 @@ class Session:
 
     def __init__(
         self,
-        target: int | Launch,
+        target: Selection | Launch,
         settings: Settings,
         tell: Callable[[str], None],
         refine: Callable[[Snapshot], Snapshot] = lambda snapshot: snapshot,
@@ -43,7 +44,7 @@ class Session:
             if isinstance(target, Launch):
                 self._trace_new_image(target)
             else:
-                self._traces.add(target, main=True)
+                self._traces.begin(target)
             self._began = time.monotonic()
             self._publish()
         except BaseException:
@@ -64,7 +65,10 @@ class Session:
 
     def _trace_new_image(self, launch: Launch) -> None:
         launch.advance_to_start()
-        self._traces.add(launch.child.pid, main=True)
+        if self._traces.has_begun:
+            self._traces.follow_exec(launch.identity)
+        else:
+            self._traces.begin(Selection((launch.identity,)))
         launch.resume()
 
     def _publish(self, ended: str | None = None) -> Snapshot:
@@ -92,8 +96,7 @@ class Session:
             except LeaktopError as error:
                 traces.give_up(error)
         traces.retire_ended(may_restart=not launch)
-        if self._settings.follow:
-            traces.find_newcomers()
+        traces.find_newcomers()
 
     def _reason_to_end(self) -> str | None:
         duration = self._settings.duration

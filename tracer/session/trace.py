@@ -28,7 +28,8 @@ from tracer.session.settings import Settings
 from tracer.target.ending import UNKNOWN, EndingWatch
 from tracer.target.memory import read_memory
 from tracer.target.modules import Modules
-from tracer.target.process import Process
+from tracer.target.process import Identity, Process
+from tracer.target.table import read_entry
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ _LOGGED_STATUS = ("State", "Uid", "NSpid", "Threads", "TracerPid", "Seccomp", "V
 
 
 class Trace:
-    def __init__(self, pid: int, settings: Settings) -> None:
+    def __init__(self, target: Identity | int, settings: Settings) -> None:
         self.stopped: EngineStopped | None = None
         self.gone = False
         self.ending = UNKNOWN  # how it went, once it has
@@ -53,7 +54,8 @@ class Trace:
         self._memory: Memory | None = None
         self._growth: Growth | None = None
         with contextlib.ExitStack() as undo:
-            self.process = process = undo.enter_context(Process(pid))
+            self.process = process = undo.enter_context(Process(target))
+            pid = process.pid
             if pid == os.getpid():
                 raise LeaktopError("leaktop cannot trace itself.", "Choose another process.")
             undo.enter_context(claim(pid))
@@ -62,7 +64,8 @@ class Trace:
                 "process %d is %s: %s", pid, process.name, {key: status.get(key) for key in _LOGGED_STATUS}
             )
             self._ending_watch = undo.enter_context(contextlib.closing(EndingWatch(pid)))
-            self.parent = int(status["PPid"])
+            parent = read_entry(int(status["PPid"]))
+            self.parent = parent.identity if parent else None
             self._accountant = Accountant(process)
             self._namer = Namer(process.path("root"))
             undo.callback(self._namer.close)
@@ -71,7 +74,7 @@ class Trace:
                 _log.debug("module %s, build id %s", module.path, module.build_id)
             self.engine = start_engine(subject, settings.engine, settings.budget_percent, settings.sizes)
             undo.callback(self.engine.close)
-            launched = self.parent == os.getpid() and status["State"].startswith("T")
+            launched = int(status["PPid"]) == os.getpid() and status["State"].startswith("T")
             self._resources = Resources(self.engine, from_the_start=launched)
             undo.callback(self._resources.close)
             self.began, self._started = time.monotonic(), time.time()

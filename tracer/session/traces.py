@@ -1,4 +1,4 @@
-"""The processes of a run, present and past. There is one, unless the run follows children or an exec."""
+"""The processes of a run, present and past. There are several where it takes in workers or follows."""
 
 from __future__ import annotations
 
@@ -12,18 +12,22 @@ from tracer.blind_spots import BlindSpot, session
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
 from tracer.model import Series, Snapshot
 from tracer.pace import Pace
-from tracer.session.family import SITE_BITS, YOUNGEST_SECONDS, Relative, find_relatives, joined, renumbered
+from tracer.session.family import SITE_BITS, joined, renumbered
+from tracer.session.relatives import Departed, Relatives
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
 from tracer.target.ending import UNKNOWN
-from tracer.target.process import Process
+from tracer.target.lookup import MOST_AT_ONCE, Selection
+from tracer.target.process import Identity
+from tracer.target.table import reread
+from tracer.target.tree import read_counters
 
 _log = logging.getLogger(__name__)
 
-_MOST_AT_ONCE = 16  # each has its own tables in the kernel
 _MOST_REMEMBERED = 32  # of those that have ended with nothing leaking
 _RESTART_SECONDS = 30.0
 _LOADING_SECONDS = 0.2  # for the loader, after an exec
+_FINDING_SECONDS = 1.0  # to notice a new process, and to attach to it
 _SEARCH_SHARE = 0.003  # of a core
 
 
@@ -33,16 +37,9 @@ class _Past(NamedTuple):
     began: float
 
 
-def _relative(trace: Trace) -> Relative:
-    return Relative(trace.process.pid, trace.process.start_ticks, trace.parent, trace.process.name)
-
-
-def _has_execed(trace: Trace) -> bool:
-    try:
-        with Process(trace.process.pid) as successor:
-            return successor.start_ticks == trace.process.start_ticks
-    except LeaktopError:
-        return False
+def _has_execed(identity: Identity) -> bool:
+    """Of a process whose address space has gone: whether it has another."""
+    return read_counters(identity) is not None and reread(identity) is not None
 
 
 class Traces:
@@ -53,8 +50,8 @@ class Traces:
         self._settings, self._tell = settings, tell
         self._past: dict[int, _Past] = {}
         self._count = self._main = 0
-        self._seen: set[tuple[int, int]] = set()
-        self._departed: Relative | None = None
+        self._relatives: Relatives | None = None
+        self._departed: Departed | None = None
         self._restart_deadline, self._searching = 0.0, Pace(_SEARCH_SHARE, shortest=0.5, longest=10)
         self._untraced, self._why_untraced = 0, ""
         self._began = self._started = 0.0
@@ -68,8 +65,12 @@ class Traces:
     def awaits_restart(self) -> bool:
         return self._departed is not None and time.monotonic() < self._restart_deadline
 
-    def add(self, pid: int, main: bool) -> Trace:
-        trace = Trace(pid, self._settings)
+    @property
+    def has_begun(self) -> bool:
+        return self._count > 0
+
+    def _add(self, identity: Identity, main: bool) -> Trace:
+        trace = Trace(identity, self._settings)
         if not self._count:
             self._began, self._started = trace.began, time.time()
         if main:
@@ -78,13 +79,28 @@ class Traces:
                 del self._past[self._main]
             self._main, self._departed = self._count, None
         self.live[self._count] = trace
-        self._seen.add(_relative(trace).key)
-        self.relay_notices(trace)
-        engine, verb = trace.engine, "following" if self._count else "attached to"
-        pause = f", paused {engine.pause_seconds * 1000:.1f} ms" if engine.pause_seconds else ""
         self._count += 1
-        self._tell(f"{verb} {trace.process.name} (pid {pid}) with the {engine.name} engine{pause}")
+        self.relay_notices(trace)
         return trace
+
+    def _announce(self, verb: str, trace: Trace) -> None:
+        engine, process = trace.engine, trace.process
+        pause = f", paused {engine.pause_seconds * 1000:.1f} ms" if engine.pause_seconds else ""
+        self._tell(f"{verb} {process.name} (pid {process.pid}) with the {engine.name} engine{pause}")
+
+    def begin(self, selection: Selection) -> None:
+        main, *workers = selection.processes
+        self._add(main, main=True)
+        for worker in workers:
+            self._try_adding(worker, main=False)
+        for trace in self.live.values():  # only now: scripts take the first such line to mean all of them
+            self._announce("attached to", trace)
+        if fits := (lambda _: True) if self._settings.follow else selection.fits:
+            self._relatives = Relatives(selection.processes, fits)
+
+    def follow_exec(self, identity: Identity) -> None:
+        """Trace the main process again, while it is held at the start of its new program."""
+        self._announce("following", self._add(identity, main=True))
 
     def relay_notices(self, trace: Trace) -> None:
         while trace.engine.notices:
@@ -115,58 +131,72 @@ class Traces:
         self.failure = error
         self.note(session.EXEC_NOT_FOLLOWED(reason=error))
 
-    def _try_adding(self, pid: int, main: bool) -> None:
+    def _try_adding(self, identity: Identity, main: bool) -> Trace | None:
         try:
-            if len(self.live) >= _MOST_AT_ONCE and not main:
-                raise LeaktopError(f"At most {_MOST_AT_ONCE} are traced at once.")
-            self.add(pid, main).extra_blind_spots.append(session.START_MISSED())
+            if len(self.live) >= MOST_AT_ONCE and not main:
+                raise LeaktopError(f"At most {MOST_AT_ONCE} are traced at once.")
+            return self._add(identity, main)
         except (NoSuchTarget, TargetGone):
-            _log.debug("process %d ended before it could be traced", pid)
+            _log.debug("process %d ended before it could be traced", identity.pid)
         except LeaktopError as error:
-            _log.warning("process %d is not traced", pid, exc_info=True)
+            _log.warning("process %d is not traced", identity.pid, exc_info=True)
             self._untraced, self._why_untraced = self._untraced + 1, str(error)
+        return None
+
+    def _follow(self, identity: Identity, main: bool) -> None:
+        if trace := self._try_adding(identity, main):
+            trace.extra_blind_spots.append(session.START_MISSED())
+            self._announce("following", trace)
 
     def retire_ended(self, may_restart: bool) -> None:
         for number, trace in list(self.live.items()):
             if trace.running:
                 continue
             self.retire(number)
-            if trace.gone and self._settings.follow and _has_execed(trace):
+            process = trace.process
+            if not (trace.gone and self._settings.follow):
+                continue
+            if _has_execed(process.identity):
                 time.sleep(_LOADING_SECONDS)
-                self._try_adding(trace.process.pid, number == self._main)
-            elif trace.gone and self._settings.follow and number == self._main and may_restart:
-                self._departed, self._restart_deadline = _relative(trace), time.monotonic() + _RESTART_SECONDS
+                self._follow(process.identity, number == self._main)
+            elif number == self._main and may_restart:
+                self._departed = Departed(process.identity, process.name, trace.parent)
+                self._restart_deadline = time.monotonic() + _RESTART_SECONDS
                 self._tell(
-                    f"process {trace.process.pid} has exited; waiting {_RESTART_SECONDS:.0f} s for a restart"
+                    f"process {process.pid} has exited; waiting {_RESTART_SECONDS:.0f} s for a restart"
                 )
 
     def find_newcomers(self) -> None:
-        if not self._searching.due:
+        """Takes in one at a time, so that the others' upkeep comes in between."""
+        if not (self._relatives and self._searching.due):
             return
-        departed = self._departed if self.awaits_restart else None
         with self._searching.working():
-            relatives = find_relatives([trace.process.pid for trace in self.live.values()], departed)
-        self._seen &= {each.key for each in (*relatives, *map(_relative, self.live.values()))}
-        for relative in relatives:
-            if relative.key not in self._seen:
-                self._seen.add(relative.key)
-                self._try_adding(relative.pid, main=relative.succeeds(self._departed))
-                self._searching.hurry()  # the next one after the others' upkeep
-                return
+            successor = self._departed.successor() if self._departed and self.awaits_restart else None
+            newcomer = successor or self._relatives.take_lasting()
+        if successor:
+            self._relatives.adopt(successor)
+            self._departed = None
+        if newcomer:
+            self._follow(newcomer, main=bool(successor))
+            self._searching.hurry()
+
+    def _blind_spots(self) -> list[BlindSpot]:
+        spots, relatives = list(self._notes), self._relatives
+        if relatives and (self._settings.follow or relatives.has_seen_brief_ones):
+            spots.append(session.BRIEF_CHILDREN(seconds=relatives.longest_wait + _FINDING_SECONDS))
+        if self._untraced:
+            spots.append(session.RELATIVES_NOT_TRACED(count=self._untraced, reason=self._why_untraced))
+        return spots
 
     def snapshot(self) -> Snapshot:
         parts = {number: past.snapshot for number, past in self._past.items()}
         parts.update((number, trace.snapshot()) for number, trace in self.live.items())
         if self._count == 1 and not self._settings.follow:
-            return parts[0]._replace(blind_spots=(*parts[0].blind_spots, *self._notes))
+            return parts[0]._replace(blind_spots=(*parts[0].blind_spots, *self._blind_spots()))
         seconds = max(part.started - self._started + part.seconds for part in parts.values())
         parts = {number: renumbered(part, number) for number, part in parts.items()}
         snapshot = joined(parts.pop(self._main), list(parts.values()))
-        spots = [*snapshot.blind_spots, *self._notes]
-        if self._settings.follow:
-            spots.append(session.BRIEF_CHILDREN(seconds=YOUNGEST_SECONDS + 1))
-        if self._untraced:
-            spots.append(session.RELATIVES_NOT_TRACED(count=self._untraced, reason=self._why_untraced))
+        spots = [*snapshot.blind_spots, *self._blind_spots()]
         return snapshot._replace(started=self._started, seconds=seconds, blind_spots=tuple(spots))
 
     def history(self, site_id: int) -> Series:

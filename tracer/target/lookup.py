@@ -1,173 +1,218 @@
-"""Turns what the user typed (a pid, a name or a systemd unit) into a process."""
+"""Turns what the user typed (a pid, a name or a systemd unit) into processes.
+
+A name can fit a server with its workers, a script that started it, a client, and anything that has chosen
+to call itself so. It is tried in this order, and the first reading that fits any process wins:
+
+1. the executable's name. If a system unit has that name too, only the processes in it count.
+2. a system unit: its processes that go by the name, or else those that run its main program.
+3. what a process calls itself: its comm, its argv[0] or its script.
+4. a unit of a user or a container, which is not root's word.
+
+Of several matches, those that exit within their first second are dropped. The rest must be one family.
+"""
 
 from __future__ import annotations
 
+import logging
 import os
 import subprocess
-from collections.abc import Iterable
-from pathlib import Path
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.errors import LeaktopError, NoSuchTarget
-from tracer.target.maps import PAGE
-from tracer.target.process import stat_fields, status_fields
+from tracer.target.process import Identity, status_fields
+from tracer.target.table import (
+    Entry,
+    age_of,
+    all_processes,
+    descendants,
+    read_entry,
+    read_file,
+)
 from tracer.text import decode, format_bytes
 
-_COMM_LENGTH = 15
+LASTING_SECONDS = 1.0  # most children exit or exec sooner, and are not worth an attach
+MOST_AT_ONCE = 16  # each traced process has its own budget and its own tables in the kernel
 _MOST_LISTED = 8
-_LAUNCHERS = frozenset(
-    {"sudo", "su", "doas", "runuser", "timeout", "sh", "dash", "bash", "zsh", "ksh", "tcsh"}
-)
+_MOST_OFFERED_PER_JOB = 3
+_LONGEST_PID = 19  # digits; what fits in 64 bits
+_SYSTEMCTL_SECONDS = 3
+_SHELLS = frozenset(b"sh dash bash ash zsh ksh tcsh".split())
+_LAUNCHERS = _SHELLS | frozenset(b"sudo su doas runuser timeout".split())
+
+_log = logging.getLogger(__name__)
+
+Test = Callable[[Entry], bool]
 
 
 class AmbiguousTarget(LeaktopError):
     remedy = "Give the pid of the one that you mean."
 
 
-class Candidate(NamedTuple):
-    pid: int
-    name: str
-    command: str
-    resident_bytes: int
-    parent: int
+class Selection(NamedTuple):
+    """What a TARGET stands for."""
 
-    @property
-    def htcondor(self) -> bool:
-        return self.name.startswith("condor_")
+    processes: tuple[Identity, ...]  # the main one first
+    fits: Test | None = None  # whether a later descendant is meant too; None where a pid was given
+    unit: str | None = None  # the unit that has this name and these processes
 
 
-def _read(pid: int, name: str) -> bytes:
-    """Empty if the process has gone."""
-    try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
-def _comm(stat: bytes) -> bytes:
-    return stat.partition(b"(")[2].rpartition(b") ")[0]
-
-
-def _program_names(pid: int, command_line: bytes) -> list[bytes]:
-    """What a process may be called besides its comm: its argv[0], its script and its executable."""
-    words = command_line.split(b"\0")
-    try:
-        executable = os.readlink(b"/proc/%d/exe" % pid).removesuffix(b" (deleted)")
-    except OSError:
-        executable = b""
-    comm = _read(pid, "comm").rstrip(b"\n")
-    scripts = [word for word in words[1:3] if os.path.basename(word)[:_COMM_LENGTH] == comm]
-    return [name for name in (words[0], *scripts, executable) if name]
-
-
-def _describe(pid: int) -> Candidate | None:
-    stat = _read(pid, "stat")
-    fields = stat_fields(stat)
-    if not fields or (fields[0] == b"Z" and fields[17] == b"1"):  # with more threads it is still running
-        return None
-    command_line = _read(pid, "cmdline")
-    name = _comm(stat)
-    if len(name) == _COMM_LENGTH:
-        names = map(os.path.basename, _program_names(pid, command_line))
-        name = next((whole for whole in names if whole.startswith(name)), name)
-    command = command_line.rstrip(b"\0").replace(b"\0", b" ") or name
-    return Candidate(pid, decode(name), decode(command), int(fields[21]) * PAGE, int(fields[1]))
-
-
-def other_processes() -> list[Candidate]:
+def other_processes() -> list[Entry]:
     """Every process but leaktop and the sudo or shell that started it."""
-    pids = sorted(int(entry) for entry in os.listdir("/proc") if entry.isdigit())
-    table = {pid: process for pid in pids if (process := _describe(pid))}
-    own = table.pop(os.getpid(), None)
-    while own and own.parent in table and table[own.parent].name in _LAUNCHERS:
-        own = table.pop(own.parent)
+    table = {entry.pid: entry for entry in all_processes()}
+    launcher = os.getppid()
+    while launcher in table and table[launcher].comm in _LAUNCHERS:
+        launcher = table.pop(launcher).parent
     return list(table.values())
 
 
-def _without_workers(processes: Iterable[Candidate]) -> list[Candidate]:
-    by_pid = {process.pid: process for process in processes}
-    return [process for process in by_pid.values() if process.parent not in by_pid]
+def _by_number(number: int) -> Identity:
+    """The id of a thread stands for its process."""
+    pid = int(status_fields(read_file(number, "status")).get("Tgid", 0))
+    if pid == os.getpid():
+        raise NoSuchTarget(f"Process {number} is leaktop itself.")
+    if not (entry := read_entry(pid)):
+        raise NoSuchTarget(f"There is no process {number}.")
+    return entry.identity
 
 
-def _by_name(target: str, processes: list[Candidate]) -> list[Candidate]:
-    wanted = os.fsencode(target)
-    if named := [process for process in processes if process.name == decode(wanted)]:
-        return named
-    return [
-        process
-        for process in processes
-        for name in _program_names(process.pid, _read(process.pid, "cmdline"))
-        if wanted in (name, os.path.basename(name))
-        or (len(wanted) == _COMM_LENGTH and os.path.basename(name).startswith(wanted))
-    ]
+def _is_called(wanted: bytes, path: bytes) -> bool:
+    return bool(path) and wanted in (path, os.path.basename(path))
+
+
+def _is_in_system_unit(entry: Entry, unit: str) -> bool:
+    """Only slices lie above such a unit. Above a user's or a container's lies a service or a scope."""
+    paths = (path[1 : path.index(unit)] for path in entry.control_groups() if unit in path)
+    return any(all(part.endswith(".slice") for part in above) for above in paths)
 
 
 def _main_pid(unit: str) -> int:
     """0 if systemd is absent, does not answer or knows of none."""
     command = ["systemctl", "show", "--property=MainPID", "--", unit]
     try:
-        answer = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=3).stdout
-        return int(answer.removeprefix(b"MainPID="))
-    except (OSError, ValueError, subprocess.TimeoutExpired):
+        answer = subprocess.run(
+            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_SYSTEMCTL_SECONDS
+        )
+        return int(answer.stdout.removeprefix(b"MainPID="))
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        _log.debug("systemctl named no main process of %r: %r", unit, error)
         return 0
 
 
-def in_unit(cgroups: bytes, unit: str) -> bool:
-    """Whether a /proc/PID/cgroup file puts its process in this unit."""
-    paths = (line.split(":", 2)[-1] for line in decode(cgroups).split("\n"))
-    return any(unit in Path(path).parts for path in paths)
+def _roots(processes: Sequence[Entry], table: Sequence[Entry]) -> list[Entry]:
+    """Those that descend from none of the others, the oldest first."""
+    below = {entry.pid for entry in descendants(processes, table)}
+    return sorted((each for each in processes if each.pid not in below), key=lambda e: e.identity[::-1])
 
 
-def _by_unit(target: str, processes: list[Candidate]) -> list[Candidate]:
-    unit = target if target.endswith((".service", ".scope")) else f"{target}.service"
-    main = _main_pid(unit)
-    return [process for process in processes if process.pid == main] or [
-        process for process in processes if in_unit(_read(process.pid, "cgroup"), unit)
-    ]
+def _runs_the_program_of(mains: Sequence[Entry]) -> Test:
+    executables = {main.executable() for main in mains} - {b""}
+    identities = {main.identity for main in mains}
+    return lambda entry: entry.identity in identities or entry.executable() in executables
 
 
-def _by_number(number: int) -> int:
-    status = status_fields(_read(number, "status"))
-    if "Tgid" not in status:
-        raise NoSuchTarget(f"There is no process {number}.")
-    if int(status["Tgid"]) == os.getpid():
-        raise NoSuchTarget(f"Process {number} is leaktop itself.")
-    return int(status["Tgid"])
+def _readings(target: str, unit: str, table: Sequence[Entry]) -> Iterator[tuple[Test, Sequence[Entry]]]:
+    """What the name may mean, the best first: a test, and the processes to apply it to."""
+    wanted = os.fsencode(target)
+
+    def is_the_executable(entry: Entry) -> bool:
+        return _is_called(wanted, entry.executable())
+
+    def calls_itself_so(entry: Entry) -> bool:
+        return wanted == entry.comm or any(_is_called(wanted, name) for name in entry.aliases())
+
+    def of_a_unit(members: Sequence[Entry], main: Sequence[Entry]) -> Iterator[tuple[Test, Sequence[Entry]]]:
+        yield calls_itself_so, members
+        yield _runs_the_program_of(main or _roots(members, table)), members
+
+    real = [entry for entry in table if is_the_executable(entry)]
+    yield is_the_executable, [entry for entry in real if _is_in_system_unit(entry, unit)] or real
+    main_pid = _main_pid(unit)
+    main = [entry for entry in table if entry.pid == main_pid]
+    inside = [entry for entry in table if entry.is_in_unit(unit)]
+    yield from of_a_unit([entry for entry in inside if _is_in_system_unit(entry, unit)] or main, main)
+    yield calls_itself_so, table
+    yield from of_a_unit(inside, ())
 
 
-def _listing(processes: list[Candidate]) -> str:
+def _is_a_shell(entry: Entry) -> bool:
+    return os.path.basename(entry.executable()) in _SHELLS
+
+
+def _anything(_entry: Entry) -> bool:
+    return True
+
+
+def _matches(target: str, unit: str, table: Sequence[Entry]) -> tuple[list[Entry], Test]:
+    """The processes of the best reading, the main one first, and the test that they passed."""
+    for fits, among in _readings(target, unit, table):
+        if matches := [entry for entry in among if fits(entry)]:
+            break
+    else:
+        raise _no_match(target, table)
+    roots = _roots(matches, table)
+    if all(map(_is_a_shell, matches)) and os.fsencode(os.path.basename(target)) not in _SHELLS:
+        # A start script stands for what it has started, whatever that is called.
+        return sorted([*roots, *descendants(roots, table)], key=_is_a_shell), _anything
+    return [*roots, *(entry for entry in matches if entry not in roots)], fits
+
+
+def _listing(processes: Sequence[Entry]) -> str:
     largest = sorted(processes, key=lambda process: -process.resident_bytes)[:_MOST_LISTED]
-    entries = [f"{each.pid} ({each.command[:60]}, {format_bytes(each.resident_bytes)})" for each in largest]
+    entries = [f"{each.pid} ({each.command()[:60]}, {format_bytes(each.resident_bytes)})" for each in largest]
     if len(processes) > len(largest):
         entries.append(f"and {len(processes) - len(largest)} more")
     return "; ".join(entries)
 
 
-def find_pid(target: str) -> int:
-    if target.isascii() and target.isdigit() and len(target) < 20:
-        return _by_number(int(target))
-    processes = other_processes()
-    matches = _without_workers(_by_name(target, processes) or _by_unit(target, processes))
-    if len(matches) == 1:
-        return matches[0].pid
-    if matches:
-        raise AmbiguousTarget(f"{len(matches)} processes match '{target}': {_listing(matches)}.")
-    similar = sorted({each.name for each in processes if target and target.lower() in each.name.lower()})
-    raise NoSuchTarget(
+def _no_match(target: str, table: Sequence[Entry]) -> NoSuchTarget:
+    similar = sorted({name for name in map(Entry.name, table) if target and target.lower() in name.lower()})
+    return NoSuchTarget(
         f"No running process or systemd unit is called '{target}'.",
         f"Did you mean {' or '.join(similar[:_MOST_LISTED])}?" if similar else None,
     )
 
 
-def candidates(largest: int = 15) -> list[Candidate]:
+def _by_name(target: str, most: int | None) -> Selection:
+    unit = target if target.endswith((".service", ".scope")) else f"{target}.service"
+    table = other_processes()
+    matches, fits = _matches(target, unit, table)
+    youngest = min(age_of(entry.identity) for entry in matches)
+    if len(matches) > 1 and youngest < LASTING_SECONDS:
+        time.sleep(LASTING_SECONDS - youngest)
+        earlier = {entry.identity for entry in table}
+        table = [entry for entry in other_processes() if entry.identity in earlier]
+        matches, fits = _matches(target, unit, table)
+    roots = _roots(matches, table)
+    is_unit = all(root.is_in_unit(unit) for root in roots)
+    if len(roots) > 1 and not is_unit:
+        raise AmbiguousTarget(f"{len(roots)} unrelated processes match '{target}': {_listing(roots)}.")
+    if most is not None and len(matches) > most:
+        raise AmbiguousTarget(
+            f"{len(matches)} processes match '{target}', and {most} is the most: {_listing(matches)}.",
+            f"`leaktop mem --tree {roots[0].pid} --duration 5m` shows which of them grows. Give its pid.",
+        )
+    _log.info("%r stands for %s", target, [(each.pid, decode(each.comm)) for each in matches])
+    return Selection(tuple(entry.identity for entry in matches), fits, unit if is_unit else None)
+
+
+def select(target: str, most: int | None = MOST_AT_ONCE) -> Selection:
+    """Refuses a name that fits unrelated processes, or more than `most`."""
+    if target.isascii() and target.isdigit() and len(target) <= _LONGEST_PID:
+        return Selection((_by_number(int(target)),))
+    return _by_name(target, most)
+
+
+def candidates(largest: int = 15) -> list[Entry]:
     """HTCondor's daemons, then the largest other processes; each group by resident size."""
     running = [process for process in other_processes() if process.resident_bytes]
     running.sort(key=lambda process: -process.resident_bytes)
-    names = {process.pid: process.name for process in running}
-    daemons = [each for each in running if each.htcondor and names.get(each.parent) != each.name]
+    names = {process.pid: process.comm for process in running}
+    htcondor = [each for each in running if each.comm.startswith(b"condor_")]
+    daemons = [each for each in htcondor if names.get(each.parent) != each.comm]
     # A busy pool has a shadow or starter for every job, and those must not crowd out the schedd.
-    per_job = [each for each in daemons if each.name in ("condor_shadow", "condor_starter")]
-    crowd = {each.pid for each in per_job[3:]}
-    others = [each for each in running if not each.htcondor]
+    per_job = [each for each in daemons if each.comm in (b"condor_shadow", b"condor_starter")]
+    crowd = {each.pid for each in per_job[_MOST_OFFERED_PER_JOB:]}
+    others = [each for each in running if not each.comm.startswith(b"condor_")]
     return [each for each in daemons if each.pid not in crowd] + others[:largest]

@@ -13,6 +13,11 @@ class Choice(NamedTuple):
     bytes_per_second: float | None = None
     verdict: str = ""
     parent: int | None = None
+    start_ticks: int = 0  # tells it from a later process with its pid
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.pid, self.start_ticks
 
 
 class Menu(NamedTuple):

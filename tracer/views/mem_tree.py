@@ -148,6 +148,7 @@ def tree_menu(report: MemoryReport) -> Menu:
             _rate(each) if each.trend and each.trend.verdict != "steady" else None,
             _note(each),
             each.parent,
+            each.start_ticks,
         )
         for each in report.processes
         if not each.exited

@@ -14,7 +14,8 @@ from tracer.footprint import Footprint, MemoryReport
 from tracer.pace import Pace
 from tracer.target.pagemap import Sharing, read_sharing, shares_its_shared_memory
 from tracer.target.process import Process
-from tracer.target.tree import Counters, Member, read_counters, read_names, share_an_address_space
+from tracer.target.table import Entry, reread
+from tracer.target.tree import Counters, read_counters, share_an_address_space
 
 _MOST_EXITED = 20
 _NEGLIGIBLE = 0.03  # of the culprit's gain; a daemon's one small step is no cause for doubt beside that
@@ -22,9 +23,10 @@ _MEASURING_SHARE = 0.005  # of a core, for each process
 
 
 class _Watched:
-    def __init__(self, member: Member, counters: Counters, seconds: float) -> None:
+    def __init__(self, member: Entry, counters: Counters, seconds: float) -> None:
         self.member, self.counters = member, counters
-        self.names = read_names(member.pid)
+        now = reread(member.identity) or member  # it may have execed since it was first seen
+        self.names = now.name(), now.command()
         self.refused = False
         self.measuring = Pace(_MEASURING_SHARE)
         self._course = Course(seconds, counters.anonymous_bytes + counters.swap_bytes)
@@ -47,7 +49,7 @@ class _Watched:
     def measure(self) -> None:
         """Which pages are shared: the one reading whose cost grows with the process."""
         try:
-            with self.measuring.working(), Process(self.member.pid) as process:
+            with self.measuring.working(), Process(self.member.identity) as process:
                 self._sharing = read_sharing(process, self.counters.resident_bytes)
                 self._shares = bool(self._with_shared) and shares_its_shared_memory(process)
             self._measured = self.counters
@@ -75,6 +77,7 @@ class _Watched:
             private,
             proportional,
             course.trend() if with_trend else None,
+            start_ticks=self.member.identity.start_ticks,
         )
 
 
@@ -92,9 +95,9 @@ def _cleared_below(smallest: int, process: Footprint) -> Footprint:
 
 
 class Watch:
-    def __init__(self, members: Callable[[], Sequence[Member]]) -> None:
+    def __init__(self, members: Callable[[], Sequence[Entry]]) -> None:
         self._members = members
-        self._watched: dict[Member, _Watched] = {}
+        self._watched: dict[Entry, _Watched] = {}
         self._exited: list[Footprint] = []
         self._began = time.monotonic()
         self._seconds: float | None = None
@@ -107,7 +110,7 @@ class Watch:
         members = self._members()
         pids = {member.pid for member in members}
         for member in members:
-            if counters := read_counters(member.pid):
+            if counters := read_counters(member.identity):
                 known = before.pop(member, None)
                 if known and known.counters.name == counters.name:
                     known.add(counters, time.monotonic())

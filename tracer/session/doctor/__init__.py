@@ -4,15 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tracer.errors import NoSuchTarget, TargetGone
 from tracer.session.doctor.check import BOTH, Check
 from tracer.session.doctor.host import examine_host
 from tracer.session.doctor.target import examine_target
+from tracer.target.process import Identity
 
 
-def examine(pid: int | None) -> Iterator[Check]:
+def examine(processes: Sequence[Identity]) -> Iterator[Check]:
+    """Of each process after the first, only what is different: a server's workers are mostly alike."""
     yield from examine_host()
-    if pid is not None:
-        yield from examine_target(pid)
+    said: set[Check] = set()
+    for identity in processes:
+        try:
+            for check in examine_target(identity):
+                if check not in said:
+                    said.add(check)
+                    yield check
+        except (NoSuchTarget, TargetGone):
+            if identity == processes[0]:  # a worker may end at any time
+                raise
 
 
 def conclusion(checks: Sequence[Check]) -> tuple[bool, str]:

@@ -20,7 +20,7 @@ from tracer.symbols.files import DebugFiles, debug_file_of, has_dwarf
 from tracer.symbols.runtimes import in_runtime
 from tracer.target.loader import entry_module, read_link_map
 from tracer.target.modules import Module, Modules
-from tracer.target.process import Process
+from tracer.target.process import Identity, Process
 from tracer.target.ptrace import tracer_of
 
 _MOST_LISTED = 5
@@ -110,9 +110,9 @@ def _names(process: Process, modules: Modules) -> Check:
     return Check("names", "limited", " ".join(findings + [spot.sentence for spot in complaints[:1]]), remedy)
 
 
-def examine_target(pid: int) -> Iterator[Check]:
+def examine_target(identity: Identity) -> Iterator[Check]:
     try:
-        process = Process(pid)
+        process = Process(identity)
     except NotPermitted as error:
         yield Check("target", "failed", str(error), error.remedy, BOTH)
         return
@@ -122,7 +122,7 @@ def examine_target(pid: int) -> Iterator[Check]:
             why = next(iter(subject.modules.unreadable.values()), "Its program is not mapped.")
             yield Check("target", "failed", why, "leaktop needs root, and an x86-64 program.", BOTH)
             return
-        yield Check("target", "ok", f"Process {pid}: {process.command[:200]}")
+        yield Check("target", "ok", f"Process {process.pid}: {process.command[:200]}")
         yield _allocator(subject)
         yield from _confinement(process)
         yield from _modules(subject)

@@ -23,13 +23,13 @@ from tracer.views.live.widgets import MOVES, Cursor, keys, wrap
 _SHARE_OF_A_CORE = 0.1  # a long list is read less often
 
 
-def pick(menu: Callable[[], Menu], interval: float = 2.0, tree: bool = False) -> int | None:
-    """The chosen pid, or None. `menu` is called again at every interval, from another thread."""
+def pick(menu: Callable[[], Menu], interval: float = 2.0, tree: bool = False) -> Choice | None:
+    """The chosen process, or None. `menu` is called again at every interval, from another thread."""
     picker = Picker(menu, interval, tree)
-    pid = picker.take_terminal()
+    chosen = picker.take_terminal()
     if picker.failure:
         raise picker.failure
-    return pid
+    return chosen
 
 
 def _nested(choices: Sequence[Choice]) -> Iterator[tuple[Choice, int]]:
@@ -45,7 +45,7 @@ def _nested(choices: Sequence[Choice]) -> Iterator[tuple[Choice, int]]:
         waiting += [(child, depth + 1) for child in children.pop(choice.pid, ())]
 
 
-class Picker(TerminalApp[int]):
+class Picker(TerminalApp[Choice]):
     BINDINGS: ClassVar[list[BindingType]] = MOVES + keys(
         ("enter,a", "attach"),
         ("t", "nest"),
@@ -85,12 +85,12 @@ class Picker(TerminalApp[int]):
                     return self.exit()
                 self._relist()
 
-    def _selected(self) -> int | None:
-        return self._shown[self._cursor.index][0].pid if self._cursor.index < len(self._shown) else None
+    def _selected(self) -> Choice | None:
+        return self._shown[self._cursor.index][0] if self._cursor.index < len(self._shown) else None
 
     def _relist(self) -> None:
         """The cursor stays with its process, so that Enter attaches to what the user chose."""
-        pid, wanted, choices = self._selected(), self._filter.casefold(), self._menu.choices
+        chosen, wanted, choices = self._selected(), self._filter.casefold(), self._menu.choices
         rows = _nested(choices) if self._nest else ((choice, 0) for choice in choices)
         self._shown = [
             (row, depth)
@@ -98,8 +98,9 @@ class Picker(TerminalApp[int]):
             if wanted in f"{row.pid} {row.command} {row.verdict}".casefold()
         ]
         if not self._moved and choices and choices[0].verdict == "growing":
-            pid = choices[0].pid  # the heading names it
-        self._cursor.index = next((index for index, (row, _) in enumerate(self._shown) if row.pid == pid), 0)
+            chosen = choices[0]  # the heading names it
+        places = {row.identity: index for index, (row, _) in enumerate(self._shown)}
+        self._cursor.index = places.get(chosen.identity, 0) if chosen else 0
         self._canvas.redraw()
 
     def draw(self, width: int, height: int) -> list[Text]:
@@ -142,8 +143,8 @@ class Picker(TerminalApp[int]):
         self._canvas.redraw()
 
     def action_attach(self) -> None:
-        if (pid := self._selected()) is not None:
-            self.exit(pid)
+        if chosen := self._selected():
+            self.exit(chosen)
 
     def action_filter(self) -> None:
         self.ask(Prompt("Filter:", self._filter, self._set_filter, as_typed=True))

@@ -1,0 +1,90 @@
+"""Finds the processes that join a run after its start: new workers, descendants, and a restarted daemon."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from tracer.target.lookup import LASTING_SECONDS
+from tracer.target.process import Identity
+from tracer.target.table import Entry, age_of, all_processes, reread
+from tracer.target.tree import Tree
+from tracer.text import decode
+
+# A child that ends sooner than this did one job. One that lasted longer says nothing of the next.
+_BRIEF_SECONDS = 30.0
+_MARGIN = 2  # a child counts as lasting at this many times the longest brief life of its name
+
+
+class Relatives:
+    """The descendants of the first processes that `fits` accepts, each once it has shown that it lasts.
+
+    An attach stops a process and costs tenths of a second, which is wasted on one that is about to exit.
+    So a child must first have lived for a second. If earlier children of its name came and went, as a
+    schedd's query workers do, it must also have clearly outlived them.
+    """
+
+    def __init__(self, first: Iterable[Identity], fits: Callable[[Entry], bool]) -> None:
+        self._first = set(first)
+        self._tree, self._fits = Tree(self._first), fits
+        self._settled = set(self._first)  # given out already, or not wanted
+        self._last_seen: dict[Identity, tuple[bytes, float]] = {}  # the name and age of each that fits
+        self._least_age: dict[bytes, float] = {}  # by name
+        self.has_seen_brief_ones = False
+
+    @property
+    def longest_wait(self) -> float:
+        """The age below which a process may have been passed over."""
+        return max([LASTING_SECONDS, *self._least_age.values()])
+
+    def adopt(self, identity: Identity) -> None:
+        """Take in a process that is traced though it is no descendant, and look for its descendants too."""
+        self._first.add(identity)
+        self._settled.add(identity)
+        self._tree = Tree([identity, *(entry.identity for entry in self._tree.members())])
+
+    def _learn_from_exits(self, present: set[Identity]) -> None:
+        for identity in self._last_seen.keys() - present:
+            name, age = self._last_seen.pop(identity)
+            if age < _BRIEF_SECONDS and identity not in self._first:
+                self._least_age[name] = max(self._least_age.get(name, 0), _MARGIN * age)
+                self.has_seen_brief_ones = True
+
+    def take_lasting(self) -> Identity | None:
+        """A process that has not been given out before."""
+        members = [entry.identity for entry in self._tree.members()]
+        self._learn_from_exits(set(members))
+        self._settled &= set(members)
+        self._last_seen = {each: (name, age_of(each)) for each, (name, _) in self._last_seen.items()}
+        for identity in members:
+            if identity in self._settled or not (entry := reread(identity)):
+                continue
+            age = age_of(identity)
+            if self._fits(entry):
+                self._last_seen[identity] = entry.comm, age
+                if age >= max(self._least_age.get(entry.comm, 0), LASTING_SECONDS):
+                    self._settled.add(identity)
+                    return identity
+            else:
+                self._last_seen.pop(identity, None)
+                if age >= LASTING_SECONDS:  # by now it has execed, if it was going to
+                    self._settled.add(identity)
+        return None
+
+
+class Departed(NamedTuple):
+    """A target that has exited, and that its parent may start again."""
+
+    identity: Identity
+    name: str
+    parent: Identity | None
+
+    def successor(self) -> Identity | None:
+        """A lasting process of the same name and parent that was started later."""
+        if not self.parent:
+            return None
+        siblings = [entry for entry in all_processes() if entry.parent == self.parent.pid]
+        later = [entry for entry in siblings if entry.identity.start_ticks > self.identity.start_ticks]
+        lasting = [entry for entry in later if age_of(entry.identity) >= LASTING_SECONDS]
+        found = next((entry.identity for entry in lasting if decode(entry.comm) == self.name), None)
+        return found if reread(self.parent) else None  # or the parent's pid may be a stranger's by now
