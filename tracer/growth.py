@@ -3,16 +3,17 @@
 It is asked of sites, owners, losses, descriptors, mappings and resident memory alike. It is a function of the
 readings alone, so a range of a recording gets the answer that a live run would have given.
 
-Spans of the recent past are tried: the whole history, its later half, and so on. Each is cut into windows, and
-each window is reduced to its floor, its lowest reading, so that churn and the teeth of a sawtooth do not show.
-A level keeps rising if, in some span,
+Spans of the recent past are tried: the whole history, its later half, and so on. Each is cut into windows,
+and each window is reduced to its floor, its lowest reading, so that churn and the teeth of a sawtooth do not
+show. A level keeps rising if, in some span,
 
 1. it rose in each third, and has not all but stopped in the last;
 2. it has passed its earlier highs, so that it is no queue that fills again; and
 3. a bet against "it only wanders" has paid enough.
 
-The payout of a fair bet is called an e-value. However often one looks, it reaches 1/p with a chance of at most
-p. So the chance of a false alarm can be shared out among series and spans. docs/verdicts.md has the whole model.
+The payout of a fair bet is called an e-value. However often one looks, it reaches 1/p with a chance of at
+most p. So the chance of a false alarm can be shared out among series and spans. docs/verdicts.md has the
+whole model.
 """
 
 from __future__ import annotations
@@ -84,19 +85,25 @@ def ratio(top: Floats, bottom: Floats) -> Floats:
     return quotient
 
 
+def rises_and_falls(levels: Floats) -> tuple[Indices, Indices]:
+    """How often each column went up and down from one reading to the next."""
+    changes = np.diff(levels, axis=0)
+    return (changes > 0).sum(axis=0), (changes < 0).sum(axis=0)
+
+
 def judge(
     seconds: Floats,
     levels: Floats,
     *,
     least: ArrayLike = 0,
-    never_freed: ArrayLike = False,
+    enough: ArrayLike = math.inf,
     shortest: float = SHORTEST_SPAN,
     false_alarms: float = FALSE_ALARMS,
 ) -> Judgement:
     """`levels` has a row for each of `seconds`, which rise, and a column for each series.
 
-    A gain of `least` or less is no gain. `never_freed` marks the series that are known to have had no deaths.
-    Either may be one value for all.
+    A gain of `least` or less is no gain. `enough` is for series whose deaths are known to be next to none:
+    it is the gain that takes too many births to be a few one-offs. Either may be one value for all.
     """
     count = levels.shape[1]
     judged = no_judgement(count)
@@ -107,20 +114,21 @@ def judge(
     later = min(_last_before(seconds, seconds[-1] - max(length, shortest) / 2), len(seconds) - 2)
     judged.gain[:], judged.seconds[:] = levels[-1] - levels[later], seconds[-1] - seconds[later]
     judged.rate[:] = judged.gain / judged.seconds
-    judged.error[:] = np.abs(judged.rate)
+    # With no rise to measure, the rate is no better known than the level stands still.
+    judged.error[:] = np.ptp(levels[later:], axis=0) / judged.seconds
     judged.verdict[:] = STEADY if length >= shortest / 2 and len(seconds) > 2 else UNDECIDED
     moving = np.flatnonzero(levels[-1] > levels[later:].min(axis=0))
     if not len(moving):
         return judged
 
     moved = levels if len(moving) == count else levels[:, moving]
-    smallest, births_only = (np.broadcast_to(each, count)[moving] for each in (least, never_freed))
+    smallest, ample = (np.broadcast_to(each, count)[moving] for each in (least, enough))
     best = judged.only(moving)
     for number, start in enumerate(_spans(seconds, shortest)):
         span = _Span(seconds, moved, start)
         # A short span has many places in a long history, and each is another try.
         tries = len(moving) * length / span.length
-        columns, found = span.judge(smallest, births_only, tries, is_shortest=number == 0, quiet=shortest / 2)
+        columns, found = span.judge(smallest, ample, tries, is_shortest=number == 0, quiet=shortest / 2)
         is_proven = (found.chance <= false_alarms) & (span.length >= shortest)
         found.verdict[:] = np.where(is_proven, GROWING, UNDECIDED)
         better = _is_better(found, best.only(columns))
@@ -175,13 +183,15 @@ class _Span:
         self._width = self.length / (_STEPS + 1)
         inside = seconds[start:]
         few = len(inside) <= _STEPS + 1
-        self._windows = np.arange(len(inside)) if few else _windows(inside, inside[0], self._width, _STEPS + 1)
+        self._windows = (
+            np.arange(len(inside)) if few else _windows(inside, inside[0], self._width, _STEPS + 1)
+        )
         self._times = inside[self._windows]
 
     def judge(
-        self, least: Floats, never_freed: Flags, tries: float, is_shortest: bool, quiet: float
+        self, least: Floats, enough: Floats, tries: float, is_shortest: bool, quiet: float
     ) -> tuple[Indices, Judgement]:
-        """The columns that may be rising, and their figures. `quiet` seconds without a rise clear a series."""
+        """The columns that may be rising, and their figures. `quiet` seconds with no rise clear one."""
         floors = _floors(self._levels[self._start :], self._windows)
         gain, rises = floors[-1] - floors[0], (floors[1:] > floors[:-1]).sum(axis=0)
         lately = _last_before(self._times, self._seconds[-1] - max(self.length / 3, quiet))
@@ -195,7 +205,7 @@ class _Span:
             columns, floors = columns[is_new], floors[:, is_new]
         if not len(columns):
             return columns, no_judgement(0)
-        return columns, self._weigh(floors, self._levels[self._start :, columns], never_freed[columns], tries)
+        return columns, self._weigh(floors, self._levels[self._start :, columns], enough[columns], tries)
 
     def _earlier_high(self, columns: Indices) -> Floats | float:
         """The highest floor before the span, plus the greatest fall: what has wandered once will again.
@@ -211,16 +221,17 @@ class _Span:
         high: Floats = floors.max(axis=0) + _greatest_fall(floors)
         return high
 
-    def _weigh(self, floors: Floats, readings: Floats, never_freed: Flags, tries: float) -> Judgement:
+    def _weigh(self, floors: Floats, readings: Floats, enough: Floats, tries: float) -> Judgement:
         steps, widths = np.diff(floors, axis=0), np.diff(self._times)[:, None]
         gain, length = floors[-1] - floors[0], float(widths.sum())
         movement = (steps**2 / widths).sum(axis=0)
         evenness = np.minimum(gain**2 / (length * movement), 1)
-        changes = np.diff(readings, axis=0)
-        rises, falls = (changes > 0).sum(axis=0), (changes < 0).sum(axis=0)
-        won = np.maximum(_bet_on_evenness(evenness, len(steps)), _bet_on_rises(rises, falls, never_freed))
+        rises, falls = rises_and_falls(readings)
+        only_births = readings[-1] - readings[0] >= enough
+        won = np.maximum(_bet_on_evenness(evenness, len(steps)), _bet_on_rises(rises, falls, only_births))
         chance = np.where(self._goes_on(floors), np.minimum(tries * np.exp(-won), 1), 1)
-        # A level keeps what it has gained by chance, so the error comes from the steps, not from a fitted line.
+        # A level keeps what it has gained by chance, so the error comes from the steps, not from a fitted
+        # line.
         error = np.sqrt(movement * (1 - evenness) / max(len(steps) - 1, 1) / length)
         verdict, seconds = np.full(len(gain), UNDECIDED), np.full(len(gain), length)
         return Judgement(verdict, gain / length, error, gain, seconds, rises * 1.0, falls * 1.0, chance)
@@ -245,20 +256,21 @@ class _Span:
 def _bet_on_evenness(evenness: Floats, steps: int) -> Floats:
     """The logarithm of the payout of a bet that all steps are alike.
 
-    `evenness` is the share of the level's movement that one constant rate explains: 1 for a straight line, and
-    1/steps for a single jump. The payout is the Bayes factor of Student's t-test, against a random walk of any
-    step size. A level that returns to its mean does worse than such a walk, so the bet is safe against it too.
+    `evenness` is the share of the level's movement that one constant rate explains: 1 for a straight line,
+    and 1/steps for a single jump. The payout is the Bayes factor of Student's t-test, against a random walk
+    of any step size. A level that returns to its mean does worse than such a walk, so the bet is safe against
+    it too.
     """
     unexplained = 1 - evenness * (1 - _BEST_STEP**-2)
     won: Floats = -steps / 2 * np.log(unexplained) - math.log(_BEST_STEP)
     return won
 
 
-def _bet_on_rises(rises: Indices, falls: Indices, never_freed: Flags) -> Floats:
-    """The logarithm of the payout of a bet that it never falls, which serves for single blocks and for bursts.
+def _bet_on_rises(rises: Indices, falls: Indices, only_births: Flags) -> Floats:
+    """The logarithm of the payout of a bet that it never falls. This serves for single blocks and bursts.
 
     A level that wanders is as likely to fall as to rise, so each rise doubles the stake, and a fall loses it.
     Where it is known that nothing has died, a rise is no toss of a coin, and pays the most that a step can.
     """
-    won: Floats = np.where(falls, 0, rises * np.log(np.where(never_freed, _BEST_STEP, 2)))
+    won: Floats = np.where(falls, 0, rises * np.log(np.where(only_births, _BEST_STEP, 2)))
     return won

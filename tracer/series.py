@@ -37,7 +37,7 @@ def surplus(sizes: Mapping[float, int], most: int, most_bytes: float, fewest: in
 
 
 class History:
-    """A row for each reading, oldest first, and a column for each series. A new series was at 0 until then."""
+    """A row for each reading, oldest first, and a column for each series. A new one was at 0 before."""
 
     def __init__(self, dtype: DTypeLike = np.float64) -> None:
         self._seconds: list[float] = []

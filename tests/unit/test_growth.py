@@ -111,7 +111,7 @@ def test_the_more_series_move_the_more_evidence_each_needs():
     alone = (seconds // 5)[:, None]
     among_many = np.hstack([alone, random().normal(size=(55, 1000))])
     assert (final(seconds, alone).verdict[0], final(seconds, among_many).verdict[0]) == (GROWING, UNDECIDED)
-    assert final(seconds, among_many, never_freed=np.arange(1001) == 0).verdict[0] == GROWING
+    assert final(seconds, among_many, enough=[10] + [np.inf] * 1000).verdict[0] == GROWING
 
 
 def test_a_queue_may_be_suspected_as_it_first_fills_but_never_again():

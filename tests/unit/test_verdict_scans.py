@@ -1,0 +1,108 @@
+"""Rates and verdicts of owners and losses, from repeated scans."""
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from tracer.analysis.evidence import sentence
+from tracer.analysis.scans import Scans, judge_scans
+from tracer.model import UNPLACED, Heap, Loss, Owner
+
+TIMES = np.cumsum(np.random.default_rng(1).uniform(2.5, 4, 13)).tolist()
+
+
+def owner(name, blocks, size=100, **more):
+    return Owner(tuple(name.split(".")), round(blocks * size), round(blocks), **more)
+
+
+def scanned(owners_at=lambda t: [], losses_at=lambda t: [], times=TIMES):
+    scans = Scans()
+    for t in times:
+        owners, losses = tuple(owners_at(t)), tuple(losses_at(t))
+        parts = (*owners, *losses)
+        heap = scans.add(Heap(t, sum(p.bytes for p in parts), sum(p.blocks for p in parts), owners, losses))
+    return heap
+
+
+def verdicts(items):
+    return [item.verdict for item in items]
+
+
+def test_the_owner_that_grows_is_told_from_those_that_are_full():
+    jitter = np.random.default_rng(2)
+    heap = scanned(lambda t: [owner("pool", 3e5 + 100 * t), owner("queue", 4e5 + jitter.integers(15))])
+    assert verdicts(heap.owners) == ["growing", "steady"]
+    assert heap.owners[0].bytes_per_second == approx(10_000, rel=0.01)
+    assert (heap.verdict, heap.bytes_per_second, heap.scans) == ("growing", approx(10_000, rel=0.01), 13)
+    assert sentence(heap.owners[0].evidence) == (
+        "From scan to scan it rose by 393 kB in 39 s, with 12 rises and no fall; "
+        "chance would do that less than once in a million runs."
+    )
+
+
+def test_one_scan_gives_no_rate_even_if_it_was_stored_with_one():
+    (alone,) = judge_scans([scanned(lambda t: [owner("pool", 100 * t)])]).owners
+    assert (alone.verdict, alone.bytes_per_second) == ("undecided", None)
+
+
+def test_slack_that_creeps_into_a_full_cache_is_no_growth():
+    assert verdicts(scanned(lambda t: [owner("cache", 1e5, 100 + t / 10)]).owners) == ["steady"]
+    assert verdicts(scanned(lambda t: [owner("strings", 1e5, 100 + t)]).owners) == ["growing"]
+
+
+def test_a_vector_that_doubles_has_the_rate_at_which_it_fills():
+    def vector(t):
+        room = 2 ** int(np.ceil(np.log2(2e5 * t)))
+        return [owner("patients", 1, room, spare_bytes=room - round(2e5 * t))]
+
+    (found,) = scanned(vector).owners
+    assert (found.verdict, found.bytes_per_second) == ("growing", approx(2e5, rel=0.01))
+
+
+def test_a_table_that_is_rehashed_has_the_rate_of_its_elements():
+    def table(t):
+        return [Owner(("table",), round(1e4 * t + 3e6 * (1 + (t > 35))), round(100 * t), round(100 * t))]
+
+    (found,) = scanned(table).owners
+    assert (found.verdict, found.bytes_per_second) == ("growing", approx(1e4, rel=0.01))
+
+
+@pytest.mark.parametrize("torn", [5, 11])
+def test_a_scan_that_met_a_container_in_motion_does_not_hide_its_growth(torn):
+    def owners(t):
+        moved = 5e4 * (t == TIMES[torn])
+        return [owner("pool", 1e5 + 100 * t - moved), Owner(UNPLACED, round(100 * moved + t), round(moved))]
+
+    pool, unplaced = scanned(owners).owners
+    assert (pool.verdict, pool.bytes_per_second) == ("growing", approx(10_000, rel=0.01))
+    assert unplaced.verdict == "undecided"
+
+
+def test_a_part_that_becomes_an_owner_is_no_change():
+    def owners(t):
+        apart = t > 20
+        return [owner("state", 1000 + 10 * t - 500 * apart), *[owner("state.table", 500)] * apart]
+
+    assert verdicts(scanned(owners).owners) == ["growing", "steady"]
+
+
+def test_losses_that_rise_are_lost_and_old_ones_are_steady():
+    heap = scanned(
+        losses_at=lambda t: [Loss(None, 200, round(10 * t)), Loss("Old", 64, 5000)], times=TIMES[:7]
+    )
+    assert verdicts(heap.losses) == ["lost", "steady"]
+    assert heap.losses[0].bytes_per_second == approx(2000, rel=0.05)
+
+
+def test_a_leak_of_ever_new_sizes_is_lost():
+    heap = scanned(losses_at=lambda t: [Loss(None, 1000 + 16 * n, 1) for n in range(round(t))])
+    assert sum(loss.bytes_per_second for loss in heap.losses if loss.verdict == "lost") == approx(
+        1330, rel=0.1
+    )
+
+
+def test_scans_are_thinned_with_age():
+    scans = Scans()
+    for second in range(200):
+        scans.add(Heap(second, 0, 0))
+    assert len(scans.kept) == 48 and (scans.kept[0].seconds, scans.kept[-1].seconds) == (0, 199)

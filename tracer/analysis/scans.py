@@ -1,0 +1,190 @@
+"""Compares the scans of one heap, and gives each owner and each loss its net rate and its verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from tracer.growth import (
+    GROWING,
+    STEADY,
+    UNDECIDED,
+    VERDICTS,
+    Judgement,
+    judge,
+    ratio,
+    rises_and_falls,
+)
+from tracer.model import UNPLACED, Evidence, Heap, Loss, Owner
+from tracer.series import Floats, surplus
+
+LOST_REPEATEDLY = 3  # blocks. One or two may be lost once, as even `sort` does.
+# malloc hands out a free chunk whole if it is only this much too large. So a cache that keeps its number of
+# blocks can still creep by this many usable bytes for each of them.
+_SLACK_BYTES = 16
+# The scans that are kept: several for each window of a span, unless they have very many owners and losses.
+_MOST_SCANS, _MOST_ROWS, _FEWEST_SCANS = 48, 100_000, 16
+
+_Item = TypeVar("_Item", Owner, Loss)
+
+
+class Scans:
+    """The scans of a run, thinned with age."""
+
+    def __init__(self) -> None:
+        self.kept: tuple[Heap, ...] = ()  # oldest first; replaced, never changed, so any thread may read it
+
+    def add(self, heap: Heap) -> Heap:
+        """Gives it back with its rates and verdicts."""
+        earlier = [each for each in self.kept if each.seconds < heap.seconds]
+        heaps = [*earlier, judge_scans([*earlier, heap])]
+        sizes = {each.seconds: len(each.owners) + len(each.losses) for each in heaps}
+        dropped = surplus(sizes, _MOST_SCANS, _MOST_ROWS, _FEWEST_SCANS)
+        self.kept = tuple(each for each in heaps if each.seconds not in dropped)
+        return heaps[-1]
+
+
+def judge_scans(heaps: Sequence[Heap]) -> Heap:
+    """The last of these, judged by them all. Only their sizes are read, not any verdict that they have."""
+    last = heaps[-1]
+    if len(heaps) == 1:
+        return last._replace(
+            owners=tuple(_unjudged(owner) for owner in last.owners),
+            losses=tuple(_unjudged(loss) for loss in last.losses),
+            verdict="undecided",
+            bytes_per_second=None,
+            scans=1,
+        )
+    seconds = np.array([heap.seconds for heap in heaps])
+    in_use = [[heap.live_bytes - sum(owner.spare_bytes for owner in heap.owners)] for heap in heaps]
+    whole = judge(seconds, np.array(in_use, float))
+    return last._replace(
+        owners=_judge_owners(seconds, heaps),
+        losses=_judge_losses(seconds, heaps),
+        verdict=VERDICTS[whole.verdict[0]],
+        bytes_per_second=float(whole.rate[0]),
+        scans=len(heaps),
+    )
+
+
+def _unjudged(item: _Item) -> _Item:
+    return item._replace(verdict="undecided", bytes_per_second=None, rate_error=0.0, evidence=None)
+
+
+class _OwnerLevels(NamedTuple):
+    """A row for each scan, and a column for each owner of the last."""
+
+    bytes: Floats  # that are filled, so that a vector that doubles rises evenly
+    counts: Floats  # blocks and elements together
+
+
+def _owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> _OwnerLevels:
+    owners = heaps[-1].owners
+    column_of = {owner.path: column for column, owner in enumerate(owners)}
+    levels = np.zeros((2, len(heaps), len(owners)))
+    seen, in_motion = np.zeros(levels.shape[1:], bool), np.zeros(len(heaps))
+    for row, heap in enumerate(heaps):
+        for owner in heap.owners:
+            if owner.path == UNPLACED:
+                in_motion[row] = owner.bytes
+            if (column := column_of.get(owner.path)) is not None:
+                levels[:, row, column] = owner.bytes - owner.spare_bytes, owner.blocks + (owner.elements or 0)
+                seen[row, column] = True
+
+    # A part of an owner becomes an owner itself once it is large enough. That is no change in either of them.
+    for column in np.flatnonzero(~seen[0]).tolist():
+        first, path = int(seen[:, column].argmax()), owners[column].path
+        above = (column_of[path[:end]] for end in range(len(path) - 1, 0, -1) if path[:end] in column_of)
+        part = levels[:, first, column, None]
+        if (parent := next(above, None)) is not None:
+            fall = levels[:, first - 1, parent, None] - levels[:, first, parent, None]
+            levels[:, :first, parent] -= np.clip(fall, 0, part)
+        levels[:, :first, column] = part
+
+    # A container that moved while it was read is short by what went to the catch-all owner. Skip that
+    # reading.
+    for row in range(1, len(heaps)):
+        after = min(row + 1, len(heaps) - 1)
+        dip = levels[0, row - 1] - levels[0, row]
+        is_torn = (dip > 0) & (dip <= in_motion[row] - in_motion[row - 1])
+        if after == row:
+            levels[:, row, is_torn] = levels[:, row - 1, is_torn]
+        else:
+            share = (seconds[row] - seconds[row - 1]) / (seconds[after] - seconds[row - 1])
+            between = (1 - share) * levels[:, row - 1] + share * levels[:, after]
+            levels[:, row, is_torn] = between[:, is_torn]
+    return _OwnerLevels(*levels)
+
+
+def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
+    """An owner grows if its bytes keep rising, or its blocks and elements do."""
+    owners, levels = heaps[-1].owners, _owner_levels(seconds, heaps)
+    counted = judge(seconds, levels.counts)
+    slack = _SLACK_BYTES * np.array([owner.blocks for owner in owners])
+    judged = judge(seconds, levels.bytes, least=np.where(counted.verdict == STEADY, slack, 0))
+    jumps = (judged.verdict != GROWING) | (judged.error * counted.rate > 2 * counted.error * judged.rate)
+    for column in np.flatnonzero((counted.verdict == GROWING) & jumps).tolist():
+        # Its bytes jump as a table doubles. Most scans fall between the jumps, and show what an element
+        # takes.
+        more = np.diff(levels.counts[:, column])
+        each = float(np.median(ratio(np.diff(levels.bytes[:, column]), more)[more > 0]))
+        if each > 0:
+            judged.put(np.array([column]), counted.only(np.array([column])))
+            for figure in (judged.rate, judged.error, judged.gain):
+                figure[column] *= each
+    judged.verdict[[owner.path == UNPLACED for owner in owners]] = UNDECIDED
+    evidence = _evidence(seconds, levels.bytes, judged)
+    return tuple(_judged(owner, judged, column, evidence[column]) for column, owner in enumerate(owners))
+
+
+def _judge_losses(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Loss, ...]:
+    """A leak may lose blocks of many sizes, and few of each. So their sum is judged too."""
+    losses = heaps[-1].losses
+    column_of = {(loss.type, loss.size): column for column, loss in enumerate(losses)}
+    levels = np.zeros((len(heaps), len(losses)))
+    for row, heap in enumerate(heaps):
+        for loss in heap.losses:
+            if (column := column_of.get((loss.type, loss.size))) is not None:
+                levels[row, column] = loss.bytes
+    # Nothing can free a lost block, so a few of them are enough.
+    judged = judge(seconds, levels, enough=LOST_REPEATEDLY * np.array([loss.size for loss in losses]))
+    blocks = [[sum(loss.blocks for loss in heap.losses)] for heap in heaps]
+    together = judge(seconds, np.array(blocks, float), enough=LOST_REPEATEDLY)
+    if together.verdict[0] == GROWING:
+        first = int(np.abs(seconds[-1] - together.seconds[0] - seconds).argmin())
+        gain, span = levels[-1] - levels[first], seconds[-1] - seconds[first]
+        rises, falls = rises_and_falls(levels[first:])
+        rate, ones = gain / span, np.ones(len(losses))
+        error = rate / np.sqrt(np.maximum(rises, 1))
+        shared = Judgement(
+            np.full(len(losses), GROWING), rate, error, gain, span * ones, rises * ones, falls * ones,
+            together.chance[0] * ones,
+        )  # fmt: skip
+        takes_part = (gain > 0) & (judged.verdict != GROWING)
+        judged.put(takes_part, shared.only(takes_part))
+    evidence = _evidence(seconds, levels, judged)
+    rated = (_judged(loss, judged, column, evidence[column]) for column, loss in enumerate(losses))
+    return tuple(loss._replace(verdict="lost") if loss.verdict == "growing" else loss for loss in rated)
+
+
+def _evidence(seconds: Floats, levels: Floats, judged: Judgement) -> list[Evidence]:
+    """For what is not growing no span decided, so all the scans are summed up."""
+    gains, length = (levels[-1] - levels[0]).tolist(), float(seconds[-1] - seconds[0])
+    rises, falls = (each.tolist() for each in rises_and_falls(levels))
+    return [
+        judged.evidence(column, "scans")
+        if verdict == GROWING
+        else Evidence("scans", gains[column], length, rises[column], falls[column], 1.0)
+        for column, verdict in enumerate(judged.verdict.tolist())
+    ]
+
+
+def _judged(item: _Item, judged: Judgement, column: int, evidence: Evidence) -> _Item:
+    return item._replace(
+        verdict=VERDICTS[judged.verdict[column]],
+        bytes_per_second=float(judged.rate[column]),
+        rate_error=float(judged.error[column]),
+        evidence=evidence,
+    )
