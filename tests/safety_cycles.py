@@ -23,7 +23,7 @@ from pathlib import Path
 import tracer.cli
 from tests import safety
 from tests.support import PATIENCE, PROGRAMS, Child, wait_until
-from tracer.analysis.accounting.growth import Accountant
+from tracer.accounting.meter import Meter
 from tracer.engine.exports import Exports
 from tracer.engine.recording import tables
 from tracer.symbols.symbolizer import Symbolizer
@@ -50,7 +50,7 @@ def parse_once(pid):
             survey(exports, module)
 
     Exports.__init__ = recall
-    Accountant._heap_bytes = lambda _: 0  # it would close the files
+    Meter._heap_bytes = lambda _: 0  # it would close the files
 
 
 def raise_exception(*_):

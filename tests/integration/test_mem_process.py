@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 from tests.support import Tracer, leaktop, require, wait_until
-from tracer.analysis.accounting import breakdown
+from tracer.accounting import breakdown
 from tracer.footprint import Footprint
 from tracer.target import pagemap
 from tracer.target.memory import sizes

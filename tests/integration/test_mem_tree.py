@@ -9,7 +9,7 @@ from pytest import approx
 
 from tests.support import LEAKTOP, leaktop, require_tool, wait_until
 from tests.terminal import Terminal
-from tracer.analysis.accounting.watch import Watch
+from tracer.accounting.watch import Watch
 from tracer.target import lookup, table
 from tracer.target.tree import Tree
 from tracer.views.mem_tree import render_tree
@@ -26,7 +26,7 @@ def shapes(root, build, start):
 def watch_while(monkeypatch):
     """Samples these processes after each of twelve steps, which the watch takes for seconds."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("tracer.analysis.accounting.watch.time", clock)
+    monkeypatch.setattr("tracer.accounting.watch.time", clock)
 
     def run(processes, step):
         members = [table.read_entry(each.pid) for each in processes]
@@ -55,7 +55,7 @@ def test_the_one_that_grows_outranks_the_large_one_and_a_reader_of_files(shapes,
         leaker.ask("private 1024")
         large.ask(f"blocks {200 * (second == 3)}")
         reader.ask(f"file 1024 {data}")
-        stepper.ask(f"blocks {20000 * (second == 3)}")
+        stepper.ask(f"blocks {20000 * (second == 9)}")
 
     report = watch_while(processes, step)
     assert [each.pid for each in report.processes[:3]] == [leaker.pid, large.pid, stepper.pid]

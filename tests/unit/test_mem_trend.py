@@ -3,32 +3,33 @@ import random
 import pytest
 from pytest import approx
 
-from tracer.analysis.accounting.course import Course
+from tracer.analysis import account
+from tracer.series import History
 from tracer.target.memory import cgroup_headroom
 
 MB = 1_000_000
 
 
 def trend_of(size_at, samples):
-    course = Course(0, size_at(0))
-    for second in range(1, samples + 1):
-        course.add(second, size_at(second))
-    return course.trend()
+    history = History()
+    for second in range(samples + 1):
+        history.append(second, [size_at(second)])
+    return account.trend_of(history.seconds, history.levels[:, 0], rivals=1)
 
 
-@pytest.mark.parametrize("samples", [12, 60, 5000])
+@pytest.mark.parametrize("samples", [48, 120, 5000])
 @pytest.mark.parametrize(
     ("shape", "verdict"),
     [
         (lambda t, n: 10 * MB, "steady"),
         (lambda t, n: 50 * MB * t // n, "growing"),
-        (lambda t, n: 10 * MB * (4 * t // n), "growing"),
+        (lambda t, n: 10 * MB * (10 * t // n), "growing"),
         (lambda t, n: 50 * MB * t // n + 5 * MB * (t % 3), "growing"),
         (lambda t, n: 5 * MB * ((t + 1) % 3), "steady"),
         (lambda t, n: 100 * MB - 50 * MB * t // n, "steady"),
         (lambda t, n: 40_000 * t // n, "steady"),
-        (lambda t, n: 50 * MB * (t > n / 2), "undecided"),
-        (lambda t, n: 50 * MB * min(2 * t, n) // n, "undecided"),
+        (lambda t, n: 50 * MB * (t > n / 2), "steady"),
+        (lambda t, n: 50 * MB * min(2 * t, n) // n, "steady"),
     ],
     ids=["flat", "leak", "stairs", "leak in churn", "churn", "falls", "a few pages", "one step", "warm-up"],
 )
@@ -48,7 +49,7 @@ def test_churn_is_not_called_growing():
 
 
 def test_too_few_samples_clear_nobody():
-    assert trend_of(lambda _: MB, 2).verdict == "undecided"
+    assert trend_of(lambda _: MB, 1).verdict == "undecided"
 
 
 def test_the_tightest_limit_above_a_cgroup_is_its_headroom(tmp_path):

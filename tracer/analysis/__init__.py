@@ -1,1 +1,1 @@
-"""From totals to verdicts: trend, findings, reachability and accounting."""
+"""From totals and scans to verdicts, findings and the account of growth. It never touches a target."""

@@ -26,10 +26,11 @@ from tracer.target.process import Identity, Process
 from tracer.text import format_duration
 
 if TYPE_CHECKING:
-    from tracer.analysis.accounting.watch import Watch
+    from tracer.accounting.watch import Watch
     from tracer.views.choice import Choice, Menu
 
-_FEWEST_SAMPLES = 12
+# Enough for a verdict, and enough for churn not to show where sampling is cheap.
+_FEWEST_SAMPLES, _WANTED_SAMPLES = 12, 48
 _SHARE_OF_A_CORE = 0.05
 
 
@@ -38,7 +39,7 @@ def _watch_for(watch: Watch, duration: float | None, stop: threading.Event) -> M
     if duration:
         click.echo(f"watching for {format_duration(duration)}; Ctrl-C ends it sooner", err=True)
         end, widest = time.monotonic() + duration, duration / _FEWEST_SAMPLES
-        step = min(1, widest)
+        step = min(1, duration / _WANTED_SAMPLES)
         pace = Pace(_SHARE_OF_A_CORE, longest=widest - step)
         while not ended and (left := end - time.monotonic()) > 0:
             if stop.wait(min(left, step)):
@@ -53,8 +54,8 @@ def _watch_for(watch: Watch, duration: float | None, stop: threading.Event) -> M
 
 def _in_detail(target: str, duration: float | None, swap_in: bool) -> MemoryReport:
     """The processes that TARGET stands for, each with where its memory is."""
-    from tracer.analysis.accounting.breakdown import break_down
-    from tracer.analysis.accounting.watch import Watch
+    from tracer.accounting.breakdown import break_down
+    from tracer.accounting.watch import Watch
     from tracer.target.table import reread
 
     with contextlib.ExitStack() as stack:
@@ -82,7 +83,7 @@ def _in_detail(target: str, duration: float | None, swap_in: bool) -> MemoryRepo
 
 
 def _watch_tree(target: str) -> Watch:
-    from tracer.analysis.accounting.watch import Watch
+    from tracer.accounting.watch import Watch
     from tracer.target.tree import Tree, read_counters
 
     selection = select(target, most=None)

@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 from tracer import __version__
-from tracer.analysis.accounting.growth import Accountant
+from tracer.accounting.meter import Meter
 from tracer.analysis.analyzer import Analyzer, smallest_leak
 from tracer.blind_spots import BlindSpot, filters, session
 from tracer.blind_spots.stacks import STACKS_CUT_SHORT
@@ -66,7 +66,7 @@ class Trace:
             self._ending_watch = undo.enter_context(contextlib.closing(EndingWatch(pid)))
             parent = read_entry(int(status["PPid"]))
             self.parent = parent.identity if parent else None
-            self._accountant = Accountant(process)
+            self._accountant = Meter(process)
             self._namer = Namer(process.path("root"))
             undo.callback(self._namer.close)
             subject = Subject(process, Modules(process), ExportsCache())

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import time
 from collections.abc import Callable, Sequence
 
-from tracer.analysis.accounting.course import SMALLEST_GROWTH, Course
+from tracer.analysis.account import SMALLEST_GROWTH, trend_of
 from tracer.blind_spots import memory
 from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
 from tracer.footprint import Footprint, MemoryReport
 from tracer.pace import Pace
+from tracer.series import Floats, History
 from tracer.target.pagemap import Sharing, read_sharing, shares_its_shared_memory
 from tracer.target.process import Process
 from tracer.target.table import Entry, reread
@@ -29,36 +29,45 @@ class _Watched:
         self.names = now.name(), now.command()
         self.refused = False
         self.measuring = Pace(_MEASURING_SHARE)
-        self._course = Course(seconds, counters.anonymous_bytes + counters.swap_bytes)
-        self._with_shared: Course | None = None  # counts only if no other process maps that memory
-        self._shares = False
+        self._history = History()  # of its own memory, without and with the shared memory that it has gained
+        self._shared_has_changed = False
+        self._shares = False  # shared memory counts only if no other process maps it
         self._sharing: Sharing | None = None
         self._measured = counters
         self._first_shared_bytes = counters.shared_memory_bytes
+        self.add(counters, seconds)
 
     def add(self, counters: Counters, seconds: float) -> None:
         self.counters = counters
-        if not self._with_shared and counters.shared_memory_bytes != self._first_shared_bytes:
-            self._with_shared = copy.deepcopy(self._course)
+        shared = counters.shared_memory_bytes - self._first_shared_bytes
+        if shared and not self._shared_has_changed:
+            self._shared_has_changed = True
             self.measuring.hurry()
         own = counters.anonymous_bytes + counters.swap_bytes
-        self._course.add(seconds, own)
-        if self._with_shared:
-            self._with_shared.add(seconds, own + counters.shared_memory_bytes - self._first_shared_bytes)
+        self._history.append(seconds, [own, own + shared])
+
+    @property
+    def _levels(self) -> Floats:
+        return self._history.levels[:, 0 if self._shares else 1]
+
+    @property
+    def has_gained(self) -> bool:
+        return bool(self._levels[-1] - self._levels.min() > SMALLEST_GROWTH)
 
     def measure(self) -> None:
         """Which pages are shared: the one reading whose cost grows with the process."""
         try:
             with self.measuring.working(), Process(self.member.identity) as process:
                 self._sharing = read_sharing(process, self.counters.resident_bytes)
-                self._shares = bool(self._with_shared) and shares_its_shared_memory(process)
+                self._shares = self._shared_has_changed and shares_its_shared_memory(process)
             self._measured = self.counters
         except (NotPermitted, PermissionError):
             self.refused = True
         except (NoSuchTarget, TargetGone):
             pass
 
-    def footprint(self, with_trend: bool) -> Footprint:
+    def footprint(self, with_trend: bool, gainers: int) -> Footprint:
+        """`gainers` is how many processes might be growing."""
         now = self.counters
         # Anonymous pages that came since the measurement are its own.
         since = now.anonymous_bytes - self._measured.anonymous_bytes
@@ -66,7 +75,6 @@ class _Watched:
             None if size is None else max(0, min(size + since, now.resident_bytes))
             for size in self._sharing or (None, None)
         )
-        course = self._with_shared if self._with_shared and not self._shares else self._course
         return Footprint(
             self.member.pid,
             *self.names,
@@ -76,7 +84,7 @@ class _Watched:
             now.swap_bytes,
             private,
             proportional,
-            course.trend() if with_trend else None,
+            trend_of(self._history.seconds, self._levels, gainers) if with_trend else None,
             start_ticks=self.member.identity.start_ticks,
         )
 
@@ -99,6 +107,7 @@ class Watch:
         self._members = members
         self._watched: dict[Entry, _Watched] = {}
         self._exited: list[Footprint] = []
+        self._gainers = 1
         self._began = time.monotonic()
         self._seconds: float | None = None
         self.sample()
@@ -120,7 +129,7 @@ class Watch:
                     known = _Watched(member, counters, time.monotonic())
                 watched[member] = known
         # The job that was killed for its size is the one that is being looked for.
-        last = (gone.footprint(with_trend=True)._replace(exited=True) for gone in before.values())
+        last = (gone.footprint(True, self._gainers)._replace(exited=True) for gone in before.values())
         kept = (each for each in last if each.growing or not watched)
         self._exited = sorted([*self._exited, *kept], key=_rank)
         del self._exited[_MOST_EXITED:]
@@ -137,7 +146,10 @@ class Watch:
             watched.measure()
 
     def report(self) -> MemoryReport:
-        running = [each.footprint(self._seconds is not None) for each in self._watched.values()]
+        self._gainers = sum(each.has_gained for each in self._watched.values())
+        running = [
+            each.footprint(self._seconds is not None, self._gainers) for each in self._watched.values()
+        ]
         spots = []
         if refused := sum(each.refused for each in self._watched.values()):
             spots.append(memory.PRIVATE_MEMORY_REFUSED(count=refused))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tracer.analysis.accounting.arenas import python_arena_bytes, runs_python
+from tracer.accounting.arenas import python_arena_bytes, runs_python
 from tracer.analysis.heap.glibc import HeapUnreadable, foreign_malloc, other_allocators
 from tracer.analysis.heap.mappings import anonymous_ranges, control_blocks, is_anonymous
 from tracer.analysis.heap.native import Usage

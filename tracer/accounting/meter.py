@@ -8,7 +8,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from tracer.analysis.accounting.arenas import LARGEST_WALKED, python_arena_bytes, runs_python
+from tracer.accounting.arenas import LARGEST_WALKED, python_arena_bytes, runs_python
 from tracer.analysis.findings import rates_by_module
 from tracer.analysis.heap.glibc import Malloc, find_malloc
 from tracer.analysis.heap.mappings import anonymous_ranges, gate_ranges
@@ -65,7 +65,7 @@ def _gate_bytes(pagemap: Pagemap, mappings: Sequence[Mapping]) -> int:
     return sum(pagemap.anonymous_bytes(start, end) for start, end, _ in gate_ranges(mappings))
 
 
-class Accountant:
+class Meter:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._first = read_memory(process)

@@ -1,1 +1,0 @@
-"""Where a process's memory is, and where its growth went."""
