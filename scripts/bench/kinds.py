@@ -34,7 +34,9 @@ def system_calls(engine: Engine, targets: dict[str, Child]) -> None:
     added: dict[str, list[float]] = {name: [] for name in targets}
     for _ in range(ROUNDS):
         without = {name: float(target.ask("calls(200_000)")) for name, target in targets.items()}
-        with contextlib.closing(Tracepoint(engine.recorder, engine.budget)) as tracepoint:
+        with contextlib.closing(
+            Tracepoint(engine.recorder.system_calls, engine.budget.system_calls)
+        ) as tracepoint:
             tracepoint.steer(wanted=True)
             for name, target in targets.items():
                 added[name].append(float(target.ask("calls(200_000)")) - without[name])
@@ -43,10 +45,10 @@ def system_calls(engine: Engine, targets: dict[str, Child]) -> None:
 
 
 def python_frames(engine: Engine, target: Child) -> None:
-    def in_recorder(depth: int) -> int:
-        before = int(engine.recorder.tallies["probe_nanoseconds"])
+    def in_recorder(depth: int) -> float:
+        before = engine.recorder.counts().recorder_seconds
         target.ask(f"allocate({depth})")
-        return int(engine.recorder.tallies["probe_nanoseconds"]) - before
+        return (engine.recorder.counts().recorder_seconds - before) * 1e9
 
     each = statistics.median((in_recorder(40) - in_recorder(0)) / 40 / 1000 for _ in range(ROUNDS))
     print(f"a Python frame in a sample: {each:+.0f} ns")

@@ -171,7 +171,7 @@ def test_a_library_in_a_hole_of_the_program_is_not_taken_for_the_program(hazards
 def test_a_library_that_is_gone_before_it_can_be_patched_is_a_blind_spot(hazards, library):
     target = hazards()
     with Traced(target, "gate") as traced:
-        traced.until(lambda: traced.engine.recorder.tallies["audit"]["hits"], "leak")
+        traced.until(lambda: traced.engine.recorder.spot_check.calls().seen, "leak")
         do(target, f"load {library('-DSIZE=70')}", "plugin", "unload")
         traced.until(lambda: traced.says("a library that has gone again"))
 
@@ -244,14 +244,14 @@ def test_the_audit_stops_in_a_storm_and_is_paid_for(hazards):
     target, calls = hazards(), 50_000_000
     do(target, "save")
     with Traced(target, "gate") as traced:
-        tally, budget = traced.engine.recorder.tallies["audit"], traced.engine.budget
-        traced.until(lambda: tally["hits"], "leak")
+        check = traced.engine.recorder.spot_check
+        traced.until(lambda: check.calls().seen, "leak")
         do(target, f"storm {calls}")
-        hits = int(tally["hits"])
+        hits = check.calls().seen
         do(target, f"storm {calls // 10}")
-        assert 200 < hits == tally["hits"] < calls / 100
+        assert 200 < hits == check.calls().seen < calls / 100
         traced.engine.steer()
-        assert budget.beside >= 190 * budget.trap_seconds
+        assert traced.engine.budget.spot_checks.spent >= 190 * traced.engine._probe_prices.trap_seconds
 
 
 def test_the_gate_stops_being_watchful_in_a_busy_target_that_never_calls_malloc(hazards):
@@ -263,7 +263,7 @@ def test_the_gate_stops_being_watchful_in_a_busy_target_that_never_calls_malloc(
 
         traced.until(lambda: mode() == layout.GATE_WATCHFUL)
         traced.until(lambda: mode() == layout.GATE_ON, "callocs 100000")
-        assert traced.engine.recorder.tallies["audit"]["hits"] == 0
+        assert traced.engine.recorder.spot_check.calls().seen == 0
 
 
 @pytest.mark.kernels
@@ -271,13 +271,13 @@ def test_timers_find_the_target_in_the_gate_and_count_no_other_process(hazards):
     target, bystander = hazards(), hazards()
     do(target, "save")
     with Traced(target, "gate", percent=2) as traced:
-        tallies = traced.engine.recorder.tallies
-        traced.until(lambda: tallies["ticks"] > 30, "storm 500000")  # which passes the gate by
-        assert tallies["ticks_in_gate"] <= 1
-        traced.until(lambda: tallies["ticks_in_gate"] > 10, "callocs 500000")
-        ticks = int(tallies["ticks"])
+        counts = traced.engine.recorder.counts
+        traced.until(lambda: counts().ticks > 30, "storm 500000")  # which passes the gate by
+        assert counts().ticks_in_gate <= 1
+        traced.until(lambda: counts().ticks_in_gate > 10, "callocs 500000")
+        ticks = counts().ticks
         do(bystander, "callocs 3000000")
-        assert tallies["ticks"] <= ticks + 1  # the target may not have been asleep yet
+        assert counts().ticks <= ticks + 1  # the target may not have been asleep yet
 
 
 @pytest.mark.kernels

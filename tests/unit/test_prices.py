@@ -2,13 +2,18 @@
 
 import pytest
 
-from tracer.engine.gate.prices import Prices
+from tracer.engine.budget import Period
+from tracer.engine.prices import GatePrices, ProbePrices
+from tracer.engine.recording.shared import Counts
 
 
 def bills(seconds, calls, visits, ticks, in_gate):
     """For a target that runs flat out; the arguments are for each second."""
-    prices = Prices(100.0)
-    return [prices.bill(calls, visits, 100.0 + at, ticks * at, in_gate * at) for at in range(1, seconds + 1)]
+    prices = GatePrices()
+    return [
+        prices.costs(Period(1, 1), Counts(ticks=ticks * at, ticks_in_gate=in_gate * at), calls, visits)
+        for at in range(1, seconds + 1)
+    ]
 
 
 @pytest.mark.parametrize("in_gate", [5, 20, 100])
@@ -24,6 +29,12 @@ def test_without_ticks_each_call_has_the_usual_price():
 
 
 def test_a_target_that_sleeps_pays_nothing():
-    prices = Prices(0.0)
-    assert sum(prices.bill(1_000_000, 0, 1.0, 250, 50)) > 0.05
-    assert prices.bill(0, 0, 1.0, 250, 50) == (0, 0)
+    prices, counts = GatePrices(), Counts(ticks=250, ticks_in_gate=50)
+    assert sum(prices.costs(Period(1, 1), counts, 1_000_000, 0)) > 0.05
+    assert prices.costs(Period(1, 0), counts, 0, 0) == (0, 0)
+
+
+@pytest.mark.parametrize(("hits", "factor"), [(100, 2.6), (10_000, 1.8), (200_000, 1)])
+def test_a_rare_hit_costs_more_than_is_timed(hits, factor):
+    counts = Counts(hits=hits, recorder_seconds=hits * 2e-6, trap_seconds=1e-6)
+    assert ProbePrices().cost(Period(1, 1), counts) == pytest.approx(hits * 3e-6 * factor)

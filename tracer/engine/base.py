@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 from tracer.blind_spots import BlindSpot, tracing
 from tracer.engine.budget import Budget
 from tracer.engine.exports import ExportsCache
+from tracer.engine.prices import ProbePrices
 from tracer.engine.recording.recorder import Capacity, Recorder
 from tracer.engine.recording.totals import Totals
 from tracer.errors import LeaktopError
@@ -48,7 +49,8 @@ class Engine(abc.ABC):
         self._undo = contextlib.ExitStack()
         self.recorder = Recorder(*subject, self.capacity, sizes, self.unused_programs)
         self._undo.callback(self.recorder.close)
-        self.budget = Budget(self.process, self.recorder.tallies, budget_percent)
+        self.budget = Budget(self.process, budget_percent)
+        self._probe_prices = ProbePrices()
 
     @abc.abstractmethod
     def start(self) -> None: ...

@@ -1,94 +1,174 @@
-"""Measures what tracing costs the target, and says how much more it may."""
+"""Rations the CPU time that leaktop costs the target. Its own is rationed by `pace`.
+
+As the target works, it earns a percentage of its own CPU time for tracing. Each thing that costs it time has
+an account, into which a share of those earnings is paid, and from which its costs are taken. An account can
+save only so much; what a full one has no room for goes to the others. Whoever spends must slow down or wait
+while its account is in debt. Every amount here is in seconds of the target's CPU time, and every rate in such
+seconds a second.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
+import threading
 import time
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 from tracer.model import Cost
-from tracer.target.process import Process
 
 DEFAULT_PERCENT = 2.0
-QUIET_ALLOWANCE = 0.002  # of one core, whatever the target uses
-_SMOOTHING_SECONDS = 4.0
-_SHORTEST_SECONDS = 0.1  # over which a rise in the allowance is believed
-_SAVED_SECONDS = 5.0  # how much unspent allowance a burst may draw on
-_FIRST_TRAP_SECONDS, _FIRST_HIT_SECONDS = 2e-6, 5e-6  # until they have been timed
-# A probe is timed with warm caches, and it also evicts the target's own lines. See docs/performance.md.
-_COLD_HIT_FACTOR = 2.6
-_COLD_HITS, _WARM_HITS = 1000, 100_000  # a CPU second; from the latter, probes keep their own caches warm
-# Even if merely passing the gate costs more than the budget, sampling keeps this share of it.
-_SAMPLING_SHARE_AT_LEAST = 1 / 3
+QUIET_ALLOWANCE = (
+    0.002  # the rate that is earned however little the target runs, so that an idle one is traced
+)
+_SMOOTHING_SECONDS = 4.0  # a few periods: the rates are steady, yet follow a change of load
+_SHORTEST_SECONDS = 0.1  # a rise in earnings over less time than this may be a mere tick of the clock
+# Even if merely passing the gate costs more than the budget, the accounts are paid this much of it.
+_PAID_AT_LEAST = 1 / 3
+# A stop takes no work from an idle target, but it may delay a request. Counting every target as at least this
+# busy keeps a quiet one stopped for no more than 1% of the time.
+_LEAST_BUSY = 0.2
 
 
-def _hit_factor(rate: float) -> float:
-    """A probe's whole cost against the part that is timed, at so many hits a CPU second."""
-    warmth = math.log(min(max(rate, _COLD_HITS), _WARM_HITS) / _COLD_HITS, _WARM_HITS / _COLD_HITS)
-    return _COLD_HIT_FACTOR + (1 - _COLD_HIT_FACTOR) * warmth
+class Target(Protocol):
+    def cpu_seconds(self) -> float: ...
 
 
-class Budget:
-    """Every figure is in seconds of CPU time."""
+class Period(NamedTuple):
+    """The time since the budget was last settled."""
 
-    def __init__(self, process: Process, tallies: Any, percent: float | None) -> None:
-        self.percent = percent
-        self.hit_seconds = _FIRST_HIT_SECONDS
-        self.allowance = QUIET_ALLOWANCE  # for probes, a second
-        self.credit = QUIET_ALLOWANCE * _SAVED_SECONDS
-        self.beside = 0.0  # spent on descriptors, mappings and audits since the last update
-        self._process, self._tallies = process, tallies
-        self.updated, self._cpu = time.monotonic(), process.cpu_seconds()
-        self._hits = self._in_recorder = self._live = 0
-        # Sums that fade with time.
-        self._elapsed = self._added = self._own = self._earned = self._recent_kept = 0.0
-        self._recent_hits, self._recent_probing = 1.0, _FIRST_HIT_SECONDS
+    seconds: float
+    cpu_seconds: float  # that the target has used in it, tracing included
+
+
+class Account:
+    """`spend` may be called from any thread."""
+
+    def __init__(self, share: float, saved_seconds: float, least_savings: float, is_limited: bool) -> None:
+        """It can save what it earns in `saved_seconds`, and at least `least_savings`. It starts full."""
+        self.share = share
+        self.is_limited = is_limited
+        self.rate = QUIET_ALLOWANCE  # what it would be paid if it spent all, given what the others spend
+        self.spent = 0.0  # ever
+        self._saved_seconds, self._least_savings = saved_seconds, least_savings
+        self._paid = self.most_credit
+        self._recently_offered = 0.0  # a sum that fades with time
+        self._lock = threading.Lock()
 
     @property
     def most_credit(self) -> float:
-        return self.allowance * _SAVED_SECONDS
+        return max(self.rate * self._saved_seconds, self._least_savings)
 
     @property
-    def sample_seconds(self) -> float:
-        """A hit for the allocation, and one for the free unless the block is kept."""
-        return 2 * self.hit_seconds / (1 + min(max(self._recent_kept / self._recent_hits, 0), 1))
+    def credit(self) -> float:
+        """Negative in debt."""
+        return self._paid - self.spent
 
     @property
-    def trap_seconds(self) -> float:
-        """With warm caches, and without the recorder's work."""
-        traps = self._tallies["trap_nanoseconds"]
-        timed = sorted(traps[traps > 0].tolist())
-        return float(timed[(len(timed) - 1) // 2] / 1e9) if timed else _FIRST_TRAP_SECONDS
+    def in_credit(self) -> bool:
+        return self.credit > 0 or not self.is_limited
 
-    def update(self, passing: float = 0.0, scouting: float = 0.0) -> float:
-        """Settle up, given what the gate has cost meanwhile. Gives the time since the last update."""
-        passing, self.beside = passing + self.beside, 0.0
-        now, cpu = time.monotonic(), self._process.cpu_seconds()
-        hits, in_recorder = int(self._tallies["recording"]["hits"]), int(self._tallies["probe_nanoseconds"])
-        elapsed, used = max(now - self.updated, 1e-6), cpu - self._cpu
-        timed = (hits - self._hits) * self.trap_seconds + (in_recorder - self._in_recorder) / 1e9
-        probing = timed * _hit_factor((hits - self._hits) / max(used, 1e-6))
-        own = max(used - probing - scouting - passing, 0.0)
-        allowed = max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * elapsed)
-        earned = max(allowed - passing, allowed * _SAMPLING_SHARE_AT_LEAST)
+    def spend(self, seconds: float) -> None:
+        with self._lock:
+            self.spent += seconds
 
-        fade = math.exp(-elapsed / _SMOOTHING_SECONDS)
-        self._elapsed = self._elapsed * fade + elapsed
-        self._added = self._added * fade + probing + scouting + passing
-        self._own = self._own * fade + own
-        self._earned = self._earned * fade + earned
-        if hits > self._hits:
-            self._recent_hits = self._recent_hits * fade + hits - self._hits
-            self._recent_probing = self._recent_probing * fade + probing
-            live = int(self._tallies["live_samples"])
-            self._recent_kept, self._live = self._recent_kept * fade + live - self._live, live
-        self.hit_seconds = self._recent_probing / self._recent_hits
-        self.allowance = max(self._earned / self._elapsed, earned / max(elapsed, _SHORTEST_SECONDS))
-        self.credit = min(self.credit + earned - probing - scouting, self.most_credit)
-        self.updated, self._cpu, self._hits, self._in_recorder = now, cpu, hits, in_recorder
-        return elapsed
+    def note_offer(self, amount: float, seconds: float, fade: float, recent_seconds: float) -> None:
+        """A rise counts at once, since a target that wakes must be seen well from its first second."""
+        self._recently_offered = self._recently_offered * fade + amount
+        self.rate = max(self._recently_offered / recent_seconds, amount / max(seconds, _SHORTEST_SECONDS))
+
+    def pay(self, amount: float) -> None:
+        """Savings also shrink when the target has grown quiet."""
+        self._paid = min(self._paid + amount, self.spent + self.most_credit)
+
+
+def _share_out(income: float, room: Mapping[Account, float]) -> dict[Account, float]:
+    """Gives each account its share, or what it has room for if that is less.
+
+    Those that fill up soonest come first, so that what they leave is shared among the rest.
+    """
+    portions, shares_left = {}, sum(account.share for account in room)
+    for account in sorted(room, key=lambda account: room[account] / account.share):
+        portions[account] = min(income * account.share / shares_left, room[account])
+        income, shares_left = income - portions[account], shares_left - account.share
+    return portions
+
+
+class Budget:
+    def __init__(
+        self, target: Target, percent: float | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        """With no percentage, costs are only measured."""
+        self.percent = percent
+        is_limited = percent is not None
+        # Samples and scouts are what a trace is for. Their savings let the first seconds of a burst be seen.
+        self.sampling = Account(0.55, 5.0, 0.0, is_limited)
+        # Even a quiet target may open thousands of files at once: that takes a second's budget of a busy
+        # core.
+        self.system_calls = Account(0.125, 1.5, (percent or 0) / 100, is_limited)
+        # Stops and spot checks are rare and indivisible. They go ahead on any credit, and pay off their debt.
+        self.patching = Account(0.15, 0.0, 0.005, is_limited)
+        self.scans = Account(0.15, 0.0, 0.005, is_limited)
+        self.spot_checks = Account(0.025, 0.0, 0.001, is_limited)
+        self._accounts = (self.sampling, self.system_calls, self.patching, self.scans, self.spot_checks)
+
+        self._target, self._clock = target, clock
+        self.settled_at, self._cpu_seconds = clock(), target.cpu_seconds()
+        self._passing = 0.0  # in this period
+        self._spent = dict.fromkeys(self._accounts, 0.0)  # until this period
+        self._recent_seconds = self._recently_added = self._recently_own = 0.0  # sums that fade with time
+
+    def bill_passing(self, seconds: float) -> None:
+        """What calls pay for passing the gate. It has no account: it comes off the earnings."""
+        self._passing += seconds
+
+    def bill_stop(self, account: Account, paused_seconds: float) -> None:
+        """A stop costs the target the work that it would have done meanwhile."""
+        cost = self.cost()
+        account.spend(paused_seconds * max(cost.target if cost else 0, _LEAST_BUSY))
+
+    @contextlib.contextmanager
+    def settling(self) -> Iterator[Period]:
+        """Ends a period. Costs that are reckoned from its length are to be billed inside."""
+        now, cpu_seconds = self._clock(), self._target.cpu_seconds()
+        period = Period(max(now - self.settled_at, 1e-6), cpu_seconds - self._cpu_seconds)
+        yield period
+        self.settled_at, self._cpu_seconds = now, cpu_seconds
+        self._pay_out(period)
+
+    def settle(self) -> None:
+        """Ends a period. Accounts are paid only then, so it should come about once a second."""
+        with self.settling():
+            pass
+
+    def _pay_out(self, period: Period) -> None:
+        before, self._spent = self._spent, {account: account.spent for account in self._accounts}
+        spent = {account: self._spent[account] - before[account] for account in self._accounts}
+        passing, self._passing = self._passing, 0.0
+        added = passing + sum(spent.values())
+        stopped = spent[self.patching] + spent[self.scans]  # which the target's clock does not count
+        own = max(period.cpu_seconds - (added - stopped), 0.0)
+
+        fade = math.exp(-period.seconds / _SMOOTHING_SECONDS)
+        self._recent_seconds = self._recent_seconds * fade + period.seconds
+        self._recently_added = self._recently_added * fade + added
+        self._recently_own = self._recently_own * fade + own
+
+        earned = max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * period.seconds)
+        income = max(earned - passing, earned * _PAID_AT_LEAST)
+        room = self._room()
+        for account in self._accounts:
+            offer = _share_out(income, {**room, account: math.inf})[account]
+            account.note_offer(offer, period.seconds, fade, self._recent_seconds)
+        for account, portion in _share_out(income, self._room()).items():
+            account.pay(portion)
+
+    def _room(self) -> dict[Account, float]:
+        return {account: max(account.most_credit - account.credit, 0) for account in self._accounts}
 
     def cost(self) -> Cost | None:
-        if not self._elapsed:
+        if not self._recent_seconds:
             return None
-        return Cost(self._added / self._elapsed, self._own / self._elapsed, self.percent)
+        seconds = self._recent_seconds
+        return Cost(self._recently_added / seconds, self._recently_own / seconds, self.percent)

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import gate as causes
-from tracer.engine import layout
+from tracer.engine.budget import Account
 from tracer.engine.exports import Exports
-from tracer.engine.guard import Guard, Probe
-from tracer.engine.recording.recorder import Recorder
+from tracer.engine.guard import Guard
+from tracer.engine.recording.spot_check import SpotCheck
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
 from tracer.target.modules import Module, Modules
 from tracer.target.process import Process
 
 _HITS = 200
-_SOONEST_SECONDS = 30
 _EVERY_SECONDS = 300  # for so many hits; a target that is quieter still is watched throughout
 _BUSY_CALLS = 50_000  # through the gate in a second, at which its being watchful begins to cost
 
 
 class Audit:
-    def __init__(self, process: Process, modules: Modules, recorder: Recorder) -> None:
+    def __init__(self, process: Process, modules: Modules, check: SpotCheck, account: Account) -> None:
         self.wants_watchful_gate = False  # so that every call through the gate comes from the gate's code
-        self._process, self._modules, self._recorder = process, modules, recorder
+        self._process, self._modules, self._check, self._account = process, modules, check, account
         self._guard: Guard | None = None
         self._closing: list[Guard] = []
-        self._began = self._next = time.monotonic()
+        self._began = -math.inf
         self._hits = self._bypassed = 0
         self._loaded_before: Sequence[Module] = ()
         self._lasting: BlindSpot | None = None
@@ -44,51 +44,44 @@ class Audit:
 
     def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]], call_rate: float) -> int:
         """Takes the gate's calls a second. Gives the hits, which the target has paid for."""
-        hits = int(self._recorder.tallies["audit"]["hits"])
+        hits = self._check.calls().seen
         fresh, self._hits = hits - self._hits, hits
-        # On a busy host the probe goes late, so what it took beyond its allowance puts the next one off.
-        self._next += fresh * _EVERY_SECONDS / _HITS
+        is_due = time.monotonic() > self._began + _EVERY_SECONDS
         if self._guard:
             self._judge()
-            if busy := call_rate > _BUSY_CALLS:  # with calloc, say, which never uses up the hits
-                self._next = max(self._next, self._began + _EVERY_SECONDS)
-            if busy or self._guard.gave_up() or time.monotonic() > self._began + _EVERY_SECONDS:
+            is_busy = call_rate > _BUSY_CALLS  # with calloc, say, which never uses up the hits
+            if is_busy or is_due or self._guard.gave_up():
                 self._finish()
         elif self.wants_watchful_gate:  # since the last step, so no thread is still on its way past
             self._begin(allocator, innocent)
-        elif time.monotonic() > self._next:
+        elif is_due and self._account.in_credit:  # on a busy host the probe goes late, and runs up a debt
             self.close()
             self.wants_watchful_gate = True
         return fresh
 
     def _begin(self, allocator: Exports, innocent: Sequence[tuple[int, int]]) -> None:
-        recorder, module = self._recorder, allocator.module
-        recorder.settings["allocator"][0, : len(innocent)] = innocent[: layout.INNER_RANGES]
-        recorder.tallies["audit"] = (0, _HITS)
-        recorder.tallies["bypassed"] = 0
+        module = allocator.module
         self._began, self._hits, self._bypassed = time.monotonic(), 0, 0
         self._loaded_before = self._modules.loaded
-        self._next = self._began + _SOONEST_SECONDS
         try:
             malloc = allocator.dynamic["malloc"].address
             path = self._modules.probe_path(module, malloc)
-            probe = Probe("audit_call", path, cheap_probe_offset(module.elf, malloc))
-            self._guard = Guard(recorder.bpf, [probe], self._process.live_thread(), "audit")
+            path, offset = path, cheap_probe_offset(module.elf, malloc)
+            self._guard = self._check.begin(path, offset, self._process.live_thread(), innocent, _HITS)
         except (EngineUnavailable, MalformedFile) as error:
             self._lasting = causes.SPOT_CHECK_FAILED(reason=error)
             self._finish()
 
     def _judge(self) -> None:
-        tallies = self._recorder.tallies
-        bypassed = int(tallies["bypassed"])
+        seen, bypassed, caller = self._check.calls()
         if bypassed == self._bypassed:
             return
-        self._bypassed, caller = bypassed, int(tallies["bypasser"]) - 1
+        self._bypassed = bypassed
         module = self._modules.at(caller)
         if module and module in self._loaded_before:
             self._lasting = causes.GATE_BYPASSED(
                 count=bypassed,
-                calls=int(tallies["audit"]["hits"]),
+                calls=seen,
                 caller=f"{module.name}+{caller - module.bias:#x}",
             )
         elif module:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tracer.engine import layout
 from tracer.engine.layout import BUCKETS
+from tracer.engine.recording.recorder import Recorder
 
 Floats = NDArray[np.float64]
 
@@ -50,7 +51,7 @@ class Buckets:
         """How many have passed the gate since the last observation."""
         return int((counters["calls"] - self._counts[:, 0]).sum())
 
-    def observe(self, elapsed: float, state: Any, tallies: Any) -> Observation:
+    def observe(self, elapsed: float, state: Any, recorder: Recorder) -> Observation:
         """`state` is a copy of the gate's, at least up to its filter."""
         buckets = np.flatnonzero(state["counters"]["calls"] != 0)
         self._seen, self.is_learning = len(buckets), len(buckets) > self._seen * _LEARNING_GROWTH
@@ -58,7 +59,8 @@ class Buckets:
         calls, tags = counters["calls"], plans["scout_tag"]
         bits = (tags >> _TAG_TO_FILTER) * layout.SET_LINES + plans["scout_low"] % layout.SET_LINES
         scout_lives = state["filter"][bits // 32] >> bits % 32 & (tags != 0)
-        survivors = tallies["surviving_samples"][buckets] + plans["scouts_survived"] + scout_lives
+        live_samples, live_blocks = recorder.survivors(buckets)
+        survivors = live_samples + plans["scouts_survived"] + scout_lives
         counts = np.stack([calls, plans["recorded"] + plans["scouts"], survivors], axis=1).astype(np.uint32)
         new = (counts - self._counts.take(buckets, axis=0)).astype(np.int32)
         self._counts[buckets] = counts
@@ -77,6 +79,6 @@ class Buckets:
             (counters["due"] - calls).astype(np.int32),
             np.maximum(recent / self._recent_seconds, new[:, 0] / elapsed / 2),
             lasting[:, 0] / self._lasting_seconds,
-            np.maximum(tallies["surviving_blocks"][buckets].astype(np.int64), 0.0),
+            np.maximum(live_blocks, 0.0),
             *lasting.T,
         )

@@ -20,10 +20,11 @@ from tracer.engine.gate.detach import NotDetached, detach_gate
 from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.gate.policy import Allowance, orders_for
-from tracer.engine.gate.prices import Prices
-from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
+from tracer.engine.guard import Legacy, Probe
 from tracer.engine.image import gate_image
+from tracer.engine.prices import GatePrices
 from tracer.engine.recording.recorder import Capacity
+from tracer.engine.recording.shared import Counts
 from tracer.engine.recording.totals import Totals
 from tracer.errors import TargetGone
 from tracer.target.maps import PAGE
@@ -44,7 +45,7 @@ class GateEngine(Engine):
 
     def start(self) -> None:
         self._buckets, self._overlaps = Buckets(), Overlaps(self.recorder)
-        self._prices, self._heaviest_sample = Prices(self.process.cpu_seconds()), (1, 0)
+        self._gate_prices, self._heaviest_sample = GatePrices(), (1, 0)
         self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
         self._superseded = False
@@ -56,14 +57,12 @@ class GateEngine(Engine):
         probes = [
             Probe(f"gate_{event}", path, offsets[f"probe_{event}"]) for event in ("released", "allocated")
         ]
-        probes.append(Probe("timer_expired", "hrtimer_expire_entry", kind="tracepoint"))
-        profiled = offsets["past_probes"]  # the traps are timed instead
-        self.recorder.settings["gate"] = patcher.gate.start + profiled, layout.GATE_CODE_BYTES - profiled
+        untimed = offsets["past_probes"]  # the code before this has the traps, which are timed instead
+        profiled = patcher.gate.start + untimed, layout.GATE_CODE_BYTES - untimed
         legacy = Legacy("gate", self.process.memory_descriptor, self._state, self.recorder.token)
-        # The file is the target's alone. A filter by pid would miss its vfork children.
-        self._guard = Guard(self.recorder.bpf, probes, ANY_PROCESS, legacy=legacy)
+        self._guard = self.recorder.probe_gate(probes, profiled, legacy)
         self._undo.callback(self._guard.close)
-        self._audit = Audit(self.process, self.modules, self.recorder)
+        self._audit = Audit(self.process, self.modules, self.recorder.spot_check, self.budget.spot_checks)
         self._undo.callback(self._audit.close)
         self._undo.callback(self._detach)
         patcher.patch()
@@ -102,7 +101,7 @@ class GateEngine(Engine):
         """`expected` is how many samples the wishes come to before the next renewal."""
         self._epoch += 1
         watchful = self._audit.wants_watchful_gate or time.monotonic() < self._watchful_until
-        saved = max(self.budget.credit / self.budget.sample_seconds, 0)
+        saved = max(self.budget.sampling.credit / self._probe_prices.sample_seconds, 0)
         mode = layout.GATE_WATCHFUL if watchful else layout.GATE_ON
         # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
         credit, debt_step = int(_LEAST_CREDIT + expected + saved / 3), int(_LEAST_DEBT_STEP + saved / 12)
@@ -114,13 +113,14 @@ class GateEngine(Engine):
     def _follow_modules(self, changed: bool) -> None:
         if changed:  # until its slots are patched, a new library frees unseen
             self._watchful_until = max(self._watchful_until, time.monotonic() + _WATCHFUL_AFTER_LOAD_SECONDS)
-        if changed or self._patcher.waiting:
-            self._patcher.repatch()
+            self._patcher.note_new_modules()
+        if self._patcher.wants_repatch and self.budget.patching.in_credit:
+            self.budget.bill_stop(self.budget.patching, self._patcher.repatch())
 
     def is_urgent(self) -> bool:
-        if self._buckets.is_learning and time.monotonic() > self.budget.updated + _LEARNING_STEER_SECONDS:
+        if self._buckets.is_learning and time.monotonic() > self.budget.settled_at + _LEARNING_STEER_SECONDS:
             return True
-        return bool(self._read(layout.GATE_CONTROL)["credit"] < 0 < self.budget.credit)
+        return bool(self._read(layout.GATE_CONTROL)["credit"] < 0 < self.budget.sampling.credit)
 
     def steer(self) -> None:
         state = self._read(_STATE_BUT_THE_SET)
@@ -130,50 +130,50 @@ class GateEngine(Engine):
         if self._guard.gave_up():
             raise EngineStopped("The helper that held the probes was killed.")
         self._overflows = int(state["set_overflows"])
-        tallies = self.recorder.tallies
+        recorded = self.recorder.counts()
         calls = self._buckets.new_calls(state["counters"])
-        elapsed = self._settle_up(state, calls)
-        seen = self._buckets.observe(elapsed, state, tallies)
-        orders = orders_for(seen, self._allowance(), int(tallies["live_samples"]) / self.capacity.blocks)
+        elapsed = self._settle_up(state, calls, recorded)
+        seen = self._buckets.observe(elapsed, state, self.recorder)
+        orders = orders_for(seen, self._allowance(), recorded.live_samples / self.capacity.blocks)
         self._heaviest_sample = orders.heaviest_sample
         self.process.write(self._address("wishes"), orders.wishes.tobytes())
-        self._look_for_bypasses(calls / elapsed)
+        self._look_for_bypasses(calls / elapsed, recorded.missed_frees)
         self._renew_credit(orders.samples_per_second * STEER_SECONDS)
         due = self._address("counters") + layout.offset_of(layout.COUNTER, "due")
         counts = state["counters"]["calls"]
         for bucket in orders.overdue.tolist():
             self.process.write(due + bucket * layout.COUNTER.itemsize, counts[bucket].tobytes())
-        self._patcher.verify()
 
-    def _settle_up(self, state: Any, calls: int) -> float:
-        """Charges the budget for the time since the last steer, and gives that time."""
+    def _settle_up(self, state: Any, calls: int, recorded: Counts) -> float:
+        """Bills the budget for the time since the last steer, and gives that time."""
         visits, self._visits = int(state["visits"]) - self._visits, int(state["visits"])
-        tallies, prices = self.recorder.tallies, self._prices
-        ticks = int(tallies["ticks"]), int(tallies["ticks_in_gate"])
-        elapsed = self.budget.update(*prices.bill(calls, visits, self.process.cpu_seconds(), *ticks))
-        if elapsed > _LATE_SECONDS:
-            self._unsteered_seconds += elapsed
-        return elapsed
+        with self.budget.settling() as period:
+            passing, visiting = self._gate_prices.costs(period, recorded, calls, visits)
+            self.budget.bill_passing(passing)
+            self.budget.sampling.spend(visiting + self._probe_prices.cost(period, recorded))
+        if period.seconds > _LATE_SECONDS:
+            self._unsteered_seconds += period.seconds
+        return period.seconds
 
     def _allowance(self) -> Allowance:
-        budget = self.budget
+        account, sample_seconds = self.budget.sampling, self._probe_prices.sample_seconds
         # Spend less than is earned while the credit is low, so that bursts find some.
-        thrift = min(max(0.7 + 0.5 * budget.credit / budget.most_credit, 0.3), 1)
+        thrift = min(max(0.7 + 0.5 * account.credit / account.most_credit, 0.3), 1)
         # A quiet target's savings buy exact counts for a while.
-        surplus = min(budget.credit - budget.most_credit / 2, _MOST_SURPLUS) / STEER_SECONDS
+        surplus = min(account.credit - account.most_credit / 2, _MOST_SURPLUS) / STEER_SECONDS
         return Allowance(
-            max(thrift * budget.allowance * (1 - _SCOUTS_SHARE), surplus) / budget.sample_seconds,
-            thrift * QUIET_ALLOWANCE / 2 / budget.sample_seconds,
-            thrift * budget.allowance * _SCOUTS_SHARE / self._prices.visit,
+            max(thrift * account.rate * (1 - _SCOUTS_SHARE), surplus) / sample_seconds,
+            thrift * QUIET_ALLOWANCE / 2 / sample_seconds,
+            thrift * account.rate * _SCOUTS_SHARE / self._gate_prices.visit_seconds,
         )
 
-    def _look_for_bypasses(self, call_rate: float) -> None:
-        if (missed := int(self.recorder.tallies["missed_frees"])) > self._missed_frees:
+    def _look_for_bypasses(self, call_rate: float, missed: int) -> None:
+        if missed > self._missed_frees:
             self._missed_frees = missed
             # A few may be a new library's, from before its slots were patched.
             self._watchful_until = time.monotonic() + min(missed, _WATCHFUL_SECONDS)
-        hits = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers(), call_rate)
-        self.budget.beside += hits * self.budget.trap_seconds
+        calls = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers(), call_rate)
+        self.budget.spot_checks.spend(calls * self._probe_prices.trap_seconds)
 
     def totals(self) -> Totals:
         return self._overlaps.without_stale(self.recorder.totals(self._buckets.thinned))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import struct
 import time
 
@@ -17,16 +18,21 @@ from tracer.engine.gate.mapping import map_gate
 from tracer.engine.gate.slots import read_journal, survey, write_journal
 from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable
+from tracer.pace import Pace
 from tracer.target.loader import LinkMap, read_link_map
 from tracer.target.maps import Mapping
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 from tracer.target.ptrace import CannotStop, Edit, write_words
 
-_VERIFY_SECONDS = (2.0, 20.0)  # while slots change, and at most
+_log = logging.getLogger(__name__)
+
+# A thread that was binding a lazy slot during a patch overwrites it afterwards, so the slots are surveyed
+# again: soon after each patch, and from then on at a pace.
+_SURVEY_SHARE = 0.0002  # of a core
+_SOONEST_SURVEY_SECONDS, _LATEST_SURVEY_SECONDS = 2.0, 20.0
 _EAGER_SECONDS = 2.0  # for so long after a load, slots that are not ready are looked at on every occasion
-_RETRY_SECONDS = 5.0
-_PAUSED_SHARE = 0.01  # of the time, at most, for a target that keeps loading libraries
+_RETRY_SECONDS = 5.0  # after a stop has failed
 
 
 class Patcher:
@@ -37,7 +43,8 @@ class Patcher:
         self._failure: str | None = None  # why a repatch last failed
         self._is_behind = False  # no repatch has succeeded since
         self._foreign: list[str] = []
-        self._surveyed = self._unsettled = self._eager_until = self._not_before = 0.0
+        self._surveying = Pace(_SURVEY_SHARE, _SOONEST_SURVEY_SECONDS, _LATEST_SURVEY_SECONDS)
+        self._eager_until = self._retry_at = 0.0
         self._link_map = self._read_link_map()
         self.hooks = Hooks([exports[module] for module in self._link_map.modules])
         self.gate = self._find_or_map()
@@ -45,6 +52,15 @@ class Patcher:
     @property
     def waiting(self) -> bool:
         return time.monotonic() < self._eager_until
+
+    @property
+    def wants_repatch(self) -> bool:
+        return (self.waiting or self._surveying.due) and time.monotonic() >= self._retry_at
+
+    def note_new_modules(self) -> None:
+        self._surveying.hurry()
+        if not self.waiting:
+            self._eager_until = time.monotonic() + _EAGER_SECONDS
 
     def _read_link_map(self) -> LinkMap:
         if not (link_map := read_link_map(self.subject.process, self.subject.modules)):
@@ -82,47 +98,45 @@ class Patcher:
         read_word = self.subject.process.read_word
         return [Edit(gate + at, None, word) for at, word in words.items() if read_word(gate + at) != word]
 
-    def patch(self) -> None:
+    def patch(self) -> float:
+        """Gives the seconds for which the target was stopped, if it had to be."""
         process, _, exports = self.subject
-        self._surveyed = time.monotonic()
-        edits, waiting, foreign = survey(process, self._link_map, exports, self.hooks, self.gate.start)
+        with self._surveying.working():
+            edits, waiting, foreign = survey(process, self._link_map, exports, self.hooks, self.gate.start)
         self._foreign = sorted({slot.owner.module.name for slot in foreign})
         if waiting or not self._link_map.consistent:
-            self._unsettled = self._surveyed
+            self._surveying.hurry(within=_SOONEST_SURVEY_SECONDS)
         else:
             self._eager_until = 0.0
         if not (configuration := self._configuration()) and not edits:
-            return
+            return 0
         journal = read_journal(process, self.gate.start)
         write_journal(process, self.gate.start, journal | {edit.address: edit.old or 0 for edit in edits})
         _, pause = write_words(process, [*configuration, *edits], self._link_map.state_address)
         self.pause_seconds = max(self.pause_seconds, pause)
-        self._unsettled = time.monotonic()
-        self._not_before = self._unsettled + pause / _PAUSED_SHARE
+        self._surveying.hurry(within=_SOONEST_SURVEY_SECONDS)
+        return pause
 
-    def repatch(self, eagerly: bool = True) -> None:
-        now = time.monotonic()
-        if eagerly and not self.waiting:
-            self._eager_until = now + _EAGER_SECONDS
-        if now < self._not_before:
-            return
+    def repatch(self) -> float:
+        """As `patch`, for the libraries that are loaded now. A failure becomes a blind spot."""
         try:
             if (link_map := self._read_link_map()).modules != self._link_map.modules:
                 self.hooks = Hooks([self.subject.exports[module] for module in link_map.modules])
             self._link_map = link_map
-            self.patch()
-            self._is_behind = False
+            pause = self.patch()
         except CannotStop as error:
             self._failure, self._is_behind = str(error), True
-            self._not_before = now + _RETRY_SECONDS
-        except EngineUnavailable:  # the loader's list was changing, or the target is on its way out
-            pass
-
-    def verify(self) -> None:
-        """A thread that was binding a lazy slot during the patch has since overwritten it."""
-        soonest, latest = _VERIFY_SECONDS
-        if time.monotonic() > self._surveyed + min(max(self._surveyed - self._unsettled, soonest), latest):
-            self.repatch(eagerly=False)
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self._surveying.hurry()
+        except EngineUnavailable as error:  # the loader's list was changing, or the target is on its way out
+            _log.info("the slots could not be surveyed: %s", error)
+            if not self.waiting:  # a list does not change for as long as that
+                self._failure, self._is_behind = str(error), True
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
+        else:
+            self._is_behind = False
+            return pause
+        return 0
 
     def innocent_callers(self) -> list[tuple[int, int]]:
         """Code that calls the real malloc without that being a bypass."""

@@ -1,4 +1,8 @@
-"""Loads the BPF recorder, and reads its stacks, totals and blocks."""
+"""Loads the BPF recorder for one process, and is the only way to it.
+
+The engines place its probes, and get back plain values: stacks, totals, blocks and counts. No one outside
+this package sees its maps.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +19,14 @@ from numpy.typing import NDArray
 from tracer.blind_spots import BlindSpot, tracing
 from tracer.engine import layout
 from tracer.engine.exports import ExportsCache
+from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.libbpf import BpfObject, BpfUnavailable
+from tracer.engine.recording import system_call_probe
 from tracer.engine.recording.extensions import Extensions
+from tracer.engine.recording.shared import NO_LIMIT, Counts, SharedMemory
+from tracer.engine.recording.spot_check import SpotCheck
 from tracer.engine.recording.stacks import NOT_YET, Stacks, may_leave_known_code
+from tracer.engine.recording.system_call_probe import Change, SystemCallProbe
 from tracer.engine.recording.tables import UnwindTables
 from tracer.engine.recording.totals import Blocks, Totals, sum_by_site
 from tracer.target.loader import entry_module
@@ -26,8 +35,6 @@ from tracer.target.process import Process
 
 _log = logging.getLogger(__name__)
 
-SYSTEM_CALL_PROGRAM = "system_call_ended"
-NO_LIMIT = (1 << 64) - 1  # for an allowance or a deadline
 _MOST_WAITING = 100  # records of new stacks
 
 
@@ -40,6 +47,18 @@ def _share_addresses(one: Module, other: Module) -> bool:
     return any(start < high and low < end for start, end in one.code_spans for low, high in other.code_spans)
 
 
+def _load(entries: dict[str, int], leave_out: Collection[str]) -> tuple[BpfObject, str | None]:
+    """Also gives the reason if the program for system calls had to be left out.
+
+    That one alone reads the kernel's memory, which a lockdown forbids.
+    """
+    try:
+        return BpfObject("recorder.bpf.o", entries, leave_out), None
+    except BpfUnavailable as error:
+        _log.warning("loading again, without the program for system calls", exc_info=True)
+        return BpfObject("recorder.bpf.o", entries, [*leave_out, system_call_probe.PROGRAM]), str(error)
+
+
 class Recorder:
     def __init__(
         self,
@@ -50,7 +69,9 @@ class Recorder:
         sizes: tuple[int, int],
         leave_out: Collection[str],
     ) -> None:
-        self.capacity = capacity
+        self.capacity, self.sizes = capacity, sizes
+        # Tells this run's gate from that of a forked relative, which shares its probes. Never 0.
+        self.token = (int.from_bytes(os.urandom(4), "little") >> 1) + 1
         self._lock = threading.RLock()  # scans and views read blocks from their own threads
         self._closed = False
         self._modules = modules
@@ -64,47 +85,63 @@ class Recorder:
         self._rows: NDArray[Any] = np.zeros(0, layout.STACK_TOTALS)  # the start of the kernel's, by key
         entries = {"rows": self._tables.capacity, "blocks": capacity.blocks}
         entries["keys"] = entries["stacks"] = capacity.stacks
-        self.sees_system_calls = True
+        self._bpf, refusal = _load(entries, leave_out)
+        self._records = self._bpf.open_ring("new_stacks")
+        self._codes = self._bpf.open_ring(
+            "new_codes"
+        )  # drained second, so that no stack is ahead of its code
+        self._changes = self._bpf.open_ring("changes")
+        self._shared = SharedMemory(self._bpf)
+        self.spot_check = SpotCheck(self._bpf, self._shared)
+        self.system_calls = SystemCallProbe(self._bpf, self._shared, refusal)
         try:
-            self.bpf = BpfObject("recorder.bpf.o", entries, leave_out)
-        except BpfUnavailable:  # that program alone reads the kernel's memory, which a lockdown forbids
-            _log.warning("loading again, without the program for system calls", exc_info=True)
-            self.bpf = BpfObject("recorder.bpf.o", entries, [*leave_out, SYSTEM_CALL_PROGRAM])
-            self.sees_system_calls = False
-        self._records = self.bpf.open_ring("new_stacks")
-        self._codes = self.bpf.open_ring("new_codes")  # drained second, so that no stack is ahead of its code
-        self._changes = self.bpf.open_ring("changes")
-        self.watch = self.bpf.view("watches", layout.WATCH)[0]
-        self.tallies = self.bpf.view("tallies", layout.TALLIES)[0]
-        self.settings = self.bpf.view("settings", layout.SETTINGS)
-        self.token = (int.from_bytes(os.urandom(4), "little") >> 1) + 1
-        self.settings["token"], self.settings["block_capacity"] = self.token, capacity.blocks
-        self.settings["smallest"], self.settings["largest"] = sizes
-        try:
-            self._introduce(process)
+            self._configure(process)
             self.publish_modules()
         except BaseException:
             self.close()
             raise
 
-    def _introduce(self, process: Process) -> None:
+    def _configure(self, process: Process) -> None:
         try:
             namespace = os.stat(process.path("ns/pid"))
         except FileNotFoundError:
             raise process.gone() from None
-        self.settings["namespace_device"], self.settings["namespace_inode"] = (
-            namespace.st_dev,
-            namespace.st_ino,
-        )
-        self.settings["pid"] = int(process.status()["NStgid"].split()[-1])
+        settings = self._shared.settings
+        settings["namespace_device"], settings["namespace_inode"] = namespace.st_dev, namespace.st_ino
+        settings["pid"] = int(process.status()["NStgid"].split()[-1])
+        settings["token"], settings["block_capacity"] = self.token, self.capacity.blocks
+        settings["smallest"], settings["largest"] = self.sizes
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self.tallies = self.tallies.copy()  # a view would keep the maps alive
-            self.settings, self.watch = self.settings.copy(), self.watch.copy()
+            self._shared.let_go()
             self._rows = self._rows[:0].copy()
-            self.bpf.close()
+            self._bpf.close()
+
+    def probe_gate(self, probes: Sequence[Probe], profiled: tuple[int, int], legacy: Legacy) -> Guard:
+        """Also counts the timers that find the target in the `profiled` code, given by start and size."""
+        self._shared.settings["gate"] = profiled
+        timers = Probe("timer_expired", "hrtimer_expire_entry", kind="tracepoint")
+        # The gate's file is the target's alone. A filter by pid would miss its vfork children.
+        return Guard(self._bpf, [*probes, timers], ANY_PROCESS, legacy=legacy)
+
+    def probe_allocator(self, probes: Sequence[Probe], thread: int) -> Guard:
+        """Their guard takes them away when the hits run out."""
+        return Guard(self._bpf, probes, thread, "recording")
+
+    def allow_hits(self, count: int | None) -> None:
+        """How many more the allocator's probes may take, if there is a limit."""
+        allowance = self._shared.tallies["recording"]
+        allowance["limit"] = NO_LIMIT if count is None else int(allowance["hits"]) + count
+
+    def counts(self) -> Counts:
+        return self._shared.counts()
+
+    def survivors(self, buckets: NDArray[np.int64]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """The live samples of these buckets of the gate, and the blocks that they stand for."""
+        tallies = self._shared.tallies
+        return tallies["surviving_samples"][buckets], tallies["surviving_blocks"][buckets].astype(np.int64)
 
     def publish_modules(self) -> None:
         loaded, before = self._modules.loaded, self._published
@@ -117,10 +154,10 @@ class Recorder:
         }
         with self._lock:
             self._admit()  # those that came before the change
-            self._stacks.python.publish(self.settings["python"], loaded, self._program, musl)
-            self._tables.publish(self.bpf, self.settings, loaded)
+            self._stacks.python.publish(self._shared.settings["python"], loaded, self._program, musl)
+            self._tables.publish(self._bpf, self._shared.settings, loaded)
             self._published = loaded
-            self.bpf.drain_rings()
+            self._bpf.drain_rings()
             self._admit(replaced)
 
     def _admit(self, doubtful_files: Collection[int] = ()) -> None:
@@ -132,31 +169,32 @@ class Recorder:
     def collect_stacks(self) -> None:
         """Empty the rings before they fill. A trickle of stacks is left to wait, as a batch costs less."""
         with self._lock:
-            self.bpf.drain_rings()
+            self._bpf.drain_rings()
             if len(self._records) > _MOST_WAITING or any(map(may_leave_known_code, self._records)):
                 self._admit()
 
     def _catch_up(self) -> None:
-        self.bpf.drain_rings()
+        self._bpf.drain_rings()
         self._admit()
 
-    def take_changes(self) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        """What has happened to descriptors and mappings since the last call, and the site of each."""
+    def take_changes(self) -> list[Change]:
+        """What has happened to descriptors and mappings since the last call."""
         with self._lock:
-            self.bpf.drain_rings()
-            changes = np.frombuffer(b"".join(self._changes), layout.CHANGE)
+            self._bpf.drain_rings()
+            rows = np.frombuffer(b"".join(self._changes), layout.CHANGE)
             self._changes.clear()
-            if not len(changes):
-                return changes, np.zeros(0, np.int64)
+            if not len(rows):
+                return []
             self._catch_up()
-            return changes, self._stacks.sites_of(changes["stack"])
+            sites = self._stacks.sites_of(rows["stack"])
+        return list(map(Change.from_row, rows.tolist(), sites.tolist()))
 
     def totals(self, thinned_buckets: NDArray[np.bool_] | None) -> Totals:
         with self._lock:
             self._catch_up()
             sites, count = self._stacks.sites_by_key(), len(self.stacks)
         if len(sites) > len(self._rows):  # what is mapped counts as resident
-            self._rows = self.bpf.view(
+            self._rows = self._bpf.view(
                 "stacks", layout.STACK_TOTALS, min(2 * len(sites), self.capacity.stacks)
             )
         # As bytes, since numpy copies a struct field by field.
@@ -164,7 +202,7 @@ class Recorder:
         if sites.min() == NOT_YET:
             rows.view(np.uint8).reshape(len(rows), -1)[sites == NOT_YET] = 0
         totals, allocated_bytes = sum_by_site(rows, np.maximum(sites, 0), count, thinned_buckets)
-        if self.tallies["blocks_dropped"] or self.tallies["calls_dropped"]:
+        if self._shared.tallies["blocks_dropped"] or self._shared.tallies["calls_dropped"]:
             totals.exact[:] = False
         return self._extensions.corrected(totals, allocated_bytes, self.stacks, time.monotonic())
 
@@ -172,7 +210,7 @@ class Recorder:
         addresses, rows = np.zeros(0, np.uint64), np.zeros(0, layout.BLOCK)
         with self._lock:
             if not self._closed:
-                addresses, rows = self.bpf.read_all("blocks", layout.BLOCK)
+                addresses, rows = self._bpf.read_all("blocks", layout.BLOCK)
                 self._catch_up()
             sites = self._stacks.sites_of(rows["stack"])
         weights = np.uint64(1) << rows["shift"].astype(np.uint64)
@@ -187,7 +225,9 @@ class Recorder:
             "missed_frees": tracing.FREES_MISSED,
         }
         dropped = [
-            cause(count=count) for field, cause in causes.items() if (count := int(self.tallies[field]))
+            cause(count=count)
+            for field, cause in causes.items()
+            if (count := int(self._shared.tallies[field]))
         ]
         unreadable = [tracing.MODULE_UNREADABLE(reason=why) for why in self._modules.unreadable.values()]
         return dropped + self._tables.blind_spots + self._stacks.python.blind_spots + unreadable

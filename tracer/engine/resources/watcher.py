@@ -10,7 +10,6 @@ import time
 import numpy as np
 
 from tracer.blind_spots import BlindSpot, resources
-from tracer.engine import layout
 from tracer.engine.base import Engine
 from tracer.engine.recording.system_callers import ALLOCATORS_OWN
 from tracer.engine.recording.totals import Totals
@@ -36,7 +35,7 @@ class Resources:
         self._descriptors = Descriptors(engine.process)
         self._mappings = Mappings(engine.process, engine.modules)
         self._ledgers = (self._descriptors, self._mappings)
-        self._tracepoint = Tracepoint(self._recorder, engine.budget)
+        self._tracepoint = Tracepoint(self._recorder.system_calls, engine.budget.system_calls)
         self.open_files = OpenFiles(engine.process, self._recorder, self._descriptors.holdings)
         self._identified_until = time.monotonic()
         self._missed_descriptors = self._missed_bytes = 0
@@ -53,23 +52,18 @@ class Resources:
         self._tracepoint.close()
 
     def _take_changes(self) -> None:
-        changes, sites = self._recorder.take_changes()
-        if not len(changes):
-            return
         weight, since = self._tracepoint.weight, self._tracepoint.since
-        smallest, largest = self._recorder.settings[["smallest", "largest"]].item()
-        for (_, start, size, nanoseconds, bucket, shift, flags), site in zip(
-            changes.tolist(), sites.tolist()
-        ):
-            is_mapping, at = flags & layout.CHANGE_MAPPING, nanoseconds / 1e9
-            holdings = (self._mappings if is_mapping else self._descriptors).holdings
-            if not flags & layout.CHANGE_ACQUIRES:
-                holdings.release(start, start + size, at)
-            elif site and (smallest <= size <= largest or not is_mapping):
-                held = Held(site, weight * (1 << shift), size, at, bucket)
-                holdings.acquire(start, held, None if flags & layout.CHANGE_REPLACES else since)
+        smallest, largest = self._recorder.sizes
+        for change in self._recorder.take_changes():
+            holdings = (self._mappings if change.is_mapping else self._descriptors).holdings
+            start, end = change.start, change.start + change.size
+            if not change.acquires:
+                holdings.release(start, end, change.at)
+            elif change.site and (smallest <= change.size <= largest or not change.is_mapping):
+                held = Held(change.site, weight * change.weight, change.size, change.at, change.bucket)
+                holdings.acquire(start, held, None if change.may_replace else since)
             else:  # it is not wanted, or has no stack
-                holdings.remove(start, start + size, at)
+                holdings.remove(start, end, change.at)
 
     def watch(self) -> None:
         """To be called five to ten times a second, after the engine's `watch`."""
@@ -147,7 +141,7 @@ class Resources:
         totals.live_blocks[sites] -= inferred * (1 - self._descriptors.credence)
         with np.errstate(invalid="ignore"):
             totals.mean_age[sites] = time.monotonic() - rows["born"] / rows["live_blocks"]
-        is_whole = self._tracepoint.heaviest == 1 and not self._recorder.watch["dropped"]
+        is_whole = self._tracepoint.heaviest == 1 and not self._recorder.system_calls.dropped
         totals.exact[sites] = (rows["variance_added"] == 0) & is_whole
         return totals
 
@@ -166,6 +160,6 @@ class Resources:
             spots.append(resources.MAPPINGS_UNEXPLAINED(size=format_bytes(self._missed_bytes)))
         if tracepoint.heaviest > 1:
             spots.append(resources.SYSTEM_CALLS_SAMPLED(share=1 / tracepoint.heaviest))
-        if dropped := int(self._recorder.watch["dropped"]):
+        if dropped := self._recorder.system_calls.dropped:
             spots.append(resources.SYSTEM_CALLS_DROPPED(count=dropped))
         return spots

@@ -9,7 +9,7 @@ from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped
 from tracer.engine.exports import Exports, is_operator
 from tracer.engine.guard import Guard, Probe
 from tracer.engine.image import gate_image
-from tracer.engine.recording.recorder import NO_LIMIT, Capacity
+from tracer.engine.recording.recorder import Capacity
 from tracer.engine.uprobes.return_probes import check_return_probes
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
@@ -108,7 +108,7 @@ class UprobeEngine(Engine):
             self._probed.add(file)
             try:
                 if probes := self._probes_in(self.exports[module]):
-                    self._guards[file] = Guard(self.recorder.bpf, probes, self._thread, "recording")
+                    self._guards[file] = self.recorder.probe_allocator(probes, self._thread)
             except MalformedFile as error:
                 self._spots[tracing.ALLOCATOR_NOT_PROBED(reason=error)] = None
 
@@ -144,13 +144,14 @@ class UprobeEngine(Engine):
                 )
 
     def _set_limit(self) -> None:
-        allowance = self.recorder.tallies["recording"]
-        hits_left = int(max(self.budget.credit, 0) / self.budget.hit_seconds)
-        allowance["limit"] = NO_LIMIT if self.budget.percent is None else int(allowance["hits"]) + hits_left
+        account = self.budget.sampling
+        hits = int(max(account.credit, 0) / self._probe_prices.hit_seconds)
+        self.recorder.allow_hits(hits if account.is_limited else None)
 
     def steer(self) -> None:
         self._check_guards()
-        self.budget.update()
+        with self.budget.settling() as period:
+            self.budget.sampling.spend(self._probe_prices.cost(period, self.recorder.counts()))
         self._set_limit()
 
     def blind_spots(self) -> list[BlindSpot]:
