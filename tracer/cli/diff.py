@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 
 from tracer.blind_spots.filters import MODULE_FILTER_EMPTY
-from tracer.cli.options import FILE, format_option, module_option, suppressions_option
-from tracer.cli.output import deliver
-from tracer.cli.report import refiner
+from tracer.cli.options import FILE, force_option, format_option, module_option, suppressions_option
+from tracer.cli.output import check_output, deliver
+from tracer.cli.report import input_files, refiner
 from tracer.cli.status import exit_on_leak
 from tracer.comparison import Comparison
 from tracer.model import Source
@@ -25,6 +25,7 @@ from tracer.text import decode
 @suppressions_option
 @click.option("--fail-on-leak", is_flag=True, help="Exit 3 if NEW has a new or clearly faster leak.")
 @click.option("-o", "--output", type=FILE, help="Write to this file.")
+@force_option
 def command(
     old: Path,
     new: Path,
@@ -33,6 +34,7 @@ def command(
     suppressions: tuple[Path, ...],
     fail_on_leak: bool,
     output: Path | None,
+    force: bool,
 ) -> None:
     """Compare two recordings: new, fixed, faster and slower leaks.
 
@@ -46,10 +48,11 @@ def command(
     from tracer.analysis.compare import compare
     from tracer.store.recording import open_recording
 
+    check_output(output, input_files([old, new], suppressions, (), output), force)
     refined = refiner(module, suppressions)
     before, after = (each.showing(refined(each.latest())) for each in map(open_recording, (old, new)))
     comparison = compare(decode(bytes(old)), before.latest(), decode(bytes(new)), after.latest())
-    deliver(_render(comparison, format_name, before, after).encode(), output)
+    deliver(_render(comparison, format_name, before, after).encode(), output, force=force)
     if fail_on_leak:
         spots = list(comparison.new.blind_spots)
         if before.latest().sites:  # the filter is spelled right, and the mended module holds nothing

@@ -6,20 +6,20 @@ arguments, its environment or the contents of its heap.
 
 from __future__ import annotations
 
+import io
 import logging
 import os
 import re
-import stat
 import sys
 import time
 import traceback
 from pathlib import Path
-from typing import TextIO
 
 import click
 
 from tracer import __version__
 from tracer.errors import LeaktopError
+from tracer.files.writing import open_log
 from tracer.text import printable
 
 _log = logging.getLogger(__name__)
@@ -81,19 +81,6 @@ class _File(logging.StreamHandler):  # type: ignore[type-arg]  # generic only si
         tell(f"warning: the log file ends here: {sys.exc_info()[1]}")
 
 
-def _open(path: Path) -> TextIO:
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    except OSError as error:
-        raise LeaktopError(
-            f"cannot write {path}: {error.strerror}", "Give --log-file another name."
-        ) from None
-    start = os.pread(descriptor, 64, 0) if stat.S_ISREG(os.fstat(descriptor).st_mode) else b""
-    if start and not _START_OF_A_LOG.match(start):
-        raise LeaktopError(f"{path} exists, and is not a log of leaktop's", "Give --log-file another name.")
-    return open(descriptor, "a", encoding="utf-8")
-
-
 def _describe_host() -> None:
     """What most often decides whether an attach works."""
     system = os.uname()
@@ -132,7 +119,7 @@ def add_log_options(command: click.Command) -> click.Command:
     def run_with_log(verbose: bool, log_file: Path | None, **given: object) -> object:
         click.get_current_context().meta["log_file"] = log_file
         if log_file:
-            _add(_File(_open(log_file)))
+            _add(_File(io.TextIOWrapper(open_log(log_file, _START_OF_A_LOG), "utf-8")))
         if verbose:
             _add(_StandardError())
         if verbose or log_file:

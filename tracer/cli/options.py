@@ -31,6 +31,7 @@ class Options(NamedTuple):
     textfile: Path | None = None
     listen: str | None = None
     classad: Path | None = None
+    other_inputs: tuple[str, ...] = ()  # files that no output may replace, beside the suppressions
     batch: bool = False
     interval: float | None = 1.0  # None for no view at all
 
@@ -65,6 +66,8 @@ suppressions_option = click.option(
     metavar="FILE",
     help="Hide what this LeakSanitizer or valgrind file matches. May be repeated.",
 )
+
+force_option = click.option("--force", is_flag=True, help="Let -o replace a recording.")
 
 tracing_options = _all_of(
     click.option("-d", "--duration", type=DURATION, help="Stop after this long: 90s, 15m, 12h, 7d."),

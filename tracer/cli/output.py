@@ -2,26 +2,58 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import click
+
 from tracer.files import writing
-from tracer.files.clashes import File, refuse_clashes, with_standard_output
+from tracer.files.clashes import File, refuse_clashes
 from tracer.files.places import CannotWrite
+from tracer.files.signature import JOURNAL_SUFFIX
+
+# The shell may have pointed it at one of the command's files.
+_STANDARD_OUTPUT = {"standard output": "/proc/self/fd/1"}
 
 
 def _is_standard_output(path: Path | None) -> bool:
     return path is None or str(path) == "-"
 
 
+def _with_the_log(outputs: Mapping[str, File]) -> dict[str, File]:
+    return {**outputs, "--log-file": click.get_current_context().meta.get("log_file")}
+
+
 def check_output(path: Path | None, inputs: Iterable[File], force: bool = False) -> None:
     """Refuse at the start what `deliver` must not or could not do."""
     if path is None or _is_standard_output(path):
-        refuse_clashes(with_standard_output({}), inputs)
+        refuse_clashes(_STANDARD_OUTPUT, inputs)
     else:
-        refuse_clashes({"-o": path}, inputs)
+        refuse_clashes(_with_the_log({"-o": path}), inputs)
         writing.check(path, force)
+
+
+def check_recording(
+    path: Path | None, format_name: str, inputs: Iterable[File], others: Mapping[str, File] = {}
+) -> None:
+    """The same for a command that prints its result, and whose -o is a recording. `others` is by option."""
+    from tracer.views.formats import is_named_like
+
+    if path and is_named_like(format_name, path.name):
+        raise click.UsageError(
+            f"-o writes a recording, not {format_name}. The {format_name} goes to standard output: use "
+            f"`> {path}` for that, and a name such as {path.name.partition('.')[0]}.leaktop for -o."
+        )
+    outputs = {
+        "-o": path,
+        "the journal of -o": path and f"{os.path.realpath(path)}{JOURNAL_SUFFIX}",
+        **others,
+    }
+    inputs = list(inputs)
+    refuse_clashes(outputs | _STANDARD_OUTPUT, inputs)
+    refuse_clashes(_with_the_log(outputs), inputs)  # The log may share standard output.
 
 
 def deliver(content: bytes, path: Path | None = None, public: bool = False, force: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -9,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from tracer.cli.options import FILE, module_option, suppressions_option
-from tracer.cli.output import deliver
+from tracer.cli.options import FILE, force_option, module_option, suppressions_option
+from tracer.cli.output import check_output, deliver
 from tracer.cli.printing import tell
 from tracer.cli.status import exit_on_leak
 from tracer.cli.tracing import has_terminal
@@ -18,6 +19,7 @@ from tracer.cli.values import DURATION
 from tracer.model import LEAKING, Snapshot
 from tracer.views import formats
 
+_ELF_MAGIC = b"\x7fELF"
 _SUPPRESSION_FORMATS = {"lsan-suppressions": "lsan", "valgrind-suppressions": "valgrind"}
 
 
@@ -52,6 +54,7 @@ class _Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in new
     help=f"One of {', '.join([*formats.FORMATS, *_SUPPRESSION_FORMATS])}.",
 )
 @click.option("-o", "--output", type=FILE, help="Write to this file.")
+@force_option
 @click.option("-i", "--interactive", is_flag=True, help="Browse the recording as in the live view.")
 @click.option(
     "--since", type=_Moment(), help="Judge from here: 2h after the attach, -2h before the end, or a date."
@@ -71,6 +74,7 @@ def command(
     file: Path,
     format_name: str,
     output: Path | None,
+    force: bool,
     interactive: bool,
     since: datetime | float | None,
     until: datetime | float | None,
@@ -95,6 +99,7 @@ def command(
         raise click.UsageError("--interactive needs a terminal.")
     if format_name in formats.BINARY and not output and sys.stdout.isatty():
         raise click.UsageError(f"{format_name} is binary; add -o FILE.")
+    check_output(output, input_files([file], suppressions, debug_directories, output), force)
     recording = open_recording(file, since, until)
     snapshot = refiner(module, suppressions, debug_directories)(recording.latest())
     if snapshot.ended is None and until is None:
@@ -106,14 +111,28 @@ def command(
     elif format_name in _SUPPRESSION_FORMATS:
         from tracer.analysis.suppressions import write
 
-        deliver(write(snapshot, _SUPPRESSION_FORMATS[format_name]).encode(), output)
+        deliver(write(snapshot, _SUPPRESSION_FORMATS[format_name]).encode(), output, force=force)
     else:
-        deliver(formats.render(format_name, recording.showing(snapshot)), output)
+        content = formats.render(format_name, recording.showing(snapshot))
+        deliver(content, output, public=format_name in formats.FOR_COLLECTORS, force=force)
     if format_name in (*formats.WITHOUT_BLIND_SPOTS, *_SUPPRESSION_FORMATS):
         for spot in snapshot.blind_spots:
             tell(f"blind spot: {spot.text}")
     if fail_on_leak:
         exit_on_leak(any(site.verdict in LEAKING for site in snapshot.sites), snapshot.blind_spots)
+
+
+def input_files(
+    recordings: Sequence[Path], suppressions: Sequence[Path], debug_places: Sequence[str], output: Path | None
+) -> list[Path]:
+    """Which debug files are read is not known yet, so any ELF file among them counts."""
+    files = [*recordings, *suppressions]
+    if output and os.path.isfile(output) and os.access(output, os.R_OK):
+        is_among_them = any(output.resolve().is_relative_to(Path(place).resolve()) for place in debug_places)
+        with output.open("rb") as file:
+            if is_among_them and file.read(len(_ELF_MAGIC)) == _ELF_MAGIC:
+                files.append(output)
+    return files
 
 
 def refiner(

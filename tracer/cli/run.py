@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tracer import command_line
 from tracer.cli.options import Options, tracing_options, view_options
 from tracer.cli.tracing import has_live_view, trace
+from tracer.files.writing import hand_over
 
 if TYPE_CHECKING:
     from tracer.engine.launch import Launch
@@ -36,6 +39,7 @@ def launched(words: Sequence[str], options: Options) -> Iterator[Launch]:
         streams: dict[str, Any] = {} if options.format_name == "text" else {"stdout": sys.stderr}
         if has_live_view(options):
             log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="leaktop-output-", delete=False))
+            hand_over(log.fileno())
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             click.echo(f"the command's output goes to {log.name}", err=True)
         launch = Launch(words, env=_inherited_environment(), **streams)
@@ -64,6 +68,7 @@ def command(words: tuple[str, ...], **given: Any) -> None:
     Example:
       sudo leaktop run --fail-on-leak -- python3 read_log.py
     """
-    options = Options(**given)._replace(scan=True)
+    program_files = (shutil.which(words[0]) or words[0], *command_line.script_of(words)[-1:])
+    options = Options(**given)._replace(scan=True, other_inputs=program_files)
     with contextlib.ExitStack() as stack:
         trace(lambda: stack.enter_context(launched(words, options)), options)

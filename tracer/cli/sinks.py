@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from tracer.cli.options import Options
+from tracer.cli.output import check_recording
 from tracer.model import Snapshot
 
 if TYPE_CHECKING:
@@ -35,6 +37,9 @@ class Sinks:
             raise
 
     def _open(self, options: Options) -> None:
+        status_files = {"--textfile": options.textfile, "--classad": options.classad}
+        inputs = [*options.suppressions, *map(Path, options.other_inputs)]
+        check_recording(options.output, options.format_name, inputs, status_files)
         if options.textfile or options.listen:
             from tracer.views.exports.prometheus import Exporter
 
@@ -64,14 +69,15 @@ class Sinks:
             self._writer.add(snapshot)
         self._report_problems()
 
-    def close(self) -> bool:
-        """Whether the recording, if there is one, is whole."""
-        while self._exports:
-            self._exports.pop().close()
+    def close(self) -> str | None:
+        """Why the recording, if there is one, lacks the end of the run."""
+        for export in self._exports:
+            export.close()
+        self._report_problems()
+        self._exports.clear()
         if self._writer and self._last:
             self._writer.close(self._last)
         elif self._writer:
             self._writer.discard()
-        self._report_problems()
         writer, self._writer = self._writer, None
-        return not (writer and writer.problem)
+        return writer.problem if writer else None

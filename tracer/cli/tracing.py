@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from tracer.cli.hangup import Hangup, save_as_nohup_would, silence_dead_terminal
 from tracer.cli.options import Options
 from tracer.cli.output import deliver, print_text
 from tracer.cli.printing import Tables, messages, tell
@@ -19,6 +20,7 @@ from tracer.cli.signals import on_ending_signals, stop_on_signals
 from tracer.cli.sinks import Sinks
 from tracer.cli.status import exit_on_leak
 from tracer.errors import LeaktopError, NotPermitted
+from tracer.files.places import CannotWrite
 from tracer.model import LEAKING, Snapshot
 from tracer.views import formats
 
@@ -139,15 +141,21 @@ def trace(
     settings = Settings(
         options.engine, options.budget, options.duration, options.module, options.scan, options.follow
     )._replace(tick_seconds=tick)
+    hangup = None
     with contextlib.closing(Sinks(options, tell)) as sinks:
         target = find_target()
         with attached(lambda: Session(target, settings, tell, refine)) as session:
             on_attached()
             if has_live_view(options):
+                hangup = Hangup()
                 sinks.add(_run_with_view(session, sinks, options.interval or 1))
             else:
                 sinks.add(_run_plainly(session, sinks, options))
-        whole = sinks.close()
+        problem = sinks.close()
+    if hangup and hangup.happened:
+        silence_dead_terminal()
+        if problem or not options.output:
+            save_as_nohup_would(session)
     _conclude(session, options)
-    if not whole:
-        raise LeaktopError(f"{options.output} lacks the end of the run.", "Make room on its file system.")
+    if problem:
+        raise CannotWrite(f"{options.output} lacks the end of the run: {problem}")

@@ -10,7 +10,6 @@ from typing import Union
 from tracer.files.places import CannotWrite
 
 File = Union[str, os.PathLike[str], None]
-_STANDARD_OUTPUT = "/proc/self/fd/1"
 
 
 def refuse_clashes(outputs: Mapping[str, File], inputs: Iterable[File] = ()) -> None:
@@ -30,11 +29,6 @@ def refuse_clashes(outputs: Mapping[str, File], inputs: Iterable[File] = ()) -> 
                 f"{written[identity]} and {option} would both write {path}", "Give each a file of its own."
             )
         written[identity] = option
-
-
-def with_standard_output(outputs: Mapping[str, File]) -> dict[str, File]:
-    """For a command that also prints its result: the shell may have pointed that at one of its files."""
-    return {**outputs, "standard output": _STANDARD_OUTPUT}
 
 
 def _identity(path: str | os.PathLike[str]) -> Hashable:

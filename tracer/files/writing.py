@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -90,7 +91,7 @@ def write(path: str | os.PathLike[str], content: bytes, public: bool = False, fo
             draft.publish()
 
 
-def open_log(path: str | os.PathLike[str]) -> BinaryIO:
+def open_log(path: str | os.PathLike[str], start_of_a_log: re.Pattern[bytes]) -> BinaryIO:
     """A log must be readable while it grows, so it is the one kind of file that is added to in place."""
     with writing_to(path) as place:
         if _is_stream(place, path):
@@ -99,11 +100,15 @@ def open_log(path: str | os.PathLike[str]) -> BinaryIO:
         if not place.status():
             hand_over(descriptor := place.open(os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL))
             return open(descriptor, "ab")
-        status = os.fstat(descriptor := place.open(os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
-        if is_another_users(status) or status.st_nlink > 1:
-            os.close(descriptor)
-            raise CannotWrite(f"{path} is another user's file, or has a second name", "Choose a new file.")
-        return open(descriptor, "ab")
+        with open(place.open(os.O_RDWR | os.O_APPEND), "rb") as file:
+            status = os.fstat(file.fileno())
+            if is_another_users(status) or status.st_nlink > 1:
+                raise CannotWrite(
+                    f"{path} is another user's file, or has a second name", "Choose a new file."
+                )
+            if status.st_size and not start_of_a_log.match(file.read(HEADER_BYTES)):
+                raise CannotWrite(f"{path} exists, and is not a log of leaktop's", "Choose another name.")
+            return open(os.dup(file.fileno()), "ab")
 
 
 def require_regular_file(place: Place, path: str | os.PathLike[str]) -> None:
