@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -92,7 +93,7 @@ def of_process(command_line: bytes, name: str, executable: str | None) -> str:
 
 def of_words(words: Sequence[str]) -> str:
     """Of a command that the user gave."""
-    return " ".join(words if _shows_arguments else [words[0], *script_of(words)])
+    return shlex.join(words if _shows_arguments else [words[0], *script_of(words)])
 
 
 def script_of(words: Sequence[str]) -> list[str]:

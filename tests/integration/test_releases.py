@@ -19,7 +19,6 @@ from tracer.views import formats
 
 RELEASE = ROOT / "tests" / "releases" / "0.1.0"
 RECORDINGS = ("old", "new", "saved", "python")
-WHOLE_COMMAND = ()
 
 
 def kept(name):
@@ -83,7 +82,7 @@ def attributes(ad):
 @pytest.mark.parametrize("name", RECORDINGS)
 def test_a_recording_gives_what_its_release_reported_and_is_not_changed(tmp_path, name):
     path = shutil.copy(RELEASE / f"{name}.leaktop", tmp_path / "recording")
-    assert cut_to(kept(name), json_of("report", path, *WHOLE_COMMAND)) == kept(name)
+    assert cut_to(kept(name), json_of("report", path, "--arguments")) == kept(name)
     assert path.read_bytes() == (RELEASE / f"{name}.leaktop").read_bytes()
     assert list(tmp_path.iterdir()) == [path]
 

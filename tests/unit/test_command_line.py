@@ -86,5 +86,7 @@ def test_the_user_can_ask_for_all_of_it(monkeypatch):
     monkeypatch.setattr(command_line, "_shows_arguments", False)  # so that it is put back
     command_line.show_arguments()
     assert (
-        shown(["app", "--db", "SECRET"]) == command_line.of_words(["app", "--db SECRET"]) == "app --db SECRET"
+        shown(["app", "--db", "SECRET"])
+        == command_line.of_words(["app", "--db", "SECRET"])
+        == "app --db SECRET"
     )

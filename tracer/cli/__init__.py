@@ -12,6 +12,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from tracer import __version__
+from tracer.cli.arguments import add_arguments_option
 from tracer.cli.completion import complete_target
 from tracer.cli.log import add_log_options, split_log_options
 from tracer.errors import LeaktopError, NoSuchTarget
@@ -31,7 +32,7 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = importlib.import_module(f"tracer.cli.{cmd_name}").command
-        return add_log_options(command)
+        return add_log_options(add_arguments_option(command))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         own = (*COMMANDS, "-h", "--help", "--version")

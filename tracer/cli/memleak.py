@@ -19,6 +19,7 @@ from tracer.cli.printing import Interval, tell
 from tracer.cli.run import launched
 from tracer.cli.tracing import attached, require_root
 from tracer.cli.values import DURATION
+from tracer.command_line import of_words
 from tracer.model import Snapshot
 from tracer.target.lookup import Selection, select
 from tracer.text import printable
@@ -157,7 +158,7 @@ def command(
     settings = Settings(given["engine"], sizes=(smallest, largest), tick_seconds=tick)
     with contextlib.ExitStack() as stack:
         if words:
-            print_text(f"Executing '{printable(shlex.join(words))}' and tracing the resulting process.")
+            print_text(f"Executing '{printable(of_words(words))}' and tracing the resulting process.")
         target = stack.enter_context(launched(words, Options(batch=True))) if words else select(pid or "")
         traced = target.processes[0].pid if isinstance(target, Selection) else target.child.pid
         print_text(f"Attaching to pid {traced}, Ctrl+C to quit.")

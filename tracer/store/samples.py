@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tracer import command_line
 from tracer.blind_spots import BlindSpot
 from tracer.model import BlockGroup, Cost, Growth, Memory, Snapshot, Source, Suppressed, Target, Verdict
 
@@ -104,14 +105,19 @@ def unpack_sites(packed: bytes, *names: str) -> list[NDArray[np.int64]]:
 def _pack_summary(snapshot: Snapshot) -> str:
     summary = as_json(snapshot._replace(sites=(), findings=()))
     del summary["sites"], summary["findings"]
+    summary["arguments"] = command_line.shows_arguments()
     return json.dumps(summary, separators=(",", ":"), default=lambda number: number.item())
 
 
 def unpack_summary(summary: str) -> Snapshot:
     """A snapshot without its sites."""
-    snapshot: Snapshot = from_json(Snapshot, {**json.loads(summary), "sites": ()})
+    fields = json.loads(summary)
+    snapshot: Snapshot = from_json(Snapshot, {**fields, "sites": ()})
+    target: Target = from_json(Target, snapshot.target)
+    if fields.get("arguments", True) and not command_line.shows_arguments():  # Format 1 always has them.
+        target = target._replace(command=command_line.without_arguments(target.command))
     return snapshot._replace(
-        target=from_json(Target, snapshot.target),
+        target=target,
         blind_spots=tuple(map(_blind_spot, snapshot.blind_spots)),
         memory=from_json(Memory, snapshot.memory),
         growth=from_json(Growth, snapshot.growth),

@@ -30,7 +30,7 @@ from tracer.target.table import (
     read_entry,
     read_file,
 )
-from tracer.text import decode, format_bytes
+from tracer.text import format_bytes
 
 LASTING_SECONDS = 1.0  # most children exit or exec sooner, and are not worth an attach
 MOST_AT_ONCE = 16  # each traced process has its own budget and its own tables in the kernel
@@ -193,7 +193,7 @@ def _by_name(target: str, most: int | None) -> Selection:
             f"{len(matches)} processes match '{target}', and {most} is the most: {_listing(matches)}.",
             f"`leaktop mem --tree {roots[0].pid} --duration 5m` shows which of them grows. Give its pid.",
         )
-    _log.info("%r stands for %s", target, [(each.pid, decode(each.comm)) for each in matches])
+    _log.info("%r stands for %s", target, [(each.pid, each.name()) for each in matches])
     return Selection(tuple(entry.identity for entry in matches), fits, unit if is_unit else None)
 
 

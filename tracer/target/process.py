@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tracer import command_line
 from tracer.errors import EngineUnavailable, NoSuchTarget, NotPermitted, TargetGone
 from tracer.target.maps import Mapping, parse_executable_maps, parse_maps
 from tracer.text import decode
@@ -68,8 +69,9 @@ class Process:
                     "Choose a user process; for the kernel's own memory, see slabtop or kmemleak.",
                 )
             self.start_ticks = int(stat[19])
-            self.name = decode(self._read("comm").rstrip(b"\n"))
-            self.command = decode(self.read_file("cmdline").rstrip(b"\0").replace(b"\0", b" ")) or self.name
+            name, executable = decode(self._read("comm").rstrip(b"\n")), self._executable()
+            self.name = command_line.name_of_process(name, executable)
+            self.command = command_line.of_process(self.read_file("cmdline"), name, executable)
             self._open_memory()
         except BaseException as error:
             self.close()
@@ -78,6 +80,12 @@ class Process:
             if isinstance(error, PermissionError):
                 raise NotPermitted(f"Not permitted to inspect process {pid}.") from None
             raise
+
+    def _executable(self) -> str | None:
+        try:
+            return decode(os.readlink(b"task/%d/exe" % self.live_thread(), dir_fd=self.directory))
+        except PermissionError:  # Yama does not deny this, but a security module can.
+            return None
 
     def _open_memory(self) -> None:
         """Either file stays bound to the address space, so no write can land in a successor."""

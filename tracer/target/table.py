@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from tracer import command_line
 from tracer.target.maps import PAGE
 from tracer.target.process import Identity, stat_fields
 from tracer.text import decode
@@ -67,13 +68,15 @@ class Entry(NamedTuple):
 
     def name(self) -> str:
         """Its comm, made whole where the kernel has cut it short."""
-        if len(self.comm) < COMM_LENGTH:
-            return decode(self.comm)
-        names = map(os.path.basename, [*self.aliases(), self.executable()])
-        return decode(next((whole for whole in names if whole.startswith(self.comm)), self.comm))
+        name, executable = self.comm, self.executable()
+        if len(name) == COMM_LENGTH:
+            names = map(os.path.basename, [*self.aliases(), executable])
+            name = next((whole for whole in names if whole.startswith(self.comm)), self.comm)
+        return command_line.name_of_process(decode(name), decode(executable))
 
     def command(self) -> str:
-        return decode(b" ".join(self._words())) or self.name()
+        words = read_file(self.pid, "cmdline")
+        return command_line.of_process(words, decode(self.comm), decode(self.executable()) or None)
 
     def control_groups(self) -> list[list[str]]:
         """Its path in each hierarchy, as a list of parts."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tracer import command_line
 from tracer.model import Finding, Frame, Site, Snapshot, Stack, Verdict
 from tracer.text import printable
 from tracer.views.conclusions import suspects
@@ -41,7 +42,11 @@ def overall_verdict(snapshot: Snapshot, found: Sequence[Finding]) -> Verdict:
 
 def process_name(snapshot: Snapshot) -> str:
     """Without its arguments, which may hold secrets and differ from host to host."""
-    return printable(snapshot.target.command.partition(" ")[0].rpartition("/")[2])[:_LONGEST_LABEL]
+    command = snapshot.target.command
+    program = (command_line.without_arguments(command) if command_line.shows_arguments() else command).split(
+        " "
+    )[0]
+    return printable(program.rpartition("/")[2])[:_LONGEST_LABEL]
 
 
 def function_and_module(frames: Sequence[Frame]) -> tuple[str, str]:
