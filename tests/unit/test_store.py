@@ -15,10 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import sample_run
-from tests.support import ROOT
+from tests.support import LEAKTOP, PATIENCE, ROOT
+from tracer.blind_spots import filters
 from tracer.errors import LeaktopError
-from tracer.model import BlockGroup, Finding, Frame, Site, Stack, Suppressed
-from tracer.store import samples, schema
+from tracer.model import BlockGroup, Evidence, Frame, Heap, Loss, Owner, Reachability, Suppressed, TypeShare
+from tracer.store import limits, samples, schema, tables
 from tracer.store.recording import open_recording
 from tracer.store.writer import Writer, save
 
@@ -45,6 +46,29 @@ def rising(seconds):
     return moment(seconds, sample_run.site(7, "leak", live_bytes=100 * seconds, live_blocks=seconds))
 
 
+EVIDENCE = Evidence("scans", 5000.0, 30.0, 12, 1, 1e-6)
+
+
+def heap(seconds):
+    pool = Owner(
+        ("pool", "+8"), 1000 * seconds, seconds, seconds, (TypeShare(None, 99, 9),), "growing", 1000.0
+    )
+    losses = (Loss("Job", 24, seconds, "lost", 24.0, 1.0, EVIDENCE, 2),)
+    return Heap(seconds - 0.5, 1024 * seconds, 2 * seconds, (pool._replace(evidence=EVIDENCE),), losses, 7, 8)
+
+
+def scanned(seconds, scanned_at=None):
+    """A pool grows, and has a site. So does a loss, which has none."""
+    at = scanned_at or seconds
+    held = Reachability(0, 0, 0, 1000 * at, ("pool", "+8"))
+    site = sample_run.site(7, "intern", live_bytes=1000 * seconds, live_blocks=seconds, reachability=held)
+    site = site._replace(verdict="growing", bytes_per_second=1000.0, evidence=EVIDENCE)
+    owned = sample_run.finding(site)._replace(owner=("pool", "+8"), piled_bytes=10**6, note="A cache?", pid=9)
+    lost = owned._replace(sites=(), frames=(), owner=None, verdict="lost", type="Job", sizes=(24,))
+    findings = (lost._replace(evidence=EVIDENCE), owned)
+    return moment(seconds, site)._replace(findings=findings, heap=heap(at), scanned=at - 0.5)
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "odd ?#% name.leaktop"
@@ -56,6 +80,7 @@ def path(tmp_path):
         sample_run.snapshot(suppressed=(Suppressed("leak:x", 1, 2, 3),), ended="it exited"),
         sample_run.snapshot(lost_earlier=(BlockGroup("FILE", 472, 3),)),
         sample_run.hostile_snapshot(),
+        scanned(5)._replace(blind_spots=(filters.MODULE_FILTER_EMPTY(text="x"),)),
         sample_run.snapshot(sites=(), findings=(), memory=None, growth=None, cost=None),
         moment(1, sample_run.site(0, Frame(None, None, 2**64 - 1), pid=77, live_bytes=2**50)),
     ],
@@ -78,6 +103,42 @@ def test_history_is_zero_while_a_site_holds_nothing_and_counts_descriptors(path)
     assert list(recording.history(9).values) == [1000, 0, 1000]
     assert list(recording.history(sockets.id).values) == [0, 0, 30]
     assert recording.resident_history().values == [40_000_000] * 3
+
+
+def test_every_scan_is_kept_once_though_most_snapshots_are_not(path):
+    moments = [scanned(seconds, seconds - seconds % 2) for seconds in range(1000, 1020)]
+    recording = open_recording(record(path, *moments))
+    assert len(recording.history(7).seconds) < 5
+    assert recording.scans() == tuple(heap(seconds) for seconds in range(1000, 1020, 2))
+
+
+def test_scans_are_thinned_with_age(path, monkeypatch):
+    monkeypatch.setattr(tables, "MOST_SCANS", 40)
+    moments = [scan.seconds for scan in open_recording(record(path, *map(scanned, range(1, 300)))).scans()]
+    assert (moments[0], moments[-1], len(moments)) == (0.5, 298.5, 40)
+    assert np.diff(moments).max() < 20 and np.diff(moments)[-1] == 1
+
+
+def test_a_range_has_its_own_scans_and_what_the_last_of_them_found(path):
+    recording = open_recording(record(path, *map(scanned, range(1, 61))), since=10, until=40)
+    assert [scan.seconds for scan in recording.scans()] == [seconds + 0.5 for seconds in range(10, 40)]
+    assert recording.latest().heap.live_bytes == heap(40).live_bytes
+    assert recording.latest().sites[0].reachability.held_bytes == 40_000
+
+
+def test_the_scans_of_a_process_that_was_restarted_are_not_mixed_with_its_successors(path):
+    before = scanned(1)._replace(target=scanned(1).target._replace(pid=1))
+    assert open_recording(record(path, before, scanned(2))).scans() == (heap(2),)
+
+
+def test_a_finding_outlives_its_sites(path):
+    (lost, owned) = open_recording(record(path, scanned(9)._replace(sites=()))).latest().findings
+    assert (lost.verdict, owned.sites, owned.live_bytes, owned.frames[0].function) == (
+        "lost",
+        (),
+        9000,
+        "intern",
+    )
 
 
 def test_names_that_arrive_later_replace_the_addresses(path):
@@ -177,6 +238,9 @@ def test_a_commit_that_was_cut_short_is_undone_without_touching_the_file(path):
     assert path.read_bytes() == before
 
 
+ENDLESS = "WITH RECURSIVE ones(n) AS (SELECT 1 UNION ALL SELECT n FROM ones) SELECT * FROM ones"
+
+
 def change(path, statement):
     with closing(sqlite3.connect(path)) as database:
         database.executescript(statement)
@@ -194,10 +258,15 @@ def change(path, statement):
         ("UPDATE samples SET summary = '{}'", "damaged"),
         ("UPDATE samples SET sites = x'00'", "damaged"),
         ("DELETE FROM samples", "holds no sample"),
+        ("UPDATE samples SET summary = json_set(summary, '$.target.command', 5)", "int where str belongs"),
+        ("UPDATE findings SET owner = '[[]]'", "list where str belongs"),
+        ("UPDATE scans SET result = substr(result, 1, 40)", "a scan is cut short"),
+        ("DELETE FROM scans", "missing entry"),
+        (f"DROP TABLE frames; CREATE VIEW frames AS {ENDLESS}", "frames is not a table"),
     ],
 )
 def test_a_bad_database_is_explained(path, statement, cause):
-    change(record(path, rising(1)), statement)
+    change(record(path, scanned(1)), statement)
     with pytest.raises(LeaktopError, match=cause):
         open_recording(path).history(7)
 
@@ -215,6 +284,36 @@ def test_a_foreign_file_is_explained(path, content, cause):
     path.write_bytes(content)
     with pytest.raises(LeaktopError, match=cause):
         open_recording(path)
+
+
+def endless_zeros():
+    """2 GB of them, in 2 MB. Each flush makes the next block independent, so one can be repeated."""
+    stream = zlib.compressobj()
+    start = stream.compress(bytes([1] * 7)) + stream.flush(zlib.Z_FULL_FLUSH)
+    return start + (stream.compress(bytes(7 << 20)) + stream.flush(zlib.Z_FULL_FLUSH)) * 300
+
+
+@pytest.mark.parametrize(
+    ("statement", "value"),
+    [
+        ("UPDATE samples SET summary = ?", lambda: "[" * 100_000 + "]" * 100_000),
+        ("UPDATE samples SET sites = ? WHERE seconds = 3", endless_zeros),
+        ("UPDATE scans SET result = ?", endless_zeros),
+        ("UPDATE sites SET frames = ?", lambda: str([0] * (limits.MOST_FRAMES_OF_A_STACK + 1))),
+        (None, None),
+    ],
+    ids=["deep summary", "sample", "scan", "stack", "file"],
+)
+def test_an_oversized_recording_is_refused_in_little_memory(path, statement, value):
+    record(path, *map(scanned, range(1, 5)))
+    if statement:
+        with closing(sqlite3.connect(path)) as database, database:
+            database.execute(statement, (value(),))
+    else:
+        os.truncate(path, limits.MOST_FILE_BYTES + 1)
+    command = ["prlimit", "--as=1000000000", *LEAKTOP, "report", path, "--since", "2s"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 1 and "too large to be a recording" in done.stderr.splitlines()[0], done.stderr
 
 
 def test_any_damage_gives_a_message_or_a_result(path):
@@ -246,34 +345,9 @@ def test_a_later_release_reads_this_format(path, monkeypatch):
 @given(st.dictionaries(st.integers(0, 2**31), st.integers(-(2**50), 2**50)))
 def test_packed_totals_come_back(held):
     packed = samples.pack_sites({"id": list(held), "live_bytes": list(held.values())})
-    assert list(zip(*samples.unpack_sites(packed, "id", "live_bytes"))) == sorted(held.items())
-
-
-def test_thinning_covers_the_whole_run_and_keeps_the_recent_past_fine():
-    kept, end = {}, 20_000
-    for seconds in range(end + 1):
-        kept[seconds] = 1
-        for dropped in samples.surplus(kept, 200, 10**9):
-            del kept[dropped]
-    gaps = np.diff(list(kept))
-    assert (min(kept), max(kept), len(kept)) == (0, end, 200)
-    assert gaps.max() < end / 50 and (gaps[-5:] == 1).all()
-
-
-def test_thinning_keeps_to_its_bytes():
-    assert len(samples.surplus(dict.fromkeys(range(100), 10), 600, 500)) == 50
-
-
-def test_every_field_of_the_model_has_a_column(path):
-    with closing(sqlite3.connect(record(path, rising(1)))) as database:
-
-        def columns(*tables):
-            return {row[1] for table in tables for row in database.execute(f"PRAGMA table_info({table})")}
-
-        assert {*Frame._fields} <= columns("frames")
-        assert {*Site._fields, *Stack._fields} - {"stack", "evidence"} <= columns("sites", "totals")
-        # Format 1 has no place for what a finding knows from scans: the fields that have a default.
-        assert {*Finding._fields} - {*Finding._field_defaults} <= columns("findings")
+    assert list(zip(*samples.unpack_sites(packed, len(held), ["id", "live_bytes"]).values())) == sorted(
+        held.items()
+    )
 
 
 def test_the_documented_recipe_unpacks_a_sample():

@@ -1,84 +1,85 @@
-"""Turns a recording's rows back into the model."""
+"""Turns a recording's tables back into the model."""
 
 from __future__ import annotations
 
 import json
-import math
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Iterable
 
-from tracer.model import Finding, Frame, Kind, Reachability, Site, Snapshot, Stack
-from tracer.store.loading import Rows
-from tracer.store.samples import COLUMNS, VERDICTS, Sample, from_json, unpack_sites, unpack_summary
-
-_KINDS = get_args(Kind)
+from tracer.model import Finding, Frame, Site, Snapshot, Stack
+from tracer.store import limits
+from tracer.store.loading import Contents
+from tracer.store.rows import records_of
+from tracer.store.samples import COLUMNS, VERDICTS, Sample, unpack_sites, unpack_summary
+from tracer.store.scans import StoredScan
 
 
 class Decoder:
     """Builds only the stacks that are asked for: most of a long run's hold nothing by its end."""
 
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
-        self._frames = {row[0]: _frame(*row[1:]) for row in rows.frames}
-        self._sites = {row[0]: row[1:] for row in rows.sites}
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        frames, sites = contents.frames, contents.sites
+        offsets = [None if offset is None else offset % (1 << 64) for offset in frames["offset"]]
+        self._frames = dict(zip(frames["id"], records_of(Frame, frames, offset=offsets)))
+        bare_stacks = records_of(Stack, sites, frames=[()] * len(sites["id"]))
+        self._sites = dict(zip(sites["id"], zip(bare_stacks, sites["frames"])))
+        self._pids = dict(zip(sites["id"], sites["pid"]))
+        self._stacks: dict[int, Stack] = {}
+        self.samples = list(map(Sample, *(contents.samples[name] for name in Sample._fields)))
+        self.scans = list(map(StoredScan, *(contents.scans[name] for name in StoredScan._fields)))
+
+    @property
+    def site_count(self) -> int:
+        return len(self._sites)
 
     def last_snapshot(self) -> Snapshot:
-        sites = {row[1]: self._last_site(*row[1:]) for row in self._rows.totals}
-        findings = []
-        for _, frames, ids, *figures in self._rows.findings:
-            if members := tuple(sites[number] for number in json.loads(ids) if number in sites):
-                findings.append(_checked(Finding(self._frame_list(frames), members, *figures)))
-        summary = unpack_summary(self._rows.samples[-1][2])
-        return summary._replace(sites=list(sites.values()), findings=findings)
+        totals, last = self._contents.totals, self.samples[-1]
+        unpack_sites(last.sites, self.site_count, ["id"])  # to refuse a bad file before any view begins
+        ids = totals["site"]
+        pids = [self._pids[number] for number in ids]
+        sites = records_of(Site, totals, id=ids, stack=list(map(self._stack, ids)), pid=pids)
+        summary = unpack_summary(last.summary or "")
+        heap = None
+        if summary.heap_seconds is not None:
+            heap = {scan.seconds: scan for scan in self.scans}[summary.heap_seconds].heap()
+        return summary.snapshot._replace(sites=sites, findings=self._findings(sites), heap=heap)
+
+    def _findings(self, sites: Iterable[Site]) -> list[Finding]:
+        """A finding stays, whether or not it has a site that still holds something."""
+        columns, by_id = self._contents.findings, {site.id: site for site in sites}
+        members = [
+            tuple(by_id[number] for number in json.loads(ids) if number in by_id) for ids in columns["sites"]
+        ]
+        frames = list(map(self._frame_list, columns["frames"]))
+        return records_of(Finding, columns, frames=frames, sites=members)
 
     def sites_of(self, sample: Sample) -> list[Site]:
         """A sample has no rates, ages or scan results."""
-        columns = (column.tolist() for column in unpack_sites(sample.sites, *COLUMNS))
+        columns = unpack_sites(sample.sites, self.site_count)
+        rows = (dict(zip(COLUMNS, row)) for row in zip(*(columns[name].tolist() for name in COLUMNS)))
         return [
-            self._site(number, size, blocks, error, exact, allocated, max(0, allocated - blocks))._replace(
-                verdict=VERDICTS[verdict]
+            self._site(row["id"], row["live_bytes"], row["live_blocks"])._replace(
+                bytes_error=float(row["bytes_error"]),
+                exact=bool(row["exact"]),
+                allocated_blocks=row["allocated_blocks"],
+                freed_blocks=max(0, row["allocated_blocks"] - row["live_blocks"]),
+                verdict=VERDICTS[row["verdict"]],
             )
-            for number, size, blocks, error, allocated, exact, verdict in zip(*columns)
+            for row in rows
         ]
 
-    def _last_site(self, number: int, *row: Any) -> Site:
-        *figures, reachability, refers_to = row
-        site: Site = _checked(self._site(number, *figures))
-        if not (reachability or refers_to):
-            return site
-        return site._replace(
-            reachability=from_json(Reachability, json.loads(reachability or "null")),
-            refers_to=tuple((str(name), int(count)) for name, count in json.loads(refers_to or "[]")),
-        )
+    def _site(self, number: int, live_bytes: int, live_blocks: int) -> Site:
+        return Site(number, self._stack(number), live_bytes, live_blocks, pid=self._pids[number])
 
-    def _site(self, number: int, size: int, blocks: int, error: float | None, exact: int, *rest: Any) -> Site:
-        kind, allocator, ids, complete, lead, pid = self._sites[number]
-        frames = self._frame_list(ids)
-        if not 0 <= lead <= len(frames):
-            raise ValueError("a stack is led by a frame that it lacks")
-        stack = Stack(_one_of(_KINDS, kind), allocator, frames, bool(complete), lead)
-        site = Site(number, stack, size, blocks, error or 0.0, bool(exact), *rest)
-        return site if pid is None else site._replace(pid=pid)
+    def _stack(self, number: int) -> Stack:
+        if number not in self._stacks:
+            bare, frame_ids = self._sites[number]
+            stack = self._stacks[number] = bare._replace(frames=self._frame_list(frame_ids))
+            if not 0 <= stack.lead <= len(stack.frames):
+                raise ValueError("a stack is led by a frame that it lacks")
+        return self._stacks[number]
 
-    def _frame_list(self, ids: str) -> tuple[Frame, ...]:
-        return tuple(map(self._frames.__getitem__, json.loads(ids)))
-
-
-def _frame(function: str | None, module: str | None, offset: int | None, *rest: Any) -> Frame:
-    file, line, language, inlined, build_id, symbol = rest
-    offset = None if offset is None else offset % (1 << 64)
-    return Frame(function, module, offset, file, line, language, bool(inlined), build_id, symbol)
-
-
-def _one_of(words: Sequence[Any], word: str) -> Any:
-    if word not in words:
-        raise ValueError(f"{word!r} is not one of {', '.join(words)}")
-    return word
-
-
-def _checked(judged: Any) -> Any:
-    """A site or a finding. SQLite stores NaN as NULL."""
-    _one_of(VERDICTS, judged.verdict)
-    names = ("bytes_per_second", "rate_error", "blocks_per_second")
-    missing = {name: math.nan for name in names if getattr(judged, name) is None}
-    return judged._replace(**missing) if missing else judged
+    def _frame_list(self, text: str) -> tuple[Frame, ...]:
+        ids = json.loads(text)
+        limits.require(len(ids), limits.MOST_FRAMES_OF_A_STACK, "frames in a stack")
+        return tuple(map(self._frames.__getitem__, ids))

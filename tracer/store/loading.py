@@ -10,11 +10,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracer.errors import LeaktopError
 from tracer.files.signature import HEADER_BYTES, JOURNAL_SUFFIX, SQLITE_MAGIC, is_recording
-from tracer.store import schema
+from tracer.store import limits, schema
+from tracer.store.rows import Columns
 
 _LOCK_PATIENCE = 30.0  # seconds to wait for a commit
 _VALUE_TYPES: dict[str, set[type]] = {"INTEGER": {int}, "REAL": {float}, "TEXT": {str}, "BLOB": {bytes}}
@@ -28,14 +29,15 @@ class DamagedRecording(BadRecording):
     remedy = "Copy it again from where it was recorded, with its -journal file if it has one."
 
 
-class Rows(NamedTuple):
+class Contents(NamedTuple):
     """Each table of that name, in the order of its first column."""
 
-    frames: list[Any]
-    sites: list[Any]
-    samples: list[Any]
-    totals: list[Any]
-    findings: list[Any]
+    frames: Columns
+    sites: Columns
+    samples: Columns
+    scans: Columns
+    totals: Columns
+    findings: Columns
 
 
 @contextmanager
@@ -43,16 +45,33 @@ def decoding(path: Path) -> Iterator[None]:
     """Around code that trusts what was read from `path`."""
     try:
         yield
-    except (sqlite3.Error, zlib.error, ValueError, TypeError, LookupError, AttributeError) as error:
+    except limits.TooLarge as error:
+        raise BadRecording(f"{path} is too large to be a recording: {error}") from None
+    except RecursionError:
+        raise BadRecording(f"{path} is too large to be a recording: its JSON is nested too deeply") from None
+    except MemoryError:
+        raise BadRecording(
+            f"there is not enough memory to read {path}", "Raise the limit, or free some."
+        ) from None
+    except (
+        sqlite3.Error,
+        zlib.error,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+    ) as error:
         cause = f"it refers to a missing entry, {error}" if isinstance(error, KeyError) else error
         raise DamagedRecording(f"{path} is damaged: {cause}") from None
 
 
-def load(path: Path) -> Rows:
+def load(path: Path) -> Contents:
     """The file is locked only while it is copied to memory, so a writer hardly waits."""
     try:
         _check_header(path)
         with decoding(path), closing(sqlite3.connect(":memory:")) as database:
+            limits.require(path.stat().st_size, limits.MOST_FILE_BYTES, "bytes")
             try:
                 _copy_into(database, path, "ro")
             except sqlite3.OperationalError as error:
@@ -102,7 +121,7 @@ def _copy_into(database: sqlite3.Connection, path: Path, mode: str) -> None:
         file.backup(database)
 
 
-def _read_tables(database: sqlite3.Connection, path: Path) -> Rows:
+def _read_tables(database: sqlite3.Connection, path: Path) -> Contents:
     (version,) = database.execute("PRAGMA user_version").fetchone()
     if version > len(schema.MIGRATIONS):
         raise BadRecording(
@@ -110,18 +129,33 @@ def _read_tables(database: sqlite3.Connection, path: Path) -> Rows:
             f"{len(schema.MIGRATIONS)}",
             "Upgrade leaktop.",
         )
+    (size,) = database.execute(
+        "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+    ).fetchone()
+    if size > path.stat().st_size:  # SQLite fills up a last page with zeros, and may not notice.
+        raise ValueError("it is cut short")
+    # A view in a table's place could compute for ever.
+    for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'view'"):
+        if name.lower() in Contents._fields:
+            raise ValueError(f"{name} is not a table")
     (fault,) = database.execute("PRAGMA quick_check(1)").fetchone()
     if fault != "ok":
         raise ValueError(fault.splitlines()[-1])
     if version < len(schema.MIGRATIONS):
         schema.migrate(database, max(version, 0))
-    return Rows(*(_read_table(database, table) for table in Rows._fields))
+    return Contents(*(_read_table(database, table) for table in Contents._fields))
 
 
-def _read_table(database: sqlite3.Connection, table: str) -> list[Any]:
+def _read_table(database: sqlite3.Connection, table: str) -> Columns:
+    (count,) = database.execute(f"SELECT count(*) FROM {table}").fetchone()
+    limits.require(count, limits.MOST_ROWS.get(table, limits.MOST_ROWS_OF_OTHER_TABLES), f"rows of {table}")
+    types = dict(database.execute("SELECT name, type FROM pragma_table_info(?)", (table,)))
     rows = database.execute(f"SELECT * FROM {table} ORDER BY 1").fetchall()
-    columns = database.execute(f"PRAGMA table_info({table})").fetchall()
-    for (_, name, declared, *_), values in zip(columns, zip(*rows)):
-        if set(map(type, values)) - {type(None)} - _VALUE_TYPES[declared]:
-            raise ValueError(f"{table}.{name} holds a value that is not {declared}")
-    return rows
+    columns = dict(zip(types, zip(*rows))) if rows else dict.fromkeys(types, ())
+    for name, values in columns.items():
+        if set(map(type, values)) - {type(None)} - _VALUE_TYPES[types[name]]:
+            raise ValueError(f"{table}.{name} holds a value that is not {types[name]}")
+        if types[name] == "TEXT":
+            longest = max(map(len, filter(None, values)), default=0)
+            limits.require(longest, limits.MOST_TEXT_BYTES, f"characters in a value of {table}.{name}")
+    return columns

@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from tracer.blind_spots import filters
 from tracer.errors import LeaktopError
-from tracer.model import Block, Series, Snapshot
+from tracer.model import Block, Heap, Series, Snapshot
+from tracer.store import limits
 from tracer.store.decode import Decoder
 from tracer.store.loading import BadRecording, decoding, load
 from tracer.store.samples import Sample, unpack_sites, unpack_summary
+from tracer.store.scans import StoredScan
 from tracer.text import format_duration
 
 # A time of day, or seconds after the attach or, if negative, before the end.
@@ -28,10 +30,17 @@ Moment = Union[datetime, float]
 class Recording:
     """Held in memory: it does not follow a file that is still being written."""
 
-    def __init__(self, path: Path, snapshot: Snapshot, samples: Sequence[Sample]) -> None:
-        self._path = path
+    def __init__(
+        self,
+        path: Path,
+        decoder: Decoder,
+        snapshot: Snapshot,
+        samples: Sequence[Sample],
+        scans: Sequence[StoredScan],
+    ) -> None:
+        self._path, self._decoder = path, decoder
         self._snapshot = snapshot
-        self._samples = samples
+        self._samples, self._scans = samples, scans
         self._seconds = tuple(sample.seconds for sample in samples)
 
     def latest(self) -> Snapshot:
@@ -39,7 +48,7 @@ class Recording:
 
     def showing(self, snapshot: Snapshot) -> Recording:
         """The same history, with a snapshot that was filtered or named anew."""
-        return Recording(self._path, snapshot, self._samples)
+        return Recording(self._path, self._decoder, snapshot, self._samples, self._scans)
 
     def history(self, site_id: int) -> Series:
         rows, held = self._histories
@@ -52,16 +61,31 @@ class Recording:
     def blocks(self, site_id: int) -> Sequence[Block]:
         return ()
 
+    def scans(self) -> Sequence[Heap]:
+        return self._heaps
+
+    @cached_property
+    def _heaps(self) -> tuple[Heap, ...]:
+        heaps, rows = [], 0
+        with decoding(self._path):
+            for scan in self._scans:
+                heaps.append(heap := scan.heap())
+                rows += len(heap.owners) + len(heap.losses)
+                limits.require(rows, limits.MOST_ROWS_OF_ALL_SCANS, "owners and losses in its scans")
+        return tuple(heaps)
+
     @cached_property
     def _histories(self) -> tuple[dict[int, int], NDArray[np.float64]]:
         """A row for each of the snapshot's sites and a last one of zeros; a column for each sample."""
         sites = self._snapshot.sites
         wanted = np.array([site.id for site in sites], np.int64)
         counted = np.array([site.stack.kind == "fd" for site in sites], bool)
-        held = np.zeros((len(self._samples), len(sites) + 1))
         with decoding(self._path):
+            limits.require(len(self._samples) * len(sites), limits.MOST_HISTORY_VALUES, "values of history")
+            held = np.zeros((len(self._samples), len(sites) + 1))
             for row, sample in zip(held, self._samples):
-                ids, sizes, blocks = unpack_sites(sample.sites, "id", "live_bytes", "live_blocks")
+                names = ("id", "live_bytes", "live_blocks")
+                ids, sizes, blocks = unpack_sites(sample.sites, self._decoder.site_count, names).values()
                 if len(ids):
                     at = np.minimum(np.searchsorted(ids, wanted), len(ids) - 1)
                     row[:-1] = np.where(counted, blocks[at], sizes[at]) * (ids[at] == wanted)
@@ -73,19 +97,27 @@ def open_recording(
 ) -> Recording:
     """With a limit, rates and verdicts are judged again from the samples in range."""
     path = Path(path)
-    rows = load(path)
-    if not rows.samples:
-        raise BadRecording(f"{path} holds no sample", "If it is being recorded, try again in a moment.")
+    contents = load(path)
     with decoding(path):
-        samples = [Sample(*row) for row in rows.samples]
-        decoder = Decoder(rows)
+        decoder = Decoder(contents)
+        if not decoder.samples:
+            raise BadRecording(f"{path} holds no sample", "If it is being recorded, try again in a moment.")
         snapshot = decoder.last_snapshot()
-        chosen = _in_range(samples, snapshot, since, until)
-        if len(chosen) == len(samples):
-            return Recording(path, snapshot, samples)
-        if chosen[-1] is not samples[-1]:
+        chosen = _in_range(decoder.samples, snapshot, since, until)
+        if chosen[-1] is not decoder.samples[-1]:
             snapshot = _earlier(chosen[-1], decoder, snapshot)
-    return _judged(Recording(path, snapshot, chosen), chosen[0].seconds)
+        scans = _scans_until(snapshot, decoder)
+    if len(chosen) == len(decoder.samples):
+        return Recording(path, decoder, snapshot, chosen, scans)
+    start = chosen[0].seconds
+    if start > decoder.samples[0].seconds:  # The last scan stays in any case: it says who holds what.
+        scans = [scan for scan in scans[:-1] if scan.seconds >= start] + scans[-1:]
+    return _judged(Recording(path, decoder, snapshot, chosen, scans), start)
+
+
+def _scans_until(snapshot: Snapshot, decoder: Decoder) -> list[StoredScan]:
+    last = snapshot.heap.seconds if snapshot.heap else snapshot.seconds
+    return [scan for scan in decoder.scans if scan.pid == snapshot.target.pid and scan.seconds <= last]
 
 
 def _in_range(
@@ -114,12 +146,20 @@ def _earlier(sample: Sample, decoder: Decoder, last: Snapshot) -> Snapshot:
             "a file saved from the live view has whole figures only for its end",
             "Leave out --until. A file from `leaktop record` or `leaktop top -o` takes any range.",
         )
-    snapshot = unpack_summary(sample.summary)
-    sites = decoder.sites_of(sample)
-    if snapshot.scanned != last.scanned:  # only the last scan's results are kept
-        return snapshot._replace(sites=sites, scanned=None)
-    scans = {site.id: site.reachability for site in last.sites}
-    return snapshot._replace(sites=[site._replace(reachability=scans.get(site.id)) for site in sites])
+    summary = unpack_summary(sample.summary)
+    snapshot, sites = summary.snapshot, decoder.sites_of(sample)
+    checked = {}
+    if summary.heap_seconds is not None and (scans := _scans_until(snapshot, decoder)):
+        # The sample's own scan may have been thinned out. Then the one before it stands in.
+        scan = min(scans, key=lambda each: abs(each.seconds - (summary.heap_seconds or 0)))
+        if scan.seconds != summary.heap_seconds:
+            snapshot = snapshot._replace(scanned=scan.seconds)
+        snapshot, checked = snapshot._replace(heap=scan.heap()), scan.reachability()
+    elif snapshot.scanned == last.scanned:
+        checked = {site.id: site.reachability for site in last.sites if site.reachability}
+    else:  # Format 1 keeps only what the last scan found.
+        snapshot = snapshot._replace(scanned=None)
+    return snapshot._replace(sites=[site._replace(reachability=checked.get(site.id)) for site in sites])
 
 
 def _judged(recording: Recording, start: float) -> Recording:
@@ -128,12 +168,12 @@ def _judged(recording: Recording, start: float) -> Recording:
 
     snapshot = recording.latest()
     sites, findings = judge_range(snapshot.sites, recording.history, start, snapshot.seconds)
-    limits = filters.TIME_RANGE(start=format_duration(start), end=format_duration(snapshot.seconds))
+    covered = filters.TIME_RANGE(start=format_duration(start), end=format_duration(snapshot.seconds))
     return recording.showing(
         snapshot._replace(
             sites=sites,
             findings=findings,
-            blind_spots=(*snapshot.blind_spots, limits),
+            blind_spots=(*snapshot.blind_spots, covered),
             growth=snapshot.growth
             and snapshot.growth._replace(by_module=rates_by_module(sites), advice=None),
             smallest_leak=None,

@@ -1,4 +1,4 @@
-"""One moment of a run, packed small, and the choice of which moments to keep."""
+"""One moment of a run, packed small."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tracer import command_line
-from tracer.blind_spots import BlindSpot
-from tracer.model import BlockGroup, Cost, Growth, Memory, Snapshot, Source, Suppressed, Target, Verdict
+from tracer.model import Snapshot, Source, Verdict
+from tracer.series import surplus
+from tracer.store import codec, limits
 
 COLUMNS = ("id", "live_bytes", "live_blocks", "bytes_error", "allocated_blocks", "exact", "verdict")
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+_ELSEWHERE = ("sites", "findings", "heap")  # fields of a snapshot that have tables of their own
 _WIDTH = 8  # bytes in a value
-_FEWEST_SAMPLES = 32  # whatever their size
-_MOST_PAST_VALUES = 2_000_000
-_RECENT_SHARE = 1 / 8  # of the run: spacing grows with age up to here, and is even before
+# Saving from the live view reads every site's history at once, which should take about a second.
+_MOST_PAST_VALUES, _FEWEST_PAST_SAMPLES = 2_000_000, 32
 
 
 class Sample(NamedTuple):
@@ -34,6 +35,13 @@ class Sample(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.sites) + len(self.summary or "")
+
+
+class Summary(NamedTuple):
+    """What a sample's JSON holds."""
+
+    snapshot: Snapshot  # without what has a table of its own
+    heap_seconds: float | None  # which of the scans is the snapshot's
 
 
 def take_sample(snapshot: Snapshot) -> Sample:
@@ -53,7 +61,7 @@ def past_samples(source: Source, snapshot: Snapshot, most: int) -> list[Sample]:
     resident = source.resident_history()
     times = source.history(sites[0].id).seconds if sites else resident.seconds
     sizes = {float(seconds): len(sites) for seconds in times if seconds < snapshot.seconds}
-    moments = sorted(sizes.keys() - surplus(sizes, most, _MOST_PAST_VALUES))
+    moments = sorted(sizes.keys() - surplus(sizes, most, _MOST_PAST_VALUES, _FEWEST_PAST_SAMPLES))
     held = np.zeros((len(moments), len(sites)))
     for column, site in enumerate(sites):
         if len((series := source.history(site.id)).seconds):
@@ -87,78 +95,41 @@ def pack_sites(columns: Mapping[str, ArrayLike]) -> bytes:
     return compressor.compress(bytes(widths) + b"".join(p.tobytes() for p in planes)) + compressor.flush()
 
 
-def unpack_sites(packed: bytes, *names: str) -> list[NDArray[np.int64]]:
+def unpack_sites(
+    packed: bytes, most_sites: int, names: Sequence[str] = COLUMNS
+) -> dict[str, NDArray[np.int64]]:
     """The named columns, in the order of the sites' ids."""
-    data = zlib.decompress(packed)
+    data = limits.inflate(packed, len(COLUMNS) * (1 + _WIDTH * most_sites), "a sample")
     widths = data[: len(COLUMNS)]
     planes = np.frombuffer(data, np.uint8, offset=len(COLUMNS)).reshape(sum(widths), -1)
-    columns = []
-    for index in map(COLUMNS.index, names):
+    columns = {}
+    for name in names:
+        index = COLUMNS.index(name)
         values = np.zeros((planes.shape[1], _WIDTH), np.uint8)
         for place in range(widths[index]):
             values[:, place] = planes[sum(widths[:index]) + place]
         column = values.view("<i8").ravel()
-        columns.append(column if index else column.cumsum())
+        columns[name] = column.cumsum() if name == "id" else column
     return columns
 
 
 def _pack_summary(snapshot: Snapshot) -> str:
-    summary = as_json(snapshot._replace(sites=(), findings=()))
-    del summary["sites"], summary["findings"]
-    summary["arguments"] = command_line.shows_arguments()
-    return json.dumps(summary, separators=(",", ":"), default=lambda number: number.item())
+    fields = {
+        name: codec.plain(value) for name, value in snapshot._asdict().items() if name not in _ELSEWHERE
+    }
+    fields["heap_seconds"] = snapshot.heap and snapshot.heap.seconds
+    fields["arguments"] = command_line.shows_arguments()
+    return codec.dumps(fields)
 
 
-def unpack_summary(summary: str) -> Snapshot:
-    """A snapshot without its sites."""
-    fields = json.loads(summary)
-    snapshot: Snapshot = from_json(Snapshot, {**fields, "sites": ()})
-    target: Target = from_json(Target, snapshot.target)
+def unpack_summary(text: str) -> Summary:
+    fields = {name: value for name, value in json.loads(text).items() if name not in _ELSEWHERE}
+    fields["blind_spots"] = [
+        {"code": None, "sentence": spot} if isinstance(spot, str) else spot  # Format 1 has only the sentence.
+        for spot in fields.get("blind_spots", ())
+    ]
+    snapshot: Snapshot = codec.reader("Snapshot")(fields | {"sites": []})
     if fields.get("arguments", True) and not command_line.shows_arguments():  # Format 1 always has them.
-        target = target._replace(command=command_line.without_arguments(target.command))
-    return snapshot._replace(
-        target=target,
-        blind_spots=tuple(map(_blind_spot, snapshot.blind_spots)),
-        memory=from_json(Memory, snapshot.memory),
-        growth=from_json(Growth, snapshot.growth),
-        cost=from_json(Cost, snapshot.cost),
-        suppressed=tuple(from_json(Suppressed, entry) for entry in snapshot.suppressed),
-        lost_earlier=tuple(from_json(BlockGroup, group) for group in snapshot.lost_earlier),
-    )
-
-
-def _blind_spot(stored: Any) -> BlindSpot:
-    """Format 1 has only the sentence."""
-    return BlindSpot(None, stored) if isinstance(stored, str) else from_json(BlindSpot, stored)
-
-
-def as_json(value: Any) -> Any:
-    """Named tuples become objects, so that a field can be added without a new format."""
-    if hasattr(value, "_fields"):
-        return {name: as_json(item) for name, item in zip(value._fields, value)}
-    return [as_json(item) for item in value] if isinstance(value, (tuple, list)) else value
-
-
-def from_json(model: Any, fields: Any) -> Any:
-    if fields is None:
-        return None
-    return model(**{name: _frozen(value) for name, value in fields.items() if name in model._fields})
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
-
-
-def surplus(sizes: Mapping[float, int], most_samples: int, most_bytes: int) -> Sequence[float]:
-    """The times of the samples to drop, given each one's size in order of time. Both ends always stay."""
-    seconds = np.fromiter(sizes, np.float64, len(sizes))
-    total = sum(sizes.values())
-    dropped = []
-    while len(seconds) > most_samples or (total > most_bytes and len(seconds) > _FEWEST_SAMPLES):
-        gap_left_behind = seconds[2:] - seconds[:-2]
-        age = np.minimum(seconds[-1] - seconds[1:-1], (seconds[-1] - seconds[0]) * _RECENT_SHARE)
-        least_missed = 1 + int(np.argmin(gap_left_behind / age))
-        dropped.append(float(seconds[least_missed]))
-        total -= sizes[dropped[-1]]
-        seconds = np.delete(seconds, least_missed)
-    return dropped
+        command = command_line.without_arguments(snapshot.target.command)
+        snapshot = snapshot._replace(target=snapshot.target._replace(command=command))
+    return Summary(snapshot, fields.get("heap_seconds"))

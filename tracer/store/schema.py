@@ -67,6 +67,23 @@ MIGRATIONS = (
         blocks_per_second REAL
     );
     """,
+    """
+    CREATE TABLE scans (
+        seconds REAL NOT NULL UNIQUE,  -- since the attach
+        pid INTEGER NOT NULL,
+        live_bytes INTEGER NOT NULL,
+        lost_bytes INTEGER NOT NULL,
+        result BLOB NOT NULL  -- JSON, compressed: owners, losses, and what it found of each site
+    );
+    ALTER TABLE totals ADD COLUMN evidence TEXT /* JSON */;
+    ALTER TABLE findings ADD COLUMN owner TEXT /* JSON */;
+    ALTER TABLE findings ADD COLUMN type TEXT;
+    ALTER TABLE findings ADD COLUMN sizes TEXT /* JSON */;
+    ALTER TABLE findings ADD COLUMN piled_bytes INTEGER;
+    ALTER TABLE findings ADD COLUMN evidence TEXT /* JSON */;
+    ALTER TABLE findings ADD COLUMN note TEXT;
+    ALTER TABLE findings ADD COLUMN pid INTEGER;
+    """,
 )
 
 

@@ -1,26 +1,23 @@
-"""Puts samples and the latest snapshot into a recording, one transaction at a time."""
+"""Puts samples, scans and the latest snapshot into a recording, one transaction at a time."""
 
 from __future__ import annotations
 
-import json
 import sqlite3
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice
-from typing import Any
+from itertools import islice
 
-import numpy as np
-
-from tracer.model import Frame, Site, Snapshot, Stack
+from tracer.model import Finding, Frame, Site, Snapshot, Stack
+from tracer.series import surplus
 from tracer.store.file import RecordingFile
-from tracer.store.samples import Sample, as_json, surplus
+from tracer.store.rows import columns_of, insert
+from tracer.store.samples import Sample
+from tracer.store.scans import StoredScan
 
-MOST_SAMPLES = 600
-MOST_SAMPLE_BYTES = 24_000_000
-_MOST_PARAMETERS = 999  # of one statement, before SQLite 3.32
-
-# sqlite3 would store these as blobs.
-for _number in (np.bool_, np.int32, np.int64, np.uint32, np.uint64, np.float32):
-    sqlite3.register_adapter(_number, _number.item)
+# A chart of the whole run has a point for about every second pixel, and the file can still be mailed.
+MOST_SAMPLES, MOST_SAMPLE_BYTES = 600, 24_000_000
+# Any third of a run still has the dozen scans that a verdict needs.
+MOST_SCANS, MOST_SCAN_BYTES = 120, 6_000_000
+FEWEST_KEPT = 32  # of either, whatever their size
 
 
 class Tables:
@@ -32,16 +29,18 @@ class Tables:
         self._stored_frames = 0
         self._stacks: dict[int, Stack] = {}
 
-    def write(self, samples: Sequence[Sample], sites: Iterable[Site], latest: Snapshot) -> None:
+    def write(
+        self, samples: Sequence[Sample], scans: Sequence[StoredScan], sites: Iterable[Site], latest: Snapshot
+    ) -> None:
         """`sites` covers the samples, and `latest` is what the last of them was taken from."""
         changed = [site for site in sites if self._stacks.get(site.id) is not site.stack]
 
         def change(database: sqlite3.Connection) -> None:
-            _insert(database, "sites", map(self._site_row, changed))
+            self._add_stacks(database, changed)
             self._replace_latest(database, latest)
-            new_frames = islice(self._frame_ids.items(), self._stored_frames, None)
-            _insert(database, "frames", (_frame_row(number, frame) for frame, number in new_frames))
+            self._add_frames(database)
             _add_samples(database, samples)
+            _add_scans(database, scans, latest)
 
         try:
             self._file.commit(change)
@@ -52,59 +51,68 @@ class Tables:
         self._stored_frames = len(self._frame_ids)
         self._stacks.update((site.id, site.stack) for site in changed)
 
-    def _site_row(self, site: Site) -> tuple[Any, ...]:
-        stack = site.stack
-        frames = self._frame_list(stack.frames)
-        return site.id, stack.kind, stack.allocator, frames, stack.complete, stack.lead, site.pid
-
     def _frame_list(self, frames: Sequence[Frame]) -> str:
         ids = self._frame_ids
-        return _id_list([ids.setdefault(frame, len(ids)) for frame in frames])
+        return _id_list(ids.setdefault(frame, len(ids)) for frame in frames)
+
+    def _add_stacks(self, database: sqlite3.Connection, sites: Sequence[Site]) -> None:
+        columns = columns_of(Stack, [site.stack for site in sites], but=["frames"])
+        columns["id"] = [site.id for site in sites]
+        columns["pid"] = [site.pid for site in sites]
+        columns["frames"] = [self._frame_list(site.stack.frames) for site in sites]
+        insert(database, "sites", columns)
+
+    def _add_frames(self, database: sqlite3.Connection) -> None:
+        frames = list(islice(self._frame_ids, self._stored_frames, None))
+        columns = columns_of(Frame, frames)
+        columns["id"] = range(self._stored_frames, len(self._frame_ids))
+        columns["offset"] = [_signed(frame.offset) for frame in frames]
+        insert(database, "frames", columns)
 
     def _replace_latest(self, database: sqlite3.Connection, latest: Snapshot) -> None:
-        database.execute("DELETE FROM totals")
-        database.execute("DELETE FROM findings")
-        _insert(database, "totals", (_totals_row(rank, site) for rank, site in enumerate(latest.sites)))
-        _insert(
-            database,
-            "findings",
-            (
-                (rank, self._frame_list(found.frames), _id_list([s.id for s in found.sites]), *found[2:9])
-                for rank, found in enumerate(latest.findings)
-            ),
-        )
+        for table in ("totals", "findings"):
+            database.execute(f"DELETE FROM {table}")
+        sites, findings = list(latest.sites), list(latest.findings)
+
+        columns = columns_of(Site, sites, but=["id", "stack", "pid"])
+        columns["rank"] = range(len(sites))
+        columns["site"] = [site.id for site in sites]
+        insert(database, "totals", columns)
+
+        columns = columns_of(Finding, findings, but=["frames", "sites"])
+        columns["rank"] = range(len(findings))
+        columns["frames"] = [self._frame_list(finding.frames) for finding in findings]
+        columns["sites"] = [_id_list(site.id for site in finding.sites) for finding in findings]
+        insert(database, "findings", columns)
 
 
 def _add_samples(database: sqlite3.Connection, samples: Sequence[Sample]) -> None:
-    stored = "SELECT seconds, length(sites) + ifnull(length(summary), 0) FROM samples ORDER BY seconds"
-    sizes = dict(database.execute(stored)) | {sample.seconds: sample.size for sample in samples}
-    for seconds in surplus(sizes, MOST_SAMPLES, MOST_SAMPLE_BYTES):
-        database.execute("DELETE FROM samples WHERE seconds = ?", (seconds,))
-        del sizes[seconds]
-    _insert(database, "samples", (sample for sample in samples if sample.seconds in sizes))
+    stored = database.execute("SELECT seconds, length(sites) + ifnull(length(summary), 0) FROM samples")
+    sizes = dict(stored) | {sample.seconds: sample.size for sample in samples}
+    dropped = surplus(dict(sorted(sizes.items())), MOST_SAMPLES, MOST_SAMPLE_BYTES, FEWEST_KEPT)
+    _exchange(database, "samples", samples, set(dropped))
 
 
-def _insert(database: sqlite3.Connection, table: str, rows: Iterable[Sequence[Any]]) -> None:
-    """Many rows a statement: executemany gives up the interpreter's lock for each one."""
-    rows = iter(rows)
-    for first in rows:
-        batch = [first, *islice(rows, _MOST_PARAMETERS // len(first) - 1)]
-        values = ",".join([f"({','.join('?' * len(first))})"] * len(batch))
-        database.execute(f"REPLACE INTO {table} VALUES {values}", list(chain.from_iterable(batch)))
+def _add_scans(database: sqlite3.Connection, scans: Sequence[StoredScan], latest: Snapshot) -> None:
+    stored = database.execute("SELECT seconds, length(result) FROM scans")
+    sizes = dict(stored) | {scan.seconds: len(scan.result) for scan in scans}
+    dropped = set(surplus(dict(sorted(sizes.items())), MOST_SCANS, MOST_SCAN_BYTES, FEWEST_KEPT))
+    _exchange(database, "scans", scans, dropped - {latest.heap.seconds} if latest.heap else dropped)
 
 
-def _id_list(ids: list[int]) -> str:
+def _exchange(
+    database: sqlite3.Connection, table: str, new: Sequence[Sample | StoredScan], dropped: set[float]
+) -> None:
+    """The old rows go first, so that the new ones can take their room."""
+    database.executemany(f"DELETE FROM {table} WHERE seconds = ?", [(seconds,) for seconds in dropped])
+    if kept := [row for row in new if row.seconds not in dropped]:
+        insert(database, table, dict(zip(kept[0]._fields, zip(*kept))))
+
+
+def _id_list(ids: Iterable[int]) -> str:
     return f"[{','.join(map(str, ids))}]"
 
 
-def _frame_row(number: int, frame: Frame) -> tuple[Any, ...]:
-    offset = frame.offset
-    if offset is not None and offset >= 1 << 63:  # SQLite's integers are signed
-        offset -= 1 << 64
-    return (number, frame.function, frame.module, offset, *frame[3:9])
-
-
-def _totals_row(rank: int, site: Site) -> tuple[Any, ...]:
-    reachability = site.reachability and json.dumps(as_json(site.reachability), default=int)
-    refers_to = json.dumps(site.refers_to, default=int) if site.refers_to else None
-    return (rank, site.id, *site[2:13], reachability, refers_to)
+def _signed(offset: int | None) -> int | None:
+    """SQLite has no unsigned integers."""
+    return offset - (1 << 64) if offset is not None and offset >= 1 << 63 else offset

@@ -8,15 +8,17 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tracer.files.places import CannotWrite
-from tracer.model import Site, Snapshot, Source
+from tracer.model import Heap, Site, Snapshot, Source
+from tracer.series import surplus
 from tracer.store.file import RecordingFile
-from tracer.store.samples import Sample, past_samples, surplus, take_sample
-from tracer.store.tables import MOST_SAMPLES, Tables
+from tracer.store.samples import Sample, past_samples, take_sample
+from tracer.store.scans import StoredScan, pack_scan
+from tracer.store.tables import FEWEST_KEPT, MOST_SAMPLES, Tables
 
 COMMIT_INTERVAL = 7.5  # with a snapshot a second and a slow disk, a kill still loses under 10 s
 _SAMPLES_OF_A_SHORT_RUN = 60  # until samples are a commit apart
 _SITES_A_SECOND = 500  # that samples between commits may cost
-_MOST_WAITING = 64  # samples kept in memory while the file cannot be written
+_MOST_WAITING = 64  # samples, and scans, kept in memory while the file cannot be written
 _MOST_WAITING_BYTES = 4_000_000
 
 
@@ -26,13 +28,14 @@ class Writer:
     While writing fails, `problem` says why; samples wait in memory and are written when it works again.
     """
 
-    def __init__(
-        self, path: str | os.PathLike[str], overwrite: bool = False, past: Iterable[Sample] = ()
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         self._file = RecordingFile(path, overwrite)
         self._tables = Tables(self._file)
         self.problem: str | None = None
-        self._waiting = {sample.seconds: sample for sample in past}
+        self._waiting: dict[float, Sample] = {}
+        self._waiting_scans: dict[float, StoredScan] = {}
+        self._with_new_scans: list[Snapshot] = []  # Only the caller's thread touches this and the next.
+        self._heap: Heap | None = None
         self._waiting_sites: dict[int, Site] = {}
         self._sampled = self._committed = -math.inf
         self._unsaved: Snapshot | None = None
@@ -40,15 +43,30 @@ class Writer:
         self._job: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "recording")
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add_past(self, source: Source, snapshot: Snapshot) -> None:
+        """Begin with the history that led up to `snapshot`."""
+        self._waiting = {each.seconds: each for each in past_samples(source, snapshot, MOST_SAMPLES - 1)}
+
+    def _note(self, snapshot: Snapshot) -> None:
+        """Most snapshots are skipped, but no scan may be."""
         self._unsaved = snapshot
+        if snapshot.heap and snapshot.heap != self._heap:
+            self._heap = snapshot.heap
+            self._with_new_scans = [*self._with_new_scans[1 - _MOST_WAITING :], snapshot]
+
+    def _take_new_scans(self) -> list[Snapshot]:
+        taken, self._with_new_scans = self._with_new_scans, []
+        return taken
+
+    def add(self, snapshot: Snapshot) -> None:
+        self._note(snapshot)
         if self._job and not self._job.done():
             return
         self.wait()
         commit = snapshot.seconds - self._committed >= min(COMMIT_INTERVAL, snapshot.seconds / 2)
         spacing = max(snapshot.seconds / _SAMPLES_OF_A_SHORT_RUN, len(snapshot.sites) / _SITES_A_SECOND)
         if commit or snapshot.seconds - self._sampled >= spacing:
-            self._job = self._thread.submit(self._record, snapshot, commit)
+            self._job = self._thread.submit(self._record, snapshot, self._take_new_scans(), commit)
 
     def wait(self) -> None:
         """Return once the writing that is under way has ended."""
@@ -61,7 +79,8 @@ class Writer:
         self.wait()
         last = last or self._unsaved
         if last and last is not self._saved:
-            self._record(last, commit=True)
+            self._note(last)
+            self._record(last, self._take_new_scans(), commit=True)
         self._thread.shutdown()
         self._file.close()
 
@@ -70,7 +89,10 @@ class Writer:
         self._thread.shutdown()
         self._file.discard()
 
-    def _record(self, snapshot: Snapshot, commit: bool) -> None:
+    def _record(self, snapshot: Snapshot, with_new_scans: Iterable[Snapshot], commit: bool) -> None:
+        for each in with_new_scans:
+            if each.heap:
+                self._waiting_scans[each.heap.seconds] = pack_scan(each.heap, each.target.pid, each.sites)
         self._sampled = snapshot.seconds
         self._waiting[snapshot.seconds] = take_sample(snapshot)
         self._waiting_sites.update({site.id: site for site in snapshot.sites})
@@ -79,24 +101,31 @@ class Writer:
             self._commit(snapshot)
 
     def _commit(self, snapshot: Snapshot) -> None:
+        samples, scans = list(self._waiting.values()), list(self._waiting_scans.values())
         try:
-            self._tables.write(list(self._waiting.values()), self._waiting_sites.values(), snapshot)
+            self._tables.write(samples, scans, self._waiting_sites.values(), snapshot)
         except CannotWrite as error:
             self.problem = str(error)
-            sizes = {seconds: sample.size for seconds, sample in self._waiting.items()}
-            for seconds in surplus(sizes, _MOST_WAITING, _MOST_WAITING_BYTES):
+            for seconds in _too_many({sample.seconds: sample.size for sample in samples}):
                 del self._waiting[seconds]
+            for seconds in _too_many({scan.seconds: len(scan.result) for scan in scans}):
+                del self._waiting_scans[seconds]
         else:
             self.problem, self._saved = None, snapshot
             self._waiting.clear()
+            self._waiting_scans.clear()
             self._waiting_sites.clear()
+
+
+def _too_many(sizes: dict[float, int]) -> Iterable[float]:
+    return surplus(sizes, _MOST_WAITING, _MOST_WAITING_BYTES, FEWEST_KEPT)
 
 
 def save(source: Source, path: str | os.PathLike[str], overwrite: bool = False) -> None:
     """Write a run as it stands, with the history that its source has kept."""
     snapshot = source.latest()
-    past = past_samples(source, snapshot, MOST_SAMPLES - 1)
-    writer = Writer(path, overwrite, past)
+    writer = Writer(path, overwrite)
+    writer.add_past(source, snapshot)
     writer.add(snapshot)
     writer.wait()
     if writer.problem:
