@@ -56,6 +56,17 @@ def wait_until(condition, what):
     return state
 
 
+def wait_for_upkeep(tracer, rounds):
+    """Until leaktop's loop has gone round so many times. It sleeps once in each."""
+
+    def sleeps():
+        status = Path(f"/proc/{tracer.pid}/status").read_text()
+        return int(status.partition("\nvoluntary_ctxt_switches:")[2].split()[0])
+
+    last = sleeps() + rounds
+    wait_until(lambda: sleeps() >= last, "leaktop's upkeep")
+
+
 def read_line(stream):
     """One line of an unbuffered pipe; empty at its end."""
     line = b""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import Tracer, functions, sites_through, total, wait_until
+from tests.support import Tracer, functions, sites_through, total, wait_for_upkeep, wait_until
 
 PAGE = 4096
 AMPLE = ("--budget", "100000")  # so that every call is recorded, however slow the machine
@@ -53,7 +53,7 @@ def _provoke(target, tracer):
 
     def grown():
         target.ask("grow 1")
-        time.sleep(0.1)
+        wait_for_upkeep(tracer, 1)
         return _is_watching(tracer) and time.monotonic() > began + 2
 
     wait_until(grown, "the tracepoint")
@@ -109,7 +109,7 @@ def test_growth_in_another_pid_namespace_brings_the_tracepoint(build, start, att
     twin = start("unshare", "--pid", "--kill-child", build("resource_leaks.c"))  # its pid there is the same
     pid = int(Path(f"/proc/{target.pid}/task/{target.pid}/children").read_text())
     tracer = attach(pid, *AMPLE)
-    time.sleep(1)
+    wait_for_upkeep(tracer, 10)
     assert not _is_watching(tracer)
     _provoke(target, tracer)
     twin.ask("all 2")
@@ -199,7 +199,7 @@ def test_a_leak_beside_heavy_churn_is_estimated_and_the_churn_is_not_blamed(buil
     target.ask("heavy 5")
     result = tracer.finish()
     site = _only(result, "leak_open")
-    assert site["live_blocks"] <= 500  # as many as there are
+    assert 500 / 4 < site["live_blocks"] <= 500  # an estimate, which is capped by how many there are
     assert not site["exact"] and site["refers_to"][0]["name"] == "/dev/zero"
     assert not sites_through(result, "busy")
     assert any("of the time" in spot for spot in result["blind_spots"])

@@ -197,12 +197,13 @@ def test_a_kill_in_mid_commit_loses_only_that_commit(tmp_path, start):
         assert_whole(path)
 
     def stopped_in_mid_commit():
-        writer.send_signal(signal.SIGCONT)
-        time.sleep(0.003)
         writer.send_signal(signal.SIGSTOP)
         os.waitpid(writer.pid, os.WUNTRACED)
         with contextlib.suppress(FileNotFoundError):  # the journal's header is written once it is complete
-            return Path(f"{path}-journal").read_bytes()[:1].strip(b"\0")
+            if Path(f"{path}-journal").read_bytes()[:1].strip(b"\0"):
+                return True
+        writer.send_signal(signal.SIGCONT)
+        return False
 
     wait_until(stopped_in_mid_commit, "a commit")
     writer.end()

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -140,14 +139,12 @@ def test_progress_and_an_interrupt(build, start, children):
     assert result.blind_spots == ("Reachability was not checked: the scan was interrupted.",)
     assert shares == sorted(shares) and 0 < shares[-1] < 1
 
-    # Stopped for a while, the scan is a long one however fast the machine is.
+    # The signal comes while leaktop stands still in the walk, however fast the machine is.
     children.append(tracer := Tracer("scan", child.pid, "--format", "json"))
     wait_until(lambda: "libheap" in Path(f"/proc/{tracer.pid}/maps").read_text(), "the walk")
-    tracer.send_signal(signal.SIGSTOP)
-    time.sleep(1)
-    tracer.send_signal(signal.SIGCONT)
-    tracer.wait_for("scanning: ")
-    document = tracer.finish()
+    for number in (signal.SIGSTOP, signal.SIGINT, signal.SIGCONT):
+        tracer.send_signal(number)
+    document = tracer.result()
     assert document["lost_bytes"] is None and "interrupted" in document["blind_spots"][0]
     assert child.ask("alive?")
 
@@ -189,5 +186,6 @@ def test_what_only_probably_lost_blocks_hold_is_probably_lost_too(build, start):
 def test_run_scans_at_the_end(build):
     program = build("scan_objects.cpp", EAGER)
     done = leaktop("run", "--format", "json", "--fail-on-leak", "--", program, input="more\n")
+    assert done.returncode == 3, done.stderr
     sites = sites_through(json.loads(done.stdout), "lose_receipt")
     assert sum(site["reachability"]["lost_blocks"] for site in sites) == 20

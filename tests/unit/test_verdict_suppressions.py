@@ -3,11 +3,16 @@ import re
 import subprocess
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.simulation import stack_of
 from tests.support import PATIENCE, PROGRAMS, require_tool
 from tracer.analysis.findings import finding_of, group
-from tracer.analysis.suppressions import load, write
+from tracer.analysis.suppressions import load, valgrind, write
+from tracer.analysis.suppressions.lines import Line
+from tracer.analysis.suppressions.patterns import PatternIndex
+from tracer.analysis.suppressions.valgrind_matching import Matcher
 from tracer.errors import LeaktopError
 from tracer.model import Frame, Growth, Reachability, Site, Snapshot, Stack, Suppressed, Target
 
@@ -138,6 +143,64 @@ def test_a_leak_in_python_or_in_unknown_code_gets_no_rule_that_would_hide_others
     assert hidden_bytes(saved(write(snapshot, "lsan")), snapshot) == 1
     assert hidden_bytes(saved(rules := write(snapshot, "valgrind")), snapshot) == 0
     assert "cannot name the leak at lose" in rules and "at unknown code" in rules
+
+
+def test_a_rule_for_python_names_the_line_since_functions_share_names(saved):
+    def constructor(size, line):
+        frames = (Frame("__init__", None, None, "/srv/job.py", line, "python"),)
+        return Site(size, Stack("heap", "malloc", frames, True), size, 1, verdict="growing")
+
+    known, unrelated = constructor(1, 11), constructor(10, 111)
+    rules = write(snapshot_of([known]), "lsan")
+    assert rules == "leak:^__init__ at job.py:11$\n"
+    assert hidden_bytes(saved(rules), snapshot_of([known, unrelated])) == 1
+
+
+def test_a_rule_for_leaksanitizer_passes_over_a_helper_that_healthy_code_uses(saved):
+    leak = Site(0, stack_of("make_buffer", "parse", "main"), 1, 1, verdict="lost")
+    snapshot = snapshot_of([leak, Site(1, stack_of("make_buffer", "serve", "main"), 10, 1)])
+    assert hidden_bytes(saved(write(snapshot, "lsan")), snapshot) == 1
+
+
+def test_a_rule_for_valgrind_names_the_line_if_the_function_has_healthy_sites_too(saved):
+    def site(size, line, verdict):
+        frames = (Frame("parse", "/bin/job", line, "src/job.c", line), Frame("main", "/bin/job", 9))
+        return Site(size, Stack("heap", "malloc", frames, True), size, 1, verdict=verdict)
+
+    snapshot = snapshot_of([site(1, 5, "lost"), site(10, 6, "steady")])
+    assert hidden_bytes(saved(write(snapshot, "valgrind")), snapshot) == 1
+
+
+WORDS = st.text("ab", min_size=1, max_size=14)
+
+
+@given(st.lists(st.lists(WORDS, max_size=3), max_size=20), WORDS)
+def test_the_index_offers_every_pattern_that_could_match(patterns, name):
+    possible = {number for number, parts in enumerate(patterns) if all(part in name for part in parts)}
+    assert possible <= set(PatternIndex(patterns).candidates(name))
+
+
+def test_the_index_offers_few_of_many_similar_patterns():
+    index = PatternIndex([["a_long_common_prefix::", f"handler_{number:05}"] for number in range(10_000)])
+    candidates = index.candidates("a_long_common_prefix::Queue::handler_04242(int)")
+    assert 4242 in candidates and len(candidates) < 10
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["...", "a", "b", "ab", "a*", "*b", "?", "a*b"]), max_size=4), max_size=4
+    ),
+    st.lists(st.sampled_from(["a", "b", "ab", "aab"]), max_size=5),
+)
+def test_the_tree_of_rules_agrees_with_a_regular_expression(rules, functions):
+    def matches(lines):
+        wildcards = {ord("*"): r"\w*", ord("?"): r"\w"}
+        parts = (r"(\w+ )*" if line == "..." else f"{line.translate(wildcards)} " for line in lines)
+        return re.match("".join(parts), "".join(f"{name} " for name in functions))
+
+    blocks = "".join(block("fun:malloc", *(x if x == "..." else f"fun:{x}" for x in rule)) for rule in rules)
+    parsed = valgrind.parse(Line(None, 0, text) for text in blocks.splitlines())
+    assert bool(Matcher(list(parsed)).rules_for(stack_of(*functions))) == any(map(matches, rules))
 
 
 def test_what_was_hidden_is_counted_and_leaves_the_findings(saved):

@@ -10,12 +10,9 @@ from typing import NamedTuple
 
 from tracer.model import Frame, Kind, Site, Stack
 from tracer.symbols.runtimes import qualified_name
+from tracer.symbols.suffixes import without_marks
 
 _HEAD = 4  # functions that tell one bug from another; the routes to them may differ
-_COMPILER_SUFFIX = re.compile(
-    r" \[clone [^\]]*\]|\[abi:\w+\]|\.(?:isra|part|cold|constprop|lto_priv|llvm|localalias)\b[.\w]*"
-    r"|::h[0-9a-f]{16}$|@.*"
-)
 UNNAMED = "?"
 
 
@@ -62,5 +59,5 @@ def _name(frame: Frame, same_build: bool) -> str:
 
 @cache
 def _plain(function: str) -> str:
-    name = _COMPILER_SUFFIX.sub("", function)
+    name = without_marks(function)
     return name if name.startswith("<") else qualified_name(name) or name

@@ -10,37 +10,17 @@ from pathlib import Path
 
 import click
 
+from tracer.cli.moments import MOMENT
 from tracer.cli.options import FILE, force_option, module_option, suppressions_option
 from tracer.cli.output import check_output, deliver
 from tracer.cli.printing import tell
 from tracer.cli.status import exit_on_leak
 from tracer.cli.tracing import has_terminal
-from tracer.cli.values import DURATION
 from tracer.model import LEAKING, Snapshot
 from tracer.views import formats
 
 _ELF_MAGIC = b"\x7fELF"
 _SUPPRESSION_FORMATS = {"lsan-suppressions": "lsan", "valgrind-suppressions": "valgrind"}
-
-
-class _Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in newer click
-    name = "time"
-
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> datetime | float:
-        text = str(value).strip()
-        try:
-            if "-" in text[1:]:
-                moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
-                moment.timestamp()  # fails for a year that the system cannot convert
-                return moment
-            if text.rstrip("smhd") == "0":
-                return 0.0
-            seconds = DURATION.convert(text.removeprefix("-"), param, ctx)
-        except (ValueError, OverflowError, click.BadParameter):
-            self.fail(f"{value!r} is not a time; try 2h, -30m or '2030-01-31 14:00'.", param, ctx)
-        return -seconds if text.startswith("-") else seconds
 
 
 @click.command("report", short_help="Read a recording, or export it.")
@@ -57,9 +37,9 @@ class _Moment(click.ParamType):  # type: ignore[type-arg]  # generic only in new
 @force_option
 @click.option("-i", "--interactive", is_flag=True, help="Browse the recording as in the live view.")
 @click.option(
-    "--since", type=_Moment(), help="Judge from here: 2h after the attach, -2h before the end, or a date."
+    "--since", type=MOMENT, help="Judge from here: 2h after the attach, -2h before the end, or a date."
 )
-@click.option("--until", type=_Moment(), help="Judge up to here, and show what was held then.")
+@click.option("--until", type=MOMENT, help="Judge up to here, and show what was held then.")
 @module_option
 @suppressions_option
 @click.option(

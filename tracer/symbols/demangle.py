@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tracer.built import built
 from tracer.symbols.jobs.worker import Job
 from tracer.symbols.sandbox import Sandbox
+from tracer.symbols.suffixes import split_suffix
 from tracer.text import decode
 
 # A few hundred bytes of symbol can expand without end.
@@ -16,8 +17,6 @@ _SECONDS, _MEMORY_BYTES, _CPU_SECONDS_EACH = 60, 128 << 20, 0.5
 _MOST_FAILURES = 3
 _RUST = re.compile(r"_R.*|_ZN.*17h[0-9a-f]{16}E")
 _CPP = re.compile(r"_Z[^\n\0]*")
-# What compilers and linkers append to a function's pieces and versions. It changes from build to build.
-_SUFFIX = re.compile(r"(\.(cold|isra|part|constprop|lto_priv|llvm|localalias|__uniq|\d+))*(@.*)?$")
 
 _Demangler = Callable[[Sequence[str], Sandbox], Sequence["str | None"]]
 
@@ -46,7 +45,7 @@ def _readable(demangler: _Demangler, names: set[str], sandbox: Sandbox) -> dict[
 def demangle(symbols: Iterable[str], sandbox: Sandbox | None = None) -> dict[str, str]:
     """A name for every symbol: the symbol itself if it is not mangled, or cannot be understood."""
     sandbox = sandbox or Sandbox()
-    bare = {symbol: _SUFFIX.sub("", symbol) or symbol for symbol in symbols}
+    bare = {symbol: split_suffix(symbol)[0] for symbol in symbols}
     rust = set(filter(_RUST.fullmatch, bare.values()))
     cpp = set(filter(_CPP.fullmatch, bare.values())) - rust
     readable = _readable(_cpp, cpp, sandbox) | _readable(_rust, rust, sandbox)

@@ -28,6 +28,14 @@ class Place(NamedTuple):
     line: int | None = None
 
 
+def _add_names(names: dict[int, str], more: Mapping[int, str]) -> dict[int, str]:
+    """A known name gives way only to itself with a version, as in `fopen@@GLIBC_2.2.5`."""
+    for offset, name in more.items():
+        if offset not in names or name.startswith(f"{names[offset]}@"):
+            names[offset] = name
+    return names
+
+
 class Resolver:
     def __init__(self, root: str | None, debug_directories: Sequence[str]) -> None:
         self._blind_spots: dict[BlindSpot, None] = {}
@@ -61,12 +69,21 @@ class Resolver:
 
     def _look_up(self, elf: Elf, offsets: Collection[int], names: dict[int, str]) -> dict[int, str]:
         """Adds to `names` what it lacks."""
+        # Only the full symbol table spells out versions, which suppressions for other tools need.
+        has_versions = self._defines_versions(elf)
         for table in symbol_tables(elf, self._damaged):
-            missing = [offset for offset in offsets if offset not in names]
-            names.update((offset, name) for offset, (name, _) in covering(table, CODE, missing).items())
-            if len(names) == len(offsets):
+            wanted = [offset for offset in offsets if has_versions or offset not in names]
+            _add_names(names, {offset: name for offset, (name, _) in covering(table, CODE, wanted).items()})
+            if len(names) == len(offsets) and not has_versions:
                 break
         return names
+
+    @staticmethod
+    def _defines_versions(elf: Elf) -> bool:
+        try:
+            return elf.section(".gnu.version_d") is not None
+        except MalformedFile:  # which the look-up of its symbols reports
+            return False
 
     def names(self, module: Elf, offsets: Collection[int]) -> dict[int, list[Place]]:
         """Quickly, from the module's own symbol tables."""
@@ -105,7 +122,7 @@ class Resolver:
                 self._unusable.add(identity)
                 self.complain(causes.LINES_UNREADABLE(reason=error))
         if isinstance(module, Elf) and (names or places):
-            names |= self._look_up(module, offsets, {})
+            names = _add_names(self._look_up(module, offsets, {}), names)
         for offset, name in names.items():
             *inlined, outermost = places.get(offset) or [Place(None)]
             places[offset] = [*inlined, outermost._replace(symbol=name)]

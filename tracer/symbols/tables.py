@@ -52,8 +52,9 @@ def symbol_tables(elf: Elf, complain: Callable[[str], None]) -> Iterator[SymbolT
             complain(str(error))
 
 
-def _plainest(name: str) -> tuple[int, int, str]:
-    return len(name) - len(name.lstrip("_")), len(name), name
+def _plainest(symbol: str) -> tuple[int, int, bool, str]:
+    name, _, version = symbol.partition("@")
+    return len(name) - len(name.lstrip("_")), len(name), not version, name
 
 
 def covering(

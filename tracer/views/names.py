@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from tracer.model import Frame, Stack
+from tracer.symbols.suffixes import without_marks
 from tracer.text import printable
 
-_NOISE = re.compile(r"\[abi:\w+\]| \[clone [^\]]*\]|\(anonymous namespace\)::|(?<=std::)__(?:cxx11|1)::")
-_RUST_HASH = re.compile(r"::h[0-9a-f]{16}$")
+_NOISE = re.compile(r"\(anonymous namespace\)::|(?<=std::)__(?:cxx11|1)::")
 # An operator's own brackets and spaces are part of its name, so it is one token.
 _TOKEN = re.compile(
     r"\boperator(?: (?:new|delete)(?:\[\])?|\(\)|\[\]|<=>|->\*?|<<=?|>>=?|[<>]=?| [^()<>]+)|->|\w+|.",
@@ -22,7 +22,7 @@ CUT_SHORT = "(the stack could not be followed to the thread's start)"
 
 def without_noise(name: str) -> str:
     """Without the marks that compilers add, such as `[abi:cxx11]`."""
-    return _RUST_HASH.sub("", _NOISE.sub("", name))
+    return _NOISE.sub("", without_marks(name))
 
 
 @lru_cache(maxsize=8192)

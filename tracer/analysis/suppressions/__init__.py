@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracer.analysis.findings import with_sites
-from tracer.analysis.suppressions import lsan, valgrind
+from tracer.analysis.suppressions import lsan, valgrind, valgrind_matching, writing
 from tracer.analysis.suppressions.lines import read_lines
-from tracer.model import LEAKING, Finding, Site, Snapshot, Stack, Suppressed
+from tracer.model import Finding, Site, Snapshot, Stack, Suppressed
 
-WRITERS = {"lsan": lsan.write, "valgrind": valgrind.write}
+WRITERS = {"lsan": writing.write_lsan, "valgrind": writing.write_valgrind}
 
 
 class _Matches(NamedTuple):
@@ -24,14 +24,14 @@ class _Matches(NamedTuple):
 
 class Suppressions:
     def __init__(self, sanitizer_rules: Sequence[lsan.Rule], valgrind_rules: Sequence[valgrind.Rule]) -> None:
-        self._sanitizer_rules = sanitizer_rules
-        self._valgrind_rules = valgrind_rules
-        self._by_name: dict[str, str | None] = {}
+        self._is_empty = not (sanitizer_rules or valgrind_rules)
+        self._sanitizer = lsan.Matcher(sanitizer_rules)
+        self._valgrind = valgrind_matching.Matcher(valgrind_rules)
         self._by_site: dict[int, _Matches] = {}
 
     def apply(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot without the suppressed sites, and with what each rule hid."""
-        if not (self._sanitizer_rules or self._valgrind_rules):
+        if self._is_empty:
             return snapshot
         rules = {site.id: rule for site in snapshot.sites if (rule := self._rule_for(site))}
         if not rules:
@@ -58,18 +58,7 @@ class Suppressions:
         return matches.sanitizer_rule or next(covering, None)
 
     def _match(self, stack: Stack) -> _Matches:
-        sanitizer_rule = next(filter(None, map(self._sanitizer_rule, lsan.names_in(stack))), None)
-        views = valgrind.views_of(stack)
-        return _Matches(
-            stack, sanitizer_rule, [r for r in self._valgrind_rules if any(map(r.matches, views))]
-        )
-
-    def _sanitizer_rule(self, name: str) -> str | None:
-        if name not in self._by_name:
-            self._by_name[name] = next(
-                (rule.name for rule in self._sanitizer_rules if rule.matches(name)), None
-            )
-        return self._by_name[name]
+        return _Matches(stack, self._sanitizer.rule_for(stack), self._valgrind.rules_for(stack))
 
     def _lost_with_their_owner(self, finding: Finding, rules: dict[int, str]) -> dict[int, str]:
         """LeakSanitizer also hides the blocks that only suppressed blocks point to."""
@@ -95,8 +84,4 @@ def load(paths: Iterable[str | os.PathLike[str]]) -> Suppressions:
 
 def write(snapshot: Snapshot, tool: str) -> str:
     """Rules for every site that leaks or has lost a block. `tool` is a key of WRITERS."""
-    return WRITERS[tool](
-        site
-        for site in snapshot.sites
-        if site.verdict in LEAKING or (site.reachability and site.reachability.lost_blocks)
-    )
+    return WRITERS[tool](snapshot)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from tracer.errors import LeaktopError
-from tracer.model import Frame
-from tracer.text import decode, printable
+from tracer.text import format_bytes
 
-_LARGEST_FILE = 16 << 20
+# Rules for 10,000 C++ stacks take about 15 MB and 200,000 lines. valgrind's own default file has 50 kB.
+MOST_BYTES = 64_000_000
+MOST_LINES = 1_000_000
+LONGEST_LINE = 16_000  # characters. Few C++ names pass 2,000, and a longer one can end in `*`.
+
+# Left to choose among all, a detector takes a short file of mangled names for something exotic.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _COMMENT = re.compile(r"(?:^|\s)#.*")  # a # with no space before it is part of a name, as in {lambda()#1}
 
 
@@ -29,24 +33,38 @@ class Line(NamedTuple):
         return BadSuppressions(f'{self.path}, line {self.number}: {problem}: "{shown}"', remedy)
 
 
-def no_rule(lead: Frame | None) -> str:
-    """A comment, for a leak that the format could hide only along with much else."""
-    where = lead and (lead.function or (lead.module and f"{lead.module}+{lead.offset or 0:#x}"))
-    return f"# This format cannot name the leak at {printable(where or 'unknown code')} alone."
+def _too_large(path: Path, limit: str) -> BadSuppressions:
+    return BadSuppressions(
+        f"{path} has more than {limit} of suppressions", "Keep only the rules that you need."
+    )
+
+
+def _read_text(path: Path) -> str:
+    import charset_normalizer
+
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise BadSuppressions(f"cannot read suppressions from {path}: {error.strerror}") from None
+    if len(raw) > MOST_BYTES:
+        raise _too_large(path, format_bytes(MOST_BYTES))
+    decoded = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if decoded is None or "\0" in str(decoded):
+        raise BadSuppressions(f"{path} is not a text file of suppressions")
+    return str(decoded).replace("\ufeff", "")  # files that were joined with cat have byte-order marks inside
 
 
 def read_lines(path: Path) -> list[Line]:
     """Those that say something, without comments or the space around them."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise BadSuppressions(f"cannot read suppressions from {path}: {error.strerror}") from None
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16", "replace") if is_utf16 else decode(raw)
-    if "\0" in text or len(raw) > _LARGEST_FILE:
-        raise BadSuppressions(f"{path} is not a text file of suppressions")
-    # Files that were joined with cat have a byte-order mark in the middle.
-    lines = re.split(r"\r\n|\r|\n", text.replace("\ufeff", ""))
-    texts = (_COMMENT.sub("", line).strip() for line in lines)
-    return [Line(path, number, text) for number, text in enumerate(texts, 1) if text]
+    whole = _read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    if whole.count("\n") > MOST_LINES:
+        raise _too_large(path, f"{MOST_LINES:,} lines")
+    lines = []
+    for number, text in enumerate(whole.split("\n"), 1):
+        if len(text) > LONGEST_LINE:
+            problem = f"longer than {LONGEST_LINE:,} characters"
+            raise Line(path, number, text).mistake(problem, "Shorten the pattern with *.")
+        if text := (_COMMENT.sub("", text) if "#" in text else text).strip():
+            lines.append(Line(path, number, text))
+    return lines

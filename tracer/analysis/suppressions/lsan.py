@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from tracer.analysis.grouping import is_named_like_a_wrapper
-from tracer.analysis.suppressions.lines import Line, no_rule
-from tracer.model import Site, Stack
+from tracer.analysis.suppressions.lines import Line
+from tracer.analysis.suppressions.patterns import PatternIndex
+from tracer.model import Frame, Stack
+from tracer.symbols.suffixes import split_suffix
 
 
 class Rule(NamedTuple):
@@ -17,17 +20,21 @@ class Rule(NamedTuple):
     def name(self) -> str:
         return f"leak:{self.pattern}"
 
+    @property
+    def literals(self) -> list[str]:
+        return self.pattern.removeprefix("^").partition("$")[0].split("*")
+
     def matches(self, name: str) -> bool:
         """Each part is taken where it first occurs, with no second try: `ab$` does not match `abab`."""
-        body, dollar, _ = self.pattern.removeprefix("^").partition("$")
-        parts, position = body.split("*"), 0
-        if not name or (self.pattern.startswith("^") and not name.startswith(parts[0])):
+        parts, position = self.literals, 0
+        if self.pattern.startswith("^") and not name.startswith(parts[0]):
             return False
         for part in parts:
             if (position := name.find(part, position)) < 0:
                 return False
             position += len(part)
-        return not dollar or body.endswith("*") or position == len(name)
+        is_open_ended = "$" not in self.pattern or (len(parts) > 1 and not parts[-1])
+        return is_open_ended or position == len(name)
 
 
 def parse(lines: Iterable[Line]) -> Iterator[Rule]:
@@ -40,22 +47,51 @@ def parse(lines: Iterable[Line]) -> Iterator[Rule]:
         yield Rule(pattern.strip())
 
 
-def names_in(stack: Stack) -> Iterator[str]:
-    yield f"{stack.allocator}(unsigned long)" if stack.allocator.startswith("operator ") else stack.allocator
-    for frame in stack.frames:
-        yield from filter(None, (frame.module or "<unknown module>", frame.function, frame.file))
+def python_line(frame: Frame) -> str | None:
+    """A name for one line of Python, since a function's own is seldom unique: every class has `__init__`."""
+    if frame.language != "python" or not (frame.function and frame.file and frame.line):
+        return None
+    path = PurePosixPath(frame.file)
+    file = f"{path.parent.name}/{path.name}" if path.name.startswith("__") else path.name
+    return f"{frame.function} at {file}:{frame.line}"
 
 
-def write(sites: Iterable[Site]) -> str:
-    return "".join(f"{line}\n" for line in dict.fromkeys(map(_rule_for, sites)))
+def decorated_name(frame: Frame) -> str | None:
+    """What LeakSanitizer calls a clone or a versioned function where it has no debug information."""
+    bare, suffix = split_suffix(frame.symbol or "")
+    if not suffix or not frame.function:
+        return None
+    if bare == frame.function or suffix.startswith("@"):
+        return frame.function + suffix
+    return f"{frame.function} [clone {suffix}]"
 
 
-def _rule_for(site: Site) -> str:
-    """A rule hides all that runs under its function, so a wrapper, a library or main would hide too much."""
-    frame = next((f for f in site.stack.frames[site.stack.lead :] if not is_named_like_a_wrapper(f)), None)
-    if frame is None or frame.function in (None, "main", "<module>"):
-        return no_rule(frame)
-    pattern = "".join(
-        char if char.isprintable() and char not in "$#" else "*" for char in frame.function or ""
-    )
-    return f"leak:^{pattern}" + ("" if "*" in pattern else "$")
+class Matcher:
+    """Stacks share most of their frames, so each frame and each name is looked up once."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._rules: Sequence[Rule] = list(dict.fromkeys(rules))
+        self._index = PatternIndex([rule.literals for rule in self._rules])
+        self._rule_for_name = functools.cache(self._look_up_name)
+        self._rule_for_frame = functools.cache(self._look_up_frame)
+
+    def _look_up_name(self, name: str) -> str | None:
+        candidates = (self._rules[number] for number in self._index.candidates(name))
+        return next((rule.name for rule in candidates if rule.matches(name)), None)
+
+    def _look_up_frame(self, frame: Frame) -> str | None:
+        module = frame.module or "<unknown module>"
+        return self.rule_for_names(
+            [module, frame.function, frame.file, decorated_name(frame), python_line(frame)]
+        )
+
+    def rule_for_names(self, names: Iterable[str | None]) -> str | None:
+        return next(filter(None, map(self._rule_for_name, filter(None, names))), None)
+
+    def rule_for(self, stack: Stack) -> str | None:
+        """The name of a rule that hides this stack."""
+        if not self._rules:
+            return None
+        allocator = stack.allocator + "(unsigned long)" * stack.allocator.startswith("operator ")
+        by_frames = filter(None, map(self._rule_for_frame, stack.frames))
+        return self._rule_for_name(allocator) or next(by_frames, None)

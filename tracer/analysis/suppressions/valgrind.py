@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import fnmatch
+import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, takewhile
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tracer.analysis.suppressions.lines import Line, no_rule
-from tracer.model import Frame, Site, Stack
-from tracer.text import printable
+from tracer.analysis.suppressions.lines import Line
+from tracer.model import Site
 
 _KINDS = frozenset({"definite", "indirect", "possible", "reachable"})
 _OTHER_ERRORS = re.compile(
@@ -18,48 +16,24 @@ _OTHER_ERRORS = re.compile(
     r"|ReallocZero|BadAlign|BadSize|SizeMismatch|AlignMismatch|UnsafeZeroSize"
 )
 _LAYOUT = "A suppression is {, a name, Memcheck:Leak, its frames and }, each on a line of its own."
-_FRAMES_WRITTEN = 11  # with the allocator, valgrind's default of --num-callers
-_PRELOAD = "/usr/libexec/valgrind/vgpreload_memcheck-amd64-linux.so"
-_LIBC = "/usr/lib/x86_64-linux-gnu/libc.so.6"
-_NEW_FORMS = ("", "RKSt9nothrow_t", "St11align_val_t", "St11align_val_tRKSt9nothrow_t")
-# What valgrind shows in place of the allocator, innermost first. leaktop tells fewer forms apart.
-_SEEN_AS: dict[str, list[tuple[str, ...]]] = {
-    "operator new": [(f"_Znwm{form}",) for form in _NEW_FORMS],
-    "operator new[]": [(f"_Znam{form}",) for form in _NEW_FORMS],
-    "realloc": [("realloc",), ("malloc", "realloc")],
-    "posix_memalign": [("posix_memalign",), ("memalign", "posix_memalign")],
-    "aligned_alloc": [("aligned_alloc",), ("memalign",)],
-}
+_KNOWN_LINES = 1 << 16  # remembered, since rules share most of theirs
 
 
 class Location(NamedTuple):
+    """One line of a rule."""
+
     field: str  # "fun", "obj", "src" or "..."
-    pattern: re.Pattern[str]
+    pattern: str = ""  # with the wildcards * and ?
     line: int = 0
 
-    def matches(self, frame: Frame) -> bool:
-        if self.field == "src":
-            file = (frame.file or "").rpartition("/")[2]
-            return bool(file and self.pattern.match(file)) and self.line in (0, frame.line)
-        name = frame.module if self.field == "obj" else frame.symbol or frame.function
-        return bool(self.pattern.match(name or "???"))
+
+ANY_FRAMES = Location("...")
 
 
 class Rule(NamedTuple):
     name: str
     kinds: frozenset[str]
     locations: tuple[Location, ...]
-
-    def matches(self, frames: Sequence[Frame]) -> bool:
-        positions = {0}
-        for location in self.locations:
-            if location.field == "...":
-                positions = set(range(min(positions), len(frames) + 1))
-            else:
-                positions = {at + 1 for at in positions if at < len(frames) and location.matches(frames[at])}
-            if not positions:
-                return False
-        return True
 
     def covers(self, site: Site) -> bool:
         scan = site.reachability
@@ -104,10 +78,13 @@ def _rule(name: str, lines: list[Line], closing: Line) -> Rule:
     kinds = _KINDS
     if lines and lines[0].text.startswith("match-leak-kinds:"):
         kinds, lines = _kinds(lines[0]), lines[1:]
-    locations = tuple(map(_location, lines))
-    if all(location.field == "..." for location in locations):
+    locations: list[Location] = []
+    for location in map(_location, lines):
+        if location is not ANY_FRAMES or locations[-1:] != [ANY_FRAMES]:  # twice means the same as once
+            locations.append(location)
+    if locations in ([], [ANY_FRAMES]):
         raise closing.mistake("the suppression names no frame", "Add a line of fun:, obj: or src:.")
-    return Rule(name, kinds, locations)
+    return Rule(name, kinds, tuple(locations))
 
 
 def _kinds(line: Line) -> frozenset[str]:
@@ -122,75 +99,29 @@ def _kinds(line: Line) -> frozenset[str]:
 
 
 def _location(line: Line) -> Location:
-    field, _, pattern = (part.strip() for part in line.text.partition(":"))
-    if line.text != "..." and (field not in ("fun", "obj", "src") or not pattern):
-        raise line.mistake("expected a frame", "Write fun:NAME, obj:PATH, src:FILE[:LINE] or three dots.")
-    number = ""
+    if location := _parse_location(line.text):
+        return location
+    if line.text.startswith("src:") and line.text.count(":") > 1:
+        raise line.mistake("expected a line number", "Write src:FILE or src:FILE:LINE.")
+    raise line.mistake("expected a frame", "Write fun:NAME, obj:PATH, src:FILE[:LINE] or three dots.")
+
+
+@functools.lru_cache(_KNOWN_LINES)
+def _parse_location(text: str) -> Location | None:
+    if text == "...":
+        return ANY_FRAMES
+    field, _, pattern = (part.strip() for part in text.partition(":"))
+    if field not in ("fun", "obj", "src") or not pattern:
+        return None
     if field == "src":
-        pattern, colon, number = pattern.partition(":")
-        if colon and not re.fullmatch(r"[0-9]{1,9}", number):
-            raise line.mistake("expected a line number", "Write src:FILE or src:FILE:LINE.")
-    elif field == "fun":
-        pattern = "__libc_start_*main" if pattern == "(below main)" else pattern.partition("@")[0]
-    return Location(field, re.compile(fnmatch.translate(pattern.replace("[", "[[]"))), int(number or 0))
+        file, colon, number = (part.strip() for part in pattern.partition(":"))
+        is_valid = not colon or re.fullmatch(r"[0-9]{1,9}", number)
+        return Location(field, file, int(number or 0)) if is_valid else None
+    if field == "fun":
+        pattern = "__libc_start_*main" if pattern == "(below main)" else comparable(pattern)
+    return Location(field, pattern)
 
 
-def views_of(stack: Stack) -> list[tuple[Frame, ...]]:
-    """The ways in which valgrind might have seen this stack, with debug information and without."""
-    native = tuple(frame for frame in stack.frames if frame.language == "native")
-    callers = dict.fromkeys([native, tuple(frame for frame in native if not frame.inlined)])
-    return [top + frames for top in _tops(stack) for frames in callers]
-
-
-def _tops(stack: Stack) -> list[tuple[Frame, ...]]:
-    if stack.kind != "file":
-        seen = _SEEN_AS.get(stack.allocator, [(stack.allocator,)])
-        return [tuple(Frame(name, _PRELOAD, None) for name in names) for names in seen]
-    plain = stack.allocator.removesuffix("64")
-    openers = [Frame(name, _LIBC, None) for name in (plain, f"{plain}64")]
-    malloc, internal = Frame("malloc", _PRELOAD, None), Frame("__fopen_internal", _LIBC, None)
-    inner = [(malloc,), (malloc, internal)] if plain == "fopen" else [(malloc,)]
-    return [*((*frames, opener) for frames in inner for opener in openers), (malloc, internal)]
-
-
-def write(sites: Iterable[Site]) -> str:
-    rules: dict[tuple[str, ...], Frame] = {}
-    comments = set()
-    for site in sites:
-        own = site.stack.frames[site.stack.lead :]
-        if own and own[0].module and own[0].language == "native":
-            rules[_locations_for(site.stack)] = own[0]
-        else:
-            comments.add(no_rule(own[0] if own else None) + "\n")
-    blocks = sorted(comments)
-    for number, (locations, lead) in enumerate(rules.items(), 1):
-        name = printable(lead.function or "unnamed code").replace("#", "")
-        lines = "".join(f"   {line}\n" for line in (f"leak {number} in {name}", "Memcheck:Leak", *locations))
-        blocks.append(f"{{\n{lines}}}\n")
-    return "".join(blocks)
-
-
-def _locations_for(stack: Stack) -> tuple[str, ...]:
-    if stack.kind == "file":
-        lines = ["fun:malloc", "..."]
-    else:
-        name = _SEEN_AS.get(stack.allocator, [(stack.allocator,)])[0][0]
-        lines = [f"fun:{name}*" if name.startswith("_Zn") else f"fun:{name}"]
-    # Whether inlined calls are seen depends on the debug information at hand, so "..." allows for them.
-    # Where there is Python, valgrind sees the interpreter instead, so the rule ends there.
-    known = takewhile(lambda frame: frame.language == "native" and frame.module, stack.frames)
-    for frame in islice(known, max(_FRAMES_WRITTEN, stack.lead + 1)):
-        name = frame.symbol or frame.function or ""
-        if frame.inlined:
-            lines += ["..."] * (lines[-1] != "...")
-        elif name:
-            lines.append(f"fun:{_literal(name)}")
-        else:
-            lines.append(f"obj:*{_literal((frame.module or '').rpartition('/')[2])}")
-        if name == "main":
-            break
-    return tuple(lines)
-
-
-def _literal(name: str) -> str:
-    return re.sub(r"[^!-~]|#", "?", name)
+def comparable(function: str) -> str:
+    """Without a version or template arguments, which a rule or a frame may lack where the other has them."""
+    return re.sub(r"@.*|(?<!operator)\b<.*", "", function)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
-
 import rust_demangler  # type: ignore[import-untyped]
 
+from tracer.symbols.suffixes import split_suffix
+
 _LONGEST = 4096
-_HASH = re.compile(r"::h[0-9a-f]{16}$")
 
 
 def answer(name: str) -> str | None:
     try:
-        return _HASH.sub("", rust_demangler.demangle(name)).replace("{closure:#", "{closure#")[:_LONGEST]
+        readable: str = rust_demangler.demangle(name)
+        return split_suffix(readable)[0].replace("{closure:#", "{closure#")[:_LONGEST]
     except Exception:  # it raises many kinds on names that it does not understand
         return None
