@@ -3,11 +3,14 @@
  * tracer/engine/layout.py mirrors it, and a test compares the two. */
 #pragma once
 
-/* ---- The gate's address range: code, then the journal, then state that a fork wipes ---- */
+/* ---- The gate's address range ----
+ * First its code; then one private page of state, which a fork wipes; then, only during a trace, the tables. Those
+ * are memory that leaktop shares with the target, and pays for. */
 
 #define GATE_BYTES 0x400000
-#define GATE_CODE_BYTES 0x10000
-#define GATE_STATE_OFFSET 0x30000
+#define GATE_CODE_BYTES 0x3000
+#define GATE_STATE_OFFSET GATE_CODE_BYTES
+#define GATE_TABLES_OFFSET (GATE_STATE_OFFSET + 0x1000)
 
 #ifndef __ASSEMBLER__
 
@@ -79,7 +82,11 @@ struct gate_state {
     u64 visits;      /* to the slow path */
     u64 file_opener; /* who last called fopen or fdopen */
     u64 set_overflows;
-    u64 unused_too[4];
+};
+
+/* The gate may touch these only after it has seen that its mode is not GATE_OFF, with no call of the allocator in
+ * between. In a forked child they are the parent's, and after a detach they are unmapped. */
+struct gate_tables {
     struct counter counters[BUCKETS];
     struct plan plans[BUCKETS];
     u16 wishes[BUCKETS]; /* leaktop's choice of shift, and WISH_ flags */

@@ -72,6 +72,10 @@ def gates(pid):
     return [region for region in regions(pid) if "leaktop-gate" in region.path]
 
 
+def tables(pid):
+    return [region for region in regions(pid) if "leaktop-tables" in region.path]
+
+
 def read(pid, address, size):
     with open(f"/proc/{_living(pid)}/mem", "rb", buffering=0) as memory:
         return os.pread(memory.fileno(), size, address)

@@ -27,7 +27,7 @@ from tracer.accounting.meter import Meter
 from tracer.engine.exports import Exports
 from tracer.engine.recording import tables
 from tracer.symbols.symbolizer import Symbolizer
-from tracer.target import modules
+from tracer.target import module_files, modules
 from tracer.target.process import Process
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -35,8 +35,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def parse_once(pid):
     """Has the leaktops that this process forks reuse what it has read from the files of `pid`."""
-    parse, survey, files, surveys = modules.Elf, Exports.__init__, {}, {}
-    modules.Elf = lambda stream, path: files.get(path) or parse(stream, path)
+    parse, survey, files, surveys = module_files.Elf, Exports.__init__, {}, {}
+    module_files.Elf = lambda stream, path: files.get(path) or parse(stream, path)
     tables.compile_table = functools.cache(tables.compile_table)
     with Process(pid) as process:
         for module in modules.Modules(process).loaded:

@@ -39,16 +39,16 @@ INLINE struct place place_of(u64 address)
 INLINE struct place as_scout(struct place place) { return (struct place){place.low, place.tag | SCOUT_MARK}; }
 INLINE bool is_scout(struct place place) { return place.tag & SCOUT_MARK; }
 
-INLINE bool is_set(u32 bit) { return ONCE(state->filter[bit / 32]) >> bit % 32 & 1; }
-INLINE void set_bit(u32 bit) { __atomic_fetch_or(&state->filter[bit / 32], 1u << bit % 32, __ATOMIC_SEQ_CST); }
-INLINE void clear_bit(u32 bit) { __atomic_fetch_and(&state->filter[bit / 32], ~(1u << bit % 32), __ATOMIC_SEQ_CST); }
+INLINE bool is_set(u32 bit) { return ONCE(tables->filter[bit / 32]) >> bit % 32 & 1; }
+INLINE void set_bit(u32 bit) { __atomic_fetch_or(&tables->filter[bit / 32], 1u << bit % 32, __ATOMIC_SEQ_CST); }
+INLINE void clear_bit(u32 bit) { __atomic_fetch_and(&tables->filter[bit / 32], ~(1u << bit % 32), __ATOMIC_SEQ_CST); }
 
 /* Every free comes here. */
 INLINE bool may_be_recorded(u64 address) { return is_set(bit_of(hash_of(address))); }
 
 INLINE bool replace_tag(struct place place, u32 old, u32 new)
 {
-    u32 *line = state->set[line_of(place)];
+    u32 *line = tables->set[line_of(place)];
     for (u32 *way = line; way < line + SET_WAYS; way++)
         if (ONCE(*way) == old && __sync_bool_compare_and_swap(way, old, new))
             return true;
@@ -58,7 +58,7 @@ INLINE bool replace_tag(struct place place, u32 old, u32 new)
 INLINE bool bit_is_needed(struct place place)
 {
     for (int way = 0; way < SET_WAYS; way++) {
-        u32 tag = ONCE(state->set[line_of(place)][way]);
+        u32 tag = ONCE(tables->set[line_of(place)][way]);
         if (tag && tag >> BELOW_BIT == place.tag >> BELOW_BIT)
             return true;
     }

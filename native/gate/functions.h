@@ -1,18 +1,22 @@
 /* Every function that leaktop hooks, by how it takes its arguments. Both engines use this one list:
  * Python reads it back from the names of the gate's symbols. */
 
+/* Most calls are to these, so each has a hook of its own in the gate. The others share one for each shape. */
+#define USUAL_FUNCTIONS(X) \
+    X(MALLOC, malloc) X(FREE, free) X(NEW, _Znwm) X(NEW, _Znam) X(FREE, _ZdlPv) X(FREE, _ZdlPvm) X(FREE, _ZdaPv)
+
 #define STANDARD_FUNCTIONS(X) \
-    X(MALLOC, malloc) X(MALLOC, valloc) X(MALLOC, pvalloc) X(CALLOC, calloc) \
+    X(MALLOC, valloc) X(MALLOC, pvalloc) X(CALLOC, calloc) \
     X(MEMALIGN, memalign) X(MEMALIGN, aligned_alloc) X(POSIX_MEMALIGN, posix_memalign) \
     X(REALLOC, realloc) X(REALLOCARRAY, reallocarray) \
-    X(FREE, free) X(FREE, cfree) X(FREE, free_sized) X(FREE, free_aligned_sized) \
+    X(FREE, cfree) X(FREE, free_sized) X(FREE, free_aligned_sized) \
     X(OPEN, fopen) X(OPEN, fopen64) X(OPEN, fdopen)
 
 /* w is the scalar form of new and a the array form; likewise l and a of delete. */
 #define OPERATORS(X, n, d) \
-    X(NEW, _Zn##n##m) X(NEW_ALIGNED, _Zn##n##mSt11align_val_t) \
+    X(NEW_ALIGNED, _Zn##n##mSt11align_val_t) \
     X(MALLOC, _Zn##n##mRKSt9nothrow_t) X(MALLOC, _Zn##n##mSt11align_val_tRKSt9nothrow_t) \
-    X(FREE, _Zd##d##Pv) X(FREE, _Zd##d##Pvm) X(FREE, _Zd##d##PvRKSt9nothrow_t) \
+    X(FREE, _Zd##d##PvRKSt9nothrow_t) \
     X(FREE, _Zd##d##PvSt11align_val_t) X(FREE, _Zd##d##PvmSt11align_val_t) \
     X(FREE, _Zd##d##PvSt11align_val_tRKSt9nothrow_t)
 
@@ -39,6 +43,6 @@
     X(NEW, mi_new) X(NEW_ALIGNED, mi_new_aligned) X(MALLOC, mi_new_nothrow) X(MALLOC, mi_new_aligned_nothrow) \
     X(FREE, mi_free) X(FREE, mi_cfree) X(FREE, mi_free_size) X(FREE, mi_free_aligned) X(FREE, mi_free_size_aligned)
 
-#define FUNCTIONS(X) \
-    STANDARD_FUNCTIONS(X) OPERATORS(X, w, l) OPERATORS(X, a, a) \
+#define OTHER_FUNCTIONS(X) \
+    STANDARD_FUNCTIONS(X) OPERATORS(X, w, l) OPERATORS(X, a, a) X(FREE, _ZdaPvm) \
     JEMALLOC_FUNCTIONS(X) TCMALLOC_FUNCTIONS(X) MIMALLOC_FUNCTIONS(X)

@@ -12,19 +12,28 @@ typedef u64 function(u64 a, u64 b, u64 c, const u64 *real, u64 bucket);
 #define PARAMETERS u64 a, u64 b, u64 c, const u64 *real, u64 bucket
 #define JUMP __attribute__((musttail)) return
 #define SLOW_PATH static __attribute__((noinline))
-#define HOT __attribute__((section(".text.hot"))) /* the usual calls then need one page of code */
+/* The first page has all that leaktop changes and all that the usual calls run. The rest stays leaktop's memory. */
+#define HOT __attribute__((section(".text")))
+#define NO_OPERATION 0x90
 #define CALLER ((u64)__builtin_return_address(0))
 #define FRAME ((const u64 *)__builtin_frame_address(0)) /* the caller's rbp, then the return address */
 
-EXPORTED struct gate_config config;
+/* The gate is the .text section alone, so its settings lie among its code. Its first word is never 0, which tells
+ * a whole gate from one that is still being mapped. */
+#define LABEL(name) ".globl " #name "\n.protected " #name "\n" #name ":\n"
+#define REAL_WORD(shape, name) LABEL(real_##name) ".quad 0\n"
+#define TEXT_OF(value) #value
+#define ZEROS(count) ".zero " TEXT_OF(count) "\n"
+#define CONFIG_BYTES 536
+_Static_assert(sizeof(struct gate_config) == CONFIG_BYTES, "the assembler cannot take a sizeof");
+__asm__(".text\n.p2align 12\n" LABEL(gate_start) ".asciz \"leaktop\"\n"
+        LABEL(config) ZEROS(CONFIG_BYTES) USUAL_FUNCTIONS(REAL_WORD) OTHER_FUNCTIONS(REAL_WORD)
+        LABEL(probe_allocated) "nop; ret\n" LABEL(probe_released) "nop; ret\n" LABEL(past_probes));
+extern EXPORTED const struct gate_config config;
 
 /* The recorder reads their arguments from the registers. */
 EXPORTED void probe_allocated(u64 token, u64 address, u64 size, u64 details, const u64 *frame);
 EXPORTED void probe_released(u64 token, u64 address, enum release why);
-__asm__(".text\n.globl probe_allocated, probe_released, past_probes\n"
-        ".protected probe_allocated, probe_released, past_probes\n"
-        "probe_allocated: nop; ret\nprobe_released: nop; ret\npast_probes:");
-__asm__(".pushsection .text.hot, \"ax\"\n.p2align 12\n.popsection");
 
 EXPORTED u64 hop_malloc(u64 size); /* the real malloc; see PASS_ON */
 
@@ -39,15 +48,24 @@ static bool is_nested(u64 caller)
 /* Comes before the real free: afterwards another thread could own the address. */
 INLINE bool report_release(u64 address, enum release why)
 {
-    if (ONCE(state->control.mode) == GATE_OFF || !forget(address))
+    if (!is_on() || !forget(address))
         return false;
     probe_released(state->control.token, address, why);
     return true;
 }
 
+/* A uprobe is a breakpoint in the code. Without one nobody listens: leaktop and its guard have both been killed. */
+static bool switch_off_if_abandoned(void)
+{
+    if (*(const volatile u8 *)probe_allocated != NO_OPERATION)
+        return false;
+    ONCE(state->control.mode) = GATE_OFF;
+    return true;
+}
+
 static void report_allocation(u64 address, u64 size, enum shape shape, u32 bucket, const u64 *frame)
 {
-    if (!address || is_nested(frame[1]))
+    if (!address || !is_on() || is_nested(frame[1]) || switch_off_if_abandoned())
         return;
     report_release(address, RELEASE_STALE);
     int shift = choose(bucket, address, size);
@@ -85,7 +103,7 @@ SLOW_PATH u64 slow_POSIX_MEMALIGN(PARAMETERS)
     { \
         bool was_recorded = report_release(a, RELEASE_RESIZE); \
         u64 address = call(*real, a, b, c); \
-        if (was_recorded && !address && !(frees) && remember(a)) \
+        if (was_recorded && !address && !(frees) && is_on() && remember(a)) \
             probe_released(state->control.token, a, RELEASE_UNDO); \
         report_allocation(address, size, SHAPE_##shape, bucket, FRAME); \
         return address; \
@@ -155,14 +173,13 @@ INLINE bool is_malloc_due(u64 caller, u64 size, u64 *bucket)
 INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
 {
     *bucket = 0;
-    return is_due(caller, size, bucket) || (may_be_recorded(address) && state->control.mode != GATE_OFF);
+    return is_due(caller, size, bucket) || (is_on() && may_be_recorded(address));
 }
 
 /* A hop is one aligned word, so that leaktop can swap it whole for a direct jump, which spares a load from a cold
  * page. It is for hooks alone: they make no call, and so have no frame to undo. */
 #define PASS_ON(name) \
-    __asm__ volatile(".p2align 3\n.globl hop_" #name "\n.protected hop_" #name "\n" \
-                     "hop_" #name ": jmp *real_" #name "(%%rip); int3; int3" \
+    __asm__ volatile(".p2align 3\n" LABEL(hop_##name) "jmp *real_" #name "(%%rip); int3; int3" \
                      : \
                      : "D"(a), "S"(b), "d"(c)); \
     return 0 /* not reached; but told so, the compiler would lay this path out as the rare one */
@@ -185,6 +202,15 @@ DECIDE(MEMALIGN, is_due(CALLER, b, &bucket))
 DECIDE(POSIX_MEMALIGN, is_due(CALLER, c, &bucket))
 DECIDE(REALLOC, is_resize_due(CALLER, a, b, &bucket))
 DECIDE(REALLOCARRAY, is_resize_due(CALLER, a, b * c, &bucket))
+DECIDE(FREE, is_on() && may_be_recorded(a))
+
+/* fopen can be cancelled, so it is never called from here. The malloc beneath it records the FILE. */
+SLOW_PATH u64 decide_OPEN(PARAMETERS)
+{
+    if (is_on())
+        state->file_opener = CALLER;
+    JUMP((function *)*real)(a, b, c, real, bucket);
+}
 
 /* Nearly all allocations are plain, and for a block that is neither a FILE nor large. Their hooks decide for
  * themselves, with one comparison to rule out both. */
@@ -204,25 +230,24 @@ DECIDE(REALLOCARRAY, is_resize_due(CALLER, a, b * c, &bucket))
     COUNT_IF_SMALL(NEW, 1, name); \
     JUMP new_by_malloc(a, b, c, &real_##name, bucket)
 #define BODY_FREE(name) \
-    if (unlikely(may_be_recorded(a))) \
+    if (unlikely(__builtin_expect(is_on(), 1) && may_be_recorded(a))) \
         JUMP slow_FREE(a, b, c, &real_##name, bucket); \
     PASS_ON(name)
-/* fopen can be cancelled, so it is never called from here. The malloc beneath it records the FILE. */
-#define BODY_OPEN(name) \
-    state->file_opener = CALLER; \
-    PASS_ON(name)
-#define BODY_NEW_ALIGNED(name) JUMP decide_NEW_ALIGNED(a, b, c, &real_##name, bucket)
-#define BODY_CALLOC(name) JUMP decide_CALLOC(a, b, c, &real_##name, bucket)
-#define BODY_MEMALIGN(name) JUMP decide_MEMALIGN(a, b, c, &real_##name, bucket)
-#define BODY_POSIX_MEMALIGN(name) JUMP decide_POSIX_MEMALIGN(a, b, c, &real_##name, bucket)
-#define BODY_REALLOC(name) JUMP decide_REALLOC(a, b, c, &real_##name, bucket)
-#define BODY_REALLOCARRAY(name) JUMP decide_REALLOCARRAY(a, b, c, &real_##name, bucket)
 
-#define HOOK(shape, name) \
-    EXPORTED u64 real_##name; \
+#define USUAL_HOOK(shape, name) \
+    extern EXPORTED const u64 real_##name; \
     EXPORTED HOT __attribute__((aligned(64))) u64 hook_##shape##__##name(PARAMETERS) \
     { \
         (void)real, (void)bucket; \
         BODY_##shape(name); \
     }
-FUNCTIONS(HOOK)
+USUAL_FUNCTIONS(USUAL_HOOK)
+
+#define OTHER_HOOK(shape, name) \
+    extern EXPORTED const u64 real_##name; \
+    EXPORTED u64 hook_##shape##__##name(PARAMETERS) \
+    { \
+        (void)real; \
+        JUMP decide_##shape(a, b, c, &real_##name, bucket); \
+    }
+OTHER_FUNCTIONS(OTHER_HOOK)

@@ -30,7 +30,7 @@ INLINE bool has_reached(u32 call, u32 mark) { return (s32)(call - mark) >= 0; }
 
 INLINE bool count_call(u64 bucket)
 {
-    struct counter *counter = &state->counters[bucket];
+    struct counter *counter = &tables->counters[bucket];
     return has_reached(++counter->calls, counter->due);
 }
 
@@ -103,19 +103,19 @@ INLINE void scout(struct plan *plan, u64 address, u8 epoch)
 /* Neither is likely to be cached. They can arrive while the allocator works. */
 INLINE void prefetch_plan(u32 bucket)
 {
-    __builtin_prefetch(&state->plans[bucket]);
-    __builtin_prefetch(&state->wishes[bucket]);
+    __builtin_prefetch(&tables->plans[bucket]);
+    __builtin_prefetch(&tables->wishes[bucket]);
 }
 
 /* For a call already counted: log2 of its weight, or SKIP. */
 static int choose(u32 bucket, u64 address, u64 size)
 {
-    struct plan *plan = &state->plans[bucket];
-    struct counter *counter = &state->counters[bucket];
+    struct plan *plan = &tables->plans[bucket];
+    struct counter *counter = &tables->counters[bucket];
     u32 call = counter->calls;
     if (!has_reached(call, counter->due))
         return SKIP;
-    u32 wish = ONCE(state->wishes[bucket]);
+    u32 wish = ONCE(tables->wishes[bucket]);
     u8 epoch = ONCE(state->control.epoch);
     state->visits++;
     int size_class = 63 - __builtin_clzll(size | 1);
@@ -147,5 +147,5 @@ static int choose(u32 bucket, u64 address, u64 size)
 INLINE void spend_credit(u32 bucket)
 {
     __atomic_fetch_sub(&state->control.credit, 1, __ATOMIC_RELAXED);
-    state->plans[bucket].recorded++;
+    tables->plans[bucket].recorded++;
 }

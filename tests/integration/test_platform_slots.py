@@ -8,7 +8,8 @@ import pytest
 
 from tests.engines import ENGINES, Traced, glibc
 from tracer.engine import layout
-from tracer.engine.gate.slots import find_gates, slots_of
+from tracer.engine.gate.mapping import find_gates
+from tracer.engine.gate.slots import slots_of
 from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable
 from tracer.target.loader import read_link_map
@@ -103,10 +104,11 @@ def test_relro_and_the_allocators_code_stay_as_they_were(hazards):
             assert in_memory == in_file
 
 
-@pytest.mark.parametrize(("before", "opcode"), [((), b"\xe9"), (["reserve"], b"\xff")], ids=["near", "far"])
-def test_the_gate_jumps_straight_to_an_allocator_that_is_in_reach(hazards, before, opcode):
+@pytest.mark.parametrize(("place", "opcode"), [("near", b"\xe9"), ("far", b"\xff")], ids=["near", "far"])
+def test_the_gate_jumps_straight_to_an_allocator_that_is_in_reach(hazards, monkeypatch, place, opcode):
     target = hazards()
-    do(target, *before)
+    if place == "far":
+        monkeypatch.setattr("tracer.target.placement._behind_the_loader", lambda *_: range(0))
     with Traced(target, "gate") as traced:
         [gate] = find_gates(traced.process)
         for hop in ("hop_malloc", "hop_free"):

@@ -94,7 +94,9 @@ def test_attaching_again_neither_grows_the_target_nor_shows_old_blocks(target, a
             result = tracer.finish()
             assert not sites_through(result, "leak_plainly")
             assert total(result, "leak_in_clone") == 1000
-        layouts.append((safety.regions(target.pid), safety.descriptors(target.pid)))
+        left_by_the_kill = safety.tables(target.pid) if run == 0 else []
+        regions = [region for region in safety.regions(target.pid) if region not in left_by_the_kill]
+        layouts.append((regions, safety.descriptors(target.pid)))
     assert layouts[0] == layouts[1] == layouts[2]
 
 

@@ -14,7 +14,8 @@ from tracer.built import built
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
 from tracer.engine.gate import mapping
-from tracer.engine.gate.detach import NotDetached, detach_gate, whole_gates
+from tracer.engine.gate.detach import NotDetached, detach_gate
+from tracer.engine.gate.mapping import whole_gates
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable

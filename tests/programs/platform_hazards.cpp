@@ -83,7 +83,6 @@ static bool serve(const std::string &word, const char *argument)
     else if (word == "plugin") return call_plugin();
     else if (word == "unload") return !dlclose(plugin);
     else if (word == "remap") return mmap(0, 4096, PROT_EXEC, MAP_PRIVATE, open("/proc/self/exe", O_RDONLY), 8192);
-    else if (word == "reserve") return mmap(0, 8ul << 30, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED;
     else if (word == "callocs") for (int i = atoi(argument); i; i--) free(block = calloc(1, 150));
     else if (word == "storm") for (int i = atoi(argument); i; i--) saved_free(saved_malloc(150));
     else return false;

@@ -5,7 +5,7 @@ from pytest import approx
 
 from tracer.analysis import account
 from tracer.series import History
-from tracer.target.memory import cgroup_headroom
+from tracer.target.cgroups import find_groups
 
 MB = 1_000_000
 
@@ -52,12 +52,12 @@ def test_too_few_samples_clear_nobody():
     assert trend_of(lambda _: MB, 1).verdict == "undecided"
 
 
-def test_the_tightest_limit_above_a_cgroup_is_its_headroom(tmp_path):
+def test_each_limit_above_a_cgroup_has_its_room(tmp_path):
     for level, limit, used in (("a", 1000, 900), ("a/b", "max", 10), ("a/b/c", 500, 10)):
         (directory := tmp_path / level).mkdir()
         (directory / "memory.max").write_text(f"{limit}\n")
         (directory / "memory.current").write_text(f"{used}\n")
         (directory / "memory.stat").write_text("anon 1\ninactive_file 50\n")
     mounts = f"30 20 0:26 / {tmp_path} rw - cgroup2 cgroup2 rw"
-    assert cgroup_headroom("0::/a/b/c\n", mounts, 10_000) == 150
-    assert cgroup_headroom("0::/\n", mounts, 10_000) is None
+    rooms = [group.memory_room(10_000) for group in find_groups("0::/a/b/c\n", mounts, "memory")]
+    assert rooms == [540, None, 150, None]

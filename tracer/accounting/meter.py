@@ -17,7 +17,7 @@ from tracer.blind_spots import BlindSpot, session
 from tracer.errors import LeaktopError
 from tracer.model import LEAKING, Growth, Memory, Site
 from tracer.pace import Pace
-from tracer.target.maps import PAGE, Mapping
+from tracer.target.maps import PAGE, TABLES_PATH, Mapping
 from tracer.target.memory import read_memory
 from tracer.target.modules import Modules
 from tracer.target.pagemap import Pagemap
@@ -65,12 +65,18 @@ def _gate_bytes(pagemap: Pagemap, mappings: Sequence[Mapping]) -> int:
     return sum(pagemap.anonymous_bytes(start, end) for start, end, _ in gate_ranges(mappings))
 
 
+def _table_bytes(process: Process) -> int:
+    """The gate's tables are shared memory, and wholly resident from the attach to the detach."""
+    return sum(mapping.end - mapping.start for mapping in process.maps() if mapping.path == TABLES_PATH)
+
+
 class Meter:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._first = read_memory(process)
         self._malloc: Malloc | None = None
         self._first_heap_bytes = self._first_gate_bytes = 0
+        self._first_table_bytes = _table_bytes(process)
         self._old_pages: list[Range] = []
         self._heap_growth = self._python_growth = self._gate_growth = 0
         self._examined_at = self._first.anonymous_bytes
@@ -136,14 +142,14 @@ class Meter:
         left -= (in_heap := _between(self._heap_growth - in_blocks, left))
         arenas_listed = min(mapped, in_python)  # an arena is a mapping, and may have a site
         left -= (in_mappings := _between(mapped - arenas_listed, left))
-        files = resident - anonymous
+        files = resident - anonymous - (tables := _table_bytes(self._process) - self._first_table_bytes)
         files -= (in_files := _between(mapped - arenas_listed - in_mappings, files))
         rest = {
             _PYTHON: in_python - arenas_listed,
             _HEAP: in_heap,
             _ANONYMOUS: left,
             "mapped files and shared memory": files,
-            "leaktop's gate": self._gate_growth,
+            "leaktop's gate": self._gate_growth + tables,
             "swapped out" if swapped > 0 else "swapped in": -swapped,
         }
         return Growth(

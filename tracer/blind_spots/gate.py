@@ -17,8 +17,21 @@ GATE_BYPASSED_BY_UNKNOWN_CODE = Cause(
 )
 GATE_BYPASSED_BY_LIBRARY = Cause(
     "gate-bypassed-by-library",
-    "The allocator calls of {modules} bypass the gate: another tool has hooked them, or they were loaded "
-    "with dlmopen or RTLD_DEEPBIND.",
+    "The allocator calls of {modules} bypass the gate: they have an allocator of their own, another tool "
+    "has hooked them, or they were loaded with dlmopen or RTLD_DEEPBIND.",
+    "--engine uprobe sees them.",
+    could_hide_leak=True,
+)
+SLOT_BOUND_LATE = Cause(
+    "slot-bound-late",
+    "The first calls of {modules} to some of the allocator's functions were not seen: leaktop could not be "
+    "sure what the loader would bind them to, and waited until it had.",
+    "Attach again for figures that cover the whole run.",
+)
+SLOT_COMPARED = Cause(
+    "slot-compared",
+    "The calls of {module} to {function} are not seen: it compares a pointer with that function, and "
+    "pointing it at the gate would change the answer.",
     "--engine uprobe sees them.",
     could_hide_leak=True,
 )

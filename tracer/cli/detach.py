@@ -15,13 +15,14 @@ def _detach_from(identity: Identity) -> str:
     from tracer.engine.base import Subject
     from tracer.engine.claim import claim
     from tracer.engine.exports import ExportsCache
+    from tracer.engine.gate.children import detach_children
     from tracer.engine.gate.detach import detach_gate
     from tracer.target.modules import Modules
 
     with Process(identity) as process, claim(process.pid):
         result = detach_gate(Subject(process, Modules(process), ExportsCache()))
-    if result.slots:
-        return f"detached: {result}"
+    if result.slots or result.tables:
+        return "\n".join([f"detached: {result}", *detach_children(identity, result.tables)])
     return f"nothing to undo: checked that no slot of process {process.pid} points at a gate"
 
 
@@ -30,7 +31,8 @@ def _detach_from(identity: Identity) -> str:
 def command(target: str) -> None:
     """Undo what a killed leaktop left in place.
 
-    What it left is harmless, but costs a few nanoseconds for each allocation.
+    What it left is harmless, but costs a few nanoseconds for each allocation, and 4 MiB of address
+    space. Children that were forked during that trace are detached too.
 
     \b
     Example:

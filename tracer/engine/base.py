@@ -12,7 +12,9 @@ from tracer.engine.exports import ExportsCache
 from tracer.engine.prices import ProbePrices
 from tracer.engine.recording.recorder import Capacity, Recorder
 from tracer.engine.recording.totals import Totals
-from tracer.errors import LeaktopError
+from tracer.engine.room import Needs, Room
+from tracer.errors import EngineUnavailable, LeaktopError
+from tracer.target.maps import PAGE
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 
@@ -40,17 +42,24 @@ class Engine(abc.ABC):
 
     name: ClassVar[str]
     capacity: ClassVar[Capacity]
+    # What uprobes take. The kernel maps a page to run probed instructions in, and may map one for return
+    # probes.
+    needs: ClassVar[Needs] = Needs(own_bytes=150 << 20, address_bytes=2 * PAGE)
     unused_programs: ClassVar[tuple[str, ...]]
 
     def __init__(self, subject: Subject, budget_percent: float | None, sizes: tuple[int, int]) -> None:
         self.process, self.modules, self.exports = subject
         self.pause_seconds = 0.0  # the longest that the target was held
         self.notices: list[str] = []  # for the user, who takes them away
+        self._room = Room(self.process, self.needs)
+        if shortage := self._room.before_attach(len(self.modules.loaded)):
+            raise EngineUnavailable(*shortage)
         self._undo = contextlib.ExitStack()
         self.recorder = Recorder(*subject, self.capacity, sizes, self.unused_programs)
         self._undo.callback(self.recorder.close)
         self.budget = Budget(self.process, budget_percent)
         self._probe_prices = ProbePrices()
+        self._undo.enter_context(self._room.taking_the_blow())
 
     @abc.abstractmethod
     def start(self) -> None: ...
@@ -67,6 +76,8 @@ class Engine(abc.ABC):
 
     def watch(self) -> bool:
         """Take in new stacks, and say whether libraries came or went. Cheap enough for ten times a second."""
+        if shortage := self._room.during_trace():
+            raise EngineStopped(f"{shortage.sentence} leaktop left, to give that back.", shortage.remedy)
         if changed := self.modules.follow():
             self.recorder.publish_modules()
         self.recorder.collect_stacks()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import fcntl
 import functools
@@ -13,6 +14,7 @@ from tracer.errors import LeaktopError, NotPermitted
 
 _LOCK_FILE = "/run/leaktop.lock"  # empty: each target is the byte at its pid
 _FLOCK = struct.Struct("hhqqi4x")
+_depths: collections.Counter[int] = collections.Counter()
 
 
 class AlreadyTraced(LeaktopError):
@@ -46,11 +48,16 @@ def _refusal(pid: int) -> AlreadyTraced:
 
 @contextlib.contextmanager
 def claim(pid: int) -> Iterator[None]:
+    """Claims of one pid nest: the kernel knows only the process that holds a lock, and not how often."""
     try:
         fcntl.lockf(_lock_file(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, pid)
     except (BlockingIOError, PermissionError):
         raise _refusal(pid) from None
+    _depths[pid] += 1
     try:
         yield
     finally:
-        fcntl.lockf(_lock_file(), fcntl.LOCK_UN, 1, pid)
+        _depths[pid] -= 1
+        if not _depths[pid]:
+            del _depths[pid]
+            fcntl.lockf(_lock_file(), fcntl.LOCK_UN, 1, pid)

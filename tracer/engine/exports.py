@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tracer.engine.image import gate_image
 from tracer.errors import MalformedFile
-from tracer.target.elf import Relocation
+from tracer.target.elf import Relocation, Version
 from tracer.target.modules import Module
 from tracer.target.symbol_table import Symbol, SymbolTable
 
@@ -27,7 +27,7 @@ _WRAPPERS: dict[Family | None, tuple[str, ...]] = {
 _ALLOCATORS = ("jemalloc", "tcmalloc", "mimalloc")
 _CXX_RUNTIMES = ("libstdc++.so", "libc++.so", "libc++abi.so")
 _PREFIXES = ("", "je_", "_rjem_")  # jemalloc, as C and Rust programs link it in
-_OTHERS = ("strdup", "_exit", "_dl_debug_state", "Py_Initialize")
+_OTHERS = ("strdup", "_exit", "_dl_debug_state", "la_version", "Py_Initialize")
 # The known allocators' functions that make, resize or free blocks, whether leaktop hooks them or not.
 _ENTRY_POINT = re.compile(
     r"xallocx|mi_(?:heap_)?(?:\w*alloc(?:[fn]|arr|array)?(?:_small|_aligned|_aligned_at|_new|_new_n)?"
@@ -38,6 +38,16 @@ _SIGNATURES = {b"<jemalloc>: ": "jemalloc", b"TCMALLOC_": "tcmalloc", b"mimalloc
 _MOST_SEARCHED = 64 << 20
 
 
+class Entry(NamedTuple):
+    """What the loader asks of an entry in a dynamic symbol table, be it a definition or a reference."""
+
+    function: str
+    address: int | None  # None for a reference
+    version: Version
+    is_ordinary: bool
+    is_weak: bool
+
+
 class Exports:
     """Addresses are the file's own."""
 
@@ -45,6 +55,7 @@ class Exports:
         self.module = module
         self.problem: str | None = None
         self.dynamic: dict[str, Symbol] = {}
+        self.entries: dict[int, Entry] = {}  # of the hooked functions, by their place in the table
         self.relocations: list[Relocation] = []
         self.family: Family | None = None
         self.indirect: list[str] = []  # their symbols are not the functions, but code that picks them
@@ -57,7 +68,9 @@ class Exports:
             self.indirect = sorted(
                 name for name in functions if name in self.dynamic and self.dynamic[name].indirect
             )
-            self.relocations = module.elf.relocations(table.indices(functions))
+            names = table.indices(functions)
+            self.entries = {index: self._entry(table, index, name) for index, name in names.items()}
+            self.relocations = module.elf.relocations(names)
             self.family = self._family()
             self.problem = (
                 self._indirect_functions()
@@ -67,6 +80,11 @@ class Exports:
             )
         except MalformedFile as error:
             self.problem = str(error)
+
+    def _entry(self, table: SymbolTable, index: int, function: str) -> Entry:
+        address = int(table.entries["value"][index]) if table.entries["section"][index] else None
+        version = self.module.elf.version_of(index)
+        return Entry(function, address, version, table.is_ordinary(index), table.is_weak(index))
 
     def _family(self) -> Family | None:
         if self.module.name.startswith(_CXX_RUNTIMES):

@@ -30,13 +30,14 @@ class Image(NamedTuple):
 
 @functools.cache
 def gate_image() -> Image:
-    code = bytearray(GATE_CODE_BYTES)
     with built("gate.so").open("rb") as file:
         elf = Elf(file, file.name)
-        for load in elf.loads:
-            assert load.address + load.memory_size <= GATE_CODE_BYTES
-            code[load.address : load.address + load.file_size] = elf.read_at(load.offset, load.file_size)
-        table = elf.dynamic_symbols()
-    offsets = {table.name(index): value for index, value in enumerate(table.entries["value"].tolist())}
+        text, table = elf.section(".text"), elf.dynamic_symbols()
+        assert text and text.file_size <= GATE_CODE_BYTES, "the gate has outgrown GATE_CODE_BYTES"
+        assert not any(map(elf.section, (".rodata", ".data", ".got", ".rela.dyn"))), "only .text is mapped"
+        code = elf.read_at(text.offset, text.file_size).ljust(GATE_CODE_BYTES, b"\0")
+    addresses = enumerate(table.entries["value"].tolist())
+    offsets = {table.name(index): address - text.address for index, address in addresses}
+    assert offsets["gate_start"] == 0
     hooks = (name.removeprefix("hook_").partition("__") for name in offsets if name.startswith("hook_"))
-    return Image(bytes(code), offsets, {function: shape for shape, _, function in hooks})
+    return Image(code, offsets, {function: shape for shape, _, function in hooks})

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-GATE_CODE_BYTES = 0x10000
-GATE_STATE_OFFSET = 0x30000
+GATE_CODE_BYTES = GATE_STATE_OFFSET = 0x3000
+GATE_TABLES_OFFSET = GATE_STATE_OFFSET + 0x1000
 BUCKETS = (1 << 15) + (1 << 9)
 SET_LINES = 1 << 15
 SET_WAYS = 16
@@ -76,7 +76,8 @@ GATE_STATE = _struct(
     visits="u8",
     file_opener="u8",
     set_overflows="u8",
-    unused_too=("u8", 4),
+)
+GATE_TABLES = _struct(
     counters=(COUNTER, BUCKETS),
     plans=(PLAN, BUCKETS),
     wishes=("u2", BUCKETS),

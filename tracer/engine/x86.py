@@ -7,6 +7,7 @@ import re
 from tracer.target.elf import Elf
 
 TRAP = b"\xcc"
+JUMP_OPCODE_BYTES, _JUMP_BYTES = 2, 6  # of jmp *slot(%rip)
 # The kernel emulates a push or a conditional jump, and single-steps most else at four times the cost.
 _EMULATED = rb"\x41?[\x50-\x57]|[\x70-\x7f]|\x0f[\x80-\x8f]"
 # endbr64, and a test of registers: neither touches an argument or the stack.
@@ -24,3 +25,11 @@ def direct_jump(source: int, target: int) -> bytes | None:
     """None if the target is out of its reach."""
     distance = target - (source + 5)
     return b"\xe9" + distance.to_bytes(4, "little", signed=True) if -(2**31) <= distance < 2**31 else None
+
+
+def with_jump_through(code: int, address: int, slot: int) -> int:
+    """Given a word that begins with a jump through some slot, the same word for a jump through this one."""
+    word = bytearray(code.to_bytes(8, "little"))
+    distance = (slot - (address + _JUMP_BYTES)) % 2**32
+    word[JUMP_OPCODE_BYTES:_JUMP_BYTES] = distance.to_bytes(4, "little")
+    return int.from_bytes(word, "little")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import os
 import struct
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from elftools.elf.structs import ELFStructs
 from numpy.typing import NDArray
 
 from tracer.errors import MalformedFile
-from tracer.target.symbol_table import SYMBOL, Symbol, SymbolTable
+from tracer.target.symbol_table import SYMBOL, SymbolTable
 from tracer.text import decode
 
 _LARGEST_TABLE = 256 << 20
@@ -30,7 +31,11 @@ _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), 
 _NO_SYMBOLS = SymbolTable(np.zeros(0, SYMBOL), b"")
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 2, 4, 5, 6, 7, 8
 _DT_STRSZ, _DT_JMPREL, _DT_GNU_HASH = 10, 23, 0x6FFFFEF5
-_DT_VERSYM, _DT_VERDEF = 0x6FFFFFF0, 0x6FFFFFFC
+_DT_VERSYM, _DT_VERDEF, _DT_VERNEED = 0x6FFFFFF0, 0x6FFFFFFC, 0x6FFFFFFE
+_DT_NEEDED, _DT_SONAME, _DT_SYMBOLIC, _DT_FLAGS = 1, 14, 16, 30
+_DF_SYMBOLIC = 2
+_HIDDEN_VERSION = 0x8000
+_LONGEST_NAME = 4096  # PATH_MAX, for a needed library may be named by its path
 
 
 class ForeignFile(MalformedFile):
@@ -59,6 +64,15 @@ class Relocation(NamedTuple):
     type: int
     symbol: str
     addend: int
+    entry: int  # the symbol's place in the dynamic symbol table
+
+
+class Version(NamedTuple):
+    """The version of a symbol that a file defines or asks for."""
+
+    name: str | None = None  # such as GLIBC_2.2.5
+    number: int = 1  # the file's own. 0 and 1 mean no version, and 2 is its oldest.
+    hidden: bool = False  # it matches only a symbol of the very same version
 
 
 @functools.cache
@@ -164,15 +178,32 @@ class Elf:
         return None
 
     @functools.cached_property
-    def _dynamic(self) -> dict[int, int]:
+    def _dynamic_entries(self) -> list[tuple[int, int]]:
         segment = self.segment("PT_DYNAMIC")
         table = self.read_at(segment.offset, min(segment.file_size, 1 << 16) // 16 * 16) if segment else b""
-        tags = {}
-        for tag, value in struct.iter_unpack("<QQ", table):
-            if tag == 0:
-                break
-            tags[tag] = value
-        return tags
+        return list(itertools.takewhile(lambda entry: entry[0], struct.iter_unpack("<QQ", table)))
+
+    @functools.cached_property
+    def _dynamic(self) -> dict[int, int]:
+        return dict(self._dynamic_entries)
+
+    def _dynamic_string(self, offset: int) -> str:
+        size = min(self._dynamic.get(_DT_STRSZ, 0) - offset, _LONGEST_NAME)
+        return decode(self.read(self._dynamic.get(_DT_STRTAB, 0) + offset, size).partition(b"\0")[0])
+
+    @functools.cached_property
+    def soname(self) -> str | None:
+        return self._dynamic_string(self._dynamic[_DT_SONAME]) if _DT_SONAME in self._dynamic else None
+
+    @functools.cached_property
+    def needed(self) -> list[str]:
+        """The libraries that the loader loads with this file."""
+        return [self._dynamic_string(value) for tag, value in self._dynamic_entries if tag == _DT_NEEDED]
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether the loader looks for its symbols in the file itself first."""
+        return _DT_SYMBOLIC in self._dynamic or bool(self._dynamic.get(_DT_FLAGS, 0) & _DF_SYMBOLIC)
 
     def _array(self, address: int, dtype: Any, count: int) -> NDArray[Any]:
         return np.frombuffer(self.read(address, count * np.dtype(dtype).itemsize), dtype)
@@ -212,20 +243,43 @@ class Elf:
             self.read(tags.get(_DT_STRTAB, 0), tags.get(_DT_STRSZ, 0)),
         )
 
-    def version_of(self, exported: Symbol) -> str | None:
-        """Such as GLIBC_2.2.5. A symbol that has none answers for every version."""
-        tags = self._dynamic
-        if _DT_VERSYM not in tags or _DT_VERDEF not in tags:
-            return None
-        number = int.from_bytes(self.read(tags[_DT_VERSYM] + 2 * exported.entry, 2), "little") & 0x7FFF
-        at = tags[_DT_VERDEF]
-        for _ in range(_MOST_VERSIONS if number > 1 else 0):
-            index, names, step = struct.unpack("<4xH6xII", self.read(at, 20))
-            if index == number:
-                name = tags.get(_DT_STRTAB, 0) + int.from_bytes(self.read(at + names, 4), "little")
-                return decode(self.read(name, 64).partition(b"\0")[0])
-            at += step
-        return None
+    def _chain(self, start: int | None, layout: str) -> Iterator[tuple[int, ...]]:
+        """The address and fields of each record in a list whose last field is the step to the next."""
+        at = start
+        for _ in range(_MOST_VERSIONS):
+            if at is None:
+                return
+            *fields, step = struct.unpack(layout, self.read(at, struct.calcsize(layout)))
+            yield (at, *fields)
+            at = at + step if step else None
+
+    @functools.cached_property
+    def _versions(self) -> dict[int, Version]:
+        """By number: those that the file defines, and those that it needs of other files."""
+        versions = {}
+        for at, number, to_names in self._chain(self._dynamic.get(_DT_VERDEF), "<4xH6xII"):
+            name = int.from_bytes(self.read(at + to_names, 4), "little")
+            versions[number] = Version(self._dynamic_string(name), number)
+        needs = (
+            need
+            for at, to_needs in self._chain(self._dynamic.get(_DT_VERNEED), "<8xII")
+            for need in self._chain(at + to_needs, "<6xHII")
+        )
+        for _, marked, name in itertools.islice(needs, _MOST_VERSIONS):
+            number = marked & ~_HIDDEN_VERSION
+            versions[number] = Version(self._dynamic_string(name), number, marked != number)
+        return versions
+
+    def version_of(self, entry: int) -> Version:
+        """Of an entry of the dynamic symbol table."""
+        if _DT_VERSYM not in self._dynamic:
+            return Version()
+        marked = int.from_bytes(self.read(self._dynamic[_DT_VERSYM] + 2 * entry, 2), "little")
+        number = marked & ~_HIDDEN_VERSION
+        version = self._versions.get(number) if number > 1 else Version(None, number)
+        if not version:
+            raise MalformedFile(f"{self.name} has a symbol of a version that it does not list.")
+        return version._replace(hidden=version.hidden or marked != number)
 
     def static_symbols(self) -> SymbolTable:
         table, strings = self.section(".symtab"), self.section(".strtab")
@@ -238,4 +292,7 @@ class Elf:
         """The dynamic relocations against these entries of the dynamic symbol table."""
         table = self._relocation_table()
         chosen = table[np.isin(table["symbol"], list(symbols))][:_MOST_RELOCATIONS].tolist()
-        return [Relocation(address, kind, symbols[index], addend) for address, kind, index, addend in chosen]
+        return [
+            Relocation(address, kind, symbols[entry], addend, entry)
+            for address, kind, entry, addend in chosen
+        ]

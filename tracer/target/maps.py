@@ -8,8 +8,10 @@ from typing import NamedTuple
 from tracer.text import decode
 
 PAGE = 4096
-# The gate's code is mapped from a memfd of this name, with its state right behind it.
-GATE_PATH = "/memfd:leaktop-gate"
+# The gate's code is mapped from a memfd of the first name. One page of state follows it and, during a trace,
+# its tables, from a memfd of the second. All lie within so many bytes, where the target has nothing of its
+# own.
+GATE_PATH, TABLES_PATH = "/memfd:leaktop-gate", "/memfd:leaktop-tables"
 GATE_BYTES = 4 << 20
 _EXECUTABLE = re.compile(rb"^[^ ]+ ..x.*", re.MULTILINE)
 

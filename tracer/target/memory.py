@@ -2,30 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import os
 import re
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from tracer.model import Memory
+from tracer.target.cgroups import groups_of
 from tracer.target.process import Process
-
-
-class _Hierarchy(NamedTuple):
-    """The files of one version of cgroups."""
-
-    limit: str
-    usage: str
-    cache: tuple[str, ...]  # counted in the usage, but given up before anything is killed
-
-
-_V1 = _Hierarchy(
-    "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
-)
-_V2 = _Hierarchy("memory.max", "memory.current", ("active_file", "inactive_file"))
 
 
 def sizes(text: bytes, *names: str) -> dict[str, int]:
@@ -53,7 +35,7 @@ def read_memory(process: Process) -> Memory:
         headroom_bytes=headroom,
         limited_by=limited_by,
         descriptors=_descriptor_count(process),
-        descriptor_limit=_descriptor_limit(process),
+        descriptor_limit=soft_limit(process, "open files"),
     )
 
 
@@ -64,60 +46,17 @@ def _descriptor_count(process: Process) -> int | None:
         return None
 
 
-def _descriptor_limit(process: Process) -> int | None:
-    limit = re.search(rb"^Max open files\s+(\d+)", process.read_file("limits"), re.MULTILINE)
+def soft_limit(process: Process, name: str) -> int | None:
+    """By its name in /proc/PID/limits, without "Max". None if it is unlimited."""
+    limit = re.search(rb"^Max %b\s+(\d+)" % name.encode(), process.read_file("limits"), re.MULTILINE)
     return int(limit[1]) if limit else None
 
 
 def _headroom(process: Process) -> tuple[int | None, Literal["cgroup", "host"] | None]:
     host = sizes(_read("/proc/meminfo"), "MemTotal", "MemAvailable")
     available = host.get("MemAvailable")
-    try:
-        membership = os.fsdecode(process.read_file("cgroup"))
-    except FileNotFoundError:  # a kernel without cgroups
-        membership = ""
-    in_cgroup = cgroup_headroom(membership, _cgroup_mounts(), host["MemTotal"])
+    rooms = (group.memory_room(host["MemTotal"]) for group in groups_of(process, "memory"))
+    in_cgroup = min((room for room in rooms if room is not None), default=None)
     if in_cgroup is not None and (available is None or in_cgroup < available):
         return in_cgroup, "cgroup"
     return available, None if available is None else "host"
-
-
-@functools.cache
-def _cgroup_mounts() -> str:
-    lines = os.fsdecode(_read("/proc/self/mountinfo")).split("\n")
-    return "\n".join(line for line in lines if " - cgroup" in line)
-
-
-def cgroup_headroom(membership: str, mountinfo: str, host_bytes: int) -> int | None:
-    """The least room under any limit of the cgroup or its ancestors; None without one."""
-    rooms = []
-    for directory, files in _levels(membership, mountinfo):
-        with contextlib.suppress(OSError, ValueError):  # no controller at this level, or "max"
-            limit = int(_read(f"{directory}/{files.limit}"))
-            if limit < host_bytes:
-                stat = dict(line.split() for line in _read(f"{directory}/memory.stat").decode().splitlines())
-                used = int(_read(f"{directory}/{files.usage}"))
-                rooms.append(max(0, limit - used + sum(int(stat.get(name, 0)) for name in files.cache)))
-    return min(rooms, default=None)
-
-
-@functools.lru_cache(64)
-def _levels(membership: str, mountinfo: str) -> list[tuple[Path, _Hierarchy]]:
-    return list(_memory_cgroups(membership, mountinfo))
-
-
-def _memory_cgroups(membership: str, mountinfo: str) -> Iterator[tuple[Path, _Hierarchy]]:
-    groups = {}
-    for line in membership.split("\n"):
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if path and (not controllers or "memory" in controllers.split(",")):
-            groups[_V1 if controllers else _V2] = PurePosixPath(path)
-    for line in mountinfo.splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        root, mount_point = mount.split()[3:5]
-        kind, *_, options = filesystem.split()
-        files = _V2 if kind == "cgroup2" else _V1 if "memory" in options.split(",") else None
-        if files and files in groups and groups[files].is_relative_to(root):
-            inside = groups[files].relative_to(root)
-            if ".." not in inside.parts:  # or else it lies outside this cgroup namespace
-                yield from ((Path(mount_point, level), files) for level in (inside, *inside.parents))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import struct
 import subprocess
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from tracer.built import built
 from tracer.errors import EngineUnavailable
+from tracer.target.memory_file import memory_file
 from tracer.target.process import PTRACE_REMEDY, Process, status_fields
 
 _HELPER = "leaktop-ptrace"
@@ -22,11 +22,14 @@ _PATIENCE_PER_THREAD = 0.0001
 # Obstacles that are met before anything is stopped are waited out for so long.
 _WAITING_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
 _REQUIRE_LOW_HALF, _SWAP, _SET = range(3)
-_MFD_CLOEXEC = 1
 
 
 class CannotStop(EngineUnavailable):
     """ptrace did not work. The target is as it was."""
+
+
+class Forbidden(CannotStop):
+    """The target's seccomp filter may forbid one of the calls that it was to make. None was made."""
 
 
 class HelperDied(CannotStop):
@@ -94,7 +97,7 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
             PTRACE_REMEDY,
         )
     if what == "sandbox":
-        return CannotStop(
+        return Forbidden(
             f"The target's seccomp filter may forbid system call {number}, which mapping the gate takes.",
             "leaktop never lifts a sandbox. Use --engine uprobe.",
         )
@@ -175,10 +178,7 @@ def ask_helper(process: Process, operation: str, request: bytes) -> Answer:
 
 @contextlib.contextmanager
 def _as_file(data: bytes) -> Iterator[int]:
-    # Pythons that were built against an old glibc, as conda's are, lack os.memfd_create.
-    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"leaktop", _MFD_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    with open(descriptor, "wb") as file:
+    with memory_file("leaktop") as file:
         file.write(data)
         file.flush()
         yield file.fileno()

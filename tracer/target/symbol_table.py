@@ -13,7 +13,8 @@ from tracer.text import decode
 SYMBOL = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
 )
-_STT_GNU_IFUNC = 10
+_STT_FUNC, _STT_GNU_IFUNC = 2, 10
+_STB_GLOBAL, _STB_WEAK = 1, 2
 _MOST_NAMESAKES = 100_000
 
 
@@ -50,6 +51,16 @@ class SymbolTable(NamedTuple):
         candidates = self.beginning({name.encode()[:8].ljust(8, b"\0") for name in names})
         wanted = set(names)
         return {index: name for index, name in candidates.items() if name in wanted}
+
+    def is_ordinary(self, index: int) -> bool:
+        """Whether the entry is a global or weak function of default visibility, or a reference to one."""
+        entry = self.entries[index]
+        binding, kind = divmod(int(entry["info"]), 16)
+        is_function = kind == _STT_FUNC or not entry["section"]
+        return binding in (_STB_GLOBAL, _STB_WEAK) and is_function and not entry["other"]
+
+    def is_weak(self, index: int) -> bool:
+        return bool(self.entries["info"][index] >> 4 == _STB_WEAK)
 
     def defined(self, names: Collection[str]) -> dict[str, Symbol]:
         found = {}

@@ -51,14 +51,14 @@ class Buckets:
         """How many have passed the gate since the last observation."""
         return int((counters["calls"] - self._counts[:, 0]).sum())
 
-    def observe(self, elapsed: float, state: Any, recorder: Recorder) -> Observation:
-        """`state` is a copy of the gate's, at least up to its filter."""
-        buckets = np.flatnonzero(state["counters"]["calls"] != 0)
+    def observe(self, elapsed: float, tables: Any, recorder: Recorder) -> Observation:
+        """`tables` is a copy of the gate's, at least up to the filter."""
+        buckets = np.flatnonzero(tables["counters"]["calls"] != 0)
         self._seen, self.is_learning = len(buckets), len(buckets) > self._seen * _LEARNING_GROWTH
-        plans, counters = state["plans"].take(buckets), state["counters"].take(buckets)
+        plans, counters = tables["plans"].take(buckets), tables["counters"].take(buckets)
         calls, tags = counters["calls"], plans["scout_tag"]
         bits = (tags >> _TAG_TO_FILTER) * layout.SET_LINES + plans["scout_low"] % layout.SET_LINES
-        scout_lives = state["filter"][bits // 32] >> bits % 32 & (tags != 0)
+        scout_lives = tables["filter"][bits // 32] >> bits % 32 & (tags != 0)
         live_samples, live_blocks = recorder.survivors(buckets)
         survivors = live_samples + plans["scouts_survived"] + scout_lives
         counts = np.stack([calls, plans["recorded"] + plans["scouts"], survivors], axis=1).astype(np.uint32)

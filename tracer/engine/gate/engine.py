@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 import time
@@ -16,6 +17,7 @@ from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, Engine
 from tracer.engine.budget import QUIET_ALLOWANCE
 from tracer.engine.gate.audit import Audit
 from tracer.engine.gate.buckets import Buckets
+from tracer.engine.gate.children import detach_children
 from tracer.engine.gate.detach import NotDetached, detach_gate
 from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
@@ -26,21 +28,22 @@ from tracer.engine.prices import GatePrices
 from tracer.engine.recording.recorder import Capacity
 from tracer.engine.recording.shared import Counts
 from tracer.engine.recording.totals import Totals
+from tracer.engine.room import Needs
 from tracer.errors import TargetGone
-from tracer.target.maps import PAGE
+from tracer.target.maps import GATE_BYTES
 
 _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
 _LATE_SECONDS = 5
 _LEARNING_STEER_SECONDS = 0.35
 _SCOUTS_SHARE = 0.2  # of the allowance
 _MOST_SURPLUS = 0.005  # seconds
-_STATE_BUT_THE_SET = np.dtype(layout.GATE_STATE.descr[:-1])
 _LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
 
 
 class GateEngine(Engine):
     name = "gate"
     capacity = Capacity(blocks=1 << 18, stacks=1 << 17)
+    needs = Needs(own_bytes=90 << 20, address_bytes=GATE_BYTES)
     unused_programs = ALLOCATOR_PROGRAMS
 
     def start(self) -> None:
@@ -50,6 +53,10 @@ class GateEngine(Engine):
         self._watchful_until = self._unsteered_seconds = 0.0
         self._superseded = False
         self._patcher = patcher = Patcher(self.process, self.modules, self.exports)
+        helpers = self._undo.enter_context(contextlib.ExitStack())  # they stay until the gate is off
+        self._undo.callback(self._detach)
+        self._tables = patcher.map_tables()
+        self._room.tables = self._tables.mapping.start
         self._state = patcher.gate.start + layout.GATE_STATE_OFFSET
         self._reset()
 
@@ -61,41 +68,38 @@ class GateEngine(Engine):
         profiled = patcher.gate.start + untimed, layout.GATE_CODE_BYTES - untimed
         legacy = Legacy("gate", self.process.memory_descriptor, self._state, self.recorder.token)
         self._guard = self.recorder.probe_gate(probes, profiled, legacy)
-        self._undo.callback(self._guard.close)
+        helpers.callback(self._guard.close)
         self._audit = Audit(self.process, self.modules, self.recorder.spot_check, self.budget.spot_checks)
-        self._undo.callback(self._audit.close)
-        self._undo.callback(self._detach)
+        helpers.callback(self._audit.close)
         patcher.patch()
         self.pause_seconds = patcher.pause_seconds
         self._renew_credit()
 
     def _detach(self) -> None:
+        if tables := self._patcher.tables:
+            tables.close()
         if self._superseded:
             return
         try:
             self.notices.append(f"detached: {detach_gate(self._patcher.subject)}")
         except TargetGone:
-            pass
+            pass  # its children may live on, as when a daemon forks into the background
         except NotDetached as error:
             self.notices.append(f"warning: {error} {error.remedy}")
+        if tables:
+            self.notices += detach_children(self.process.identity, [tables.mapping])
 
-    def _address(self, field: str) -> int:
-        return self._state + layout.offset_of(layout.GATE_STATE, field)
-
-    def _read(self, head: np.dtype[np.void]) -> Any:
-        """A copy of the state's first fields."""
-        data = self.process.read(self._state, head.itemsize)
-        if len(data) < head.itemsize:
+    def _read_state(self) -> Any:
+        data = self.process.read(self._state, layout.GATE_STATE.itemsize)
+        if len(data) < layout.GATE_STATE.itemsize:
             raise EngineStopped("The target has unmapped the gate.")
-        return np.frombuffer(data, head)[0]
+        return np.frombuffer(data, layout.GATE_STATE)[0]
 
     def _reset(self) -> None:
-        """Clear what an earlier run left, the mode first, without touching pages that it never used."""
-        state = self.process.read(self._state, layout.GATE_STATE.itemsize)
-        for start in range(0, len(state), PAGE):
-            if not bytes(PAGE).startswith(state[start : start + PAGE]):
-                self.process.write(self._state + start, bytes(PAGE))
-        self.process.write(self._address("random"), os.urandom(8))
+        """Clear what an earlier run left. The gate stays off."""
+        state = np.zeros(1, layout.GATE_STATE)
+        state["control"]["token"], state["random"] = self.recorder.token, int.from_bytes(os.urandom(8), "big")
+        self.process.write(self._state, state.tobytes())
 
     def _renew_credit(self, expected: float = 0) -> None:
         """`expected` is how many samples the wishes come to before the next renewal."""
@@ -120,10 +124,10 @@ class GateEngine(Engine):
     def is_urgent(self) -> bool:
         if self._buckets.is_learning and time.monotonic() > self.budget.settled_at + _LEARNING_STEER_SECONDS:
             return True
-        return bool(self._read(layout.GATE_CONTROL)["credit"] < 0 < self.budget.sampling.credit)
+        return bool(self._read_state()["control"]["credit"] < 0 < self.budget.sampling.credit)
 
     def steer(self) -> None:
-        state = self._read(_STATE_BUT_THE_SET)
+        state, tables = self._read_state(), self._tables.read()
         if state["control"]["token"] != self.recorder.token:
             self._superseded = True
             raise EngineStopped("Another leaktop has taken over the gate.")
@@ -131,18 +135,18 @@ class GateEngine(Engine):
             raise EngineStopped("The helper that held the probes was killed.")
         self._overflows = int(state["set_overflows"])
         recorded = self.recorder.counts()
-        calls = self._buckets.new_calls(state["counters"])
+        calls = self._buckets.new_calls(tables["counters"])
         elapsed = self._settle_up(state, calls, recorded)
-        seen = self._buckets.observe(elapsed, state, self.recorder)
+        seen = self._buckets.observe(elapsed, tables, self.recorder)
         orders = orders_for(seen, self._allowance(), recorded.live_samples / self.capacity.blocks)
         self._heaviest_sample = orders.heaviest_sample
-        self.process.write(self._address("wishes"), orders.wishes.tobytes())
+        self._tables.write("wishes", orders.wishes.tobytes())
         self._look_for_bypasses(calls / elapsed, recorded.missed_frees)
         self._renew_credit(orders.samples_per_second * STEER_SECONDS)
-        due = self._address("counters") + layout.offset_of(layout.COUNTER, "due")
-        counts = state["counters"]["calls"]
+        due = layout.offset_of(layout.COUNTER, "due")
+        counts = tables["counters"]["calls"]
         for bucket in orders.overdue.tolist():
-            self.process.write(due + bucket * layout.COUNTER.itemsize, counts[bucket].tobytes())
+            self._tables.write("counters", counts[bucket].tobytes(), bucket * layout.COUNTER.itemsize + due)
 
     def _settle_up(self, state: Any, calls: int, recorded: Counts) -> float:
         """Bills the budget for the time since the last steer, and gives that time."""

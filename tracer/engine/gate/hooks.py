@@ -11,7 +11,7 @@ import numpy as np
 from tracer.engine import layout
 from tracer.engine.exports import Exports, is_operator
 from tracer.engine.image import gate_image
-from tracer.errors import EngineUnavailable, MalformedFile
+from tracer.errors import EngineUnavailable
 
 _LINKED_IN = ("malloc", "mi_malloc", "tc_malloc")
 
@@ -19,7 +19,7 @@ _LINKED_IN = ("malloc", "mi_malloc", "tc_malloc")
 class Hook(NamedTuple):
     definition: int  # what the loader binds the name to
     real: int  # what the gate passes calls on to
-    contested: bool  # other modules define it too
+    runtime: Exports | None  # for operator new: the C++ runtime whose call of malloc the gate makes instead
 
 
 class Hooks:
@@ -61,10 +61,11 @@ class Hooks:
         return self._definers[function][0] if function in self._definers else None
 
     def _hook(self, function: str) -> Hook:
-        definer, *others = self._definers[function]
+        definer = self._definers[function][0]
+        runtime = definer if definer.family == "c++" else None
         # The runtime's new[] jumps to new through a slot, and would be counted twice.
-        real = _scalar(function) if definer.family == "c++" else function
-        return Hook(definer.span(function)[0], definer.span(real)[0], bool(others))
+        real = _scalar(function) if runtime else function
+        return Hook(definer.span(function)[0], definer.span(real)[0], runtime)
 
     @functools.cached_property
     def allocator_ranges(self) -> list[tuple[int, int]]:
@@ -101,11 +102,9 @@ class Hooks:
 
 def _check_version(allocator: Exports, others: Sequence[Exports]) -> None:
     """The loader passes over a malloc of another version than was asked for, so the order does not decide."""
-    try:
-        version = allocator.module.elf.version_of(allocator.dynamic["malloc"]) if others else None
-    except MalformedFile as error:
-        raise EngineUnavailable(str(error)) from None
-    if version and not version.startswith("GLIBC_"):
+    if not (entry := allocator.entries.get(allocator.dynamic["malloc"].entry)):
+        raise EngineUnavailable(allocator.problem or "")
+    if others and (version := entry.version.name) and not version.startswith("GLIBC_"):
         raise EngineUnavailable(
             f"The target uses two mallocs: that of {allocator.module.name} serves only some modules."
         )

@@ -6,21 +6,24 @@ import contextlib
 import logging
 import struct
 import time
+from collections.abc import Iterable
 
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import gate as causes
 from tracer.engine import layout
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
-from tracer.engine.gate.detach import detach_gate, whole_gates
+from tracer.engine.gate.detach import NotDetached, detach_gate
 from tracer.engine.gate.hooks import Hooks
-from tracer.engine.gate.mapping import map_gate
-from tracer.engine.gate.slots import read_journal, survey, write_journal
+from tracer.engine.gate.mapping import find_tables, map_gate, map_tables, whole_gates
+from tracer.engine.gate.slots import Slot
+from tracer.engine.gate.survey import Survey, Surveyor
+from tracer.engine.gate.tables import Tables
 from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable
 from tracer.pace import Pace
-from tracer.target.loader import LinkMap, read_link_map
-from tracer.target.maps import Mapping
+from tracer.target.loader import require_link_map
+from tracer.target.maps import GATE_BYTES, Mapping
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 from tracer.target.ptrace import CannotStop, Edit, write_words
@@ -35,6 +38,10 @@ _EAGER_SECONDS = 2.0  # for so long after a load, slots that are not ready are l
 _RETRY_SECONDS = 5.0  # after a stop has failed
 
 
+def _names(slots: Iterable[Slot]) -> set[str]:
+    return {slot.owner.module.name for slot in slots}
+
+
 class Patcher:
     def __init__(self, process: Process, modules: Modules, exports: ExportsCache) -> None:
         process.require_memory()
@@ -42,12 +49,15 @@ class Patcher:
         self.pause_seconds = 0.0
         self._failure: str | None = None  # why a repatch last failed
         self._is_behind = False  # no repatch has succeeded since
-        self._foreign: list[str] = []
+        self._survey = Survey()  # the latest
+        self._bound_late: set[str] = set()  # modules with a slot that was left until the loader bound it
         self._surveying = Pace(_SURVEY_SHARE, _SOONEST_SURVEY_SECONDS, _LATEST_SURVEY_SECONDS)
         self._eager_until = self._retry_at = 0.0
-        self._link_map = self._read_link_map()
+        self._link_map = require_link_map(process, modules)
         self.hooks = Hooks([exports[module] for module in self._link_map.modules])
         self.gate = self._find_or_map()
+        self.tables: Tables | None = None
+        self._surveyor = Surveyor(process, exports, self.gate.start)
 
     @property
     def waiting(self) -> bool:
@@ -62,30 +72,43 @@ class Patcher:
         if not self.waiting:
             self._eager_until = time.monotonic() + _EAGER_SECONDS
 
-    def _read_link_map(self) -> LinkMap:
-        if not (link_map := read_link_map(self.subject.process, self.subject.modules)):
-            raise EngineUnavailable(
-                "The target is statically linked, so it has no slots to point at the gate."
-            )
-        return link_map
-
     def _is_current(self, gate: Mapping) -> bool:
         with contextlib.suppress(OSError), open(self.subject.process.mapped_file(gate), "rb") as file:
             return file.read(layout.GATE_CODE_BYTES) == gate_image().code
         return False
 
     def _find_or_map(self) -> Mapping:
+        """A gate of this version with nothing behind it. What a killed leaktop or a parent left is undone."""
         process = self.subject.process
         gates = whole_gates(process)
         current = [gate for gate in gates if self._is_current(gate)]
-        if len(gates) > len(current):  # another version's, which may have been killed
-            detach_gate(self.subject)
-        if current:
-            return current[0]
-        address, self.pause_seconds = map_gate(process, gate_image().code, self._link_map.modules)
+        if len(gates) > len(current) or (gates and find_tables(process)):
+            try:
+                self.pause_seconds = detach_gate(self.subject).pause_seconds
+            except NotDetached as error:
+                raise EngineUnavailable(str(error), error.remedy) from None
+        mappings = process.maps() if current else []
+        for gate in current:
+            behind = range(gate.start + layout.GATE_TABLES_OFFSET, gate.start + GATE_BYTES)
+            if not any(each.start < behind.stop and behind.start < each.end for each in mappings):
+                return gate
+        address, pause = map_gate(process, gate_image().code, self._link_map.modules)
+        self.pause_seconds = max(self.pause_seconds, pause)
         for gate in whole_gates(process):
             if gate.start == address:
                 return gate
+        raise process.gone()
+
+    def map_tables(self) -> Tables:
+        """The gate may be on only while these are open. A detach undoes this, even if it has failed."""
+        process = self.subject.process
+        self.pause_seconds = max(
+            self.pause_seconds, map_tables(process, self.gate.start, self._link_map.modules)
+        )
+        for mapping in find_tables(process):
+            if mapping.start == self.gate.start + layout.GATE_TABLES_OFFSET:
+                self.tables = Tables(process, mapping)
+                return self.tables
         raise process.gone()
 
     def _configuration(self) -> list[Edit]:
@@ -100,18 +123,21 @@ class Patcher:
 
     def patch(self) -> float:
         """Gives the seconds for which the target was stopped, if it had to be."""
-        process, _, exports = self.subject
+        process, modules, exports = self.subject
         with self._surveying.working():
-            edits, waiting, foreign = survey(process, self._link_map, exports, self.hooks, self.gate.start)
-        self._foreign = sorted({slot.owner.module.name for slot in foreign})
-        if waiting or not self._link_map.consistent:
+            others = [exports[module] for module in modules.loaded if module not in self._link_map.modules]
+            before, self._survey = self._survey, self._surveyor.survey(self._link_map, others, self.hooks)
+        edits = self._survey.edits
+        edited = {edit.address for edit in edits}
+        self._bound_late.update(_names(slot for slot in before.unbound if slot.address in edited))
+        if self._survey.is_loading or self._survey.unbound or not self._link_map.consistent:
             self._surveying.hurry(within=_SOONEST_SURVEY_SECONDS)
         else:
             self._eager_until = 0.0
         if not (configuration := self._configuration()) and not edits:
             return 0
-        journal = read_journal(process, self.gate.start)
-        write_journal(process, self.gate.start, journal | {edit.address: edit.old or 0 for edit in edits})
+        if self.tables:
+            self.tables.note(edits)
         _, pause = write_words(process, [*configuration, *edits], self._link_map.state_address)
         self.pause_seconds = max(self.pause_seconds, pause)
         self._surveying.hurry(within=_SOONEST_SURVEY_SECONDS)
@@ -120,7 +146,7 @@ class Patcher:
     def repatch(self) -> float:
         """As `patch`, for the libraries that are loaded now. A failure becomes a blind spot."""
         try:
-            if (link_map := self._read_link_map()).modules != self._link_map.modules:
+            if (link_map := require_link_map(*self.subject[:2])).modules != self._link_map.modules:
                 self.hooks = Hooks([self.subject.exports[module] for module in link_map.modules])
             self._link_map = link_map
             pause = self.patch()
@@ -160,6 +186,10 @@ class Patcher:
             for module in modules.loaded
             if module not in self._link_map.modules and exports[module].relocations and not self.waiting
         ]
-        if names := sorted({*self._foreign, *unlisted}):
+        if names := sorted({*_names(self._survey.foreign), *unlisted}):
             spots.append(causes.GATE_BYPASSED_BY_LIBRARY(modules=", ".join(names)))
+        if self._bound_late:
+            spots.append(causes.SLOT_BOUND_LATE(modules=", ".join(sorted(self._bound_late))))
+        for slot in self._survey.compared:
+            spots.append(causes.SLOT_COMPARED(module=slot.owner.module.name, function=slot.function))
         return spots

@@ -18,7 +18,7 @@ from tracer.model import Frame
 from tracer.session.doctor.check import BOTH, GATE, UPROBE, Check
 from tracer.symbols.files import DebugFiles, debug_file_of, has_dwarf
 from tracer.symbols.runtimes import in_runtime
-from tracer.target.loader import entry_module, read_link_map
+from tracer.target.loader import entry_module, require_link_map
 from tracer.target.modules import Module, Modules
 from tracer.target.process import Identity, Process
 from tracer.target.ptrace import tracer_of
@@ -35,8 +35,7 @@ def _allocator(subject: Subject) -> Check:
     process, modules, exports = subject
     try:
         process.require_memory()
-        if not (link_map := read_link_map(process, modules)):
-            raise EngineUnavailable("The target is statically linked.")
+        link_map = require_link_map(process, modules)
         allocator = Hooks([exports[module] for module in link_map.modules]).allocator
     except EngineUnavailable as error:
         program = entry_module(process, modules)
