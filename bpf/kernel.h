@@ -10,6 +10,7 @@
 /* The verifier checks a global function once, apart from its callers. It can take only scalars.
  * Within a function, EL8's verifier follows apart any two paths on which it knows different things about a number.
  * So the body of a loop that branches belongs in such a function: of its result, nothing is known.
+ * That also keeps the loop far below 128 bytes of machine code, a size at which the JIT of older kernels can fail.
  * A chain of calls may be 8 deep and have 512 bytes of stack; older kernels round each function's up to 32. */
 #define SEPARATE __attribute__((noinline))
 /* Stops the compiler from moving a bounds check to where the verifier cannot follow it. */

@@ -44,23 +44,27 @@ INLINE int send_stack(struct walk *walk, u32 slot, u64 python_frame)
     return send_record(&walk->record, RECORD_PYTHON);
 }
 
-/* A key that no other stack has, if there is room for its totals and its records.
- * Older kernels have no fetch-and-add, but a count that has risen by just one was raised by no one else. */
-SEPARATE u64 claim_key(void)
+/* Older kernels have no fetch-and-add, but a count that has risen by just one was raised by no one else. */
+SEPARATE u64 try_next_key(void)
 {
     volatile u64 *last = element(&last_key, 0);
-    if (!last || ring_query(&new_stacks, UNREAD_BYTES) > NEW_STACKS_BYTES - 4 * sizeof(struct stack_record))
+    u64 key = last ? *last + 1 : 0;
+    if (!last || !element(&stacks, key))
         return UNKNOWN_STACK;
+    ADD(*last, 1);
+    return *last == key ? key : UNKNOWN_STACK;
+}
+
+/* A key that no other stack has, if there is room for its totals and its records. */
+SEPARATE u64 claim_key(void)
+{
+    u64 key = UNKNOWN_STACK;
+    if (ring_query(&new_stacks, UNREAD_BYTES) > NEW_STACKS_BYTES - 4 * sizeof(struct stack_record))
+        return key;
 #pragma nounroll
-    for (int i = 0; i < CLAIMS_TRIED; i++) {
-        u64 key = *last + 1;
-        if (!element(&stacks, key))
-            break;
-        ADD(*last, 1);
-        if (*last == key)
-            return key;
-    }
-    return UNKNOWN_STACK;
+    for (int i = 0; i < CLAIMS_TRIED && key == UNKNOWN_STACK; i++)
+        key = try_next_key();
+    return key;
 }
 
 /* The key of the caller's stack. Its frames go to Python the first time that it is seen. */

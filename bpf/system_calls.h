@@ -107,36 +107,53 @@ SEPARATE int acquire(u64 registers, u64 start, u64 size, u32 flags)
     return 0;
 }
 
-/* Descriptors that the kernel has written into the target's memory. */
-SEPARATE int acquire_written(u64 registers, u64 address, u32 count)
+/* An int that the kernel has just written into the target's memory; -1 if it has gone since. */
+SEPARATE s64 written_descriptor(u64 array, u64 index)
+{
+    u32 descriptor;
+    return read_user(&descriptor, sizeof descriptor, array + index * sizeof descriptor) ? -1 : (s64)descriptor;
+}
+
+SEPARATE int acquire_written(u64 registers, u64 array, u64 count)
 {
 #pragma nounroll
-    for (u32 i = 0; i < MOST_RIGHTS && i < count; i++) {
-        u32 descriptor;
-        if (!read_user(&descriptor, sizeof descriptor, address + i * sizeof descriptor))
+    for (u64 i = 0; i < MOST_RIGHTS && i < count; i++) {
+        s64 descriptor = written_descriptor(array, i);
+        if (descriptor >= 0)
             acquire(registers, descriptor, 1, 0);
     }
     return 0;
+}
+
+/* The kernel's cmsghdr. */
+struct control_head {
+    u64 size;
+    u32 level, type;
+};
+
+/* Stays at a control message that carries descriptors, and else goes to the next. 0 if there is none. */
+SEPARATE u64 seek_rights(u64 at, u64 end)
+{
+    struct control_head head;
+    if (at + sizeof head > end || read_user(&head, sizeof head, at) || head.size < sizeof head)
+        return 0;
+    return head.level == SOL_SOCKET && head.type == SCM_RIGHTS ? at : at + ((head.size + 7) & ~7ull);
 }
 
 /* The number of descriptors that came with a message, and below that their address. */
 SEPARATE u64 find_rights(u64 message)
 {
     struct range control;
-    struct {
-        u64 size;
-        u32 level, type;
-    } head;
     if (read_user(&control, sizeof control, message + MESSAGE_CONTROL))
         return 0;
-    u64 end = control.start + control.size, at = control.start;
-    for (int i = 0; i < MOST_CONTROL_MESSAGES && at + sizeof head <= end; i++, at += (head.size + 7) & ~7ull) {
-        if (read_user(&head, sizeof head, at) || head.size < sizeof head)
-            return 0;
-        if (head.level == SOL_SOCKET && head.type == SCM_RIGHTS)
-            return (head.size - sizeof head) / sizeof(u32) << COUNT_SHIFT | (at + sizeof head);
-    }
-    return 0;
+    u64 at = 0, next = control.start;
+#pragma nounroll
+    for (int i = 0; i < MOST_CONTROL_MESSAGES && next && next != at; i++)
+        next = seek_rights(at = next, control.start + control.size);
+    if (!next || next != at)
+        return 0;
+    u64 count = (user_word(at) - sizeof(struct control_head)) / sizeof(u32);
+    return count << COUNT_SHIFT | (at + sizeof(struct control_head));
 }
 
 INLINE void acquire_rights(u64 registers, u64 message)

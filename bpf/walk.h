@@ -53,20 +53,26 @@ INLINE struct settings *settings_of(const struct walk *walk) { return walk ? ele
 
 INLINE void give_back(struct walk *walk) { ADD(walk->users, -1); }
 
-/* The slot of a walk that no one else is using, or WALKS. Older kernels have no compare-and-swap. */
+/* Older kernels have no compare-and-swap, but a count that stands at one after a rise is held by no one else. */
+SEPARATE int try_to_borrow(u32 slot)
+{
+    struct walk *walk = element(&walks, slot);
+    if (!walk)
+        return 0;
+    ADD(walk->users, 1);
+    if (*(volatile u64 *)&walk->users == 1)
+        return 1;
+    give_back(walk);
+    return 0;
+}
+
+/* The slot of a walk that no one else is using, or WALKS. */
 SEPARATE u32 borrow_walk(void)
 {
     u32 first = (u32)process_and_thread() * GOLDEN >> 32;
 #pragma nounroll
-    for (u32 i = 0; i < WALKS_TRIED; i++) {
-        u32 slot = (first + i) % WALKS;
-        struct walk *walk = element(&walks, slot);
-        if (!walk)
-            break;
-        ADD(walk->users, 1);
-        if (*(volatile u64 *)&walk->users == 1)
-            return slot;
-        give_back(walk);
-    }
+    for (u32 i = 0; i < WALKS_TRIED; i++)
+        if (try_to_borrow((first + i) % WALKS))
+            return (first + i) % WALKS;
     return WALKS;
 }

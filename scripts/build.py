@@ -15,8 +15,12 @@ ROOT = Path(__file__).resolve().parent.parent
 OUTPUT = ROOT / "tracer" / "_built"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 HOST = ["-target", "x86_64-linux-gnu.2.28", "-O2", "-s", "-D_GNU_SOURCE"]
-# Linux 5.10 rejects the atomics of later BPF versions.
-BPF = ["-target", "bpfel-freestanding", "-mcpu=v2", "-O2", "-g", "-c"]
+BPF = [
+    *("-target", "bpfel-freestanding", "-O2", "-g", "-c"),
+    "-mcpu=v2",  # Linux 5.10 rejects the atomics of later versions
+    # So that only loops jump backwards. The JIT of older kernels can fail on such a jump; see bpf/kernel.h.
+    *("-mllvm", "-disable-block-placement", "-mllvm", "-disable-branch-fold"),
+]
 LIBRARY = [*HOST, "-shared", "-fPIC"]
 # As distributions build C++, but with line information. -fno-builtin keeps the needless allocations.
 DEMO = [

@@ -1,13 +1,32 @@
-"""The BPF programs leave the verifier room to spare, as its work differs much from one kernel to the next."""
+"""The BPF programs stay well clear of what kernels refuse, as that differs much from one to the next."""
 
 import pytest
 
-from tests.verifier import LIMIT, OBJECTS, verified_instructions
+from tests.support import require_tool
+from tests.verifier import LIMIT, OBJECTS, backward_jumps, load
+
+# A jump of up to 128 bytes has a short form. Before Linux 6.12, the JIT can flip between the two forms for
+# ever in a loop of about that size, and then refuses the program. Kernels differ by some bytes in what they
+# emit.
+NEAR_THE_LONGEST_SHORT_JUMP = range(128 - 20, 128 + 20)
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", OBJECTS)
 def test_each_program_takes_at_most_a_quarter_of_the_verifiers_limit(root, name):
-    counts = verified_instructions(name)
+    counts = {program: loaded.verified_instructions for program, loaded in load(name).items()}
     assert counts and min(counts.values()) > 0
     assert {program: count for program, count in counts.items() if count > LIMIT / 4} == {}
+
+
+@pytest.mark.kernels
+def test_no_loop_has_a_size_at_which_older_jits_fail(root):
+    require_tool("objdump")
+    programs = {program: loaded for name in OBJECTS for program, loaded in load(name).items()}
+    jumps = [
+        (name, size) for name, loaded in programs.items() for size in backward_jumps(loaded.machine_code)
+    ]
+    assert jumps, "the kernel does not show its machine code"
+    assert [jump for jump in jumps if jump[1] in NEAR_THE_LONGEST_SHORT_JUMP] == [], (
+        "move the body of that loop into a SEPARATE function"
+    )

@@ -44,11 +44,14 @@ _LAST_LINES = 40  # of a message: the verifier lists a whole program, and gives 
 _log = logging.getLogger(__name__)
 
 
+REQUIREMENT = "Linux 5.10 or later, or the kernel of EL 8.10 or EL 9"
+_WITHOUT_BPF = "`leaktop scan` and `leaktop mem` work without BPF."
+# The text of these errors says nothing of their meaning for a program. 524 is the kernel's own ENOTSUPP.
+_LOAD_ERRORS = {errno.E2BIG: "its verifier gave up on them", 524: "its JIT could not compile them"}
+
+
 class BpfUnavailable(LeaktopError):
-    remedy = (
-        "Tracing needs root and Linux 5.10 or EL 8.6, with BPF allowed: see `leaktop doctor`. "
-        "`leaktop scan` and `leaktop mem` work without BPF."
-    )
+    remedy = f"Tracing needs root and {REQUIREMENT}, with BPF allowed: see `leaktop doctor`. {_WITHOUT_BPF}"
 
 
 def _log_message(level: int, template: bytes, arguments: int) -> int:
@@ -78,6 +81,16 @@ def _failure(action: str, number: int) -> BpfUnavailable:
     return BpfUnavailable(f"The kernel refused to {action}: {os.strerror(number)}.")
 
 
+def _load_failure(number: int) -> BpfUnavailable:
+    if number not in _LOAD_ERRORS:
+        return _failure("load the BPF programs", number)
+    return BpfUnavailable(
+        f"Linux {os.uname().release} refused the BPF programs: {_LOAD_ERRORS[number]}.",
+        f"Tracing needs {REQUIREMENT}. If this is one, the fault is leaktop's: "
+        f"please report it, with the output of `leaktop -v doctor`. {_WITHOUT_BPF}",
+    )
+
+
 class BpfObject:
     """A compiled object of bpf/, loaded into the kernel."""
 
@@ -94,7 +107,7 @@ class BpfObject:
             bpf.bpf_program__set_autoload(self._program(program), False)
         if error := bpf.bpf_object__load(self._object):
             self.close()
-            raise _failure("load the BPF programs", -error)
+            raise _load_failure(-error)
 
     def close(self) -> None:
         while self._rings:

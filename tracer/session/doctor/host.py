@@ -14,7 +14,7 @@ from tracer.built import built
 from tracer.engine.base import Subject
 from tracer.engine.choose import EngineChoice, start_engine
 from tracer.engine.exports import ExportsCache
-from tracer.engine.libbpf import BpfObject
+from tracer.engine.libbpf import REQUIREMENT, BpfObject
 from tracer.errors import LeaktopError, NotPermitted
 from tracer.session.doctor.check import BOTH, GATE, UPROBE, Check
 from tracer.symbols.resolver import Resolver
@@ -155,7 +155,7 @@ def _attempt(subject: str, trial: Callable[[], str], rules_out: tuple[str, ...],
 
 def examine_host() -> Iterator[Check]:
     yield (privileges := _privileges())
-    remedy = "It takes Linux 5.10 or EL 8.6, and SELinux must allow it. `leaktop -v doctor` shows why."
+    remedy = f"It takes {REQUIREMENT}, and SELinux must allow it. `leaktop -v doctor` shows why."
     yield (bpf := _attempt("BPF", _try_bpf, BOTH, _remedy(privileges, "bpf", remedy)))
 
     remedy = "kernel.yama.ptrace_scope must be below 3, and SELinux's deny_ptrace off."
