@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <stdbool.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -14,13 +13,10 @@ static struct breakpoint {
 } breakpoints[MOST_PROBES];
 static int count, memory = -1;
 
-void note_breakpoint(pid_t thread, uint64_t address)
+void note_breakpoint(int thread_directory, uint64_t address)
 {
-    if (address && memory < 0) {
-        char path[64];
-        snprintf(path, sizeof path, "/proc/%d/mem", thread);
-        memory = open(path, O_RDWR);
-    }
+    if (address && memory < 0)
+        memory = openat(thread_directory, "mem", O_RDWR);
     struct breakpoint *next = &breakpoints[count];
     next->address = address;
     /* One that is there already is another tool's, or our own twice. */

@@ -9,7 +9,7 @@
 #define MOST_PROBES 256
 
 /* Before the probe is placed. An address of 0 is ignored. */
-void note_breakpoint(pid_t thread, uint64_t address);
+void note_breakpoint(int thread_directory, uint64_t address);
 /* After it is placed. */
 void confirm_breakpoints(void);
 void lift_breakpoints(void);

@@ -1,13 +1,15 @@
-/* leaktop-guard TALLIES_FD ALLOWANCE THREAD LEGACY FD OFFSET TOKEN
+/* leaktop-guard TALLIES_FD ALLOWANCE THREAD THREAD_FD LEGACY FD OFFSET TOKEN
  *               (PROGRAM_FD entry|return|tracepoint PATH OFFSET ADDRESS)...
  *
  * Owns a set of probes. A probe slows the target for as long as its descriptor is open, and a suspended
  * leaktop would keep it open; so they live here, in another session.
  * They go when standard input closes. With an ALLOWANCE (an index into struct tallies; -1 for none), they also
  * go when it is used up or leaktop is suspended. THREAD is one of the target's, or -1 for any process.
+ * THREAD_FD is its open directory of /proc, which shows that the number is not a stranger's by now.
  * leaktop may have died when standard input closes, so the guard then sees to its LEGACY:
  *   gate   switches off the gate whose state is at OFFSET of the memory file FD, if it still holds TOKEN
- *   hold   frees the command that the BPF map FD holds; also when leaktop is suspended during a hold
+ *   hold   frees the command THREAD, which the BPF map FD holds, unless leaktop sent a byte before it closed.
+ *          It is also freed when leaktop is suspended during a hold, and when the guard is killed.
  *   none
  * Prints "ready" or "failed ERRNO", and "spent" or "suspended" when it gives up. */
 #include <errno.h>
@@ -31,11 +33,23 @@
 
 #include "breakpoints.h"
 #include "shared.h"
+#include "wake.h"
 
-#define FIXED_WORDS 8
+#define FIXED_WORDS 9
 #define WORDS_A_PROBE 5
 
 static int events[MOST_PROBES], event_count;
+static pid_t thread;
+static int thread_directory;
+
+/* Whatever went by the thread's number before this is true has reached the right thread. */
+static bool is_thread_ours(void)
+{
+    if (thread < 0 || faccessat(thread_directory, "stat", F_OK, 0) == 0)
+        return true;
+    errno = ESRCH;
+    return false;
+}
 
 static int open_tracepoint(int program, const char *name)
 {
@@ -49,11 +63,13 @@ static int open_tracepoint(int program, const char *name)
     return link < 0 ? -1 : 0;
 }
 
-static int open_probe(int type, pid_t thread, char **words)
+static int open_probe(int type, char **words)
 {
     if (!strcmp(words[1], "tracepoint"))
         return open_tracepoint(atoi(words[0]), words[2]);
-    note_breakpoint(thread, strtoull(words[4], NULL, 10));
+    if (!is_thread_ours())
+        return -1;
+    note_breakpoint(thread_directory, strtoull(words[4], NULL, 10));
     struct perf_event_attr attributes = {
         .size = sizeof attributes,
         .type = type,
@@ -67,7 +83,7 @@ static int open_probe(int type, pid_t thread, char **words)
     if (event < 0)
         return -1;
     events[event_count++] = event;
-    return ioctl(event, PERF_EVENT_IOC_SET_BPF, atoi(words[0]));
+    return is_thread_ours() ? ioctl(event, PERF_EVENT_IOC_SET_BPF, atoi(words[0])) : -1;
 }
 
 static void *close_event(void *event)
@@ -82,6 +98,7 @@ static _Noreturn void finish(const char *why, int number)
     pthread_t closers[MOST_PROBES];
     int started = 0;
     lift_breakpoints();
+    disarm_wake();
     dprintf(STDOUT_FILENO, "%s %d\n", why, number);
     while (event_count--)
         started += pthread_create(&closers[started], NULL, close_event, &events[event_count]) == 0;
@@ -122,13 +139,10 @@ static void switch_gate_off(int memory, off_t state, u32 token)
 
 static void free_command(volatile struct hold *hold)
 {
-    pid_t command = hold->pid;
-    if (!command)
-        return;
     hold->wanted = 0;
     usleep(50000); /* for a probe that has just decided to stop it */
     hold->reason = HOLD_NONE;
-    kill(command, SIGCONT);
+    wake_command();
 }
 
 static void *map_shared(const char *descriptor, int protection)
@@ -149,22 +163,28 @@ int main(int argc, char **argv)
     if (probe_words < 0 || probe_words % WORDS_A_PROBE || probe_words > WORDS_A_PROBE * MOST_PROBES)
         finish("failed", EINVAL);
     int index = atoi(argv[2]);
+    thread = atoi(argv[3]);
+    thread_directory = atoi(argv[4]);
     const volatile struct allowance *allowance =
         index < 0 ? NULL : (struct allowance *)map_shared(argv[1], PROT_READ) + index;
-    volatile struct hold *hold = strcmp(argv[4], "hold") ? NULL : map_shared(argv[5], PROT_READ | PROT_WRITE);
+    volatile struct hold *hold = strcmp(argv[5], "hold") ? NULL : map_shared(argv[6], PROT_READ | PROT_WRITE);
     char text[64];
     snprintf(text, sizeof text, "/proc/%d/stat", getppid());
     int parent = open(text, O_RDONLY), type = open("/sys/bus/event_source/devices/uprobe/type", O_RDONLY);
     if (parent < 0 || type < 0 || read_text(type, text, sizeof text) < 0)
         finish("failed", errno);
 
+    if (hold && !(arm_wake(thread) && is_thread_ours()))
+        finish("failed", errno);
     for (char **words = argv + FIXED_WORDS; *words; words += WORDS_A_PROBE) {
-        if (open_probe(atoi(text), atoi(argv[3]), words) != 0)
+        if (open_probe(atoi(text), words) != 0)
             finish("failed", errno);
         confirm_breakpoints();
         if (is_spent(allowance))
             finish("spent", 0);
     }
+    if (hold && !(arm_wake(thread) && is_thread_ours()))
+        finish("failed", errno);
     /* The target pays for any time that we wait for a CPU. */
     if (sched_setscheduler(0, SCHED_FIFO | SCHED_RESET_ON_FORK, &(struct sched_param){.sched_priority = 1}) != 0)
         setpriority(PRIO_PROCESS, 0, -20);
@@ -181,9 +201,9 @@ int main(int argc, char **argv)
             finish("suspended", 0);
         }
     }
-    if (hold)
+    if (hold && read(STDIN_FILENO, text, 1) != 1)
         free_command(hold);
-    if (!strcmp(argv[4], "gate"))
-        switch_gate_off(atoi(argv[5]), strtoull(argv[6], NULL, 10), strtoul(argv[7], NULL, 10));
+    if (!strcmp(argv[5], "gate"))
+        switch_gate_off(atoi(argv[6]), strtoull(argv[7], NULL, 10), strtoul(argv[8], NULL, 10));
     finish("closed", 0);
 }

@@ -97,7 +97,7 @@ def test_run_sees_the_first_allocation_through_a_shell(root, family, engine):
         "run", "--engine", engine, "--format", "json", "--", "sh", "-c", f"exec {family}", input="exit 5\n"
     )
     document = json.loads(done.stdout)
-    assert done.returncode == 0 and "status 5" in done.stderr
+    assert done.returncode == 5 and "status 5" in done.stderr
     assert [site["live_bytes"] for site in sites_through(document, "before_main")] == [4321]
     assert all(any(frame["module"] == str(family) for frame in site["frames"]) for site in document["sites"])
 
@@ -116,7 +116,7 @@ def test_run_is_a_regression_test_however_short_the_command(root, family, blocks
 def test_run_names_what_was_lost_once_and_fails_for_it_if_asked(root, family, option, blocks, status):
     done = leaktop("run", option, "--", family, input=f"leak {blocks}\n")
     assert done.returncode == status
-    assert (f"not seen to keep rising:\n  100 B in 1 block: {LEAK} < main" in done.stdout) == bool(blocks)
+    assert (f"not seen to keep rising:\n  100 B in 1 block: {LEAK} < main" in done.stderr) == bool(blocks)
     assert ("--fail-on-lost does not" in done.stderr) == (option == "--fail-on-leak")
 
 

@@ -15,8 +15,8 @@ from tracer import __version__
 from tracer.cli.arguments import add_arguments_option
 from tracer.cli.completion import complete_target
 from tracer.cli.log import add_log_options, split_log_options
+from tracer.cli.printing import show_error
 from tracer.errors import LeaktopError, NoSuchTarget
-from tracer.text import printable
 
 _log = logging.getLogger(__name__)
 
@@ -84,10 +84,7 @@ def main() -> None:
             raise LeaktopError("standard output is closed; to discard it, redirect it to /dev/null")
         leaktop(prog_name="leaktop")
     except LeaktopError as error:
-        _log.error("failed", exc_info=True)
-        click.echo(f"leaktop: {printable(str(error))}", err=True)
-        if error.remedy:
-            click.echo(f"  {printable(error.remedy)}", err=True)
+        show_error(error)
         if isinstance(error, NoSuchTarget) and (command := _likely_command()):
             click.echo(f"  Or did you mean `leaktop {command}`?", err=True)
         sys.exit(1)

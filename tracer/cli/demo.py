@@ -42,4 +42,6 @@ def command(**given: Any) -> None:
                 raise LeaktopError("The demo daemon did not start.", "It needs libstdc++.so.6; install that.")
             return select(str(daemon.pid))
 
-        trace(start, Options(**given)._replace(scan=True), on_attached=lambda: os.write(writing, b"start\n"))
+        trace(
+            start, Options(**given)._replace(scan=True), on_attached=lambda _: os.write(writing, b"start\n")
+        )

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import queue
 import re
 import shlex
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from tracer.cli.completion import complete_target
-from tracer.cli.options import Options
+from tracer.cli.launching import see_to_its_end
 from tracer.cli.output import deliver, print_text
 from tracer.cli.printing import Interval, tell
-from tracer.cli.run import launched
+from tracer.cli.signals import interrupts
 from tracer.cli.tracing import attached, require_root
 from tracer.cli.values import DURATION
 from tracer.command_line import of_words
 from tracer.model import Snapshot
+from tracer.target.command import Command
 from tracer.target.lookup import Selection, select
 from tracer.text import printable
 from tracer.views.exports.memleak import Layout, render_live
@@ -150,20 +151,31 @@ def command(
     if (smallest := given["min_size"] or 0) > largest:
         raise click.UsageError("-z is greater than -Z.")
     require_root()
+    from tracer.engine.launch import Launch
     from tracer.session.loop import Session
     from tracer.session.settings import Settings
 
     # At most a second, and a whole number of them in an interval.
     tick = max(interval / math.ceil(interval), 0.1)
     settings = Settings(given["engine"], sizes=(smallest, largest), tick_seconds=tick)
-    with contextlib.ExitStack() as stack:
-        if words:
-            print_text(f"Executing '{printable(of_words(words))}' and tracing the resulting process.")
-        target = stack.enter_context(launched(words, Options(batch=True))) if words else select(pid or "")
-        traced = target.processes[0].pid if isinstance(target, Selection) else target.child.pid
-        print_text(f"Attaching to pid {traced}, Ctrl+C to quit.")
-        session = stack.enter_context(attached(lambda: Session(target, settings, tell)))
-        _Reports(session, layout, interval, count).print_all()
+
+    def report_on(traced_pid: int, target: Callable[[], Selection | Launch]) -> Session:
+        print_text(f"Attaching to pid {traced_pid}, Ctrl+C to quit.")
+        with attached(lambda: Session(target(), settings, tell)) as session:
+            _Reports(session, layout, interval, count).print_all()
+        return session
+
+    if words:
+        print_text(f"Executing '{printable(of_words(words))}' and tracing the resulting process.")
+        child, has_counted_out = Command(words, {}), False
+        try:
+            session = report_on(child.pid, lambda: Launch(child))
+            has_counted_out = session.latest().ended == "stopped"
+        finally:
+            see_to_its_end(child, has_counted_out or bool(interrupts))
+    else:
+        selection = select(pid or "")
+        session = report_on(selection.processes[0].pid, lambda: selection)
     if session.failure:
         raise session.failure
 

@@ -48,6 +48,14 @@ def tell(message: str) -> None:
     messages.show(message)
 
 
+def show_error(error: LeaktopError) -> None:
+    """To be called while it is being handled."""
+    _log.error("failed", exc_info=True)
+    messages.show(f"leaktop: {error}")
+    if error.remedy:
+        messages.show(f"  {error.remedy}")
+
+
 class Interval:
     """Picks one snapshot for each interval. After a delay, it does not catch up."""
 

@@ -3,51 +3,95 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from tracer import command_line
+from tracer.cli.launching import see_to_its_end, streams_beside
 from tracer.cli.options import Options, tracing_options, view_options
+from tracer.cli.printing import show_error, tell
+from tracer.cli.signals import interrupts
+from tracer.cli.status import FAILED, LEAK_FOUND
 from tracer.cli.tracing import has_live_view, trace
-from tracer.files.writing import hand_over
+from tracer.errors import LeaktopError
+from tracer.target.command import Command, find_user
 
 if TYPE_CHECKING:
     from tracer.engine.launch import Launch
+    from tracer.session.loop import Session
 
 
-def _inherited_environment() -> dict[bytes, bytes]:
-    """Without what Python and leaktop have since set for themselves."""
-    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
-    return {
-        name: value for name, is_set, value in (each.partition(b"=") for each in entries) if name and is_set
-    }
+class _Run:
+    def __init__(
+        self, words: Sequence[str], user_name: str | None, options: Options, has_format: bool
+    ) -> None:
+        self._words, self._has_format = words, has_format
+        self._user = None if user_name is None else find_user(user_name)
+        self._has_live_view = has_live_view(options)
+        self._options = options._replace(batch=not self._has_live_view)  # wherever its text is sent
+        self._command: Command | None = None
+        self._session: Session | None = None
 
+    def _launch(self) -> Launch:
+        from tracer.engine.launch import Launch
 
-@contextlib.contextmanager
-def launched(words: Sequence[str], options: Options) -> Iterator[Launch]:
-    """The command, with its output kept apart from the live view and from a result that is not text."""
-    from tracer.engine.launch import Launch
+        with streams_beside(self._has_live_view, self._has_format) as streams:
+            self._command = Command(self._words, streams, self._user)
+        return Launch(self._command)
 
-    with contextlib.ExitStack() as stack:
-        streams: dict[str, Any] = {} if options.format_name == "text" else {"stdout": sys.stderr}
-        if has_live_view(options):
-            log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="leaktop-output-", delete=False))
-            hand_over(log.fileno())
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            click.echo(f"the command's output goes to {log.name}", err=True)
-        launch = Launch(words, env=_inherited_environment(), **streams)
+    def _note_session(self, session: Session) -> None:
+        self._session = session
+
+    @property
+    def _ended(self) -> str | None:
+        return self._session.latest().ended if self._session else None
+
+    def _user_ended_it(self) -> bool:
+        has_quit_the_view = self._ended == "stopped" and sys.stdout.isatty()
+        return bool(interrupts) or self._ended == "the time was up" or has_quit_the_view
+
+    def _trace(self) -> int:
+        """Gives leaktop's own status."""
+        output = sys.stdout if self._has_format or self._has_live_view else sys.stderr
         try:
-            yield launch
+            with contextlib.redirect_stdout(output):
+                trace(self._launch, self._options, self._note_session)
+        except SystemExit as leaving:
+            return int(leaving.code or 0)
+        except LeaktopError as error:
+            show_error(error)
+            return FAILED
+        except BrokenPipeError:
+            tell("the output was closed before the result was written")
+            return FAILED
+        return FAILED if self._session and self._session.failure else 0
+
+    def status(self) -> int:
+        """Runs it. Whatever happens to the trace, the command is seen to its end."""
+        try:
+            own = self._trace()
         finally:
-            if (status := launch.close()) > 0:
-                click.echo(f"the command exited with status {status}", err=True)
+            commands = see_to_its_end(self._command, self._user_ended_it()) if self._command else 0
+        is_a_check = self._options.fail_on_leak or self._options.fail_on_lost
+        if is_a_check and not own and (interrupts or self._ended == "interrupted"):
+            tell("the check was interrupted, so whether the command leaks is not known")
+            own = FAILED
+        return own if own == LEAK_FOUND else commands or own
+
+
+def _discard_unwritable_output() -> None:
+    """Python would try again as it exits, and then put a status of its own in the place of ours."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @click.command(
@@ -59,10 +103,12 @@ def launched(words: Sequence[str], options: Options) -> Iterator[Launch]:
 @view_options
 @tracing_options
 @click.option("--fail-on-lost", is_flag=True, help="As --fail-on-leak, and also for a block lost only once.")
-def command(words: tuple[str, ...], **given: Any) -> None:
+@click.option("--user", "user_name", metavar="NAME", help="Run the command as this user, not as root.")
+def command(words: tuple[str, ...], user_name: str | None, **given: Any) -> None:
     """Run a command, traced from its first allocation, and check reachability at its end.
 
-    The command is ended when the run is. With --fail-on-leak, this is a regression test.
+    The command keeps its standard streams, and its exit status becomes leaktop's. With --fail-on-leak, this
+    is a regression test.
 
     \b
     Example:
@@ -70,5 +116,7 @@ def command(words: tuple[str, ...], **given: Any) -> None:
     """
     program_files = (shutil.which(words[0]) or words[0], *command_line.script_of(words)[-1:])
     options = Options(**given)._replace(scan=True, other_inputs=program_files)
-    with contextlib.ExitStack() as stack:
-        trace(lambda: stack.enter_context(launched(words, options)), options)
+    format_source = click.get_current_context().get_parameter_source("format_name")
+    status = _Run(words, user_name, options, has_format=format_source != ParameterSource.DEFAULT).status()
+    _discard_unwritable_output()
+    sys.exit(status)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from tracer.blind_spots import BlindSpot
 from tracer.errors import LeaktopError
 
-LEAK_FOUND = 3
+FAILED, LEAK_FOUND = 1, 3
 
 
 def exit_on_leak(leak_found: bool, blind_spots: Iterable[BlindSpot]) -> None:

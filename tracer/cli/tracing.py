@@ -69,8 +69,9 @@ def _run_with_view(session: Session, sinks: Sinks, interval: float) -> Snapshot:
             from tracer.views.live.app import show
 
             show(session, lambda path: _save(session, path), interval)
-        finally:
             session.stop()
+        finally:
+            session.stop("the view failed")  # only the first reason counts
             messages.release()
         return running.result()
 
@@ -78,7 +79,9 @@ def _run_with_view(session: Session, sinks: Sinks, interval: float) -> Snapshot:
 def _run_plainly(session: Session, sinks: Sinks, options: Options) -> Snapshot:
     if options.interval is None or options.format_name != "text":
         return session.run(sinks.add)
-    with contextlib.closing(Tables(options.interval, session.stop)) as tables:
+    with contextlib.closing(
+        Tables(options.interval, lambda: session.stop("the output was closed"))
+    ) as tables:
 
         def publish(snapshot: Snapshot) -> None:
             sinks.add(snapshot)
@@ -127,7 +130,7 @@ def _suppressor(files: Sequence[Path]) -> Callable[[Snapshot], Snapshot]:
 def trace(
     find_target: Callable[[], Selection | Launch],
     options: Options,
-    on_attached: Callable[[], object] = lambda: None,
+    on_attached: Callable[[Session], object] = lambda _: None,
 ) -> None:
     """`find_target` is called only once everything else is known to be in order."""
     if options.format_name in formats.BINARY and sys.stdout.isatty():
@@ -145,7 +148,7 @@ def trace(
     with contextlib.closing(Sinks(options, tell)) as sinks:
         target = find_target()
         with attached(lambda: Session(target, settings, tell, refine)) as session:
-            on_attached()
+            on_attached(session)
             if has_live_view(options):
                 hangup = Hangup()
                 sinks.add(_run_with_view(session, sinks, options.interval or 1))

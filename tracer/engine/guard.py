@@ -15,11 +15,12 @@ from tracer.built import built
 from tracer.engine import layout
 from tracer.engine.libbpf import BpfObject
 from tracer.errors import EngineUnavailable
-from tracer.target.maps import Mapping, parse_executable_maps
+from tracer.target.maps import Mapping
+from tracer.target.process import Process
 
 _log = logging.getLogger(__name__)
 
-ANY_PROCESS = -1
+ANY_PROCESS = None
 _CLOSING_SECONDS = 10
 
 
@@ -42,12 +43,6 @@ class Legacy(NamedTuple):
 _NO_LEGACY = Legacy()
 
 
-def _code_of(thread: int) -> list[Mapping]:
-    with contextlib.suppress(OSError), open(f"/proc/{thread}/maps", "rb") as maps:
-        return parse_executable_maps(maps.read())
-    return []
-
-
 def _address(probe: Probe, code: Sequence[Mapping]) -> int:
     """Where its breakpoint will be, or 0. The guard checks that one does appear there."""
     with contextlib.suppress(OSError):
@@ -59,13 +54,16 @@ def _address(probe: Probe, code: Sequence[Mapping]) -> int:
 
 
 class Guard:
-    """Probes are placed in the order given, so the hottest should come last."""
+    """Probes are placed in the order given, so the hottest should come last.
+
+    The kernel knows `process` by its `live_thread`, and falls silent if that one exits.
+    """
 
     def __init__(
         self,
         bpf: BpfObject,
         probes: Sequence[Probe],
-        thread: int,
+        process: Process | None,
         allowance: Literal["recording", "audit", "system_calls"] | None = None,
         legacy: Legacy = _NO_LEGACY,
     ) -> None:
@@ -74,8 +72,10 @@ class Guard:
         if allowance:
             tallies = bpf.map_descriptor("tallies")
             index = layout.offset_of(layout.TALLIES, allowance) // layout.ALLOWANCE.itemsize
-        command: list[object] = [built("leaktop-guard"), tallies, index, thread, *legacy]
-        code = _code_of(thread)
+        thread, directory = process.thread_directory() if process else (-1, -1)
+        command: list[object] = [built("leaktop-guard"), tallies, index, thread, directory, *legacy]
+        code = process.executable_maps() if process else []
+        descriptors = (tallies, directory, legacy.descriptor, *programs.values())
         for probe in probes:
             command += [programs[probe.program], probe.kind, probe.path, probe.offset, _address(probe, code)]
         try:
@@ -84,7 +84,7 @@ class Guard:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                pass_fds=[each for each in (tallies, legacy.descriptor, *programs.values()) if each >= 0],
+                pass_fds=[each for each in descriptors if each >= 0],
                 start_new_session=True,
             )
         except OSError as error:
@@ -121,6 +121,8 @@ class Guard:
         assert self._helper.stdin and self._helper.stdout
         if self._helper.stdin.closed:
             return
+        with contextlib.suppress(BrokenPipeError):  # it has gone already
+            self._helper.stdin.write(b".")  # tells it from leaktop's death
         self._helper.stdin.close()
         self._helper.stdout.close()
         with contextlib.suppress(RuntimeError):  # no thread is to be had, and `close` will do it

@@ -1,79 +1,85 @@
-"""Starts a command, and holds it before its first allocation, after each exec, and before it exits."""
+"""Holds a command before its first allocation, after each exec, and before it exits.
+
+BPF programs stop it with SIGSTOP at those moments. Each probe's guard lets it go on should leaktop die or be
+suspended, and the kernel does if a guard is killed too.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
-import subprocess
 import time
-from collections.abc import Sequence
-from typing import Any
 
 from tracer.engine import layout
 from tracer.engine.exports import Exports
-from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
+from tracer.engine.guard import Guard, Legacy, Probe
 from tracer.engine.libbpf import BpfObject
 from tracer.errors import EngineUnavailable, LeaktopError, MalformedFile, NoSuchTarget, TargetGone
+from tracer.target.command import Command
 from tracer.target.loader import entry_module, read_link_map
 from tracer.target.modules import Modules
-from tracer.target.process import Identity, Process, stat_fields
+from tracer.target.process import Process, stat_fields
 from tracer.target.table import read_file
 
-_PR_SET_PDEATHSIG = 1
-_GRACE_SECONDS = 5
+_LOOK_AGAIN_SECONDS = 0.001
+_DECIDING_SECONDS = 0.05  # for a probe that has just decided to stop the command to do so
 
 
 class Launch:
-    def __init__(self, command: Sequence[str], **streams: Any) -> None:
-        self._name = command[0]
-        self._guards: list[Guard] = []
+    """Starts the command. `close` lets it run on by itself."""
+
+    def __init__(self, command: Command) -> None:
+        self.command = command
+        self._guards: list[Guard] = []  # that of the exec's tracepoint, then those of the present program
         self._bpf = BpfObject("hold.bpf.o", {})
         self._hold = self._bpf.view("holds", layout.HOLD)[0]
         namespace = os.stat("/proc/self/ns/pid")
         self._hold["namespace_device"], self._hold["namespace_inode"] = namespace.st_dev, namespace.st_ino
-        self._hold["wanted"] = 1 << layout.HOLD_EXEC
-        at_exec = Probe("at_exec", "sched_process_exec", kind="tracepoint")
-        legacy = Legacy("hold", self._bpf.map_descriptor("holds"))
-        self._keeper = Guard(self._bpf, [at_exec], ANY_PROCESS, legacy=legacy)
-        prctl = ctypes.CDLL(None).prctl
-
-        def introduce() -> None:
-            self._hold["pid"] = os.getpid()
-            prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # should the guard be killed with us
-
+        self._hold["pid"], self._hold["wanted"] = command.pid, 1 << layout.HOLD_EXEC
         try:
-            self.child = subprocess.Popen(command, preexec_fn=introduce, **streams)
-        except OSError as error:
-            self._hold["pid"] = 0
-            self._keeper.close()
-            self._bpf.close()
-            raise LeaktopError(
-                f"Cannot run {self._name}: {error.strerror}.", "Check its path and mode."
-            ) from None
-        stat = stat_fields(read_file(self.child.pid, "stat"))  # ours until it is waited for
-        self.identity = Identity(self.child.pid, int(stat[19]))
+            with Process(command.identity) as process:
+                self._place(process, Probe("at_exec", "sched_process_exec", kind="tracepoint"))
+            command.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _place(self, process: Process, probe: Probe) -> None:
+        legacy = Legacy("hold", self._bpf.map_descriptor("holds"))
+        self._guards.append(Guard(self._bpf, [probe], process, legacy=legacy))
+
+    def _has_ended(self) -> bool:
+        """Without reaping it: the probes go by its pid, which must stay its own until they are gone."""
+        return bool(os.waitid(os.P_PID, self.command.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
 
     def held(self) -> int:
         """Why the command stands still, or HOLD_NONE."""
-        if not self._hold["reason"] or self.child.poll() is not None:
+        if not self._hold["reason"] or self._has_ended():
             return layout.HOLD_NONE
-        with open(f"/proc/{self.child.pid}/stat", "rb") as stat:
-            return int(self._hold["reason"]) if stat_fields(stat.read())[0] in b"TZ" else layout.HOLD_NONE
+        state = stat_fields(read_file(self.command.pid, "stat"))[0]
+        return int(self._hold["reason"]) if state in b"TZ" else layout.HOLD_NONE
 
-    def _check_keeper(self) -> None:
-        if reason := self._keeper.gave_up():
-            self._hold["wanted"] = 0
-            self.child.send_signal(signal.SIGCONT)
+    def _check_guards(self) -> None:
+        if reason := next(filter(None, (guard.gave_up() for guard in self._guards)), None):
+            self._let_go()
             cause = "leaktop was suspended" if reason == "suspended" else "A helper was killed"
-            raise LeaktopError(f"{cause}, so {self._name} ran on untraced.", "Run it again.")
+            raise LeaktopError(f"{cause}, so {self.command.name} ran on untraced.", "Run it again.")
 
-    def resume(self) -> None:
-        self._check_keeper()
+    def _continue(self) -> None:
         if self._hold["reason"]:
             self._hold["reason"] = layout.HOLD_NONE
-            self.child.send_signal(signal.SIGCONT)
+            self.command.signal(signal.SIGCONT)
+
+    def _let_go(self) -> None:
+        was_wanted, self._hold["wanted"] = bool(self._hold["wanted"]), 0
+        if was_wanted and not self.held() and not self._has_ended():
+            time.sleep(_DECIDING_SECONDS)
+        self._continue()
+
+    def resume(self) -> None:
+        self._check_guards()
+        self._continue()
 
     def is_execing(self) -> bool:
         """Once its address space has gone: whether that was an exec, not an exit."""
@@ -83,30 +89,31 @@ class Launch:
 
     def _await_hold(self) -> None:
         while not self.held():
-            if (status := self.child.poll()) is not None:
-                raise TargetGone(f"{self._name} ended, with status {status}, before it could be traced.", "")
-            self._check_keeper()
-            time.sleep(0.001)
+            if self._has_ended():
+                raise TargetGone(f"{self.command.name} ended before it could be traced.", "")
+            self._check_guards()
+            time.sleep(_LOOK_AGAIN_SECONDS)
 
-    def _probe(self, program: str, exports: Exports, address: int) -> Guard:
+    def _probe(self, process: Process, program: str, exports: Exports, address: int) -> None:
         module = exports.module
-        probe = Probe(program, module.open_path or "", module.elf.file_offset(address))
-        self._guards.append(guard := Guard(self._bpf, [probe], self.child.pid))
-        return guard
+        self._place(process, Probe(program, module.open_path or "", module.elf.file_offset(address)))
+
+    def _release_probes_in_the_program(self) -> None:
+        while self._guards[1:]:
+            self._guards.pop().release()
 
     def advance_to_start(self) -> None:
         """From an exec to where the libraries are relocated, and none of their code has run."""
         self._await_hold()
-        for guard in self._guards:
-            guard.release()
+        self._release_probes_in_the_program()
         try:
-            with Process(self.child.pid) as process:
+            with Process(self.command.identity) as process:
                 modules = Modules(process)
                 self._run_loader(process, modules)
                 self._hold["wanted"] = 1 << layout.HOLD_EXEC | 1 << layout.HOLD_EXIT
                 self._probe_exits(process, modules)
         except NoSuchTarget:
-            raise TargetGone(f"{self._name} ended before it could be traced.", "") from None
+            raise TargetGone(f"{self.command.name} ended before it could be traced.", "") from None
 
     def _probe_exits(self, process: Process, modules: Modules) -> None:
         program = entry_module(process, modules)
@@ -114,7 +121,7 @@ class Launch:
             if symbol := (exports.defined if exports.module is program else exports.dynamic).get("_exit"):
                 # Without the probe, the result says that it was not scanned.
                 with contextlib.suppress(EngineUnavailable, MalformedFile):
-                    self._probe("at_exit", exports, symbol.address)
+                    self._probe(process, "at_exit", exports, symbol.address)
 
     def _run_loader(self, process: Process, modules: Modules) -> None:
         loaders = [
@@ -122,30 +129,21 @@ class Launch:
         ]
         if not loaders:
             return
-        guard = self._probe("at_loader", loaders[0], loaders[0].dynamic["_dl_debug_state"].address)
+        self._probe(process, "at_loader", loaders[0], loaders[0].dynamic["_dl_debug_state"].address)
         self._hold["wanted"] = 1 << layout.HOLD_LOADER | 1 << layout.HOLD_EXEC
         while not ((link_map := read_link_map(process, modules)) and link_map.consistent):
             self.resume()
             self._await_hold()
             modules.refresh()
-        guard.release()
+        self._release_probes_in_the_program()
 
-    def close(self) -> int:
-        """End the command if it still runs. Gives its status."""
-        self._hold["wanted"] = 0
-        exiting = self.held() == layout.HOLD_EXIT
-        if not exiting:
-            self.child.terminate()
-        self.child.send_signal(signal.SIGCONT)
-        try:
-            self.child.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self.child.kill()
-        self._hold["pid"] = 0  # it may be another process's soon
-        guards = [*self._guards, self._keeper]
-        for guard in guards:
+    def close(self) -> None:
+        if not self._hold["pid"]:
+            return
+        self._let_go()
+        self._hold["pid"] = 0
+        for guard in self._guards:
             guard.release()
-        for guard in guards:
+        for guard in self._guards:
             guard.close()
         self._bpf.close()
-        return self.child.wait()

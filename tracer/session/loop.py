@@ -61,14 +61,18 @@ class Session:
         self._stop_requests.append(reason)
 
     def close(self) -> None:
-        self._traces.close()
+        try:
+            self._traces.close()
+        finally:
+            if self._launch:
+                self._launch.close()
 
     def _trace_new_image(self, launch: Launch) -> None:
         launch.advance_to_start()
         if self._traces.has_begun:
-            self._traces.follow_exec(launch.identity)
+            self._traces.follow_exec(launch.command.identity)
         else:
-            self._traces.begin(Selection((launch.identity,)))
+            self._traces.begin(Selection((launch.command.identity,)))
         launch.resume()
 
     def _publish(self, ended: str | None = None) -> Snapshot:

@@ -67,7 +67,7 @@ class Audit:
             malloc = allocator.dynamic["malloc"].address
             path = self._modules.probe_path(module, malloc)
             path, offset = path, cheap_probe_offset(module.elf, malloc)
-            self._guard = self._check.begin(path, offset, self._process.live_thread(), innocent, _HITS)
+            self._guard = self._check.begin(path, offset, self._process, innocent, _HITS)
         except (EngineUnavailable, MalformedFile) as error:
             self._lasting = causes.SPOT_CHECK_FAILED(reason=error)
             self._finish()

@@ -104,7 +104,7 @@ class Recorder:
     def _configure(self, process: Process) -> None:
         try:
             namespace = os.stat(process.path("ns/pid"))
-        except FileNotFoundError:
+        except (FileNotFoundError, ProcessLookupError):
             raise process.gone() from None
         settings = self._shared.settings
         settings["namespace_device"], settings["namespace_inode"] = namespace.st_dev, namespace.st_ino
@@ -126,9 +126,9 @@ class Recorder:
         # The gate's file is the target's alone. A filter by pid would miss its vfork children.
         return Guard(self._bpf, [*probes, timers], ANY_PROCESS, legacy=legacy)
 
-    def probe_allocator(self, probes: Sequence[Probe], thread: int) -> Guard:
+    def probe_allocator(self, probes: Sequence[Probe], process: Process) -> Guard:
         """Their guard takes them away when the hits run out."""
-        return Guard(self._bpf, probes, thread, "recording")
+        return Guard(self._bpf, probes, process, "recording")
 
     def allow_hits(self, count: int | None) -> None:
         """How many more the allocator's probes may take, if there is a limit."""

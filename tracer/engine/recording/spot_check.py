@@ -9,6 +9,7 @@ from tracer.engine import layout
 from tracer.engine.guard import Guard, Probe
 from tracer.engine.libbpf import BpfObject
 from tracer.engine.recording.shared import SharedMemory
+from tracer.target.process import Process
 
 
 class Calls(NamedTuple):
@@ -24,13 +25,13 @@ class SpotCheck:
         self._bpf, self._shared = bpf, shared
 
     def begin(
-        self, path: str, offset: int, thread: int, innocent: Sequence[tuple[int, int]], most_calls: int
+        self, path: str, offset: int, process: Process, innocent: Sequence[tuple[int, int]], most_calls: int
     ) -> Guard:
         """Probe malloc at this place of its file. `innocent` has the start and size of each range."""
         self._shared.settings["allocator"][0, : len(innocent)] = innocent[: layout.INNER_RANGES]
         self._shared.tallies["audit"] = (0, most_calls)
         self._shared.tallies["bypassed"] = 0
-        return Guard(self._bpf, [Probe("audit_call", path, offset)], thread, "audit")
+        return Guard(self._bpf, [Probe("audit_call", path, offset)], process, "audit")
 
     def calls(self) -> Calls:
         tallies = self._shared.tallies

@@ -108,7 +108,7 @@ class UprobeEngine(Engine):
             self._probed.add(file)
             try:
                 if probes := self._probes_in(self.exports[module]):
-                    self._guards[file] = self.recorder.probe_allocator(probes, self._thread)
+                    self._guards[file] = self.recorder.probe_allocator(probes, self.process)
             except MalformedFile as error:
                 self._spots[tracing.ALLOCATOR_NOT_PROBED(reason=error)] = None
 
