@@ -69,9 +69,9 @@ def test_a_second_interrupt_kills_it(saver):
     tracer.send_signal(signal.SIGINT)
     tracer.wait_for("sent SIGTERM")
     wait_until(
-        lambda: tracer.send_signal(signal.SIGINT) or tracer.poll(), "the kill"
+        lambda: tracer.send_signal(signal.SIGINT) or not Path(f"/proc/{tracer.command}").exists(), "the kill"
     )  # an echo does not count
-    assert tracer.returncode == 128 + signal.SIGKILL and "SIGKILL" in tracer.wait_for(
+    assert tracer.wait(PATIENCE) == 128 + signal.SIGKILL and "SIGKILL" in tracer.wait_for(
         "the command was killed"
     )
 

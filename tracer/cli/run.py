@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import signal
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -119,4 +120,6 @@ def command(words: tuple[str, ...], user_name: str | None, **given: Any) -> None
     format_source = click.get_current_context().get_parameter_source("format_name")
     status = _Run(words, user_name, options, has_format=format_source != ParameterSource.DEFAULT).status()
     _discard_unwritable_output()
+    for number in (signal.SIGINT, signal.SIGTERM):  # Python drops its handlers as it exits
+        signal.signal(number, signal.SIG_IGN)
     sys.exit(status)

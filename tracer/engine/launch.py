@@ -94,9 +94,11 @@ class Launch:
             self._check_guards()
             time.sleep(_LOOK_AGAIN_SECONDS)
 
-    def _probe(self, process: Process, program: str, exports: Exports, address: int) -> None:
-        module = exports.module
-        self._place(process, Probe(program, module.open_path or "", module.elf.file_offset(address)))
+    def _probe(self, process: Process, modules: Modules, program: str, exports: Exports, name: str) -> None:
+        module, address = exports.module, (exports.dynamic.get(name) or exports.defined[name]).address
+        self._place(
+            process, Probe(program, modules.probe_path(module, address), module.elf.file_offset(address))
+        )
 
     def _release_probes_in_the_program(self) -> None:
         while self._guards[1:]:
@@ -118,10 +120,10 @@ class Launch:
     def _probe_exits(self, process: Process, modules: Modules) -> None:
         program = entry_module(process, modules)
         for exports in map(Exports, modules.loaded):
-            if symbol := (exports.defined if exports.module is program else exports.dynamic).get("_exit"):
+            if "_exit" in (exports.defined if exports.module is program else exports.dynamic):
                 # Without the probe, the result says that it was not scanned.
                 with contextlib.suppress(EngineUnavailable, MalformedFile):
-                    self._probe(process, "at_exit", exports, symbol.address)
+                    self._probe(process, modules, "at_exit", exports, "_exit")
 
     def _run_loader(self, process: Process, modules: Modules) -> None:
         loaders = [
@@ -129,7 +131,7 @@ class Launch:
         ]
         if not loaders:
             return
-        self._probe(process, "at_loader", loaders[0], loaders[0].dynamic["_dl_debug_state"].address)
+        self._probe(process, modules, "at_loader", loaders[0], "_dl_debug_state")
         self._hold["wanted"] = 1 << layout.HOLD_LOADER | 1 << layout.HOLD_EXEC
         while not ((link_map := read_link_map(process, modules)) and link_map.consistent):
             self.resume()
