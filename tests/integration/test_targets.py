@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import Tracer, leaktop, sites_through
+from tracer.engine.guard import Guard
 from tracer.errors import NoSuchTarget, TargetGone
 from tracer.session import relatives
 from tracer.session.relatives import Relatives
@@ -50,6 +51,8 @@ def test_nothing_of_an_open_process_leads_to_a_stranger(server):
         for reading in (process.cpu_seconds, process.descriptor_count, process.virtual_pages, process.maps):
             with pytest.raises(TargetGone):
                 reading()
+        with pytest.raises(TargetGone):
+            Guard(None, [], process)
         assert not process.alive() and process.read_thread_file(process.pid, "status") == b""
 
 
