@@ -142,6 +142,8 @@ struct row {
 #define BP_LOST 255
 
 #define MAX_MODULES 2048
+#define MODULE_UNLOADABLE 0x8000 /* in its id */
+#define FINGERPRINTED_BYTES 1024 /* linkers put the build id right after the headers, which end sooner */
 
 struct module {
     u64 start;
@@ -151,6 +153,14 @@ struct module {
     u32 rows;
     u32 id;
     u32 unused;
+    u64 head; /* where its first bytes are mapped, if it can be unloaded */
+    u64 fingerprint;
+};
+
+/* A library that the table of modules does not have yet. Both are 0 for code outside every library. */
+struct stranger {
+    u64 bias;
+    u64 fingerprint;
 };
 
 /* ---- CPython ---- */
@@ -266,6 +276,7 @@ struct change {
 #define MAX_FRAMES 256
 #define CROWDING_STEPS 13
 #define FRAME_MODULE_SHIFT 48 /* a frame is its module's id, then an address inside the call */
+#define FRAME_ADDRESS(frame) ((frame) & ((1ull << FRAME_MODULE_SHIFT) - 1))
 
 struct settings {
     u64 smallest;
@@ -278,6 +289,7 @@ struct settings {
     u32 pid; /* the target's, in its own pid namespace */
     u64 namespace_device;
     u64 namespace_inode;
+    u64 later_links; /* where the loader's list goes on to the libraries that can be unloaded; or 0 */
     struct python python;
     struct range allocator[INNER_RANGES]; /* callers that bypass nothing; for the audit */
     struct range gate; /* its code, past the probed instructions */
@@ -368,6 +380,7 @@ struct stack_record {
     u16 end;
     u16 shape;
     u16 part;
+    struct stranger stranger; /* holds the last frame, if that has no module id */
     u64 frames[MAX_FRAMES];
 };
 

@@ -2,7 +2,7 @@
 /* Walks a user stack by the tables that Python has compiled from .eh_frame. */
 #pragma once
 
-#include "modules.h"
+#include "identity.h"
 
 #define FRAMES_AT_A_TIME 16
 
@@ -82,9 +82,10 @@ INLINE enum stack_end step(struct cursor *at, u32 recipe, struct window *window)
 
 INLINE void note_frame(struct walk *walk, const struct settings *now, u64 pc, u64 found)
 {
-    u64 frame = found >> 32 << FRAME_MODULE_SHIFT | pc << 16 >> 16;
+    u64 frame = found >> 32 << FRAME_MODULE_SHIFT | FRAME_ADDRESS(pc);
     walk->record.frames[walk->record.depth++ % MAX_FRAMES] = frame;
     walk->digest = mix(walk->digest, frame);
+    walk->frame_bits |= frame;
     walk->in_interpreter |= pc - now->python.module.start < now->python.module.size;
 }
 
@@ -142,11 +143,12 @@ INLINE struct walk *unwind(u32 slot, u32 process, u64 return_address, u64 sp, u6
         return 0;
     walk->process = process;
     walk->at = (struct cursor){.pc = return_address - 1, .sp = sp, .bp = bp};
-    walk->in_interpreter = walk->window.size = walk->record.depth = 0;
+    walk->in_interpreter = walk->frame_bits = walk->window.size = walk->record.depth = 0;
     walk->digest = walk->record.shape = shape;
     int end = STACK_OPEN;
     for (int i = 0; i <= MAX_FRAMES / FRAMES_AT_A_TIME && end == STACK_OPEN; i++)
         end = walk_some(slot);
     walk->record.end = end;
+    confirm_frames(walk, slot);
     return walk;
 }

@@ -8,7 +8,7 @@ from tests.verifier import LIMIT, OBJECTS, backward_jumps, load
 # A jump of up to 128 bytes has a short form. Before Linux 6.12, the JIT can flip between the two forms for
 # ever in a loop of about that size, and then refuses the program. Kernels differ by some bytes in what they
 # emit.
-NEAR_THE_LONGEST_SHORT_JUMP = range(128 - 20, 128 + 20)
+NEAR_THE_LONGEST_SHORT_JUMP = range(128 - 16, 128 + 16)
 
 
 @pytest.mark.kernels

@@ -19,6 +19,8 @@ WISH_REPLAN, WISH_HOLDER, WISH_FAVOURED = 0x20, 0x40, 0x80
 WISH_SCOUT_SHIFT_AT = 8
 NO_BUCKET = 0xFFFF
 MAX_MODULES = 2048
+MODULE_UNLOADABLE = 0x8000
+FINGERPRINTED_BYTES = 1024
 MAX_FRAMES = 256
 CROWDING_STEPS = 13
 FRAME_MODULE_SHIFT = 48
@@ -87,7 +89,18 @@ GATE_TABLES = _struct(
 RANGE = _struct(start="u8", size="u8")
 GATE_CONFIG = _struct(memalign="u8", c_library=RANGE, inner=(RANGE, INNER_RANGES))
 
-MODULE = _struct(start="u8", end="u8", bias="u8", first_row="u4", rows="u4", id="u4", unused="u4")
+MODULE = _struct(
+    start="u8",
+    end="u8",
+    bias="u8",
+    first_row="u4",
+    rows="u4",
+    id="u4",
+    unused="u4",
+    head="u8",
+    fingerprint="u8",
+)
+STRANGER = _struct(bias="u8", fingerprint="u8")
 PYTHON = _struct(
     runtime="u8",
     code_type="u8",
@@ -126,6 +139,7 @@ SETTINGS = _struct(
     pid="u4",
     namespace_device="u8",
     namespace_inode="u8",
+    later_links="u8",
     python=PYTHON,
     allocator=(RANGE, INNER_RANGES),
     gate=RANGE,
@@ -153,5 +167,7 @@ TALLIES = _struct(
 BLOCK = _struct(stack="u8", size="u8", born="u8", shift="u4", bucket="u4")
 FLOW = _struct(blocks="u8", bytes="u8", variance_small="u8", variance_large="u8")
 STACK_TOTALS = _struct(added=FLOW, removed=FLOW, born="u8", live_samples="u4", missed_frees="u4", bucket="u8")
-STACK_RECORD = _struct(key="u8", depth="u2", end="u2", shape="u2", part="u2", frames=("u8", MAX_FRAMES))
+STACK_RECORD = _struct(
+    key="u8", depth="u2", end="u2", shape="u2", part="u2", stranger=STRANGER, frames=("u8", MAX_FRAMES)
+)
 HOLD = _struct(namespace_device="u8", namespace_inode="u8", pid="u4", wanted="u4", reason="u4", unused="u4")

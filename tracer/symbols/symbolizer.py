@@ -155,10 +155,13 @@ class Symbolizer:
         for module, offsets in batch.items():
             self._details.add(module, offsets)
 
+    def _details_in(self, elf: Elf, offsets: set[int], sandbox: Sandbox) -> dict[int, list[Place]]:
+        found = self._resolver.details(elf, offsets=offsets, sandbox=sandbox)
+        elf.require_intact()  # a worker has read the file, and may have read its successor
+        return found
+
     def _detail(self, batch: _Batch, sandbox: Sandbox) -> None:
         for module, offsets in batch.items():
-            found = self._read(
-                module, functools.partial(self._resolver.details, offsets=offsets, sandbox=sandbox)
-            )
+            found = self._read(module, functools.partial(self._details_in, offsets=offsets, sandbox=sandbox))
             if not sandbox.closed:
                 self._publish({(module, offset): places for offset, places in found.items()}, sandbox)

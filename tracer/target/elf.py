@@ -23,6 +23,8 @@ from tracer.target.symbol_table import SYMBOL, SymbolTable
 from tracer.text import decode
 
 _LARGEST_TABLE = 256 << 20
+_HEAD_BYTES = 4096  # the headers and the build id lie within these, so they tell two builds apart
+_BUILD_ID_NOTE = b"\3\0\0\0GNU\0"  # its type and its name
 _MOST_SEGMENTS = 256
 _MOST_SECTIONS = 4096
 _MOST_RELOCATIONS = 100_000  # against the few symbols that are asked about
@@ -83,13 +85,22 @@ def _structs() -> Any:
     return structs
 
 
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """It differs after any change to a file: unlike the time of the last write, ctime cannot be set back."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+
 class Elf:
     """Addresses are the file's own. Every method may raise MalformedFile, and is safe in any thread."""
 
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self.stream = stream
         self.name = name
+        self._opened = None if isinstance(stream, io.BytesIO) else os.fstat(stream.fileno())
+        self._intact_at = stamp_of(self._opened) if self._opened else ()
+        self.size = self._opened.st_size if self._opened else stream.seek(0, os.SEEK_END)
         with self._parsing():
+            self.head = self.read_at(0, min(self.size, _HEAD_BYTES))
             if self.read_at(0, 4) != b"\x7fELF":
                 raise MalformedFile(f"{name} is not an ELF file.")
             # Not ELFFile, which refuses a file with damaged sections. The loader needs none.
@@ -118,14 +129,30 @@ class Elf:
         table = self.read_at(self._header[offset_field], size * count)
         return [layout.parse(table[i * size : (i + 1) * size]) for i in range(count)]
 
+    def require_intact(self) -> None:
+        """Once a library is unloaded, its file may be overwritten, and would then give another's names.
+
+        The same contents may be touched, deleted or moved into a copy. Without a build id, a file that was
+        written to must be taken for another.
+        """
+        if not self._opened or stamp_of(status := os.fstat(self.stream.fileno())) == self._intact_at:
+            return
+        is_written = os.path.samestat(status, self._opened) and status.st_mtime_ns != self._opened.st_mtime_ns
+        has_build_id = _BUILD_ID_NOTE in self.head
+        head = os.pread(self.stream.fileno(), _HEAD_BYTES, 0)
+        if (status.st_size, head) != (self.size, self.head) or (is_written and not has_build_id):
+            raise MalformedFile(f"The contents that {self.name} had when it was loaded are gone.")
+        self._intact_at = stamp_of(status)
+
     def read_at(self, offset: int, size: int) -> bytes:
         stream, data = self.stream, b""
         with self._parsing():
             if offset >= 0 and 0 <= size <= _LARGEST_TABLE:
                 if isinstance(stream, io.BytesIO):
                     data = stream.getvalue()[offset : offset + size]
-                elif offset + size <= os.fstat(stream.fileno()).st_size:  # pread allocates first
+                elif offset + size <= self.size:  # pread allocates first
                     data = os.pread(stream.fileno(), size, offset)
+                    self.require_intact()
         if len(data) != size:
             raise MalformedFile(f"{self.name} is truncated or has a table of impossible size.")
         return data

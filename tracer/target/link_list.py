@@ -12,12 +12,14 @@ _LARGEST_DYNAMIC_SECTION = 4096
 _DEBUG = struct.Struct("<8xQ8xI4xQ")  # r_map, r_state and r_ldbase
 _STATE_OFFSET = 24
 _RECORD = struct.Struct("<Q8xQQ")  # l_addr, l_ld and l_next
+_NEXT_OFFSET = 24
 _MOST_ENTRIES = 10_000  # the list is the target's to corrupt
 
 
 class Link(NamedTuple):
     bias: int
     dynamic_section: int  # its address
+    next_at: int  # where the pointer to the next record is
 
 
 class LinkList(NamedTuple):
@@ -25,6 +27,12 @@ class LinkList(NamedTuple):
     loader_bias: int
     state_address: int  # of r_state: 0 while no library is being added or removed
     consistent: bool
+
+    @property
+    def lasting(self) -> list[Link]:
+        """Some that can never be unloaded. The loader is there from the start, and dlopen only appends."""
+        biases = [link.bias for link in self.links]
+        return self.links[: biases.index(self.loader_bias) + 1 if self.loader_bias in biases else 1]
 
 
 def debug_address(process: Process, dynamic_section: int, size: int) -> int:
@@ -42,6 +50,7 @@ def read_link_list(process: Process, address: int) -> LinkList | None:
     record, state, loader_bias = _DEBUG.unpack(debug)
     links: list[Link] = []
     while len(links) < _MOST_ENTRIES and len(data := process.read(record, _RECORD.size)) == _RECORD.size:
+        next_at = record + _NEXT_OFFSET
         bias, dynamic_section, record = _RECORD.unpack(data)
-        links.append(Link(bias, dynamic_section))
+        links.append(Link(bias, dynamic_section, next_at))
     return LinkList(links, loader_bias, address + _STATE_OFFSET, state == 0)

@@ -15,8 +15,10 @@ import os
 import resource
 import stat
 from collections.abc import Collection, Hashable
+from typing import BinaryIO, NamedTuple
 
-from tracer.target.elf import Elf
+from tracer.errors import MalformedFile
+from tracer.target.elf import Elf, stamp_of
 from tracer.target.memory_file import memory_file
 
 _log = logging.getLogger(__name__)
@@ -27,11 +29,22 @@ _LARGEST_EARLY_COPY, _ROOM_FOR_EARLY_COPIES = 16 << 20, 32 << 20
 _ROOM_FOR_COPIES = 256 << 20  # beyond it, an unloaded module's frames that are still unnamed stay so
 
 
+class _Opened(NamedTuple):
+    elf: Elf
+    stamp: tuple[int, ...]
+    written_at: int
+
+
+def _is_same_build(old: Elf, new: Elf, was_written: bool) -> bool:
+    """Of two readings of one inode. An upgrade or a `touch` changes its times, and leaves it the same."""
+    return (old.head, old.size) == (new.head, new.size) and (bool(new.build_id) or not was_written)
+
+
 class ModuleFiles:
     """Opens each file once, however often the target loads it."""
 
     def __init__(self) -> None:
-        self._by_file: dict[Hashable, Elf] = {}
+        self._by_inode: dict[Hashable, _Opened] = {}
         self._by_content: dict[bytes, Elf] = {}
         self._originals: dict[Elf, Hashable] = {}  # those that read the target's own file
         self._copied_bytes = 0
@@ -44,29 +57,37 @@ class ModuleFiles:
             status = os.fstat(handle)
             if not stat.S_ISREG(status.st_mode):  # a mapped device could block, or act on being opened
                 raise OSError("not a regular file")
-            key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-            if key not in self._by_file:
-                self._by_file[key] = self._read(f"/proc/self/fd/{handle}", name, key, late)
-            return self._by_file[key]
+            inode, stamp = (status.st_dev, status.st_ino), stamp_of(status)
+            known = self._by_inode.get(inode)
+            if known and known.stamp == stamp:
+                return known.elf
+            with contextlib.ExitStack() as unless_kept:
+                elf = Elf(unless_kept.enter_context(self._reopen(handle)), name)
+                is_same = known and _is_same_build(known.elf, elf, known.written_at != status.st_mtime_ns)
+                kept = known.elf if known and is_same else self._keep(elf, inode, late)
+                if kept is elf:
+                    unless_kept.pop_all()
+            self._by_inode[inode] = _Opened(kept, stamp, status.st_mtime_ns)
+            return kept
         finally:
             os.close(handle)
 
-    def _read(self, path: str, name: str, key: Hashable, late: bool) -> Elf:
+    def _reopen(self, handle: int) -> BinaryIO:
         if self._opened + _SPARE_DESCRIPTORS >= resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             raise OSError("leaktop has too many files open; raise `ulimit -n`")
-        with contextlib.ExitStack() as unless_kept:
-            elf = Elf(unless_kept.enter_context(open(path, "rb", buffering=0)), name)
-            size = os.fstat(elf.stream.fileno()).st_size
-            content = elf.read_at(0, size) if late and size <= _LARGEST_EARLY_COPY else b""
-            # A program that reloads a plugin makes the same file again and again.
-            if known := self._by_content.get(digest := hashlib.sha256(content).digest()):
-                return known
-            if content and self._copied_bytes + size <= _ROOM_FOR_EARLY_COPIES:
-                self._replace(elf, size)
-                self._by_content[digest] = elf
-            else:
-                self._originals[elf] = key
-            unless_kept.pop_all()
+        return open(f"/proc/self/fd/{handle}", "rb", buffering=0)
+
+    def _keep(self, elf: Elf, inode: Hashable, late: bool) -> Elf:
+        """Gives an earlier one instead if that has the same contents."""
+        content = elf.read_at(0, elf.size) if late and elf.size <= _LARGEST_EARLY_COPY else b""
+        # A program that reloads a plugin makes the same file again and again.
+        if known := self._by_content.get(digest := hashlib.sha256(content).digest()):
+            return known
+        if content and self._copied_bytes + elf.size <= _ROOM_FOR_EARLY_COPIES:
+            self._replace(elf, elf.size)
+            self._by_content[digest] = elf
+        else:
+            self._originals[elf] = inode
         self._opened += 1
         return elf
 
@@ -76,13 +97,14 @@ class ModuleFiles:
             copied = 0
             while sent := os.sendfile(copy.fileno(), elf.stream.fileno(), copied, size - copied):
                 copied += sent
+            elf.require_intact()
             os.dup2(copy.fileno(), elf.stream.fileno(), inheritable=False)
         self._copied_bytes += copied
 
     def let_go(self, mapped: Collection[Elf]) -> None:
         """Closes the target's files, except those that it still has mapped."""
         for elf in [elf for elf in self._originals if elf not in mapped]:
-            key = self._originals.pop(elf)
+            inode = self._originals.pop(elf)
             if elf.stream.closed:
                 continue
             size = os.fstat(elf.stream.fileno()).st_size
@@ -90,8 +112,9 @@ class ModuleFiles:
                 if self._copied_bytes + size > _ROOM_FOR_COPIES:
                     raise OSError("there is no room for a copy")
                 self._replace(elf, size)
-            except OSError as error:
+            except (OSError, MalformedFile) as error:
                 _log.info("%s is unloaded, and its names are lost: %s", elf.name, error)
                 with open(os.devnull, "rb") as nothing:
                     os.dup2(nothing.fileno(), elf.stream.fileno(), inheritable=False)
-                del self._by_file[key]
+                if inode in self._by_inode and self._by_inode[inode].elf is elf:
+                    del self._by_inode[inode]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import logging
@@ -125,13 +126,14 @@ class Modules:
         self._modules: dict[tuple[Elf, Mapping], Module] = {}
         self._known: dict[Mapping, Module | None] = {}  # by executable mapping
         self.loaded: list[Module] = []  # by address
+        self.lasting: set[Module] = set()  # of those, some that can never be unloaded
+        self.later_links = 0  # where the loader's list goes on to the others, if that is known
         self.unreadable: dict[str, str] = {}  # why, by path
         self.visitors: set[Module] = set()  # loaded since the first look, and unloaded again
         self._first: set[Module] = set()
         self._virtual_size = 0  # at the last look, in pages
         self.resized_at = 0.0  # when a look last found another size
         self._looking, self._code_size = Pace(_LOOKING_SHARE, shortest=1), b""
-        self._fresh: tuple[bytes, list[Module | None]] = b"", []  # since the last refresh, at this code size
         self.refresh()
         self._first.update(self.loaded)
 
@@ -163,7 +165,7 @@ class Modules:
         for code in self._process.executable_maps():
             if last and code.start < last.end and (code.inode == last.code.inode or last.holds(code.start)):
                 continue
-            module = known[code] = self._known[code] if code in self._known else self._open(code)
+            module = known[code] = self._current(code)
             last = module or last
         if unexplained := [code for code in known if not known[code] and code not in self._known]:
             self._find_moved(unexplained, known)
@@ -172,10 +174,28 @@ class Modules:
         if changed and loaded:
             self.visitors |= set(self.loaded) - set(loaded) - self._first
         self._known, self.loaded = known, loaded
-        self._fresh = b"", []
+        if changed or not self.later_links:
+            self._find_lasting()
         if loaded:  # a process that is exiting has none, and the run is about to end
             self._files.let_go({module.elf for module in loaded})
         return changed
+
+    def _find_lasting(self) -> None:
+        link_list = find_link_list(self._process, self.loaded)
+        links = link_list.lasting if link_list else []
+        addresses = [entry_point(self._process), *(link.dynamic_section for link in links)]
+        self.lasting = set(filter(None, map(self.at, addresses)))
+        self.later_links = links[-1].next_at if links else 0
+
+    def _current(self, code: Mapping) -> Module | None:
+        """A plugin that is unloaded, overwritten and loaded again has the very same line in the maps."""
+        if code not in self._known:
+            return self._open(code)
+        known = self._known[code]
+        if known and known.code == code and code.inode and known not in self.lasting:
+            with contextlib.suppress(MalformedFile):  # it has just been unloaded, as the next look will find
+                return self._module(self._elf(self._process.mapped_file(code), code.path), code)
+        return known
 
     def _is_whole(self, module: Module) -> bool:
         start, inode = module.start // PAGE * PAGE, module.code.inode
@@ -270,13 +290,11 @@ class Modules:
     def at(self, address: int) -> Module | None:
         return next((module for module in self.loaded if module.holds(address)), None)
 
-    def just_loaded_at(self, address: int) -> Module | None:
-        """One that has come since the last look. The next look finds the same object."""
-        try:
-            size = self._read_code_size()
-            if size != self._fresh[0]:  # or else generated code would have the map read for each frame
-                maps = [code for code in self._process.executable_maps() if code not in self._known]
-                self._fresh = size, [self._open(code) for code in maps if code.inode]
-        except TargetGone:
-            return None
-        return next((new for new in self._fresh[1] if new and new.code.start <= address < new.code.end), None)
+    def mapped_now_at(self, address: int) -> Module | None:
+        """For one that has come since the last look. The next look comes soon, and finds the same object."""
+        self._looking.hurry()
+        with contextlib.suppress(TargetGone):
+            for code in self._process.executable_maps():
+                if code.start <= address < code.end:
+                    return self._current(code)
+        return None

@@ -25,12 +25,12 @@ from tracer.engine.recording import system_call_probe
 from tracer.engine.recording.extensions import Extensions
 from tracer.engine.recording.shared import NO_LIMIT, Counts, SharedMemory
 from tracer.engine.recording.spot_check import SpotCheck
-from tracer.engine.recording.stacks import NOT_YET, Stacks, may_leave_known_code
+from tracer.engine.recording.stacks import NOT_YET, Stacks, ends_in_a_new_library
 from tracer.engine.recording.system_call_probe import Change, SystemCallProbe
 from tracer.engine.recording.tables import UnwindTables
 from tracer.engine.recording.totals import Blocks, Totals, sum_by_site
 from tracer.target.loader import entry_module
-from tracer.target.modules import Module, Modules
+from tracer.target.modules import Modules
 from tracer.target.process import Process
 
 _log = logging.getLogger(__name__)
@@ -41,10 +41,6 @@ _MOST_WAITING = 100  # records of new stacks
 class Capacity(NamedTuple):
     blocks: int
     stacks: int
-
-
-def _share_addresses(one: Module, other: Module) -> bool:
-    return any(start < high and low < end for start, end in one.code_spans for low, high in other.code_spans)
 
 
 def _load(entries: dict[str, int], leave_out: Collection[str]) -> tuple[BpfObject, str | None]:
@@ -78,9 +74,8 @@ class Recorder:
         self._exports = exports
         self._program = entry_module(process, modules)
         self._extensions = Extensions()
-        self._published: list[Module] = []
         self._tables = UnwindTables(modules.loaded)
-        self._stacks = Stacks(modules, self._tables.by_id, exports, self._program)
+        self._stacks = Stacks(modules, self._tables, exports, self._program)
         self.stacks, self.system_callers = self._stacks.by_site, self._stacks.system_callers
         self._rows: NDArray[Any] = np.zeros(0, layout.STACK_TOTALS)  # the start of the kernel's, by key
         entries = {"rows": self._tables.capacity, "blocks": capacity.blocks}
@@ -144,33 +139,25 @@ class Recorder:
         return tallies["surviving_samples"][buckets], tallies["surviving_blocks"][buckets].astype(np.int64)
 
     def publish_modules(self) -> None:
-        loaded, before = self._modules.loaded, self._published
+        loaded = self._modules.loaded
         musl = any(self._exports[module].family == "musl" for module in loaded)
-        # Until now, the recorder took a library that had moved into another's place for the old one.
-        replaced = {
-            old.code.inode
-            for old in set(before) - set(loaded)
-            if any(new.code != old.code and _share_addresses(old, new) for new in loaded)
-        }
         with self._lock:
             self._admit()  # those that came before the change
             self._stacks.python.publish(self._shared.settings["python"], loaded, self._program, musl)
-            self._tables.publish(self._bpf, self._shared.settings, loaded)
-            self._published = loaded
-            self._bpf.drain_rings()
-            self._admit(replaced)
+            self._tables.publish(self._bpf, self._shared.settings, self._modules)
+            self._catch_up()
 
-    def _admit(self, doubtful_files: Collection[int] = ()) -> None:
+    def _admit(self) -> None:
         while self._codes:
             self._stacks.python.learn(self._codes.pop())
-        self._stacks.admit(self._records, doubtful_files)
+        self._stacks.admit(self._records)
         self._records.clear()
 
     def collect_stacks(self) -> None:
         """Empty the rings before they fill. A trickle of stacks is left to wait, as a batch costs less."""
         with self._lock:
             self._bpf.drain_rings()
-            if len(self._records) > _MOST_WAITING or any(map(may_leave_known_code, self._records)):
+            if len(self._records) > _MOST_WAITING or any(map(ends_in_a_new_library, self._records)):
                 self._admit()
 
     def _catch_up(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import struct
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,33 +14,36 @@ from tracer.engine.exports import ExportsCache
 from tracer.engine.recording.callers import NO_STACK, Callers, Location, RawStack
 from tracer.engine.recording.python_frames import PythonFrames
 from tracer.engine.recording.system_callers import SystemCallers
+from tracer.engine.recording.tables import UnwindTables, fingerprint_of
 from tracer.target.modules import Module, Modules
 
 NOT_YET = -1  # the site of a key whose record has not come
-_RECORD_HEAD = struct.Struct("<QHHHH")
+_RECORD_HEAD = struct.Struct("<QHHHHQQ")  # of layout.STACK_RECORD
 _START_UP_CODE_BYTES = 128
 
 
-def may_leave_known_code(record: bytes) -> bool:
-    """Then its last frame may be in a library that has just been loaded, and may soon be unloaded."""
-    return bool(_RECORD_HEAD.unpack_from(record)[2] == layout.STACK_NO_RULE)
+def ends_in_a_new_library(record: bytes) -> bool:
+    """Then it should be admitted at once, as the library may soon be unloaded."""
+    *_, fingerprint = _RECORD_HEAD.unpack_from(record)
+    return bool(fingerprint)
 
 
 class Stacks:
     """Several keys can share a site, as the frames inside the allocator or the interpreter are cut."""
 
     def __init__(
-        self, modules: Modules, by_id: Sequence[Module | None], exports: ExportsCache, program: Module | None
+        self, modules: Modules, tables: UnwindTables, exports: ExportsCache, program: Module | None
     ) -> None:
         self.by_site = [NO_STACK]
         self.python = PythonFrames()
-        self._modules, self._modules_by_id = modules, by_id
+        self._modules, self._tables = modules, tables
         self._callers = Callers(exports)
         self.system_callers = SystemCallers(exports, self._callers, self.python, program)
         self._site_by_stack = {NO_STACK: 0}
         self._site_by_key = array.array("q", [0])
         self._awaiting_python: dict[int, RawStack] = {}
         self._locations: dict[int, Location] = {}
+        self._strangers: dict[tuple[int, int], Module | None] = {}  # of this batch, by bias and fingerprint
 
     def sites_by_key(self) -> NDArray[np.int64]:
         return np.array(self._site_by_key, np.int64)
@@ -51,26 +54,33 @@ class Stacks:
         return np.maximum(sites, 0)
 
     def _locate(self, frame: int) -> Location:
-        if not (location := self._locations.get(frame)):
-            identity, address = divmod(frame, 1 << layout.FRAME_MODULE_SHIFT)
-            module = self._modules_by_id[identity] or self._modules.at(address)
-            module = module or self._modules.just_loaded_at(address)
-            location = Location(module, address - module.bias if module else address)
-            if identity:
-                self._locations[frame] = location
-        return location
+        identity, address = divmod(frame, 1 << layout.FRAME_MODULE_SHIFT)
+        if not identity:
+            return Location(None, address)
+        if frame not in self._locations:
+            module = self._tables.by_id[identity]
+            self._locations[frame] = Location(module, address - module.bias)
+        return self._locations[frame]
 
-    def _native(self, record: bytes, doubtful_files: Collection[int]) -> RawStack:
-        _, depth, end, shape, _ = _RECORD_HEAD.unpack_from(record)
+    def _locate_stranger(self, address: int, bias: int, fingerprint: int) -> Location:
+        """A frame in a library that the recorder had not been told of. It may have gone again since."""
+        if (bias, fingerprint) not in self._strangers:
+            module = self._modules.mapped_now_at(address)
+            if not module or fingerprint_of(module) != fingerprint:
+                module = self._tables.by_fingerprint.get(fingerprint)
+            self._strangers[bias, fingerprint] = module
+        module = self._strangers[bias, fingerprint]
+        return Location(module, address - bias if module else address)
+
+    def _native(self, record: bytes) -> RawStack:
+        _, depth, end, shape, _, bias, fingerprint = _RECORD_HEAD.unpack_from(record)
         frames = tuple(map(self._locate, struct.unpack_from(f"<{depth}Q", record, _RECORD_HEAD.size)))
+        if fingerprint:
+            frames = (*frames[:-1], self._locate_stranger(frames[-1].offset, bias, fingerprint))
         complete = end == layout.STACK_COMPLETE
-        if end == layout.STACK_NO_RULE and (last := frames[-1].module):
+        if end == layout.STACK_NO_RULE and not fingerprint and (last := frames[-1].module):
             # The code at an entry point often has no unwind information, and nothing calls it.
             complete = bool(last.elf.entry) and 0 <= frames[-1].offset - last.elf.entry < _START_UP_CODE_BYTES
-        for index, (module, _) in enumerate(frames if doubtful_files else ()):
-            if module and module.code.inode in doubtful_files:
-                frames, complete = (*frames[:index], Location(None, 0)), False
-                break
         if shape & layout.SHAPE_SYSTEM_CALL:
             return self.system_callers.attribute(frames, shape, complete)
         return self._callers.attribute(frames, layout.SHAPES[shape], complete)
@@ -82,14 +92,14 @@ class Stacks:
         self._site_by_key.extend([NOT_YET] * (key + 1 - len(self._site_by_key)))
         self._site_by_key[key] = site
 
-    def admit(self, records: Iterable[bytes], doubtful_files: Collection[int]) -> None:
-        """A stack is cut at its first frame in a file with one of the doubtful inodes."""
+    def admit(self, records: Iterable[bytes]) -> None:
+        self._strangers.clear()
         for record in records:
-            key, _, end, _, part = _RECORD_HEAD.unpack_from(record)
+            key, _, end, _, part, *_ = _RECORD_HEAD.unpack_from(record)
             if part == layout.RECORD_WHOLE:
-                self._assign(key, self.python.merge(self._native(record, doubtful_files), b"", True))
+                self._assign(key, self.python.merge(self._native(record), b"", True))
             elif part == layout.RECORD_NATIVE:
-                self._awaiting_python[key] = self._native(record, doubtful_files)
+                self._awaiting_python[key] = self._native(record)
             else:
                 native, frames = self._awaiting_python.pop(key), record[_RECORD_HEAD.size :]
                 self._assign(key, self.python.merge(native, frames, end == layout.STACK_COMPLETE))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,24 +13,34 @@ from tracer.blind_spots import BlindSpot, stacks
 from tracer.engine import layout
 from tracer.engine.libbpf import BpfObject
 from tracer.errors import MalformedFile
-from tracer.target.modules import Module
+from tracer.target.elf import Elf
+from tracer.target.modules import Module, Modules
 from tracer.unwind.rows import ROW, compile_table
 
 _ROOM_FOR_LATER_MODULES = 1 << 20  # rows
 _MOST_ROWS = 1 << 24
-_MOST_IDS = 1 << 16
+_WORD = (1 << 64) - 1
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
-def _identity(module: Module) -> Hashable:
-    return module.build_id, module.code.device, module.code.inode
+def fingerprint_of(module: Module) -> int:
+    """As bpf/identity.h computes it from memory. 0 unless the file's start is mapped, and never changes."""
+    first = min(module.elf.loads, key=lambda load: load.address)
+    if not module.whole or first.offset or first.writable:
+        return 0
+    digest, size = 0, layout.FINGERPRINTED_BYTES
+    for (word,) in struct.iter_unpack("<Q", module.elf.head[:size].ljust(size, b"\0")):
+        digest = (digest ^ digest >> 29 ^ word) * _GOLDEN & _WORD
+    return digest | 1
 
 
 class UnwindTables:
     def __init__(self, modules: Sequence[Module]) -> None:
         self.blind_spots: list[BlindSpot] = []
-        self.by_id: list[Module | None] = [None]  # 0 is for code outside every module
-        self._ids: dict[Hashable, int] = {}
-        self._placed: dict[Hashable, tuple[int, int]] = {}
+        self.by_id: dict[int, Module] = {}  # 0 is for code outside every module
+        self.by_fingerprint: dict[int, Module] = {}  # those that can be unloaded
+        self._entries: dict[Module, tuple[int, ...]] = {}
+        self._placed: dict[Elf, tuple[int, int]] = {}
         self._unsent: list[tuple[int, NDArray[Any]]] = []
         self._used, self.capacity = 0, _MOST_ROWS
         for module in modules:
@@ -38,7 +49,7 @@ class UnwindTables:
 
     def _place(self, module: Module) -> tuple[int, int]:
         """The module's first row and number of rows."""
-        key = _identity(module)
+        key = module.elf
         if key not in self._placed:
             self._placed[key] = (0, 0)
             try:
@@ -56,21 +67,38 @@ class UnwindTables:
             self._used += len(rows)
         return self._placed[key]
 
-    def _id(self, module: Module) -> int:
-        """A library that returns to the same address keeps its id, and so its stacks keep their keys."""
-        key = (_identity(module), module.bias)
-        if key not in self._ids and len(self.by_id) < _MOST_IDS:
-            self._ids[key] = len(self.by_id)
-            self.by_id.append(module)
-        return self._ids.get(key, 0)
+    def _entry(self, module: Module, is_lasting: bool) -> tuple[int, ...] | None:
+        """What follows the addresses in the table of modules. None if there is no id left for it.
 
-    def publish(self, bpf: BpfObject, settings: NDArray[Any], modules: Sequence[Module]) -> None:
-        word = (1 << 64) - 1
+        A library that returns to the same address keeps its id, and so its stacks keep their keys.
+        """
+        if module not in self._entries:
+            if len(self.by_id) + 1 >= layout.MODULE_UNLOADABLE:
+                return None  # its frames are then known by their fingerprint, and end their stacks
+            fingerprint = 0 if is_lasting else fingerprint_of(module)
+            identity = len(self.by_id) + 1 | (layout.MODULE_UNLOADABLE if fingerprint else 0)
+            self.by_id[identity] = module
+            if fingerprint:
+                self.by_fingerprint[fingerprint] = module
+            placed = self._place(module)
+            self._entries[module] = (
+                module.bias & _WORD,
+                *placed,
+                identity,
+                0,
+                module.start & _WORD,
+                fingerprint,
+            )
+        return self._entries[module]
+
+    def publish(self, bpf: BpfObject, settings: NDArray[Any], modules: Modules) -> None:
         entries = sorted(
-            (start & word, end & word, module.bias & word, *self._place(module), self._id(module), 0)
-            for module in modules
+            (start & _WORD, end & _WORD, *entry)
+            for module in modules.loaded
+            if (entry := self._entry(module, module in modules.lasting))
             for start, end in module.code_spans
         )[: layout.MAX_MODULES]
+        settings["later_links"] = modules.later_links & _WORD
         if self._unsent:
             shared = bpf.view("rows", ROW, self._used)
             while self._unsent:

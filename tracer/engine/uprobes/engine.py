@@ -13,6 +13,7 @@ from tracer.engine.recording.recorder import Capacity
 from tracer.engine.uprobes.return_probes import check_return_probes
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
+from tracer.target.elf import Elf
 from tracer.target.loader import entry_module
 from tracer.target.modules import Module
 from tracer.target.symbol_table import Symbol
@@ -21,7 +22,7 @@ _HOTTEST = ("realloc", "calloc", "malloc", "free")
 _OWN_OPERATORS = ("mallocx", "tc_malloc", "mi_malloc")  # allocators whose new does not call malloc
 _MEM_REMEDY = "`leaktop mem` works on any process."
 
-_File = tuple[str, int]  # device and inode
+_File = tuple[str, int, Elf]  # device, inode and contents: an overwritten file needs its probes elsewhere
 
 
 def allocator_functions(exports: Exports, program: Module | None) -> dict[str, Symbol]:
@@ -97,7 +98,9 @@ class UprobeEngine(Engine):
 
     def _probe(self, modules: Iterable[Module]) -> None:
         """Probes the allocators among these modules. A probe holds its file, so those of any others go."""
-        by_file = {(module.code.device, module.code.inode): module for module in modules if module.whole}
+        by_file = {
+            (module.code.device, module.code.inode, module.elf): module for module in modules if module.whole
+        }
         for file in self._probed - by_file.keys():
             self._probed.remove(file)
             if guard := self._guards.pop(file, None):
