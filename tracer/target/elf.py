@@ -51,6 +51,7 @@ class Segment(NamedTuple):
     file_size: int
     memory_size: int
     flags: int
+    alignment: int = 1
 
     @property
     def executable(self) -> bool:
@@ -109,7 +110,9 @@ class Elf:
                 raise ForeignFile(f"{name} is not built for x86-64.")
             self.entry: int = header["e_entry"]
             self.segments = [
-                Segment(str(h.p_type), h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz, h.p_flags)
+                Segment(
+                    str(h.p_type), h.p_vaddr, h.p_offset, h.p_filesz, h.p_memsz, h.p_flags, h.p_align or 1
+                )
                 for h in self._headers("Phdr", "e_phoff", min(header["e_phnum"], _MOST_SEGMENTS))
             ]
         self.loads = [segment for segment in self.segments if segment.type == "PT_LOAD"]

@@ -79,6 +79,10 @@ class Module:
         return f"/proc/{os.getpid()}/fd/{self.elf.stream.fileno()}" if self.code.inode else None
 
 
+def module_at(modules: Iterable[Module], address: int) -> Module | None:
+    return next((module for module in modules if module.holds(address)), None)
+
+
 def _place(elf: Elf, code: Mapping) -> Module:
     for load in elf.loads:
         if load.executable and load.offset // PAGE * PAGE <= code.offset < load.offset + load.file_size:
@@ -86,7 +90,7 @@ def _place(elf: Elf, code: Mapping) -> Module:
     raise MalformedFile(f"{code.path} is not mapped as its headers say.")
 
 
-def _code_as_loaded(elf: Elf, bias: int, file: Mapping) -> Mapping:
+def code_as_loaded(elf: Elf, bias: int, file: Mapping) -> Mapping:
     """The mapping that the loader made of a file's code, before the program put another in its place."""
     for load in elf.loads:
         if load.executable:
@@ -263,7 +267,7 @@ class Modules:
                 Mapping(0, 0, "", 0, device, status.st_ino, name),  # its data may have been moved too
             )
             elf = self._elf(path, name)
-            return self._module(elf, _code_as_loaded(elf, entry - elf.entry, file))
+            return self._module(elf, code_as_loaded(elf, entry - elf.entry, file))
         except (OSError, MalformedFile) as error:
             _log.debug("the program's file is of no use: %s", error)
             return None
@@ -273,7 +277,7 @@ class Modules:
             if file.inode and file.start <= link.dynamic_section < file.end:
                 try:
                     elf = self._elf(self._process.mapped_file(file), file.path)
-                    return self._module(elf, _code_as_loaded(elf, link.bias, file))
+                    return self._module(elf, code_as_loaded(elf, link.bias, file))
                 except MalformedFile as error:
                     _log.debug("a library that the loader lists is of no use: %s", error)
         return None
@@ -288,7 +292,7 @@ class Modules:
         )
 
     def at(self, address: int) -> Module | None:
-        return next((module for module in self.loaded if module.holds(address)), None)
+        return module_at(self.loaded, address)
 
     def mapped_now_at(self, address: int) -> Module | None:
         """For one that has come since the last look. The next look comes soon, and finds the same object."""

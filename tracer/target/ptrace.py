@@ -49,7 +49,9 @@ class Thread(NamedTuple):
     stack_pointer: int
     thread_pointer: int
     registers: tuple[int, ...]  # the words of the general and vector registers that could be pointers
-    registers_known: bool = True  # if not, the fields above hold what is known, and otherwise 0
+    registers_known: bool = True  # if not, the other fields hold what is known, and otherwise 0
+    instruction_pointer: int = 0
+    frame_pointer: int = 0
 
 
 class Capture(NamedTuple):
