@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from tracer.files.places import CannotWrite
 from tracer.model import Heap, Site, Snapshot, Source
+from tracer.pace import Pace
 from tracer.series import surplus
 from tracer.store.file import RecordingFile
 from tracer.store.samples import Sample, past_samples, take_sample
@@ -17,7 +18,6 @@ from tracer.store.tables import FEWEST_KEPT, MOST_SAMPLES, Tables
 
 COMMIT_INTERVAL = 7.5  # with a snapshot a second and a slow disk, a kill still loses under 10 s
 _SAMPLES_OF_A_SHORT_RUN = 60  # until samples are a commit apart
-_SITES_A_SECOND = 500  # that samples between commits may cost
 _MOST_WAITING = 64  # samples, and scans, kept in memory while the file cannot be written
 _MOST_WAITING_BYTES = 4_000_000
 
@@ -37,7 +37,8 @@ class Writer:
         self._with_new_scans: list[Snapshot] = []  # Only the caller's thread touches this and the next.
         self._heap: Heap | None = None
         self._waiting_sites: dict[int, Site] = {}
-        self._sampled = self._committed = -math.inf
+        self._seconds, self._committed = 0.0, -math.inf  # of the run
+        self._sampling = Pace(shortest=lambda age: age / _SAMPLES_OF_A_SHORT_RUN, clock=lambda: self._seconds)
         self._unsaved: Snapshot | None = None
         self._saved: Snapshot | None = None
         self._job: Future[None] | None = None
@@ -64,8 +65,8 @@ class Writer:
             return
         self.wait()
         commit = snapshot.seconds - self._committed >= min(COMMIT_INTERVAL, snapshot.seconds / 2)
-        spacing = max(snapshot.seconds / _SAMPLES_OF_A_SHORT_RUN, len(snapshot.sites) / _SITES_A_SECOND)
-        if commit or snapshot.seconds - self._sampled >= spacing:
+        self._seconds = snapshot.seconds
+        if commit or self._sampling.due:
             self._job = self._thread.submit(self._record, snapshot, self._take_new_scans(), commit)
 
     def wait(self) -> None:
@@ -93,9 +94,9 @@ class Writer:
         for each in with_new_scans:
             if each.heap:
                 self._waiting_scans[each.heap.seconds] = pack_scan(each.heap, each.target.pid, each.sites)
-        self._sampled = snapshot.seconds
-        self._waiting[snapshot.seconds] = take_sample(snapshot)
-        self._waiting_sites.update({site.id: site for site in snapshot.sites})
+        with self._sampling.working():
+            self._waiting[snapshot.seconds] = take_sample(snapshot)
+            self._waiting_sites.update({site.id: site for site in snapshot.sites})
         if commit:
             self._committed = snapshot.seconds
             self._commit(snapshot)
