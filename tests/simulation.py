@@ -122,7 +122,7 @@ def watch(times, sites, stacks=None, last_scan=None):
     stacks = stacks or [stack_of(f"site{index}", "main") for index in range(len(sites))]
     analyzer = Analyzer()
     for time, totals in zip(times, totals_at(times, sites)):
-        yield time, *analyzer.update(time, totals, stacks, (time == times[-1] and last_scan) or {})
+        yield time, *analyzer.update(time, totals, stacks, (time == times[-1] and last_scan) or {})[:2]
 
 
 def steady_program(random, seconds, sites=5000, longest_life=5.0):

@@ -19,7 +19,6 @@ whole model.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -36,8 +35,8 @@ LOST, GROWING, UNDECIDED, STEADY = range(len(VERDICTS))
 
 # Seconds. A burst of work passes for growth in anything shorter, and a verdict is promised within 20.
 SHORTEST_SPAN = 16.0
-# The chance of a false alarm that all series share. Two bets are tried, on spans whose shares add up to 2,
-# so this keeps the whole below 1 in 100.
+# The chance of a false alarm that all series share. Two bets are tried, on several spans, so it is set lower
+# than the 1 in 100 that is promised.
 FALSE_ALARMS = 1 / 400
 # The steps between a span's floors. Fewer cannot win enough, and with more a window holds less of a rise.
 _STEPS = 12
@@ -137,6 +136,17 @@ def judge(
     return judged
 
 
+def hidden_rates(rates: Floats, errors: Floats, has_fallen: Flags) -> Floats:
+    """How fast a steady rise could be, within series that have these figures and are not found growing.
+
+    The bet on evenness pays once a rate is about as many errors as a span has steps. A jump hides nothing for
+    long, so the part of an error that the rate itself accounts for counts only in a series that also falls.
+    """
+    noise = np.where(has_fallen, errors, np.maximum(errors - np.abs(rates), 0))
+    hidden: Floats = np.where(noise > 0, np.maximum(rates, 0) + _STEPS * noise, 0)
+    return hidden
+
+
 def _is_better(longer: Judgement, shorter: Judgement) -> Flags:
     """Among spans that agree, the longer gives the rate, unless a jump or a change of pace has spoilt it."""
     is_precise = ratio(longer.error, longer.rate) <= 2 * ratio(shorter.error, shorter.rate) + _PRECISE
@@ -149,13 +159,18 @@ def _last_before(seconds: Floats, moment: float) -> int:
     return max(int(seconds.searchsorted(moment, "right")) - 1, 0)
 
 
-def _spans(seconds: Floats, shortest: float) -> Iterator[int]:
-    """The first reading of each, from the shortest span to the whole history, doubling."""
-    length, start = max(shortest, seconds[-1] - seconds[-2]), len(seconds)
-    while start:
-        if (earlier := _last_before(seconds, seconds[-1] - length)) < start:
-            yield (start := earlier)
-        length *= 2
+def _spans(seconds: Floats, shortest: float) -> list[int]:
+    """The first reading of each, from the shortest span to the whole history, doubling.
+
+    One more leaves out just the first window of the whole, since a level often begins with a jump.
+    """
+    whole = seconds[-1] - seconds[0]
+    lengths = [max(shortest, seconds[-1] - seconds[-2])]
+    while lengths[-1] < whole:
+        lengths.append(2 * lengths[-1])
+    starts = {0, *(_last_before(seconds, seconds[-1] - length) for length in lengths)}
+    after_the_first = int(seconds.searchsorted(seconds[0] + whole / (_STEPS + 1)))
+    return sorted({*starts, min(after_the_first, max(starts))}, reverse=True)
 
 
 def _windows(seconds: Floats, first: float, width: float, count: int) -> Indices:

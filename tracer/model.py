@@ -63,6 +63,9 @@ class Reachability(NamedTuple):
     held_bytes: int
     holder: OwnerPath = ()  # the owner of most of its held bytes
     type: str | None = None
+    usable_bytes: int = 0  # of the lost and held blocks together; the other sizes are those asked for
+    owners: tuple[tuple[OwnerPath, int], ...] = ()  # each with its held bytes, the largest first
+    lost_groups: tuple[tuple[str | None, int, int], ...] = ()  # type, usable size and lost blocks
 
 
 class Site(NamedTuple):
@@ -195,13 +198,17 @@ class Memory(NamedTuple):
     limited_by: Literal["cgroup", "host"] | None = None
     descriptors: int | None = None
     descriptor_limit: int | None = None
+    data_bytes: int | None = None  # its private writable mappings, which `ulimit -d` limits
+    mappings: int | None = None
+    rooms: tuple[tuple[LimitName, int], ...] = ()  # what is left under each limit that it has
 
 
 class Share(NamedTuple):
     """One row of the account of growth."""
 
     # "not resident" is negative: what the findings gain, but never touch or take from free space.
-    what: Literal["findings", "allocator overhead", "free space", "not resident", "unexplained"]
+    # "hidden" is that of findings which a suppression or a filter hides.
+    what: Literal["findings", "hidden", "allocator overhead", "free space", "not resident", "unexplained"]
     bytes_per_second: float
 
 
@@ -318,6 +325,9 @@ class Source(Protocol):
 
     def blocks(self, site_id: int) -> Sequence[Block]:
         """Empty for a recording."""
+
+    def scans(self) -> Sequence[Heap]:
+        """Those that are kept of the main process, oldest first."""
 
 
 class LiveSource(Source, Protocol):

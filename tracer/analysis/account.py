@@ -2,11 +2,115 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
 from tracer.footprint import Trend
-from tracer.growth import FALSE_ALARMS, GROWING, SHORTEST_SPAN, STEADY, judge
-from tracer.series import Floats
+from tracer.growth import FALSE_ALARMS, GROWING, SHORTEST_SPAN, STEADY, VERDICTS, Judgement, judge
+from tracer.model import Evidence, Finding, Heap, Memory, Share, Verdict
+from tracer.series import Floats, History
 
 SMALLEST_GROWTH = 64 << 10  # a daemon that only answers a request touches a few new pages
+
+
+class Counts(NamedTuple):
+    """One figure for each thing that the kernel counts, and may limit."""
+
+    own_bytes: float  # resident or swapped, and backed by no file
+    virtual_bytes: float
+    data_bytes: float
+    mappings: float
+    descriptors: float
+
+
+_LEAST_GAINS = Counts(SMALLEST_GROWTH, SMALLEST_GROWTH, SMALLEST_GROWTH, 0, 0)
+
+
+class Measured(NamedTuple):
+    """The growth of a process's own memory. Rates are in bytes a second."""
+
+    verdict: Verdict
+    rate: float
+    error: float
+    evidence: Evidence
+    free_rate: float  # of what the allocator keeps free; 0 without scans
+    overhead_rate: float  # of its headers and padding; likewise
+    rising: Counts  # the rate of each count that keeps rising, and 0 for the others
+
+
+class Gauges:
+    """The kernel's counts of one process over time."""
+
+    def __init__(self) -> None:
+        self._history = History()
+
+    def add(self, seconds: float, memory: Memory) -> None:
+        own = memory.anonymous_bytes + memory.swap_bytes
+        others = (memory.data_bytes, memory.mappings, memory.descriptors)
+        self._history.append(seconds, [own, memory.virtual_bytes, *(count or 0 for count in others)])
+
+    def measure(self, heaps: Sequence[Heap]) -> Measured | None:
+        if len(seconds := self._history.seconds) < 2:
+            return None
+        judged = judge(seconds, self._history.levels, least=_LEAST_GAINS)
+        evidence = judged.evidence(0, "kernel")
+        return Measured(
+            VERDICTS[judged.verdict[0]],
+            float(judged.rate[0]),
+            float(judged.error[0]),
+            evidence,
+            *_allocator_rates(heaps, evidence.seconds),
+            Counts._make(_rising_rates(judged)),
+        )
+
+
+def _rising_rates(judged: Judgement) -> list[float]:
+    rates: list[float] = np.where(judged.verdict == GROWING, judged.rate, 0).tolist()
+    return rates
+
+
+def _allocator_rates(heaps: Sequence[Heap], span: float) -> tuple[float, float]:
+    """Of its free space and its overhead, over about the last `span` seconds."""
+    if len(heaps) < 2:
+        return 0.0, 0.0
+    last = heaps[-1]
+    first = min(heaps[:-1], key=lambda heap: abs(last.seconds - span - heap.seconds))
+    free, overhead = (
+        0.0 if before is None or now is None else (now - before) / (last.seconds - first.seconds)
+        for before, now in ((first.free_bytes, last.free_bytes), (first.overhead_bytes, last.overhead_bytes))
+    )
+    return free, overhead
+
+
+def shares_of(measured: Measured, findings: Sequence[Finding]) -> tuple[Share, ...]:
+    """Rows that add up to the measured growth, the largest first."""
+    found = sum(finding.bytes_per_second for finding in findings if not finding.is_unexplained)
+    overhead = measured.overhead_rate + sum(map(_rounding_rate, findings))
+    left = measured.rate - found - overhead - measured.free_rate
+    not_resident = max(min(left, 0), -found)
+    return largest_first(
+        [
+            Share("findings", found),
+            Share("allocator overhead", overhead),
+            Share("free space", measured.free_rate),
+            Share("not resident", not_resident),
+            Share("unexplained", left - not_resident),
+        ]
+    )
+
+
+def largest_first(rows: Sequence[Share]) -> tuple[Share, ...]:
+    return tuple(sorted((row for row in rows if row.bytes_per_second), key=lambda row: -row.bytes_per_second))
+
+
+def _rounding_rate(finding: Finding) -> float:
+    """A lost site counts the bytes that were asked for, and the allocator rounds them up."""
+    found = [site.reachability for site in finding.sites if site.reachability and finding.verdict == "lost"]
+    asked = sum(each.direct_bytes + each.indirect_bytes + each.held_bytes for each in found)
+    usable = sum(each.usable_bytes for each in found)
+    return finding.bytes_per_second * (usable - asked) / asked if usable > asked > 0 else 0.0
 
 
 def trend_of(seconds: Floats, sizes: Floats, rivals: int) -> Trend:

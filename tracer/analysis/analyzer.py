@@ -1,59 +1,58 @@
-"""Turns the recorder's totals, tick by tick, into ranked sites and findings."""
+"""Turns what a live run sees, tick by tick, into ranked sites, findings and the account of growth."""
 
 from __future__ import annotations
 
-import operator
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress, count
 from types import MappingProxyType
-from typing import Any, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracer.analysis.columns import Floats, Indices, ratio, widened
-from tracer.analysis.findings import DESCRIPTOR_BYTES
-from tracer.analysis.grouping import label_stacks, survey
-from tracer.analysis.promises import SAMPLES_NEEDED, SHORTEST_SPAN
+from tracer.analysis.account import Gauges, Measured
+from tracer.analysis.claims import Witnesses
+from tracer.analysis.columns import widened
+from tracer.analysis.conclusion import Conclusion, conclude, may_account_for_growth, with_account
+from tracer.analysis.findings import Grouper, Names, suspicion, without
+from tracer.analysis.forecast import forecasts
+from tracer.analysis.hoards import borne_out
+from tracer.analysis.lazy import Lazy
+from tracer.analysis.ledger import SiteLedger
+from tracer.analysis.placement import Placement, place_growth
+from tracer.analysis.promises import SAMPLES_NEEDED
+from tracer.analysis.scans import Scans
 from tracer.analysis.teardown import Teardown
 from tracer.analysis.tick import Opened, Tick
-from tracer.analysis.trend import GROWING, UNDECIDED, Evidence, Judgement, Trend
 from tracer.engine.recording.totals import Totals
-from tracer.model import Finding, Kind, Reachability, Series, Site, Stack
+from tracer.growth import GROWING, SHORTEST_SPAN, Indices, hidden_rates, no_judgement
+from tracer.model import UNPLACED, Finding, Forecast, Growth, Heap, Reachability, Series, Site, Stack
+from tracer.series import Floats
 
-_KINDS = get_args(Kind)
-_DESCRIPTOR, _MAPPING = _KINDS.index("fd"), _KINDS.index("mmap")
 _NOTHING: Mapping[int, Any] = MappingProxyType({})
+# The test is asked at every tick at first. Later a tick adds little, so it waits for this share of the run's
+# age, but for no more than these seconds.
+_JUDGING_SHARE, _LONGEST_WAIT = 1 / 60, 5.0
+_WARM_UP = 2.0  # seconds after the first leaking site appeared, in which start-up code may still have run
 
 
-def smallest_leak(seconds: float, weight: float, size: float) -> float | None:
-    """Bytes a second at which a leak of `size`-byte blocks, sampled 1 in `weight`, has had its verdict.
-
-    None while the run is too short for any rise to count.
-    """
-    return SAMPLES_NEEDED * weight * size / seconds if seconds >= SHORTEST_SPAN else None
+class Verdicts(NamedTuple):
+    sites: Sequence[Site]  # that hold something, the most suspicious first
+    findings: Sequence[Finding]  # likewise
+    heap: Heap | None = None
+    growth: Growth | None = None
+    forecasts: tuple[Forecast, ...] = ()
 
 
 class Analyzer:
-    """Only sites that have held something at a tick get a column in the trend; most never do."""
-
     def __init__(self) -> None:
-        self.teardown = Teardown()
-        self._trend = Trend()
-        self._lock = threading.Lock()
-        self._seconds = 0.0
-        self._column_of = np.zeros(0, np.intp)  # by site id; -1 for none
-        self._ids = np.zeros(0, np.intp)  # this and the next four are by column
-        self._stacks: list[Stack] = []
-        self._kinds = np.zeros(0, np.int8)
-        self._is_shown = np.zeros(0, bool)
-        self._freed: Floats = np.zeros(0)
-        self._filter: Callable[[Stack], bool] | None = None
-        self._allocated: Floats = np.zeros(0)  # this and the next are by site id
-        self._last_active: Floats = np.zeros(0)
-        self._live_bytes = 0, 0
-        self._labels: dict[int, int] = {}  # the finding of each leaking column
-        self._survey, self._surveyed = survey(()), 0  # and of how many stacks
+        self.scans = Scans()  # its user adds to them
+        self.rising = 0  # how many series have ever been seen to grow; a change calls for scans
+        self._ledger, self._gauges = SiteLedger(), Gauges()
+        self._grouper, self._names, self._teardown = Grouper(), Names(), Teardown()
+        self._judged = no_judgement(0)
+        self._block_rates: Floats = np.zeros(0)
+        self._measured: Measured | None = None
+        self._judged_at = -np.inf
+        self._has_risen, self._process_has_risen = np.zeros(0, bool), False
 
     def update(
         self,
@@ -63,105 +62,138 @@ class Analyzer:
         reachability: Mapping[int, Reachability] = _NOTHING,
         shown: Callable[[Stack], bool] | None = None,
         refers_to: Opened = _NOTHING,
-    ) -> tuple[Sequence[Site], Sequence[Finding]]:
-        """Sites that hold something, and findings, each the most suspicious first."""
-        with self._lock:
-            self._seconds = max(seconds, self._seconds + 1e-6)
-            self._admit(totals)
-            self._follow_stacks(stacks, shown)
-            now = Totals._make(field[self._ids] for field in totals)
-            value = np.maximum(np.where(self._kinds == _DESCRIPTOR, now.live_blocks, now.live_bytes), 0)
-            self._trend.append(
-                self._seconds, value, now.live_blocks, now.freed_blocks - widened(self._freed, len(value))
-            )
-            self._freed = now.freed_blocks
-        variance = np.maximum(now.variance_added - now.variance_removed, 0) + ratio(value**2, now.live_blocks)
-        scan = self._scan_columns(reachability)
-        age = np.where(np.isnan(now.mean_age), 0, now.mean_age) * now.live_blocks
-        judged = self._trend.judge(
-            Evidence(value, now.live_blocks, now.live_samples, age, variance, ~now.frees_missed, *scan)
+        *,
+        placement: Placement | None = None,
+        scan_is_near: bool = False,
+        has_exited: bool = False,
+    ) -> Verdicts:
+        """`reachability` is from the last scan, and `placement` from the last reading of memory."""
+        ledger = self._ledger
+        now = ledger.add(seconds, totals, stacks, shown)
+        if placement and not has_exited:
+            self._gauges.add(ledger.seconds, placement.now)
+        self._judge(now)
+        tick = Tick(
+            ledger.ids, ledger.stacks, now, self._judged, self._block_rates, reachability, dict(refers_to)
         )
+        conclusion = self._conclude(tick, stacks, scan_is_near)
 
-        order = self._ranked(now, judged)
-        held, mapped = np.maximum(now.live_bytes[order], 0), self._kinds[order] == _MAPPING
-        self._live_bytes = round(held[~mapped].sum()), round(held[mapped].sum())
-        tick = Tick(self._ids, self._stacks, now, judged, dict(reachability), dict(refers_to))
-        leaking = order[judged.verdict[order] <= GROWING]
-        sites, findings = tick.sites(order), tick.findings(self._parts(leaking, stacks))
-        self.teardown.note(seconds, float(value[leaking].sum()), sites, findings)
-        return sites, findings
-
-    def live_bytes(self) -> tuple[int, int]:
-        """Allocated and mapped, by the sites that the last update gave."""
-        return self._live_bytes
+        findings: Sequence[Finding] = conclusion.findings
+        growth = placement and self._growth(placement, now, conclusion)
+        if shown:
+            findings, growth = without(findings, growth, lambda site: shown(site.stack), keep_siteless=False)
+        findings = self._names.keep(findings)
+        sites = self._ranked(tick, conclusion)
+        self._teardown.note(seconds, findings)
+        if has_exited:
+            sites, findings = self._teardown.restore(sites, findings)
+        expected = forecasts(placement.now, self._measured, findings) if placement else ()
+        return Verdicts(sites, findings, conclusion.heap, growth, expected)
 
     def history(self, site_id: int) -> Series:
-        """Live bytes over time; for descriptors, their number."""
-        with self._lock:
-            column = int(self._column_of[site_id]) if 0 <= site_id < len(self._column_of) else -1
-            return self._trend.history.series(column if column >= 0 else None)
+        """Live bytes over time; for descriptors, their number. For any thread."""
+        return self._ledger.history(site_id)
 
-    def _admit(self, totals: Totals) -> None:
-        rows = len(totals.live_blocks)
-        self._last_active = widened(self._last_active, rows)
-        self._last_active[totals.allocated_blocks != widened(self._allocated, rows)] = self._seconds
-        self._allocated = totals.allocated_blocks.copy()
-        self._column_of = widened(self._column_of, rows, -1)
-        new = np.flatnonzero((totals.live_blocks > 0) & (self._column_of < 0))
-        if len(new):
-            self._column_of[new] = len(self._ids) + np.arange(len(new))
-            self._ids = np.concatenate([self._ids, new])
+    def smallest_leak(self, weight: float, size: float) -> float | None:
+        """Bytes a second from which a steady leak would have had its verdict by now, wherever it is.
 
-    def _follow_stacks(self, stacks: Sequence[Stack], shown: Callable[[Stack], bool] | None) -> None:
-        current = list(map(stacks.__getitem__, self._ids.tolist()))
-        changed = list(compress(count(), map(operator.is_not, current, self._stacks)))
-        if not self._labels.keys().isdisjoint(changed):
-            self._labels, self._surveyed = {}, 0
-        changed += range(len(self._stacks), len(current))
-        self._stacks = current
-        if changed:
-            fresh = [current[column] for column in changed]
-            self._kinds = widened(self._kinds, len(current))
-            self._kinds[changed] = [_KINDS.index(stack.kind) for stack in fresh]
-            self._trend.families.assign(changed, fresh)
-        if shown != self._filter:
-            self._filter, changed = shown, list(range(len(current)))
-        if changed:
-            self._is_shown = widened(self._is_shown, len(current))
-            self._is_shown[changed] = [shown is None or shown(current[column]) for column in changed]
+        It needs enough samples, of which the heaviest stand for `weight` blocks of `size` bytes. It must also
+        stand out from whatever site or owner it is part of. None while the run is too short for any verdict.
+        """
+        seconds, kept = self._ledger.seconds, self.scans.kept
+        if seconds < SHORTEST_SPAN:
+            return None
+        # Where scans speak for the heap, its sites' noise is no obstacle.
+        kinds = ("mmap",) if len(kept) > 1 else ("mmap", "heap", "file")
+        sites = self._judged.only((self._judged.verdict != GROWING) & np.isin(self._ledger.kinds, kinds))
+        owners = [
+            (owner.bytes_per_second or 0, owner.rate_error, owner.evidence.falls)
+            for owner in (kept[-1].owners if kept else ())
+            if owner.evidence and owner.verdict != "growing" and owner.path != UNPLACED
+        ]
+        of_sites = np.column_stack([sites.rate, sites.error, sites.falls])
+        rates, errors, falls = np.vstack([of_sites, np.array(owners, float).reshape(-1, 3)]).T
+        hidden = float(hidden_rates(rates, errors, falls > 0).max(initial=0))
+        return max(SAMPLES_NEEDED * weight * size / seconds, hidden)
 
-    def _scan_columns(self, reachability: Mapping[int, Reachability]) -> Floats:
-        columns = np.zeros((3, len(self._ids)))
-        for site_id, found in reachability.items():
-            if found.lost_blocks and site_id < len(self._column_of) and self._column_of[site_id] >= 0:
-                lost_bytes = found.direct_bytes + found.indirect_bytes
-                columns[:, self._column_of[site_id]] = found.held_bytes, lost_bytes, found.lost_blocks
+    def _judge(self, now: Totals) -> None:
+        seconds, count = self._ledger.seconds, len(now.exact)
+        if seconds - self._judged_at < min(seconds * _JUDGING_SHARE, _LONGEST_WAIT):
+            judged = no_judgement(count)
+            judged.put(np.arange(len(self._block_rates)), self._judged)
+            self._judged, self._block_rates = judged, widened(self._block_rates, count)
+            return
+        self._judged, self._block_rates = self._ledger.judge(now)
+        self._measured, self._judged_at = self._gauges.measure(self.scans.kept), seconds
+        self._has_risen = widened(self._has_risen, count) | (self._judged.verdict == GROWING)
+        self._process_has_risen |= bool(self._measured and self._measured.verdict == "growing")
+        self.rising = int(self._has_risen.sum()) + self._process_has_risen
+
+    def _conclude(self, tick: Tick, stacks: Sequence[Stack], scan_is_near: bool) -> Conclusion:
+        ledger, kept = self._ledger, self.scans.kept
+        growing = np.flatnonzero(tick.judged.verdict == GROWING)
+        sites = tick.sites(growing)
+        heap = borne_out(kept[-1], sites) if kept else None
+        others = np.setdiff1d(self._involved(tick, heap), growing)
+        sites += tick.sites(others[~tick.now.frees_missed[others]])
+
+        def by_code(some: Sequence[Site]) -> list[list[Site]]:
+            if not some:
+                return []
+            # Start-up code would make the event loop look like a minor branch.
+            ids = [site.id for site in some]
+            since = min(float(ledger.first_seen[ledger.columns_of(ids)].min()) + _WARM_UP, ledger.seconds / 2)
+            active = np.union1d(np.flatnonzero(ledger.last_active >= since), ids)
+            return self._grouper.by_code(
+                some, Lazy(len(active), lambda part: [stacks[n] for n in active[part]])
+            )
+
+        return conclude(
+            Witnesses(0, ledger.seconds, sites, ledger.history, by_code, heap, scan_is_near), self._measured
+        )
+
+    def _involved(self, tick: Tick, heap: Heap | None) -> Indices:
+        """The columns that may be in a finding though they do not grow by themselves."""
+        grows = bool(self._measured and self._measured.verdict == "growing")
+        owners = heap.owners if heap else ()
+        paths = {
+            each.path
+            for each in owners
+            if each.verdict == "growing" or (grows and may_account_for_growth(each))
+        }
+        ids = [
+            site
+            for site, found in tick.reachability.items()
+            if found.lost_blocks or (paths and any(path in paths for path, _ in found.owners))
+        ]
+        columns = self._ledger.columns_of(ids)
+        if grows and len(tick.ids):
+            largest = np.argmax(np.where(tick.judged.verdict == GROWING, 0, tick.now.live_bytes))
+            columns = np.append(columns, largest)
         return columns
 
-    def _ranked(self, now: Totals, judged: Judgement) -> Indices:
-        """The columns to show, in the order of `findings.suspicion`."""
-        leaking = judged.verdict <= GROWING
-        columns = np.flatnonzero(self._is_shown & (leaking | (now.live_blocks > 0)))
-        rate = judged.rate * np.where(self._kinds == _DESCRIPTOR, DESCRIPTOR_BYTES, 1) * leaking
-        rank = np.minimum(judged.verdict, UNDECIDED)
-        return columns[np.lexsort((-now.live_bytes[columns], -rate[columns], rank[columns]))]
+    def _ranked(self, tick: Tick, conclusion: Conclusion) -> Sequence[Site]:
+        """The sites of the findings, and then the others by size. Those are built only if they are read."""
+        ledger, live = self._ledger, tick.now
+        members = conclusion.members
+        first = sorted(
+            (each for each in members.values() if ledger.is_shown[ledger.column_of[each.id]]), key=suspicion
+        )
+        listed = ledger.is_shown & (live.live_blocks > 0)
+        listed[ledger.columns_of(list(members))] = False
+        rest = np.flatnonzero(listed)
+        rest = rest[np.argsort(-live.live_bytes[rest], kind="stable")]
 
-    def _parts(self, leaking: Indices, stacks: Sequence[Stack]) -> list[list[int]]:
-        """The columns of each finding."""
-        if not len(leaking):
-            return []
-        columns = leaking.tolist()
-        if self._labels.keys() != set(columns):
-            # Start-up code would make the event loop look like a minor branch.
-            since = min(float(self._trend.records.first_time[leaking].min()) + 2, self._seconds / 2)
-            is_active = self._last_active >= since
-            is_active[self._ids[leaking]] = True
-            active = np.flatnonzero(is_active)
-            if not 0.8 * len(active) <= self._surveyed <= 1.25 * len(active):
-                self._survey, self._surveyed = survey([stacks[row] for row in active.tolist()]), len(active)
-            labels = label_stacks([self._stacks[column] for column in columns], self._survey)
-            self._labels = dict(zip(columns, labels))
-        parts: dict[int, list[int]] = {}
-        for column in columns:
-            parts.setdefault(self._labels[column], []).append(column)
-        return list(parts.values())
+        def build(part: slice) -> list[Site]:
+            columns = rest[max(part.start - len(first), 0) : max(part.stop - len(first), 0)]
+            return [*first[part], *map(conclusion.settled, tick.sites(columns))]
+
+        return Lazy(len(first) + len(rest), build)
+
+    def _growth(self, placement: Placement, now: Totals, conclusion: Conclusion) -> Growth:
+        kinds, held = self._ledger.kinds, np.maximum(now.live_bytes, 0) * self._ledger.is_shown
+        allocated, mapped = round(held[kinds != "mmap"].sum()), round(held[kinds == "mmap"].sum())
+        is_explained = any(not each.sites and not each.is_unexplained for each in conclusion.findings)
+        return with_account(
+            place_growth(placement, allocated, mapped, is_explained), conclusion, self._measured
+        )

@@ -1,15 +1,12 @@
-"""Array types and helpers that the trend's modules share. One column is one site."""
+"""Arrays with a column for each site, which must widen as sites appear."""
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
-Flags = NDArray[np.bool_]
-Indices = NDArray[np.intp]
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 
@@ -22,9 +19,3 @@ def widened(array: NDArray[Scalar], columns: int, fill: float = 0) -> NDArray[Sc
     if fill:
         wider[..., array.shape[-1] :] = fill
     return wider
-
-
-def ratio(top: Floats, bottom: Floats) -> Floats:
-    """Zero where `bottom` is not positive."""
-    quotient: Floats = top / np.where(bottom > 0, bottom, np.inf)
-    return quotient

@@ -7,8 +7,10 @@ from itertools import islice
 
 import numpy as np
 
-from tracer.analysis.columns import Flags, Floats, Indices, widened
+from tracer.analysis.columns import widened
+from tracer.growth import Flags, Indices
 from tracer.model import Frame, Stack
+from tracer.series import Floats
 
 DEPTHS = (1, 2, 4)  # innermost frames shared; the deeper ones see past wrappers
 
@@ -48,13 +50,6 @@ class Families:
         family = self._of(level)
         sums: Floats = np.bincount(family, amounts)[family].astype(float)
         return sums
-
-    def greatest(self, level: int, amounts: Floats) -> Floats:
-        """For each column, the maximum over its family."""
-        family, most = self._of(level), np.full(len(amounts), -np.inf)
-        np.maximum.at(most, family, amounts)
-        greatest: Floats = most[family]
-        return greatest
 
     def batches(self, level: int, members: Flags, size: int) -> Iterator[tuple[Indices, Indices]]:
         """Columns in order of family, and where each family starts. No family is split."""

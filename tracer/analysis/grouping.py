@@ -16,7 +16,9 @@ REACH = 10  # frames from the program's own function within which two stacks mus
 _CONTEXT = 1000  # stacks that are enough to tell the trunk from a branch
 _TRUNK_SHARE = 0.4
 _MANY_CALLERS = 5
-_WRAPPER_NAME = re.compile(r"(?i)[\w:]*(alloc|strn?dup|memdup)\d?(_?(n|array|or_die|checked))?(\(|$)")
+_WRAPPER_NAME = re.compile(
+    r"(?i)[\w:]*(alloc|allocate|strn?dup|memdup)\d?(_?(n|array|or_die|checked))?(\(|$)"
+)
 _Item = TypeVar("_Item")
 
 

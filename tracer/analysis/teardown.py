@@ -3,50 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import islice
 
-from tracer.blind_spots import BlindSpot, session
-from tracer.model import LEAKING, Finding, Site
-from tracer.text import format_bytes, format_duration
+from tracer.analysis.findings import DESCRIPTOR_BYTES, suspicion
+from tracer.model import Finding, Site
+from tracer.text import format_duration
 
-_LONGEST = 30.0  # seconds
-_MOST_TOLD = 3
+_LONGEST_SHUTDOWN = 90.0  # seconds; systemd kills a service that takes longer
 
 
 class Teardown:
+    """Remembers the findings of the moment when they held the most, for as long as a shutdown may take."""
+
     def __init__(self) -> None:
         self._now = self._peak_time = self._peak = 0.0
-        self._sites: Sequence[Site] = ()
         self._at_peak: Sequence[Finding] = ()
 
-    def note(self, seconds: float, held: float, sites: Sequence[Site], findings: Sequence[Finding]) -> None:
-        """`held` is the findings' total."""
-        self._now, self._sites = seconds, sites
-        if held >= self._peak or seconds - self._peak_time > _LONGEST:
+    def note(self, seconds: float, findings: Sequence[Finding]) -> None:
+        held = sum(_held(finding) for finding in findings)
+        self._now = seconds
+        if held >= self._peak or seconds - self._peak_time > _LONGEST_SHUTDOWN:
             self._peak_time, self._peak, self._at_peak = seconds, held, findings
 
-    def blind_spots(self) -> list[BlindSpot]:
-        """For a target that has exited."""
-        left = {site.id: site for site in self._sites} if self._at_peak else {}
-        freed = (finding for finding in self._at_peak if _was_freed(finding, left))
+    def restore(
+        self, sites: Sequence[Site], findings: Sequence[Finding]
+    ) -> tuple[Sequence[Site], list[Finding]]:
+        """The last sites and findings of a target that has exited, with those freed on its way out."""
+        left = {site.id: site for site in sites} if self._at_peak else {}
         before = format_duration(self._now - self._peak_time)
-        return [
-            session.FREED_AT_EXIT(name=_name(finding), time=before, amount=_amount(finding))
-            for finding in islice(freed, _MOST_TOLD)
-        ]
+        note = f"These are its figures {before} before the target exited. It was freed on the way out."
+        freed = [each._replace(note=note) for each in self._at_peak if _was_freed(each, left, findings)]
+        if not freed:
+            return sites, list(findings)
+        restored = {site.id: site for finding in freed for site in finding.sites}
+        others = (each for each in findings if not any(_are_one(each, earlier) for earlier in freed))
+        return sorted({**left, **restored}.values(), key=suspicion), sorted([*others, *freed], key=suspicion)
 
 
-def _was_freed(finding: Finding, left: dict[int, Site]) -> bool:
-    sites = [left[site.id] for site in finding.sites if site.id in left]
-    is_listed = any(site.verdict in LEAKING for site in sites)
-    return not is_listed and 2 * sum(site.live_blocks for site in sites) < finding.live_blocks
+def _held(finding: Finding) -> int:
+    return finding.live_blocks * DESCRIPTOR_BYTES if finding.kind == "fd" else finding.live_bytes
 
 
-def _name(finding: Finding) -> str:
-    return next((frame.function for frame in finding.frames if frame.function), "Unnamed code")
+def _are_one(first: Finding, second: Finding) -> bool:
+    if first.sites and second.sites:
+        return not {site.id for site in first.sites}.isdisjoint(site.id for site in second.sites)
+    return (first.owner, first.verdict) == (second.owner, second.verdict)
 
 
-def _amount(finding: Finding) -> str:
+def _was_freed(finding: Finding, left: dict[int, Site], findings: Sequence[Finding]) -> bool:
+    """One that merely stopped growing, as a cache does that is full, still holds its blocks."""
+    if not finding.sites:
+        return not any(_are_one(finding, each) for each in findings)
     return (
-        f"{finding.live_blocks:,} descriptors" if finding.kind == "fd" else format_bytes(finding.live_bytes)
+        2 * sum(left[site.id].live_blocks for site in finding.sites if site.id in left) < finding.live_blocks
     )

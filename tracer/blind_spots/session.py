@@ -30,12 +30,6 @@ RELATIVES_NOT_TRACED = Cause(
     "Attach to them by pid.",
     could_hide_leak=True,
 )
-FREED_AT_EXIT = Cause(
-    "freed-at-exit",
-    "{name} was growing {time} before the target exited, and held {amount}. That was released by the end, "
-    "so it is no finding.",
-    "To judge it, end the run before the target exits.",
-)
 SCAN_TOO_LATE = Cause(
     "scan-too-late",
     "Reachability was not checked: {reason}.",

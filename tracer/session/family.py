@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracer.analysis.findings import suspicion
-from tracer.model import Site, Snapshot
+from tracer.model import Forecast, LimitName, Site, Snapshot
 
 SITE_BITS = 20  # a joined site's id has its trace's number above these
 
@@ -18,7 +18,10 @@ def renumbered(snapshot: Snapshot, number: int) -> Snapshot:
 
     return snapshot._replace(
         sites=moved(snapshot.sites),
-        findings=[finding._replace(sites=moved(finding.sites)) for finding in snapshot.findings],
+        findings=[
+            finding._replace(sites=moved(finding.sites), pid=snapshot.target.pid)
+            for finding in snapshot.findings
+        ],
         lost_earlier=tuple(
             group if group.origin is None else group._replace(origin=number << SITE_BITS | group.origin)
             for group in snapshot.lost_earlier
@@ -36,4 +39,19 @@ def joined(main: Snapshot, others: Sequence[Snapshot]) -> Snapshot:
         blind_spots=(*main.blind_spots, *spots),
         lost_earlier=tuple(sorted((g for part in parts for g in part.lost_earlier), key=lambda g: -g.bytes)),
         smallest_leak=max(filter(None, (part.smallest_leak for part in parts)), default=None),
+        forecasts=_soonest(parts),
     )
+
+
+def _soonest(parts: Sequence[Snapshot]) -> tuple[Forecast, ...]:
+    """The processes share the host and, as a rule, their cgroup. Their other limits are their own."""
+    soonest: dict[LimitName, Forecast] = {}
+    for forecast in (forecast for part in parts for forecast in part.forecasts):
+        other = soonest.get(forecast.limit)
+        if other and forecast.limit in ("host", "cgroup", "memory.high"):
+            forecast = Forecast(
+                forecast.limit, min(forecast.room, other.room), forecast.per_second + other.per_second
+            )
+        if not other or forecast.seconds < other.seconds:
+            soonest[forecast.limit] = forecast
+    return tuple(sorted(soonest.values(), key=lambda forecast: forecast.seconds))

@@ -12,14 +12,14 @@ from tracer.engine import layout
 from tracer.engine.launch import Launch
 from tracer.engine.recording.totals import Blocks
 from tracer.errors import LeaktopError
-from tracer.model import Block, Series, Snapshot
+from tracer.model import Block, Heap, Series, Snapshot
+from tracer.series import History
 from tracer.session.family import SITE_BITS
 from tracer.session.settings import Settings
 from tracer.session.traces import Traces
 from tracer.target.lookup import Selection
 
 _UPKEEP_SECONDS, _CALM_UPKEEP_SECONDS = 0.1, 0.2  # each wake finds the caches cold
-_RESIDENT_POINTS = 2048
 
 
 class Session:
@@ -36,8 +36,7 @@ class Session:
         self._launch = target if isinstance(target, Launch) else None
         self._stop_requests: list[str] = []
         self._scan_wanted = False
-        self._resident: list[tuple[float, int]] = []
-        self._resident_spacing = 0.0
+        self._resident, self._resident_copy = History(), Series((), ())  # the copy is for other threads
         self._blocks: dict[int, Blocks] = {}
         self._traces = Traces(settings, tell)
         try:
@@ -77,11 +76,11 @@ class Session:
 
     def _publish(self, ended: str | None = None) -> Snapshot:
         snapshot = self._refine(self._traces.snapshot())._replace(ended=ended)
-        points = self._resident
-        if snapshot.memory and (not points or snapshot.seconds > points[-1][0] + self._resident_spacing):
-            self._resident = [*points, (snapshot.seconds, snapshot.memory.resident_bytes)]
-            if len(points) > _RESIDENT_POINTS:
-                self._resident, self._resident_spacing = points[::2], 2 * snapshot.seconds / _RESIDENT_POINTS
+        if snapshot.memory:
+            self._resident.append(snapshot.seconds, [snapshot.memory.resident_bytes])
+            self._resident_copy = Series(
+                self._resident.seconds.tolist(), self._resident.levels[:, 0].tolist()
+            )
         self._latest, self._blocks = snapshot, {}
         return snapshot
 
@@ -164,8 +163,10 @@ class Session:
         return self._traces.history(site_id)
 
     def resident_history(self) -> Series:
-        points = self._resident
-        return Series([seconds for seconds, _ in points], [size for _, size in points])
+        return self._resident_copy
+
+    def scans(self) -> Sequence[Heap]:
+        return self._traces.scans()
 
     def blocks(self, site_id: int) -> Sequence[Block]:
         number, site = divmod(site_id, 1 << SITE_BITS)

@@ -8,10 +8,12 @@ from itertools import chain
 
 import numpy as np
 
-from tracer.analysis.columns import Floats, Indices, widened
+from tracer.analysis.columns import widened
 from tracer.blind_spots import BlindSpot, names
 from tracer.engine.recording.callers import Location, RawStack
+from tracer.growth import Indices
 from tracer.model import Frame, Kind, Stack
+from tracer.series import Floats
 from tracer.symbols.runtimes import lead_index
 from tracer.symbols.symbolizer import Symbolizer
 from tracer.target.modules import Module

@@ -12,7 +12,8 @@ import numpy as np
 
 from tracer import __version__
 from tracer.accounting.meter import Meter
-from tracer.analysis.analyzer import Analyzer, smallest_leak
+from tracer.analysis.analyzer import Analyzer
+from tracer.analysis.placement import Placement
 from tracer.blind_spots import BlindSpot, filters, session
 from tracer.blind_spots.stacks import STACKS_CUT_SHORT
 from tracer.engine.base import STEER_SECONDS, EngineStopped, Subject
@@ -21,15 +22,14 @@ from tracer.engine.claim import claim
 from tracer.engine.exports import ExportsCache
 from tracer.engine.resources.watcher import Resources
 from tracer.errors import LeaktopError, TargetGone
-from tracer.model import Growth, Memory, Snapshot, Target
+from tracer.model import Snapshot, Target
 from tracer.session.naming import Namer
 from tracer.session.scanning import Scan, ScanResult
 from tracer.session.settings import Settings
 from tracer.target.ending import UNKNOWN, EndingWatch
-from tracer.target.memory import read_memory
 from tracer.target.modules import Modules
 from tracer.target.process import Identity, Process
-from tracer.target.table import read_entry
+from tracer.target.table import age_of, read_entry
 
 _log = logging.getLogger(__name__)
 
@@ -51,8 +51,7 @@ class Trace:
         self._module = settings.module
         self._shown = operator.methodcaller("passes_through", settings.module) if settings.module else None
         self._scanned = ScanResult()
-        self._memory: Memory | None = None
-        self._growth: Growth | None = None
+        self._placement: Placement | None = None
         with contextlib.ExitStack() as undo:
             self.process = process = undo.enter_context(Process(target))
             pid = process.pid
@@ -66,7 +65,7 @@ class Trace:
             self._ending_watch = undo.enter_context(contextlib.closing(EndingWatch(pid)))
             parent = read_entry(int(status["PPid"]))
             self.parent = parent.identity if parent else None
-            self._accountant = Meter(process)
+            self._meter = Meter(process)
             self._namer = Namer(process.path("root"))
             undo.callback(self._namer.close)
             subject = Subject(process, Modules(process), ExportsCache())
@@ -78,6 +77,7 @@ class Trace:
             self._resources = Resources(self.engine, from_the_start=launched)
             undo.callback(self._resources.close)
             self.began, self._started = time.monotonic(), time.time()
+            self._age_at_attach = age_of(process.identity)
             self._read_totals()
             self._undo = undo.pop_all()
         self._steer_at, self._stirred_at = self.began + _FIRST_STEER_SECONDS, self.began
@@ -123,9 +123,7 @@ class Trace:
 
     def _blind_spots(self) -> tuple[BlindSpot, ...]:
         spots = [*self.extra_blind_spots, *self.engine.blind_spots(), *self._resources.blind_spots()]
-        spots += [*self._namer.blind_spots, *self._accountant.blind_spots]
-        if self.gone:
-            spots += self.analyzer.teardown.blind_spots()
+        spots += [*self._namer.blind_spots, *self._meter.blind_spots]
         if self.stopped:
             spots.insert(
                 0,
@@ -158,34 +156,38 @@ class Trace:
         scanned, seconds, totals = self._scanned, self._seconds, self._totals
         stacks = self.engine.recorder.stacks[: len(totals.exact)]
         self._namer.update(stacks, naming_seconds, totals.live_bytes + totals.live_blocks)
-        sites, findings = self.analyzer.update(
+        with contextlib.suppress(TargetGone):
+            if self.process.alive():
+                self._placement = self._meter.read(last=naming_seconds > 0)
+        verdicts = self.analyzer.update(
             seconds,
             totals,
             self._namer.stacks,
             scanned.by_site,
             self._shown,
             self._resources.open_files.refers_to,
+            placement=self._placement,
+            has_exited=self.gone,
         )
-        with contextlib.suppress(TargetGone):
-            if self.process.alive():
-                self._memory = read_memory(self.process)
-                self._growth = self._accountant.update(
-                    self._memory, sites, last=naming_seconds > 0, live_bytes=self.analyzer.live_bytes()
-                )
+        spots, growth = self._blind_spots(), verdicts.growth
+        # No figure is true of a leak in what could not be seen.
+        is_blind = any(spot.could_hide_leak for spot in spots)
         return Snapshot(
             self._target,
             self.engine.name,
             self._started,
             seconds,
-            sites,
-            findings,
-            self._blind_spots(),
-            self._memory,
-            self._growth,
+            verdicts.sites,
+            verdicts.findings,
+            spots,
+            self._placement.now if self._placement else None,
+            growth and growth._replace(process_seconds=self._age_at_attach + seconds),
             self.engine.budget.cost(),
-            smallest_leak(seconds, *self.engine.heaviest_sample()),
+            None if is_blind else self.analyzer.smallest_leak(*self.engine.heaviest_sample()),
             None if scanned.checked_at is None else scanned.checked_at - self.began,
             lost_earlier=scanned.lost_earlier,
+            heap=verdicts.heap,
+            forecasts=verdicts.forecasts,
         )
 
     def finish(self) -> Snapshot:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tracer.analysis.analyzer import Analyzer
 from tracer.blind_spots import BlindSpot, session
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
-from tracer.model import Series, Snapshot
+from tracer.model import Heap, Series, Snapshot
 from tracer.pace import Pace
 from tracer.session.family import SITE_BITS, joined, renumbered
 from tracer.session.relatives import Departed, Relatives
@@ -197,7 +197,17 @@ class Traces:
         parts = {number: renumbered(part, number) for number, part in parts.items()}
         snapshot = joined(parts.pop(self._main), list(parts.values()))
         spots = [*snapshot.blind_spots, *self._blind_spots()]
-        return snapshot._replace(started=self._started, seconds=seconds, blind_spots=tuple(spots))
+        heap = snapshot.heap and self._in_run_time(snapshot.heap)
+        return snapshot._replace(started=self._started, seconds=seconds, blind_spots=tuple(spots), heap=heap)
+
+    def _in_run_time(self, heap: Heap) -> Heap:
+        """A scan is dated from its own process's attach, which after a restart is not the run's."""
+        main = self.live.get(self._main) or self._past.get(self._main)
+        return heap._replace(seconds=heap.seconds + main.began - self._began) if main else heap
+
+    def scans(self) -> Sequence[Heap]:
+        main = self.live.get(self._main) or self._past.get(self._main)
+        return [self._in_run_time(heap) for heap in main.analyzer.scans.kept] if main else ()
 
     def history(self, site_id: int) -> Series:
         number, site = divmod(site_id, 1 << SITE_BITS)

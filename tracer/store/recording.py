@@ -110,9 +110,9 @@ def open_recording(
     if len(chosen) == len(decoder.samples):
         return Recording(path, decoder, snapshot, chosen, scans)
     start = chosen[0].seconds
-    if start > decoder.samples[0].seconds:  # The last scan stays in any case: it says who holds what.
-        scans = [scan for scan in scans[:-1] if scan.seconds >= start] + scans[-1:]
-    return _judged(Recording(path, decoder, snapshot, chosen, scans), start)
+    if start > decoder.samples[0].seconds:  # The last two scans stay in any case: they say who grows.
+        scans = [scan for scan in scans[:-2] if scan.seconds >= start] + scans[-2:]
+    return _judged(Recording(path, decoder, snapshot, chosen, scans), chosen, path)
 
 
 def _scans_until(snapshot: Snapshot, decoder: Decoder) -> list[StoredScan]:
@@ -162,20 +162,13 @@ def _earlier(sample: Sample, decoder: Decoder, last: Snapshot) -> Snapshot:
     return snapshot._replace(sites=[site._replace(reachability=checked.get(site.id)) for site in sites])
 
 
-def _judged(recording: Recording, start: float) -> Recording:
-    from tracer.analysis.findings import rates_by_module
+def _judged(recording: Recording, samples: Sequence[Sample], path: Path) -> Recording:
     from tracer.analysis.replay import judge_range
 
-    snapshot = recording.latest()
-    sites, findings = judge_range(snapshot.sites, recording.history, start, snapshot.seconds)
+    with decoding(path):
+        summaries = [unpack_summary(sample.summary).snapshot for sample in samples if sample.summary]
+    memories = [(each.seconds, each.memory) for each in summaries if each.memory]
+    start = samples[0].seconds
+    snapshot = judge_range(recording.latest(), recording.history, start, recording.scans(), memories)
     covered = filters.TIME_RANGE(start=format_duration(start), end=format_duration(snapshot.seconds))
-    return recording.showing(
-        snapshot._replace(
-            sites=sites,
-            findings=findings,
-            blind_spots=(*snapshot.blind_spots, covered),
-            growth=snapshot.growth
-            and snapshot.growth._replace(by_module=rates_by_module(sites), advice=None),
-            smallest_leak=None,
-        )
-    )
+    return recording.showing(snapshot._replace(blind_spots=(*snapshot.blind_spots, covered)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tracer.analysis.findings import with_sites
 from tracer.blind_spots import BlindSpot, filters, names
-from tracer.model import Site, Snapshot
+from tracer.model import Snapshot
 
 
 def renamed(snapshot: Snapshot, debug_directories: Sequence[str]) -> Snapshot:
@@ -18,14 +18,16 @@ def renamed(snapshot: Snapshot, debug_directories: Sequence[str]) -> Snapshot:
     spots = list(renaming.blind_spots)
     if sites == list(snapshot.sites):
         spots.append(names.DEBUG_DIR_UNUSED(directories=", ".join(debug_directories)))
-    return _with_sites(snapshot, sites, spots)
+    return _with_spots(with_sites(snapshot, sites), spots)
 
 
 def through_module(snapshot: Snapshot, text: str) -> Snapshot:
     sites = [site for site in snapshot.sites if site.stack.passes_through(text)]
-    return _with_sites(snapshot, sites, [] if sites else [filters.MODULE_FILTER_EMPTY(text=text)])
+    return _with_spots(
+        with_sites(snapshot, sites, keep_siteless=False),
+        [] if sites else [filters.MODULE_FILTER_EMPTY(text=text)],
+    )
 
 
-def _with_sites(snapshot: Snapshot, sites: list[Site], blind_spots: list[BlindSpot]) -> Snapshot:
-    spots = tuple(dict.fromkeys([*snapshot.blind_spots, *blind_spots]))
-    return with_sites(snapshot, sites)._replace(blind_spots=spots)
+def _with_spots(snapshot: Snapshot, blind_spots: list[BlindSpot]) -> Snapshot:
+    return snapshot._replace(blind_spots=tuple(dict.fromkeys([*snapshot.blind_spots, *blind_spots])))

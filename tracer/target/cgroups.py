@@ -21,7 +21,7 @@ class _MemoryFiles(NamedTuple):
 _V1 = _MemoryFiles(
     "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
 )
-_V2 = _MemoryFiles("memory.max", "memory.current", ("active_file", "inactive_file"))
+_V2 = _MemoryFiles("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable"))
 
 
 class Group(NamedTuple):
@@ -40,10 +40,10 @@ class Group(NamedTuple):
             return None
         return most - used
 
-    def memory_room(self, host_bytes: int) -> int | None:
-        """Without swap. None unless the limit is below the host's memory."""
+    def memory_room(self, host_bytes: int, limit_name: str | None = None) -> int | None:
+        """Without swap, under the hard limit or the one named. None unless that is below the host's."""
         files = _V1 if self.version == 1 else _V2
-        if (limit := self.number(files.limit)) is None or limit >= host_bytes:
+        if (limit := self.number(limit_name or files.limit)) is None or limit >= host_bytes:
             return None
         with contextlib.suppress(OSError, ValueError):  # the group has just been removed
             stat = dict(line.split() for line in (self.directory / "memory.stat").read_text().splitlines())

@@ -1,4 +1,4 @@
-"""How much room a process has under each limit that leaktop can spend. None means that there is no limit."""
+"""How much room a process has under each of its limits. None means that there is no limit."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from tracer.model import LimitName
 from tracer.target.cgroups import Group, groups_of
 from tracer.target.memory import sizes, soft_limit
 from tracer.target.process import Process
@@ -17,12 +18,20 @@ def _least(rooms: Iterable[int | None]) -> int | None:
     return min((room for room in rooms if room is not None), default=None)
 
 
+def _host() -> dict[str, int]:
+    return sizes(Path("/proc/meminfo").read_bytes(), "MemTotal", "MemAvailable", "SwapFree")
+
+
+def _swap_room(groups: list[Group], host: dict[str, int]) -> int:
+    swap = host.get("SwapFree", 0) and _least([host["SwapFree"], *(group.swap_room() for group in groups)])
+    return max(swap or 0, 0)
+
+
 def _memory_room(binding: list[Group], counted: Iterable[Group]) -> int | None:
-    host = sizes(Path("/proc/meminfo").read_bytes(), "MemTotal", "SwapFree")
+    host = _host()
     if (room := _least(group.memory_room(host["MemTotal"]) for group in counted)) is None:
         return None
-    swap = host.get("SwapFree", 0) and _least([host["SwapFree"], *(group.swap_room() for group in binding)])
-    return room + max(swap or 0, 0)
+    return room + _swap_room(binding, host)
 
 
 def _shared(process: Process, controller: str) -> list[Group]:
@@ -53,9 +62,29 @@ def address_room(process: Process) -> int | None:
     return limit - sizes(process.read_file("status"), "VmSize").get("VmSize", 0)
 
 
+def growth_rooms(process: Process) -> list[tuple[LimitName, int]]:
+    """The bytes that it can still grow by, under each limit on memory that it has."""
+    host, groups = _host(), groups_of(process, "memory")
+    available, data_limit = host.get("MemAvailable"), soft_limit(process, "data size")
+    data = sizes(process.read_file("status"), "VmData").get("VmData", 0)
+    rooms: dict[LimitName, int | None] = {
+        "host": None if available is None else available + _swap_room(groups, host),
+        "cgroup": _memory_room(groups, groups),
+        # Past this one the kernel slows the process down, whether or not it can swap.
+        "memory.high": _least(group.memory_room(host["MemTotal"], "memory.high") for group in groups),
+        "address space": address_room(process),
+        "data": None if data_limit is None else data_limit - data,
+    }
+    return [(limit, room) for limit, room in rooms.items() if room is not None]
+
+
+def most_mappings() -> int:
+    return int(Path("/proc/sys/vm/max_map_count").read_bytes())
+
+
 def mapping_room(process: Process) -> int:
     """How many more mappings it can have. The cost grows with their number."""
-    return int(Path("/proc/sys/vm/max_map_count").read_bytes()) - process.read_file("maps").count(b"\n")
+    return most_mappings() - process.read_file("maps").count(b"\n")
 
 
 def lock_room(process: Process) -> int | None:

@@ -23,7 +23,7 @@ def _read(path: str) -> bytes:
 
 
 def read_memory(process: Process) -> Memory:
-    status = sizes(process.read_file("status"), "VmSize", "VmRSS", "RssAnon", "VmSwap")
+    status = sizes(process.read_file("status"), "VmSize", "VmRSS", "RssAnon", "VmSwap", "VmData")
     if "VmSize" not in status:
         raise process.gone()
     headroom, limited_by = _headroom(process)
@@ -36,6 +36,7 @@ def read_memory(process: Process) -> Memory:
         limited_by=limited_by,
         descriptors=_descriptor_count(process),
         descriptor_limit=soft_limit(process, "open files"),
+        data_bytes=status.get("VmData"),
     )
 
 

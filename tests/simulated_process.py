@@ -1,0 +1,131 @@
+"""A simulated process as all three witnesses see it: the trace, the scans and the kernel."""
+
+from collections import Counter
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from tests.simulation import Samples, stack_of, thinned, totals_at
+from tracer.analysis.analyzer import Analyzer
+from tracer.analysis.placement import Placement
+from tracer.model import Heap, Loss, Memory, Owner, Reachability
+
+HEADER = 8  # bytes that malloc adds to each block
+LOST = None  # in place of an owner's name
+
+
+class Part(NamedTuple):
+    """Blocks of one size that one function makes and one owner holds. Some may be born before the attach."""
+
+    function: str
+    owner: Optional[str]
+    calls: Samples
+    weight: int = 1  # one call in so many is recorded; 0 for none
+    callers: tuple = ("main",)
+
+
+def scan_times(seconds, shortest=1.5):
+    """As a run has them: often at first, and then more rarely."""
+    times = [1.0]
+    while times[-1] < seconds:
+        times.append(times[-1] + max(shortest, times[-1] / 12))
+    return times
+
+
+def _alive(blocks, moment):
+    return (blocks.born <= moment) & (moment < blocks.died)
+
+
+def _scan(moment, parts, traced, functions):
+    held, blocks, lost = Counter(), Counter(), Counter()
+    reachability = {}
+    for part, samples in zip(parts, traced):
+        alive, recorded = _alive(part.calls, moment), _alive(samples, moment)
+        count, size = (
+            int(samples.weight[recorded].sum()),
+            int((samples.weight * samples.size)[recorded].sum()),
+        )
+        site = functions.index(part.function)
+        found = reachability.get(site, Reachability(0, 0, 0, 0))
+        found = found._replace(usable_bytes=found.usable_bytes + size)
+        if part.owner is LOST:
+            lost[int(part.calls.size[0])] += int(alive.sum())
+            groups = ((None, int(part.calls.size[0]), count),)
+            found = found._replace(direct_bytes=size, lost_blocks=count, lost_groups=groups)
+        else:
+            path = (part.owner,)
+            held[path] += int(part.calls.size[alive].sum())
+            blocks[path] += int(alive.sum())
+            found = found._replace(held_bytes=size, holder=path, owners=((path, size),))
+        if count:
+            reachability[site] = found
+    owners = tuple(Owner(path, size, blocks[path]) for path, size in held.most_common() if size)
+    losses = tuple(Loss(None, size, count) for size, count in lost.items() if count)
+    live_blocks = sum(blocks.values()) + sum(lost.values())
+    live_bytes = sum(each.bytes for each in (*owners, *losses))
+    return Heap(moment, live_bytes, live_blocks, owners, losses, 0, HEADER * live_blocks), reachability
+
+
+class Process:
+    """`resident` gives its own memory at a time; by default that is its blocks."""
+
+    def __init__(self, random, parts, scans, resident=None):
+        self.analyzer, self.memories = Analyzer(), []
+        self._parts, self._scans, self._resident = parts, list(scans), resident or self._in_blocks
+        self._functions = list(dict.fromkeys(part.function for part in parts))
+        callers = {part.function: part.callers for part in parts}
+        self._stacks = [stack_of(*name.split("<"), *callers[name]) for name in self._functions]
+        self._traced = []
+        for part in parts:
+            new = Samples(*(field[(part.calls.born >= 0) & (part.weight > 0)] for field in part.calls))
+            self._traced.append(thinned(random, new, part.weight or 1))
+
+    def _in_blocks(self, moment):
+        return sum((part.calls.size + HEADER)[_alive(part.calls, moment)].sum() for part in self._parts)
+
+    def _memory(self, moment):
+        size = 10**7 + int(self._resident(moment)) // 4096 * 4096
+        return Memory(size, size, size, 0, 10**10, "host")
+
+    def watch(self, times, exits=False):
+        """Yields the time and the verdicts of each tick."""
+        of_site = [
+            [samples for part, samples in zip(self._parts, self._traced) if part.function == name]
+            for name in self._functions
+        ]
+        sites = [Samples(*map(np.concatenate, zip(*each))) for each in of_site]
+        first, reachability = self._memory(0), {}
+        for time, totals in zip(times, totals_at(times, sites)):
+            while self._scans and self._scans[0] <= time:
+                heap, reachability = _scan(self._scans.pop(0), self._parts, self._traced, self._functions)
+                self.analyzer.scans.add(heap)
+            self.memories.append((time, self._memory(time)))
+            options = {
+                "placement": Placement(1, first, self.memories[-1][1], 0, 0),
+                "has_exited": exits and time == times[-1],
+            }
+            yield time, self.analyzer.update(time, totals, self._stacks, reachability, **options)
+
+
+def full_cache(random, seconds, life, name="cache"):
+    """Entries come singly or in bursts, evenly or at random, and live for a fixed or a random time."""
+    burst, weight = random.choice([1, 1, 3, 20]), random.choice([1, 1, 4, 16])
+    rate = min(10 ** random.uniform(-0.5, 2), 20_000 / (seconds + 5 * life))
+    count = int(rate * (seconds + 5 * life) / burst) + 1
+    gaps = (
+        random.exponential(burst / rate, 2 * count)
+        if random.random() < 0.7
+        else np.full(2 * count, burst / rate)
+    )
+    born = np.cumsum(gaps) - 5 * life
+    lives = random.exponential(life, len(born)) if random.random() < 0.5 else np.full(len(born), life)
+    born, lives = np.repeat(born[born < seconds], burst), np.repeat(lives[born < seconds], burst)
+    calls = Samples(
+        born, born + lives, np.full(len(born), random.choice([40, 200, 3000])), np.ones(len(born))
+    )
+    return Part(f"fill_{name}", name, calls, weight)
+
+
+def healthy_daemon(random, seconds, caches=8):
+    """Full caches whose entries live from a second to ten minutes."""
+    return [full_cache(random, seconds, 600 ** random.random(), f"cache{number}") for number in range(caches)]

@@ -1,0 +1,199 @@
+"""Makes findings of lost blocks.
+
+A scan is the proof, so little trend is asked for. A site is lost if the scans see blocks like its own being
+lost, or if it has lost several itself. What the scans see being lost and no site accounts for is a finding
+too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from tracer.analysis.claims import Claim, Witnesses
+from tracer.analysis.findings import MINOR_SHARE, finding_of, samples_of
+from tracer.analysis.promises import SAMPLES_NEEDED
+from tracer.analysis.scans import LOST_REPEATEDLY
+from tracer.growth import SHORTEST_SPAN
+from tracer.model import Finding, Loss, Reachability, Site
+
+# A leak pauses with its load. It is over only when the run has lasted this many times as long as it had when
+# the leak last rose, which soon clears what was lost at the start.
+_PATIENCE = 10
+# Two measures of one rate agree if they are this close. A scan misses about as many lost blocks, which stale
+# pointers still hold.
+_AGREEMENT = 0.25
+_MOST_SIZES = 4  # that a finding names
+
+_Shape = tuple[Optional[str], int]  # a type and a usable size
+
+
+class _Loser(NamedTuple):
+    """A site with lost blocks."""
+
+    site: Site
+    found: Reachability
+    gain: float  # of its total, in bytes
+    began: float  # the last moment before it first rose
+    last_rise: float
+    rises: int
+
+    @property
+    def lost_share(self) -> float:
+        lost = self.found.direct_bytes + self.found.indirect_bytes
+        share = lost / max(lost + self.found.held_bytes, 1)
+        return 1 if share >= 1 - _AGREEMENT else share
+
+    @property
+    def lost_samples(self) -> float:
+        return self.found.lost_blocks * samples_of(self.site) / max(self.site.live_blocks, 1)
+
+
+def claim_losses(witnesses: Witnesses) -> list[Claim]:
+    losses = {(loss.type, loss.size): loss for loss in witnesses.heap.losses} if witnesses.heap else {}
+    losers = {loser.site.id: loser for loser in _losers(witnesses, losses)}
+    bugs = [
+        [losers[site.id] for site in part] for part in witnesses.by_code([x.site for x in losers.values()])
+    ]
+    bugs = [bug for bug in bugs if _is_a_leak(bug, losses)]
+    traced = _lost_blocks([loser for bug in bugs for loser in bug])
+    claims = [_claim(bug, losses, traced, witnesses.seconds) for bug in bugs]
+    untraced = [loss for shape, loss in losses.items() if loss.verdict == "lost" and shape not in traced]
+    if sum(loss.evidence.rises for loss in untraced if loss.evidence) >= LOST_REPEATEDLY:
+        finding = _without_sites(untraced)
+        # Beside a leak with sites, these are most likely its rarer parts, which no sample has caught yet.
+        if finding.bytes_per_second > MINOR_SHARE * sum(claim.finding.bytes_per_second for claim in claims):
+            claims.append(Claim(finding, {}))
+    return claims
+
+
+def _is_seen_rising(found: Reachability, losses: Mapping[_Shape, Loss]) -> bool:
+    """Whether blocks like its lost ones went on being lost, in more than one step."""
+    alike = (losses.get((name, size)) for name, size, _ in found.lost_groups)
+    return any(
+        loss and loss.verdict == "lost" and loss.evidence and loss.evidence.rises > 1 for loss in alike
+    )
+
+
+def _losers(witnesses: Witnesses, losses: Mapping[_Shape, Loss]) -> Iterator[_Loser]:
+    """The sites that have lost blocks, and may be doing so still."""
+    start, length = witnesses.start, witnesses.seconds - witnesses.start
+    for site in witnesses.sites:
+        if not (found := site.reachability) or not found.lost_blocks:
+            continue
+        seconds, levels = map(np.asarray, witnesses.history(site.id))
+        highs = np.flatnonzero(np.diff(np.maximum.accumulate(levels)) > 0)
+        if not len(highs) or levels[-1] <= levels[0]:
+            continue
+        began, last_rise = float(seconds[highs[0]]), float(seconds[highs[-1] + 1])
+        loser = _Loser(site, found, float(levels[-1] - levels[0]), began, last_rise, len(highs))
+        is_recent = length <= max(SHORTEST_SPAN, _PATIENCE * (last_rise - start))
+        # A few lost blocks do not explain the rise of a site that holds on to the rest.
+        explains = loser.lost_share >= MINOR_SHARE or site.verdict != "growing"
+        if (is_recent and explains) or _is_seen_rising(found, losses):
+            yield loser
+
+
+def _is_a_leak(bug: Sequence[_Loser], losses: Mapping[_Shape, Loss]) -> bool:
+    """One heavy sample may be a one-off, unless the scans see more like it."""
+    return sum(loser.lost_samples for loser in bug) >= SAMPLES_NEEDED or any(
+        (loser.found.lost_blocks >= LOST_REPEATEDLY and round(loser.lost_samples) > 1)
+        or _is_seen_rising(loser.found, losses)
+        for loser in bug
+    )
+
+
+def _lost_blocks(losers: Sequence[_Loser]) -> Counter[_Shape]:
+    blocks: Counter[_Shape] = Counter()
+    for loser in losers:
+        for name, size, count in loser.found.lost_groups:
+            blocks[name, size] += count
+    return blocks
+
+
+def _by_the_trace(bug: Sequence[_Loser], now: float) -> list[Site]:
+    """The sites, with the rates at which they lose blocks.
+
+    One bug may be reached by several stacks, of which only one runs at a time. Measure its rate over all of
+    them, and without any pause since. One or two rises do not show when it paused.
+    """
+    end = max(loser.last_rise for loser in bug) if max(loser.rises for loser in bug) > 2 else now
+    length = max(end - min(loser.began for loser in bug), 1e-9)
+    sites = []
+    for loser in bug:
+        site, rate, error = loser.site, loser.site.bytes_per_second, loser.site.rate_error
+        if site.verdict != "growing":
+            rate, error = loser.gain / length, loser.gain / length / math.sqrt(loser.rises)
+        rate, error = rate * loser.lost_share, error * loser.lost_share
+        blocks = rate * site.live_blocks / max(site.live_bytes, 1)
+        sites.append(
+            site._replace(verdict="lost", bytes_per_second=rate, rate_error=error, blocks_per_second=blocks)
+        )
+    return sites
+
+
+def _claim(
+    bug: Sequence[_Loser], losses: Mapping[_Shape, Loss], traced: Counter[_Shape], now: float
+) -> Claim:
+    sites = _by_the_trace(bug, now)
+    finding = finding_of(sites)
+    shares = {site.id: site.bytes_per_second / (finding.bytes_per_second or 1) for site in sites}
+    # Blocks of one type and size are divided among the bugs that are seen to lose them.
+    own = _lost_blocks(bug)
+    parts = [(losses[shape], blocks / traced[shape]) for shape, blocks in own.items() if shape in losses]
+    finding = finding._replace(
+        sizes=_sizes([loss for loss, _ in parts]),
+        piled_bytes=round(sum(loss.bytes * share for loss, share in parts)) if parts else None,
+    )
+    rising = [(loss, share) for loss, share in parts if loss.verdict == "lost"]
+    if 2 * sum(loss.size * own[loss.type, loss.size] for loss, _ in rising) <= sum(
+        size * blocks for (_, size), blocks in own.items()
+    ):
+        return Claim(finding, shares)
+
+    found = [loser.found for loser in bug]
+    asked = sum(each.direct_bytes + each.indirect_bytes + each.held_bytes for each in found)
+    asked_share = asked / max(sum(each.usable_bytes for each in found), 1)
+    rate = asked_share * sum((loss.bytes_per_second or 0) * share for loss, share in rising)
+    error = asked_share * sum(loss.rate_error * share for loss, share in rising)
+    is_exact = all(loser.site.exact and loser.lost_share == 1 for loser in bug)
+    agrees = abs(rate - finding.bytes_per_second) <= _AGREEMENT * max(rate, finding.bytes_per_second)
+    if is_exact and agrees:
+        return Claim(finding, shares)
+    return Claim(
+        finding._replace(
+            bytes_per_second=rate,
+            rate_error=error,
+            blocks_per_second=sum((loss.bytes_per_second or 0) / loss.size * share for loss, share in rising),
+            evidence=max(rising, key=lambda part: (part[0].bytes_per_second or 0) * part[1])[0].evidence,
+        ),
+        shares,
+    )
+
+
+def _sizes(losses: Sequence[Loss]) -> tuple[int, ...]:
+    largest_first = sorted(losses, key=lambda loss: -loss.bytes)
+    return tuple(dict.fromkeys(loss.size for loss in largest_first))[:_MOST_SIZES]
+
+
+def _without_sites(losses: Sequence[Loss]) -> Finding:
+    fastest = max(losses, key=lambda loss: loss.bytes_per_second or 0)
+    return Finding(
+        frames=(),
+        sites=(),
+        kind="file" if fastest.type == "FILE" else "heap",
+        verdict="lost",
+        live_bytes=sum(loss.bytes for loss in losses),
+        live_blocks=sum(loss.blocks for loss in losses),
+        bytes_per_second=sum(loss.bytes_per_second or 0 for loss in losses),
+        rate_error=math.hypot(*(loss.rate_error for loss in losses)),
+        blocks_per_second=sum((loss.bytes_per_second or 0) / loss.size for loss in losses),
+        type=fastest.type,
+        sizes=_sizes(losses),
+        piled_bytes=sum(loss.bytes for loss in losses),
+        evidence=fastest.evidence,
+    )

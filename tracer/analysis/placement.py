@@ -1,0 +1,83 @@
+"""Divides the resident growth since the attach by where it lies, and advises on what no site explains."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tracer.model import Growth, Memory
+from tracer.text import format_bytes
+
+# Advice is given on a part that is half of the growth, and this large. Python's arenas grow only with its
+# objects.
+_NOTABLE_IN_PYTHON = 64 << 10
+NOTABLE_GROWTH = 4 << 20  # runtimes touch less than this as they warm up
+
+_PYTHON = "Python's object arenas"
+_HEAP = "malloc's heap beyond the sites"
+_ANONYMOUS = "other anonymous memory"
+_ADVICE = {
+    _PYTHON: "{} of the growth is in Python's object arenas, not in malloc. Use tracemalloc, or "
+    "memray with --trace-python-allocators, to find the line that makes the objects.",
+    _HEAP: "{} of the growth is in malloc's heap but in no listed site. `leaktop mem {pid}` shows whether "
+    "it is free space that malloc keeps.",
+    _ANONYMOUS: "{} of the growth is outside malloc's heap, or in memory that was reserved before the "
+    "attach and is only now being touched. `leaktop mem {pid}` shows where.",
+}
+
+
+class Placement(NamedTuple):
+    """Two readings of a process's memory, and what was found of the growth between them."""
+
+    pid: int
+    first: Memory
+    now: Memory
+    heap_growth: int = 0  # of what malloc has taken from the system
+    python_growth: int = 0
+    gate_growth: int = 0  # of its state, which is anonymous memory
+    table_growth: int = 0  # of the gate's tables, which are shared memory
+
+
+def _between(value: int, most: int) -> int:
+    return max(0, min(value, most))
+
+
+def place_growth(placement: Placement, allocated: int, mapped: int, heap_is_explained: bool) -> Growth:
+    """The sites hold `allocated` and `mapped` bytes. Scans may have explained what else the heap gained.
+
+    Sites count the bytes asked for, which may be untouched or may replace older blocks. So each part explains
+    no more than the growth that is left.
+    """
+    pid, first, now, heap_growth, python_growth, in_gate, in_tables = placement
+    resident = now.resident_bytes - first.resident_bytes
+    anonymous = now.anonymous_bytes - first.anonymous_bytes
+    swapped = now.swap_bytes - first.swap_bytes
+    left = own = anonymous + swapped - in_gate
+    left -= (in_python := _between(python_growth, left))
+    left -= (in_blocks := _between(allocated, left))
+    left -= (in_heap := _between(heap_growth - in_blocks, left))
+    arenas_listed = min(mapped, in_python)  # an arena is a mapping, and may have a site
+    left -= (in_mappings := _between(mapped - arenas_listed, left))
+    files = resident - anonymous - in_tables
+    files -= (in_files := _between(mapped - arenas_listed - in_mappings, files))
+    rest = {
+        _PYTHON: in_python - arenas_listed,
+        _HEAP: in_heap,
+        _ANONYMOUS: left,
+        "mapped files and shared memory": files,
+        "leaktop's gate": in_gate + in_tables,
+        "swapped out" if swapped > 0 else "swapped in": -swapped,
+    }
+    in_doubt = {_PYTHON: in_python, _HEAP: 0 if heap_is_explained else in_heap, _ANONYMOUS: left}
+    return Growth(
+        resident,
+        in_blocks + arenas_listed + in_mappings + in_files,
+        tuple((name, size) for name, size in rest.items() if size),
+        advice=_advice(in_doubt, own, pid),
+    )
+
+
+def _advice(parts: dict[str, int], growth: int, pid: int) -> str | None:
+    for name, size in parts.items():
+        if size >= max(_NOTABLE_IN_PYTHON if name == _PYTHON else NOTABLE_GROWTH, growth / 2):
+            return _ADVICE[name].format(format_bytes(size), pid=pid)
+    return None
