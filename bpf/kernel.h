@@ -48,6 +48,7 @@ static long (*const call_chain)(void *context, void *to, u32 size, u64 flags) = 
 static long (*const send_signal)(u32 signal) = (void *)109;
 static long (*const read_user)(void *to, u32 size, u64 from) = (void *)112;
 static long (*const read_kernel)(void *to, u32 size, u64 from) = (void *)113;
+static long (*const signal_thread)(u32 signal) = (void *)117;
 static long (*const ids_in_namespace)(u64 device, u64 inode, u32 thread_and_process[2], u32 size) = (void *)120;
 static long (*const ring_output)(void *ring, void *data, u64 size, u64 flags) = (void *)130;
 static void *(*const ring_reserve)(void *ring, u64 size, u64 flags) = (void *)131;

@@ -2,10 +2,9 @@
 /* The outstanding blocks by address, and the totals by stack. Whatever does not fit is counted. */
 #pragma once
 
-#include "python.h"
+#include "stack_records.h"
 
 #define UNKNOWN_STACK 0
-#define NEW_STACKS_BYTES (4 << 20)
 #define CLAIMS_TRIED 16
 
 struct resizing {
@@ -21,28 +20,6 @@ MAP(keys, MAP_HASH, u64, u64, 1, 0); /* by digest */
 MAP(last_key, MAP_ARRAY, u32, u64, 1, 0);
 MAP(stacks, MAP_ARRAY, u32, struct stack_totals, 1, MAPPABLE);
 MAP(resizing, MAP_LRU_HASH, u32, struct resizing, 4096, 0);
-RING(new_stacks, NEW_STACKS_BYTES);
-
-INLINE int send_record(struct stack_record *record, enum record_part part)
-{
-    u64 depth = record->depth;
-    OPAQUE(depth);
-    record->part = part;
-    return depth <= MAX_FRAMES &&
-           !ring_output(&new_stacks, record, __builtin_offsetof(struct stack_record, frames) + 8 * depth, NO_WAKEUP);
-}
-
-/* The Python frames are walked a second time, into the room that the native ones have left. */
-INLINE int send_stack(struct walk *walk, u32 slot, u64 python_frame)
-{
-    if (!send_record(&walk->record, python_frame ? RECORD_NATIVE : RECORD_WHOLE))
-        return 0;
-    if (!python_frame)
-        return 1;
-    walk->record.depth = 0;
-    walk->record.end = walk_python(slot, python_frame, 1);
-    return send_record(&walk->record, RECORD_PYTHON);
-}
 
 /* Older kernels have no fetch-and-add, but a count that has risen by just one was raised by no one else. */
 SEPARATE u64 try_next_key(void)
@@ -77,11 +54,7 @@ SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
     struct walk *walk = unwind(slot, 0, return_address, sp, bp, shape);
     if (!walk)
         return UNKNOWN_STACK;
-    u64 python_frame = 0;
-    if (now->python.runtime && (walk->in_interpreter || walk->record.end != STACK_COMPLETE))
-        python_frame = innermost_python_frame(slot);
-    if (python_frame)
-        walk_python(slot, python_frame, 0);
+    u64 python_frame = digest_python_frames(walk, slot, now);
     u64 *key = map_lookup(&keys, &walk->digest);
     if (!key && (walk->record.key = claim_key()) && send_stack(walk, slot, python_frame)) {
         map_update(&keys, &walk->digest, &walk->record.key, INSERT_ONLY);

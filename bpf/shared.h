@@ -384,6 +384,32 @@ struct stack_record {
     u64 frames[MAX_FRAMES];
 };
 
+/* ---- The tap, in the processes of a check ---- */
+
+#define CHECK_RING_BYTES (16 << 20)
+#define TAP_SIGNAL 23 /* SIGURG. It is ignored by default, so one that outlives leaktop does no harm. */
+#define TAP_MULTIPLIER 0x9e3779b97f4a7c15ull
+
+enum tap_report {
+    TAP_ALLOCATED,
+    TAP_RELEASED,
+    TAP_PAUSE,  /* the thread is held until the rings have been read */
+    TAP_LOADER, /* it is held, as libraries have come or gone */
+};
+
+struct tap_config {
+    u64 token;     /* the index of the process's settings, and below it the token in those; 0 turns the tap off */
+    u64 unsampled; /* an address is reported unless its product with TAP_MULTIPLIER has one of these bits */
+};
+
+struct report {
+    u64 address;
+    u64 size;
+    u64 stack; /* the key of its stack_record */
+    u32 process;
+    u32 what;
+};
+
 /* ---- Holding a launched command ---- */
 
 struct hold {

@@ -21,6 +21,11 @@ BPF = [
     # So that only loops jump backwards. The JIT of older kernels can fail on such a jump; see bpf/kernel.h.
     *("-mllvm", "-disable-block-placement", "-mllvm", "-disable-branch-fold"),
 ]
+IN_THE_TARGET = [
+    *("-target", "x86_64-linux-none", "-O2", "-shared", "-fPIC", "-nostdlib", "-ffreestanding"),
+    *("-fno-stack-protector", "-fomit-frame-pointer", "-fasynchronous-unwind-tables"),
+    *("-fcf-protection=branch", "-Wl,-z,max-page-size=4096", "-s"),
+]
 LIBRARY = [*HOST, "-shared", "-fPIC"]
 # As distributions build C++, but with line information. -fno-builtin keeps the needless allocations.
 DEMO = [
@@ -33,14 +38,9 @@ DEMO = [
 PARTS: dict[str, tuple[list[str], list[str]]] = {
     "recorder.bpf.o": (["bpf/recorder.bpf.c"], BPF),
     "hold.bpf.o": (["bpf/hold.bpf.c"], BPF),
-    "gate.so": (
-        ["native/gate/*.c"],
-        [
-            *("-target", "x86_64-linux-none", "-O2", "-shared", "-fPIC", "-nostdlib", "-ffreestanding"),
-            *("-fno-stack-protector", "-fomit-frame-pointer", "-fasynchronous-unwind-tables"),
-            *("-fcf-protection=branch", "-Wl,-z,max-page-size=4096", "-s"),
-        ],
-    ),
+    "check.bpf.o": (["bpf/check.bpf.c"], BPF),
+    "gate.so": (["native/gate/*.c"], IN_THE_TARGET),
+    "tap.so": (["native/tap/*.c"], [*IN_THE_TARGET, "-mgeneral-regs-only"]),
     "leaktop-ptrace": (["native/ptrace/*.c", "native/ptrace/*.S"], HOST),
     "leaktop-guard": (["native/guard/*.c"], HOST),
     "leaktop-demangle": (["native/sandbox/*.c"], HOST),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tracer.built import built
 
 LIMIT = 1_000_000  # instructions; the verifier then gives up on a program
-OBJECTS = ("recorder.bpf.o", "hold.bpf.o")
+OBJECTS = ("recorder.bpf.o", "hold.bpf.o", "check.bpf.o")
 _LOG_STATISTICS = 4  # BPF_LOG_STATS: only the closing figures, and the reason for a refusal
 _BUFFER_BYTES = 1 << 17
 _PROGRAM_INFO = struct.Struct("<16xI4xQ")  # of bpf_prog_info: jited_prog_len and jited_prog_insns

@@ -273,6 +273,10 @@ class Elf:
             self.read(tags.get(_DT_STRTAB, 0), tags.get(_DT_STRSZ, 0)),
         )
 
+    def dynamic_symbol_at(self, entry: int) -> int:
+        """The address of an entry of the dynamic symbol table."""
+        return self._dynamic[_DT_SYMTAB] + entry * SYMBOL.itemsize
+
     def _chain(self, start: int | None, layout: str) -> Iterator[tuple[int, ...]]:
         """The address and fields of each record in a list whose last field is the step to the next."""
         at = start

@@ -14,7 +14,8 @@ import logging
 import os
 import resource
 import stat
-from collections.abc import Collection, Hashable
+import weakref
+from collections.abc import Collection, Hashable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from tracer.errors import MalformedFile
@@ -27,6 +28,7 @@ _SPARE_DESCRIPTORS = 200  # for all else that leaktop opens
 # leaktop looks again. But most such files stay, so this is done only while it is cheap.
 _LARGEST_EARLY_COPY, _ROOM_FOR_EARLY_COPIES = 16 << 20, 32 << 20
 _ROOM_FOR_COPIES = 256 << 20  # beyond it, an unloaded module's frames that are still unnamed stay so
+MOST_SHARED_FILES = 512  # a large Python program loads some hundreds
 
 
 class _Opened(NamedTuple):
@@ -38,6 +40,42 @@ class _Opened(NamedTuple):
 def _is_same_build(old: Elf, new: Elf, was_written: bool) -> bool:
     """Of two readings of one inode. An upgrade or a `touch` changes its times, and leaves it the same."""
     return (old.head, old.size) == (new.head, new.size) and (bool(new.build_id) or not was_written)
+
+
+@contextlib.contextmanager
+def _regular_file(path: str) -> Iterator[tuple[int, os.stat_result]]:
+    """A handle through which it can be opened. A mapped device could block, or act on being opened."""
+    handle = os.open(path, os.O_PATH)
+    try:
+        if not stat.S_ISREG((status := os.fstat(handle)).st_mode):
+            raise OSError("not a regular file")
+        yield handle, status
+    finally:
+        os.close(handle)
+
+
+class SharedFiles:
+    """For the many short processes of a check, which mostly load the same files. Each is parsed once.
+
+    Only the latest are remembered. Any other is closed when the last of its users has gone.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[Hashable, Elf] = {}
+
+    def open(self, path: str, name: str, late: bool) -> Elf:
+        with _regular_file(path) as (handle, status), contextlib.ExitStack() as unless_kept:
+            if not (elf := self._latest.pop(stamp := stamp_of(status), None)):
+                stream = unless_kept.enter_context(open(f"/proc/self/fd/{handle}", "rb", buffering=0))
+                weakref.finalize(elf := Elf(stream, name), stream.close)
+                unless_kept.pop_all()
+        self._latest[stamp] = elf
+        if len(self._latest) > MOST_SHARED_FILES:
+            del self._latest[next(iter(self._latest))]
+        return elf
+
+    def let_go(self, mapped: Collection[Elf]) -> None:
+        """Another process may be about to load them."""
 
 
 class ModuleFiles:
@@ -52,11 +90,7 @@ class ModuleFiles:
 
     def open(self, path: str, name: str, late: bool) -> Elf:
         """`late` tells that it was loaded during the run. Raises OSError and MalformedFile."""
-        handle = os.open(path, os.O_PATH)
-        try:
-            status = os.fstat(handle)
-            if not stat.S_ISREG(status.st_mode):  # a mapped device could block, or act on being opened
-                raise OSError("not a regular file")
+        with _regular_file(path) as (handle, status):
             inode, stamp = (status.st_dev, status.st_ino), stamp_of(status)
             known = self._by_inode.get(inode)
             if known and known.stamp == stamp:
@@ -69,8 +103,6 @@ class ModuleFiles:
                     unless_kept.pop_all()
             self._by_inode[inode] = _Opened(kept, stamp, status.st_mtime_ns)
             return kept
-        finally:
-            os.close(handle)
 
     def _reopen(self, handle: int) -> BinaryIO:
         if self._opened + _SPARE_DESCRIPTORS >= resource.getrlimit(resource.RLIMIT_NOFILE)[0]:

@@ -17,7 +17,7 @@ from tracer.pace import Pace
 from tracer.target.elf import Elf, Segment
 from tracer.target.link_list import Link, LinkList, debug_address, read_link_list
 from tracer.target.maps import GATE_PATH, PAGE, Mapping
-from tracer.target.module_files import ModuleFiles
+from tracer.target.module_files import ModuleFiles, SharedFiles
 from tracer.target.process import Process
 
 _log = logging.getLogger(__name__)
@@ -100,6 +100,12 @@ def code_as_loaded(elf: Elf, bias: int, file: Mapping) -> Mapping:
     raise MalformedFile(f"{file.path} has no code.")
 
 
+@functools.lru_cache(1)
+def _parse_vdso(image: bytes) -> Elf:
+    """Every process has the same one."""
+    return Elf(io.BytesIO(image), "[vdso]")
+
+
 def entry_point(process: Process) -> int:
     """Of the program that the kernel executed."""
     vector = process.read_file("auxv")
@@ -124,9 +130,9 @@ class Modules:
     then no mapping of it names a file. Those are found through the loader's list.
     """
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, files: ModuleFiles | SharedFiles | None = None) -> None:
         self._process = process
-        self._files = ModuleFiles()
+        self._files = files or ModuleFiles()
         self._modules: dict[tuple[Elf, Mapping], Module] = {}
         self._known: dict[Mapping, Module | None] = {}  # by executable mapping
         self.loaded: list[Module] = []  # by address
@@ -227,7 +233,7 @@ class Modules:
                 return self._module(self._elf(self._process.mapped_file(code), code.path), code)
             # The vDSO has no file, and Yama can put the target's memory out of reach.
             if code.path == "[vdso]" and (image := self._process.read(code.start, code.end - code.start)):
-                return _place(Elf(io.BytesIO(image), code.path), code)
+                return _place(_parse_vdso(image), code)
         except MalformedFile as error:
             if len(self.unreadable) >= _MOST_UNREADABLE:
                 self.unreadable[""] = "At least one more file cannot be read."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import struct
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -47,11 +46,32 @@ class _Code:
         self.frames: dict[int, Frame] = {}  # by instruction
 
 
+class Codes(dict[int, _Code]):
+    """The code objects that the recorder has sent, by a digest of their contents, in any process."""
+
+    def __missing__(self, identity: int) -> _Code:
+        code = self[identity] = _Code()
+        return code
+
+    def learn(self, record: bytes) -> None:
+        """Take in a part of a code object."""
+        identity, first_line, size, part, width = _CODE_HEAD.unpack_from(record)
+        code, data = self[identity], record[_CODE_HEAD.size : _CODE_HEAD.size + size]
+        code.first_line = first_line
+        code.frames.clear()
+        if part == layout.CODE_NAME:
+            code.name = _text(data, width)
+        elif part == layout.CODE_FILE:
+            code.file = _text(data, width)
+        elif width:
+            code.lines = data
+
+
 class PythonFrames:
-    def __init__(self) -> None:
+    def __init__(self, codes: Codes) -> None:
         self.interpreter: Interpreter | None = None
         self._examined: set[Module] = set()
-        self._codes: defaultdict[int, _Code] = defaultdict(_Code)
+        self._codes = codes
         self._spots: dict[BlindSpot, None] = {}
 
     @property
@@ -91,19 +111,6 @@ class PythonFrames:
         if not self.interpreter or not isinstance(at, Location) or not at.module:
             return False
         return at.module.code.inode == self.interpreter.module.code.inode
-
-    def learn(self, record: bytes) -> None:
-        """Take in a part of a code object."""
-        identity, first_line, size, part, width = _CODE_HEAD.unpack_from(record)
-        code, data = self._codes[identity], record[_CODE_HEAD.size : _CODE_HEAD.size + size]
-        code.first_line = first_line
-        code.frames.clear()
-        if part == layout.CODE_NAME:
-            code.name = _text(data, width)
-        elif part == layout.CODE_FILE:
-            code.file = _text(data, width)
-        elif width:
-            code.lines = data
 
     def _frame(self, version: int, identity: int, instruction: int) -> Frame:
         code = self._codes[identity]

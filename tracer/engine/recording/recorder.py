@@ -22,7 +22,9 @@ from tracer.engine.exports import ExportsCache
 from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.libbpf import BpfObject, BpfUnavailable
 from tracer.engine.recording import system_call_probe
+from tracer.engine.recording.callers import RawStack
 from tracer.engine.recording.extensions import Extensions
+from tracer.engine.recording.python_frames import Codes
 from tracer.engine.recording.shared import NO_LIMIT, Counts, SharedMemory
 from tracer.engine.recording.spot_check import SpotCheck
 from tracer.engine.recording.stacks import NOT_YET, Stacks, ends_in_a_new_library
@@ -75,7 +77,8 @@ class Recorder:
         self._program = entry_module(process, modules)
         self._extensions = Extensions()
         self._tables = UnwindTables(modules.loaded)
-        self._stacks = Stacks(modules, self._tables, exports, self._program)
+        self._known_codes = Codes()
+        self._stacks = Stacks(modules, self._tables, exports, self._program, self._known_codes)
         self.stacks, self.system_callers = self._stacks.by_site, self._stacks.system_callers
         self._rows: NDArray[Any] = np.zeros(0, layout.STACK_TOTALS)  # the start of the kernel's, by key
         entries = {"rows": self._tables.capacity, "blocks": capacity.blocks}
@@ -149,7 +152,7 @@ class Recorder:
 
     def _admit(self) -> None:
         while self._codes:
-            self._stacks.python.learn(self._codes.pop())
+            self._known_codes.learn(self._codes.pop())
         self._stacks.admit(self._records)
         self._records.clear()
 
@@ -175,6 +178,11 @@ class Recorder:
             self._catch_up()
             sites = self._stacks.sites_of(rows["stack"])
         return list(map(Change.from_row, rows.tolist(), sites.tolist()))
+
+    def site_of(self, stack: RawStack) -> int:
+        """For a stack that was recorded elsewhere."""
+        with self._lock:
+            return self._stacks.site_of(stack)
 
     def totals(self, thinned_buckets: NDArray[np.bool_] | None) -> Totals:
         with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import struct
 from collections.abc import Iterable
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +13,19 @@ from numpy.typing import NDArray
 from tracer.engine import layout
 from tracer.engine.exports import ExportsCache
 from tracer.engine.recording.callers import NO_STACK, Callers, Location, RawStack
-from tracer.engine.recording.python_frames import PythonFrames
+from tracer.engine.recording.python_frames import Codes, PythonFrames
 from tracer.engine.recording.system_callers import SystemCallers
-from tracer.engine.recording.tables import UnwindTables, fingerprint_of
+from tracer.engine.recording.tables import fingerprint_of
 from tracer.target.modules import Module, Modules
 
 NOT_YET = -1  # the site of a key whose record has not come
 _RECORD_HEAD = struct.Struct("<QHHHHQQ")  # of layout.STACK_RECORD
 _START_UP_CODE_BYTES = 128
+
+
+def key_and_part(record: bytes) -> tuple[int, int]:
+    key, _, _, _, part, *_ = _RECORD_HEAD.unpack_from(record)
+    return key, part
 
 
 def ends_in_a_new_library(record: bytes) -> bool:
@@ -28,20 +34,25 @@ def ends_in_a_new_library(record: bytes) -> bool:
     return bool(fingerprint)
 
 
+class ModuleIds(Protocol):
+    by_id: dict[int, Module]
+    by_fingerprint: dict[int, Module]
+
+
 class Stacks:
     """Several keys can share a site, as the frames inside the allocator or the interpreter are cut."""
 
     def __init__(
-        self, modules: Modules, tables: UnwindTables, exports: ExportsCache, program: Module | None
+        self, modules: Modules, tables: ModuleIds, exports: ExportsCache, program: Module | None, codes: Codes
     ) -> None:
         self.by_site = [NO_STACK]
-        self.python = PythonFrames()
+        self.python = PythonFrames(codes)
         self._modules, self._tables = modules, tables
         self._callers = Callers(exports)
         self.system_callers = SystemCallers(exports, self._callers, self.python, program)
         self._site_by_stack = {NO_STACK: 0}
         self._site_by_key = array.array("q", [0])
-        self._awaiting_python: dict[int, RawStack] = {}
+        self._awaiting_python: dict[int, bytes] = {}
         self._locations: dict[int, Location] = {}
         self._strangers: dict[tuple[int, int], Module | None] = {}  # of this batch, by bias and fingerprint
 
@@ -85,21 +96,31 @@ class Stacks:
             return self.system_callers.attribute(frames, shape, complete)
         return self._callers.attribute(frames, layout.SHAPES[shape], complete)
 
-    def _assign(self, key: int, stack: RawStack) -> None:
+    def decode(self, native: bytes, python: bytes | None = None) -> RawStack:
+        """From a stack's one record, or from its two."""
+        if not python:
+            return self.python.merge(self._native(native), b"", True)
+        is_complete = _RECORD_HEAD.unpack_from(python)[2] == layout.STACK_COMPLETE
+        return self.python.merge(self._native(native), python[_RECORD_HEAD.size :], is_complete)
+
+    def site_of(self, stack: RawStack) -> int:
         site = self._site_by_stack.setdefault(stack, len(self.by_site))
         if site == len(self.by_site):
             self.by_site.append(stack)
+        return site
+
+    def _assign(self, key: int, stack: RawStack) -> None:
+        site = self.site_of(stack)
         self._site_by_key.extend([NOT_YET] * (key + 1 - len(self._site_by_key)))
         self._site_by_key[key] = site
 
     def admit(self, records: Iterable[bytes]) -> None:
         self._strangers.clear()
         for record in records:
-            key, _, end, _, part, *_ = _RECORD_HEAD.unpack_from(record)
+            key, part = key_and_part(record)
             if part == layout.RECORD_WHOLE:
-                self._assign(key, self.python.merge(self._native(record), b"", True))
+                self._assign(key, self.decode(record))
             elif part == layout.RECORD_NATIVE:
-                self._awaiting_python[key] = self._native(record)
+                self._awaiting_python[key] = record
             else:
-                native, frames = self._awaiting_python.pop(key), record[_RECORD_HEAD.size :]
-                self._assign(key, self.python.merge(native, frames, end == layout.STACK_COMPLETE))
+                self._assign(key, self.decode(self._awaiting_python.pop(key), record))
