@@ -30,11 +30,11 @@ class Cgroup:
 
 
 @contextlib.contextmanager
-def cgroup(controller, version=None):
+def cgroup(controller, preferred_version=1):
     """Whatever runs in it must have been ended before this is left."""
-    own = [group for group in groups_of(None, controller) if version in (None, group.version)]
+    own = groups_of(None, controller)
     require(own, f"cgroups with the {controller} controller")
-    parent = next((group for group in own if group.version == 1), own[0])
+    parent = next((group for group in own if group.version == preferred_version), own[0])
     (directory := parent.directory / f"leaktop-test-{os.getpid()}").mkdir()
     try:
         yield Cgroup(directory, parent.version)

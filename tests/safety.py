@@ -170,6 +170,17 @@ def open_files(pid):
     return paths
 
 
+def has_read(pid, library):
+    """Whether this leaktop holds the library's file, or a copy of it."""
+    size = os.stat(library).st_size
+    for descriptor in descriptors(pid):
+        with contextlib.suppress(OSError):
+            path = Path(f"/proc/{pid}/fd/{descriptor}")
+            if path.stat().st_size == size and path.read_bytes() == Path(library).read_bytes():
+                return True
+    return False
+
+
 def guards_of(pid):
     """Its helpers that have placed uprobes, and now wait in poll."""
     found = []

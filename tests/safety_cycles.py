@@ -157,6 +157,7 @@ class Target:
 
     def undo(self):
         assert Leaktop("detach", self.pid).reap(self.pid)[0] == 0, "detach failed"
+        assert not safety.tables(self.pid), "the tables are still mapped"
         self.check_slots()
 
     def check_slots(self):

@@ -2,25 +2,31 @@
 
 #include <fcntl.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 #define INT3 0xcc
 
 static struct breakpoint {
-    uint64_t address;
+    uint64_t address, offset;
+    int file; /* the path that leaktop gave does not outlast leaktop */
+    bool is_lifted;
     unsigned char original, placed[16]; /* enough to tell if another library has taken this one's place */
 } breakpoints[MOST_PROBES];
 static int count, memory = -1;
 
-void note_breakpoint(int thread_directory, uint64_t address)
+void note_breakpoint(int thread_directory, uint64_t address, const char *path, uint64_t offset)
 {
     if (address && memory < 0)
         memory = openat(thread_directory, "mem", O_RDWR);
     struct breakpoint *next = &breakpoints[count];
-    next->address = address;
+    *next = (struct breakpoint){.address = address, .offset = offset};
     /* One that is there already is another tool's, or our own twice. */
-    count += address && pread(memory, &next->original, 1, address) == 1 && next->original != INT3;
+    if (address && pread(memory, &next->original, 1, address) == 1 && next->original != INT3) {
+        next->file = open(path, O_PATH);
+        count++;
+    }
 }
 
 void confirm_breakpoints(void)
@@ -39,10 +45,19 @@ static bool is_in_place(const struct breakpoint *breakpoint)
 
 void lift_breakpoints(void)
 {
-    bool in_place[MOST_PROBES]; /* looked at first, as neighbours overlap */
-    for (int i = 0; i < count; i++)
-        in_place[i] = is_in_place(&breakpoints[i]);
-    for (int i = 0; i < count; i++)
-        if (in_place[i] && pwrite(memory, &breakpoints[i].original, 1, breakpoints[i].address) != 1)
-            return; /* the kernel will get to them */
+    /* All are looked at first, as neighbours overlap. The kernel will get to any that cannot be written. */
+    for (struct breakpoint *each = breakpoints; each < breakpoints + count; each++)
+        each->is_lifted = is_in_place(each);
+    for (struct breakpoint *each = breakpoints; each < breakpoints + count; each++)
+        each->is_lifted = each->is_lifted && pwrite(memory, &each->original, 1, each->address) == 1;
+}
+
+void return_breakpoints(int (*open_uprobe)(const char *path, uint64_t offset))
+{
+    for (struct breakpoint *each = breakpoints; each < breakpoints + count; each++) {
+        char path[32];
+        snprintf(path, sizeof path, "/proc/self/fd/%d", each->file);
+        if (each->is_lifted)
+            close(open_uprobe(path, each->offset));
+    }
 }

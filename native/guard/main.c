@@ -1,4 +1,4 @@
-/* leaktop-guard TALLIES_FD ALLOWANCE THREAD THREAD_FD LEGACY FD OFFSET TOKEN
+/* leaktop-guard TALLIES_FD ALLOWANCE THREAD THREAD_FD LEGACY FD OFFSET TOKEN TABLES
  *               (PROGRAM_FD entry|return|tracepoint PATH OFFSET ADDRESS)...
  *
  * Owns a set of probes. A probe slows the target for as long as its descriptor is open, and a suspended
@@ -7,7 +7,8 @@
  * go when it is used up or leaktop is suspended. THREAD is one of the target's, or -1 for any process.
  * THREAD_FD is its open directory of /proc, which shows that the number is not a stranger's by now.
  * leaktop may have died when standard input closes, so the guard then sees to its LEGACY:
- *   gate   switches off the gate whose state is at OFFSET of the memory file FD, if it still holds TOKEN
+ *   gate   switches off the gate whose state is at OFFSET of the memory file FD, if it still holds TOKEN,
+ *          and frees the memory of its tables, which are the file at the path TABLES
  *   hold   frees the command THREAD, which the BPF map FD holds, unless leaktop sent a byte before it closed.
  *          It is also freed when leaktop is suspended during a hold, and when the guard is killed.
  *   none
@@ -32,15 +33,16 @@
 #include <unistd.h>
 
 #include "breakpoints.h"
+#include "deadline.h"
 #include "shared.h"
 #include "wake.h"
 
-#define FIXED_WORDS 9
+#define FIXED_WORDS 10
 #define WORDS_A_PROBE 5
 
 static int events[MOST_PROBES], event_count;
 static pid_t thread;
-static int thread_directory;
+static int thread_directory, uprobe_type;
 
 /* Whatever went by the thread's number before this is true has reached the right thread. */
 static bool is_thread_ours(void)
@@ -63,23 +65,31 @@ static int open_tracepoint(int program, const char *name)
     return link < 0 ? -1 : 0;
 }
 
-static int open_probe(int type, char **words)
+static int open_event(const char *path, uint64_t offset, bool on_return)
 {
-    if (!strcmp(words[1], "tracepoint"))
-        return open_tracepoint(atoi(words[0]), words[2]);
     if (!is_thread_ours())
         return -1;
-    note_breakpoint(thread_directory, strtoull(words[4], NULL, 10));
     struct perf_event_attr attributes = {
         .size = sizeof attributes,
-        .type = type,
-        .config = !strcmp(words[1], "return"),
-        .config1 = (uintptr_t)words[2],
-        .config2 = strtoull(words[3], NULL, 10),
+        .type = uprobe_type,
+        .config = on_return,
+        .config1 = (uintptr_t)path,
+        .config2 = offset,
         .sample_period = 1,
     };
     /* The program runs on every CPU, whichever the event is on. */
-    int event = syscall(SYS_perf_event_open, &attributes, thread, thread < 0 ? 0 : -1, -1, 0);
+    return syscall(SYS_perf_event_open, &attributes, thread, thread < 0 ? 0 : -1, -1, 0);
+}
+
+static int open_idle_uprobe(const char *path, uint64_t offset) { return open_event(path, offset, false); }
+
+static int open_probe(char **words)
+{
+    if (!strcmp(words[1], "tracepoint"))
+        return open_tracepoint(atoi(words[0]), words[2]);
+    uint64_t offset = strtoull(words[3], NULL, 10);
+    note_breakpoint(thread_directory, strtoull(words[4], NULL, 10), words[2], offset);
+    int event = open_event(words[2], offset, !strcmp(words[1], "return"));
     if (event < 0)
         return -1;
     events[event_count++] = event;
@@ -98,12 +108,14 @@ static _Noreturn void finish(const char *why, int number)
     pthread_t closers[MOST_PROBES];
     int started = 0;
     lift_breakpoints();
+    set_deadline(0);
     disarm_wake();
     dprintf(STDOUT_FILENO, "%s %d\n", why, number);
     while (event_count--)
         started += pthread_create(&closers[started], NULL, close_event, &events[event_count]) == 0;
     while (started--)
         pthread_join(closers[started], NULL);
+    return_breakpoints(open_idle_uprobe);
     exit(0);
 }
 
@@ -173,11 +185,13 @@ int main(int argc, char **argv)
     int parent = open(text, O_RDONLY), type = open("/sys/bus/event_source/devices/uprobe/type", O_RDONLY);
     if (parent < 0 || type < 0 || read_text(type, text, sizeof text) < 0)
         finish("failed", errno);
+    uprobe_type = atoi(text);
+    int tables = *argv[9] ? open(argv[9], O_WRONLY) : -1;
 
     if (hold && !(arm_wake(thread) && is_thread_ours()))
         finish("failed", errno);
     for (char **words = argv + FIXED_WORDS; *words; words += WORDS_A_PROBE) {
-        if (open_probe(atoi(text), words) != 0)
+        if (open_probe(words) != 0)
             finish("failed", errno);
         confirm_breakpoints();
         if (is_spent(allowance))
@@ -188,11 +202,15 @@ int main(int argc, char **argv)
     /* The target pays for any time that we wait for a CPU. */
     if (sched_setscheduler(0, SCHED_FIFO | SCHED_RESET_ON_FORK, &(struct sched_param){.sched_priority = 1}) != 0)
         setpriority(PRIO_PROCESS, 0, -20);
+    if (allowance && !set_deadline(DEADLINE_SECONDS))
+        finish("failed", errno);
     dprintf(STDOUT_FILENO, "ready\n");
 
     /* Look often at first, when the rate of hits is still unknown. */
     struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
     for (int looks = 0; poll(&input, 1, allowance ? 1 + looks / 10 : hold ? 100 : -1) <= 0; looks += looks < 100) {
+        if (allowance && !set_deadline(DEADLINE_SECONDS))
+            finish("failed", errno);
         if (is_spent(allowance))
             finish("spent", 0);
         if ((allowance || (hold && hold->reason)) && is_suspended(parent)) {
@@ -205,5 +223,7 @@ int main(int argc, char **argv)
         free_command(hold);
     if (!strcmp(argv[5], "gate"))
         switch_gate_off(atoi(argv[6]), strtoull(argv[7], NULL, 10), strtoul(argv[8], NULL, 10));
+    if (tables >= 0) /* the journal behind them stays, for `leaktop detach` */
+        fallocate(tables, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, sizeof(struct gate_tables));
     finish("closed", 0);
 }

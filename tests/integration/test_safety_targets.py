@@ -297,9 +297,7 @@ def test_a_library_that_loads_slowly_is_patched_only_afterwards(moods, attach, h
     tracer = attach(target.pid)
     patched = safety.slots_on_gate(target.pid)
     release = load(target)
-    wait_until(
-        lambda: str(library.resolve()) in safety.open_files(tracer.pid), "leaktop to notice the library"
-    )
+    wait_until(lambda: safety.has_read(tracer.pid, library), "leaktop to notice the library")
     assert safety.slots_on_gate(target.pid) == patched
     release()
     assert target.line() == "ok"

@@ -14,7 +14,6 @@ from tracer.engine.recording.recorder import Capacity, Recorder
 from tracer.engine.recording.totals import Totals
 from tracer.engine.room import Needs, Room
 from tracer.errors import EngineUnavailable, LeaktopError
-from tracer.target.maps import PAGE
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 
@@ -42,9 +41,7 @@ class Engine(abc.ABC):
 
     name: ClassVar[str]
     capacity: ClassVar[Capacity]
-    # What uprobes take. The kernel maps a page to run probed instructions in, and may map one for return
-    # probes.
-    needs: ClassVar[Needs] = Needs(own_bytes=150 << 20, address_bytes=2 * PAGE)
+    needs: ClassVar[Needs] = Needs(own_bytes=150 << 20)  # with the tables that uprobes fill
     unused_programs: ClassVar[tuple[str, ...]]
 
     def __init__(self, subject: Subject, budget_percent: float | None, sizes: tuple[int, int]) -> None:

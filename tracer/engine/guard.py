@@ -15,6 +15,7 @@ from tracer.built import built
 from tracer.engine import layout
 from tracer.engine.libbpf import BpfObject
 from tracer.errors import EngineUnavailable
+from tracer.target.cgroups import groups_of
 from tracer.target.maps import Mapping
 from tracer.target.process import Process
 
@@ -38,6 +39,7 @@ class Legacy(NamedTuple):
     descriptor: int = -1
     offset: int = 0
     token: int = 0
+    tables: str = ""
 
 
 _NO_LEGACY = Legacy()
@@ -51,6 +53,19 @@ def _address(probe: Probe, code: Sequence[Mapping]) -> int:
             if each.inode == inode and 0 <= probe.offset - each.offset < each.end - each.start:
                 return each.start + probe.offset - each.offset
     return 0
+
+
+def _keep_from_freezing(helper: int) -> None:
+    """A guard that is frozen with leaktop is ended by its own deadline, except by the freezer of cgroup v1.
+
+    That freezer has a hierarchy of its own, so moving the guard to its top changes no accounting or limit.
+    """
+    groups = [group for group in groups_of(None, "freezer") if group.version == 1]
+    if len(groups) > 1:
+        try:
+            (groups[-1].directory / "cgroup.procs").write_text(str(helper))
+        except OSError as error:
+            _log.info("helper %d can be frozen together with leaktop: %s", helper, error)
 
 
 class Guard:
@@ -90,6 +105,8 @@ class Guard:
         except OSError as error:
             raise EngineUnavailable(f"Cannot start the helper that holds probes: {error.strerror}.") from None
         self._gave_up: str | None = None
+        if allowance:
+            _keep_from_freezing(self._helper.pid)
         answer = self._answer()
         _log.info("helper %d was to place %d probes: %s", self._helper.pid, len(probes), " ".join(answer))
         if answer[0] == "spent":

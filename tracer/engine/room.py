@@ -38,7 +38,7 @@ _OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 class Needs(NamedTuple):
     own_bytes: int  # that leaktop will yet take: its BPF maps, and names
-    address_bytes: int  # in the target
+    address_bytes: int = 0  # in the target, beyond a page or two
 
 
 class Shortage(NamedTuple):
@@ -114,12 +114,11 @@ class Room:
         return None
 
     def _address_space(self, needed: int) -> Shortage | None:
-        # The page or two of the uprobe engine call for no wider margin than themselves.
-        margin = min(_MAPPING_MARGIN_BYTES, 2 * self._needs.address_bytes)
-        if (room := limits.address_room(self._process)) is None or room >= needed + margin:
+        room = limits.address_room(self._process) if self._needs.address_bytes else None
+        if room is None or room >= needed + _MAPPING_MARGIN_BYTES:
             return None
         return Shortage(
-            f"The target has only {format_bytes(max(room, 0))} of address space left, and tracing "
+            f"The target has next to no address space left ({format_bytes(max(room, 0))}), and the gate "
             f"takes {format_bytes(self._needs.address_bytes)}.",
             f"Raise the limit with `prlimit --pid {self._process.pid} --as=BYTES:`.",
         )

@@ -66,7 +66,9 @@ class GateEngine(Engine):
         ]
         untimed = offsets["past_probes"]  # the code before this has the traps, which are timed instead
         profiled = patcher.gate.start + untimed, layout.GATE_CODE_BYTES - untimed
-        legacy = Legacy("gate", self.process.memory_descriptor, self._state, self.recorder.token)
+        legacy = Legacy(
+            "gate", self.process.memory_descriptor, self._state, self.recorder.token, self._tables.path
+        )
         self._guard = self.recorder.probe_gate(probes, profiled, legacy)
         helpers.callback(self._guard.close)
         self._audit = Audit(self.process, self.modules, self.recorder.spot_check, self.budget.spot_checks)
