@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import safety
 from tests.support import PROGRAMS, ROOT, Tracer, functions, require, sites_through, wait_until
 from tracer.engine import layout
 from tracer.engine.recording import cpython
@@ -27,11 +28,6 @@ def _prefix(version):
 def _python_frames(site):
     frames = (frame for frame in site["frames"] if frame["language"] == "python")
     return [[frame["function"], frame["file"], frame["line"]] for frame in frames]
-
-
-def _open_files(pid):
-    listing = subprocess.run(["readlink", *Path(f"/proc/{pid}/fd").iterdir()], capture_output=True, text=True)
-    return set(listing.stdout.splitlines())
 
 
 def _rests(pid):
@@ -92,7 +88,9 @@ def test_a_shared_python_that_is_loaded_late_in_another_pid_namespace(build, sta
     tracer = attach(pid, *EVERY_CALL)
     assert target.ask("") == "ready"
     libraries = set(re.findall(r"r-xp .* (/.*)", Path(f"/proc/{pid}/maps").read_text()))
-    wait_until(lambda: libraries <= _open_files(tracer.pid), "leaktop to open them")
+    wait_until(
+        lambda: all(safety.has_read(tracer.pid, library) for library in libraries), "leaktop to open them"
+    )
     # A stack may have made it open them, and then it takes them in only after its next rest.
     wait_until(lambda: _rests(tracer.pid), "its next rest")
     waits = _waits(tracer.pid)
