@@ -25,7 +25,7 @@ class Draft:
     """
 
     def __init__(self, place: Place, public: bool = False) -> None:
-        self._final = place
+        self._final, self._is_public = place, public
         # The dot and the missing extension keep a collector from reading half a file.
         self.place = place.beside(f".leaktop-{os.urandom(8).hex()}")
         self.file = open(self.place.open(os.O_RDWR | os.O_CREAT | os.O_EXCL), "r+b")  # noqa: SIM115
@@ -42,7 +42,10 @@ class Draft:
 
     def publish(self) -> None:
         self.file.flush()
-        os.fsync(self.file.fileno())  # Otherwise a power cut could leave the name on an empty file.
+        # A power cut could leave the name on an empty file. Metrics may risk that: they are written again in
+        # seconds, by the thread that tends the target, which must not wait for a disk.
+        if not self._is_public:
+            os.fsync(self.file.fileno())
         directory = self.place.directory
         os.replace(self.place.name, self._final.name, src_dir_fd=directory, dst_dir_fd=directory)
 
