@@ -5,17 +5,24 @@ from tracer.model import (
     Block,
     BlockGroup,
     Cost,
+    Evidence,
     Finding,
+    Forecast,
     Frame,
     Growth,
+    Heap,
+    Loss,
     Memory,
+    Owner,
     Reachability,
     Series,
+    Share,
     Site,
     Snapshot,
     Stack,
     Suppressed,
     Target,
+    TypeShare,
 )
 
 HOSTILE = "\x1b]0;owned\x07[red]x[/] </script><img src=x onerror=alert(1)>\u202e\n("
@@ -104,16 +111,61 @@ def snapshot(**changes):
     )._replace(**changes)
 
 
+ROSE = Evidence("scans", 60_000, 60, 11, 0, 1e-4)
+OWNERS = (
+    Owner(("daemon", "jobs"), 20_000_000, 50_000, 10_000, (), "steady", 0, container="std::vector<Job*>"),
+    Owner(
+        ("session_cache",),
+        8_000_000,
+        2000,
+        2000,
+        (TypeShare("Session", 7_000_000, 2000),),
+        "growing",
+        2000,
+        evidence=ROSE,
+        container="std::map",
+    ),
+    Owner(("daemon", "names"), 3_000_000, 30_000, verdict="growing", bytes_per_second=1000, evidence=ROSE),
+    Owner(("daemon",), 4000, 3, verdict="steady", bytes_per_second=0),
+)
+LOSSES = (Loss("Ticket", 48, 1000, "lost", 100, evidence=ROSE, probable_blocks=10),)
+HEAP = Heap(55, 31_052_000, 83_003, OWNERS, LOSSES, 500_000, 600_000, "growing", 3100, scans=12)
+# Scans or the kernel alone found these.
+HOARD = Finding((), (), "heap", "growing", 3_000_000, 30_000, 1000, 0, 10, ("daemon", "names"), evidence=ROSE)
+UNTRACED = Finding((), (), "heap", "lost", 48_000, 1000, 100, 0, 2, type="Ticket", sizes=(48,))
+UNEXPLAINED = Finding((), (), "mmap", "growing", 24_000, 0, 400, 0, 0)
+
+
+def scanned_snapshot(**changes):
+    """A run whose scans have named the owners."""
+    cache = CACHE._replace(reachability=Reachability(0, 0, 0, 2_000_000, holder=("session_cache",)))
+    owned = finding(cache)._replace(owner=("session_cache",), piled_bytes=8_000_000, evidence=ROSE)
+    account = (Share("findings", 3100), Share("unexplained", 400))
+    growth = Growth(210_000, 186_000, (), (), None, 3500, "growing", ROSE, account, 3100, 3000)
+    return snapshot(
+        sites=(cache, TABLE),
+        findings=(UNTRACED, owned, HOARD, UNEXPLAINED),
+        heap=HEAP,
+        growth=growth,
+        forecasts=(Forecast("cgroup", 3500 * 3600, 3500),),
+    )._replace(**changes)
+
+
 def hostile_snapshot():
     where = Frame(HOSTILE, HOSTILE, 1, HOSTILE, 1, build_id=HOSTILE)
     scan = Reachability(1, 1, 1, 1, (HOSTILE,), HOSTILE)
     facts = {"verdict": "lost", "bytes_per_second": 5.0, "reachability": scan, "refers_to": ((HOSTILE, 1),)}
     bad = site(1, where, where._replace(language="python"), allocator=HOSTILE, **facts)
+    hoard = HOARD._replace(owner=(HOSTILE,), type=HOSTILE, note=HOSTILE, bytes_per_second=0.1)
+    owner = Owner(
+        (HOSTILE,), 10**8, 1, 1, (TypeShare(HOSTILE, 10**8, 1),), "growing", 9999, container=HOSTILE
+    )
     return snapshot(
         target=Target(1, HOSTILE, HOSTILE, ((HOSTILE, HOSTILE),)),
         engine=HOSTILE,
         sites=(bad,),
-        findings=(finding(bad),),
+        findings=(finding(bad), hoard, UNTRACED._replace(type=HOSTILE, bytes_per_second=0.1)),
+        heap=HEAP._replace(owners=(owner, *OWNERS), losses=(Loss(HOSTILE, 8, 1),)),
         blind_spots=(BlindSpot("hostile", HOSTILE),),
         lost_earlier=(BlockGroup(HOSTILE, 8, 1, origin=1),),
         suppressed=(Suppressed(HOSTILE, 1, 1, 1),),
@@ -143,6 +195,16 @@ class Recorded:
 
     def resident_history(self):
         return self._line(40_000_000, 200_000)
+
+    def scans(self):
+        def earlier(heap, seconds):
+            owners = (
+                each._replace(bytes=each.bytes - seconds * (each.bytes_per_second or 0))
+                for each in heap.owners
+            )
+            return heap._replace(seconds=heap.seconds - seconds, owners=tuple(owners))
+
+        return [earlier(self.snapshot.heap, seconds) for seconds in (50, 25, 0)] if self.snapshot.heap else []
 
     def blocks(self, site_id):
         return []

@@ -63,6 +63,18 @@ def click(browser, name):
     ).click().perform()
 
 
+def test_the_treemap_adds_up_to_the_heap_and_findings_need_no_site(browser, visit):
+    visit(render_html(run.Recorded(run.scanned_snapshot())))
+    assert texts(browser, "h3")[2] == "3. growing daemon -> names+3.6 MB/h"
+    assert "3. daemon -> names (growing)" in texts(browser, ".legendtext")
+    trace = browser.execute_script("return document.getElementById('treemap').data[0]")
+    leaves = [size for box, size in zip(trace["ids"], trace["values"]) if box not in trace["parents"]]
+    assert sum(leaves) == trace["values"][0] == run.HEAP.live_bytes
+    assert any(
+        text.startswith("session_cache8.0 MBgrowing, +7.2 MB/h") for text in texts(browser, "#treemap text")
+    )
+
+
 def test_findings_come_first_and_the_chart_stacks_every_byte(browser, visit):
     many = [run.site(number, f"f{number}()") for number in range(10, 30)]
     snapshot = run.snapshot(
@@ -146,4 +158,4 @@ def test_an_empty_run_still_makes_a_page(browser, visit):
         "No growth found: no recorded block is still held.",
         "No site holds anything.",
     ]
-    assert texts(browser, ".ytitle") == ["Held by the sites"]
+    assert texts(browser, ".ytitle") == ["Gained since the attach"]

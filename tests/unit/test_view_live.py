@@ -115,6 +115,50 @@ async def test_tabs_group_the_same_sites_in_four_ways():
 
 
 @in_a_loop
+async def test_owners_are_a_tree_with_their_contents_and_stacks():
+    async with viewing(run.Live(run.scanned_snapshot()), (120, 40)) as user:
+        await user.press("5")
+        cache, daemon, lost = user.rows()
+        assert (
+            cache.startswith("growing 8.0 MB 2,000 +7.2 MB/h") and "session_cache std::map of 2,000" in cache
+        )
+        assert daemon.startswith("growing 23.0 MB") and daemon.endswith("▸daemon")
+        assert lost.endswith("(lost) -> Ticket, 48 B (some only probably)")
+        assert "Sessions::remember" in user.screen()  # the stack that fills the selected owner
+        await user.press("down", "right")
+        assert [row.split("▁")[0].split()[1] for row in user.rows()[2:5]] == ["3.0", "20.0", "4.0"]
+        assert user.rows()[4].endswith("(itself)")
+        await user.press("left", "slash", *"jobs", "enter")
+        assert len(user.rows()) == 2 and "jobs std::vector<> of 10,000 elements" in user.rows()[1]
+
+
+@in_a_loop
+async def test_the_tab_of_owners_says_how_to_get_them():
+    async with viewing() as user:
+        await user.press("5")
+        assert "No scan has named the owners yet: press s." in user.screen()
+
+
+@in_a_loop
+async def test_findings_with_no_site_have_rows_details_and_a_baseline():
+    source = run.Live(run.scanned_snapshot())
+    async with viewing(source, (120, 40)) as user:
+        names = [
+            "lost Ticket",
+            "session_cache, filled by Sessions::remember",
+            "daemon -> names",
+            "unexplained growth",
+        ]
+        assert all(name in row for name, row in zip(names, user.rows()))
+        await user.press("down", "down", "enter")
+        assert "No traced stack is known to make them" in " ".join(user.lines())
+        assert user.screen().count("3.0 MB") == 2  # what it holds, and the top of its chart
+        await user.press("escape", "b")
+        source.snapshot = run.scanned_snapshot(findings=(run.HOARD._replace(live_bytes=3_005_000),))
+        await user.sees("growing +5.0 kB")
+
+
+@in_a_loop
 async def test_a_row_of_python_code_names_its_line():
     script = run.site(1, Frame("<module>", None, None, "/work/job.py", 6, "python"))
     async with viewing(run.Live(run.snapshot(sites=(script,), findings=()))) as user:
@@ -193,6 +237,7 @@ async def test_scan_and_save():
 async def test_the_end_of_a_scan_is_told_with_its_result():
     source = run.Live(run.snapshot(scanned=None))
     async with viewing(source, (80, 24)) as user:
+        await user.press("s")
         source.snapshot = run.snapshot(lost_earlier=(BlockGroup(None, 100, 7),))
         await user.sees("Scanned these rows: 60.0 kB lost (20.0 kB of it indirectly), 2.0 MB referenced.")
         await user.sees("700 B lost before the attach")

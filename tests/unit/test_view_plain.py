@@ -149,9 +149,13 @@ def test_every_field_of_the_document_is_documented():
             return {*value, *fields([item for key, item in value.items() if key != "versions"])}
         return {name for item in value for name in fields(item)} if isinstance(value, list) else set()
 
-    full = run.snapshot(lost_earlier=(BlockGroup(None, 8, 1),), suppressed=(Suppressed("x", 1, 1, 1),))
+    full = run.scanned_snapshot(
+        lost_earlier=(BlockGroup(None, 8, 1),), suppressed=(Suppressed("x", 1, 1, 1),)
+    )
     manual = (ROOT / "docs" / "json.md").read_text("utf-8")
-    assert {name for name in fields(document(full)) if f"`{name}`" not in manual} == set()
+    assert {
+        name for name in fields([document(full), document(run.snapshot())]) if f"`{name}`" not in manual
+    } == set()
 
 
 def test_the_summary_stays_short_but_keeps_the_python_line():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import IO, Any
@@ -12,18 +13,25 @@ from tracer.blind_spots import BlindSpot
 from tracer.model import (
     BlockGroup,
     Cost,
+    Evidence,
     Finding,
+    Forecast,
     Frame,
     Growth,
+    Heap,
+    Loss,
     Memory,
+    Owner,
     Reachability,
     Site,
     Snapshot,
     Target,
 )
+from tracer.views.names import finding_name
 
 SCHEMA = 1
 Json = dict[str, Any]
+_LAST_DATE = 253_402_300_800  # Unix time of the year 10000, which ISO 8601 cannot write
 
 
 def document(snapshot: Snapshot) -> Json:
@@ -40,6 +48,8 @@ def document(snapshot: Snapshot) -> Json:
         "scanned_at_seconds": finite(snapshot.scanned),
         "memory": snapshot.memory and _memory(snapshot.memory),
         "growth": snapshot.growth and _growth(snapshot.growth),
+        "forecasts": [_forecast(forecast, snapshot) for forecast in snapshot.forecasts],
+        "heap": snapshot.heap and _heap(snapshot.heap),
         "cost": snapshot.cost and _cost(snapshot.cost),
         "suppressed": [
             {
@@ -52,6 +62,7 @@ def document(snapshot: Snapshot) -> Json:
         ],
         "lost_earlier": [_lost_group(group) for group in snapshot.lost_earlier],
         "findings": [_finding(finding, frame) for finding in snapshot.findings],
+        "owners": owners_document(snapshot.heap.owners) if snapshot.heap else None,
         "sites": [_site(site, frame) for site in snapshot.sites],
     }
 
@@ -146,6 +157,7 @@ def _judgement(holder: Site | Finding, descriptors: bool) -> Json:
         "bytes_per_second_error": None if descriptors else finite(holder.rate_error),
         "blocks_per_second": finite(holder.blocks_per_second),
         "blocks_per_second_error": finite(holder.rate_error) if descriptors else None,
+        "evidence": holder.evidence and _evidence(holder.evidence),
     }
 
 
@@ -153,8 +165,89 @@ def _finding(finding: Finding, frame: Callable[[Frame], Json]) -> Json:
     return {
         "kind": finding.kind,
         **_judgement(finding, finding.kind == "fd"),
+        "name": finding_name(finding),
+        "owner": None if finding.owner is None else list(finding.owner),
+        "type": finding.type,
+        "sizes": list(finding.sizes),
+        "piled_bytes": finding.piled_bytes,
+        "note": finding.note,
+        "pid": finding.pid,
         "site_ids": [site.id for site in finding.sites],
         "frames": list(map(frame, finding.frames)),
+    }
+
+
+def _evidence(evidence: Evidence) -> Json:
+    return {
+        "witness": evidence.witness,
+        "gain": finite(evidence.gain),
+        "seconds": finite(evidence.seconds),
+        "rises": evidence.rises,
+        "falls": evidence.falls,
+        "chance": finite(evidence.chance),
+    }
+
+
+def _net_growth(level: Owner | Loss) -> Json:
+    return {
+        "verdict": level.verdict,
+        "bytes_per_second": finite(level.bytes_per_second),
+        "bytes_per_second_error": None if level.bytes_per_second is None else finite(level.rate_error),
+        "evidence": level.evidence and _evidence(level.evidence),
+    }
+
+
+def owners_document(owners: Sequence[Owner]) -> list[Json]:
+    return [
+        {
+            "path": list(owner.path),
+            "bytes": owner.bytes,
+            "blocks": owner.blocks,
+            "elements": owner.elements,
+            "container": owner.container,
+            **_net_growth(owner),
+            "types": [
+                {"type": each.type, "bytes": each.bytes, "blocks": each.blocks} for each in owner.types
+            ],
+        }
+        for owner in owners
+    ]
+
+
+def _loss(loss: Loss) -> Json:
+    return {
+        "type": loss.type,
+        "size": loss.size,
+        "bytes": loss.bytes,
+        "blocks": loss.blocks,
+        "probable_blocks": loss.probable_blocks,
+        **_net_growth(loss),
+    }
+
+
+def _heap(heap: Heap) -> Json:
+    return {
+        "scans": heap.scans,
+        "live_bytes": heap.live_bytes,
+        "live_blocks": heap.live_blocks,
+        "lost_bytes": heap.lost_bytes,
+        "free_bytes": heap.free_bytes,
+        "overhead_bytes": heap.overhead_bytes,
+        "verdict": heap.verdict,
+        "losses": list(map(_loss, heap.losses)),
+    }
+
+
+def _forecast(forecast: Forecast, snapshot: Snapshot) -> Json:
+    reached = snapshot.started + snapshot.seconds + forecast.seconds
+    is_a_date = 0 <= reached < _LAST_DATE
+    return {
+        "limit": forecast.limit,
+        "room": forecast.room,
+        "per_second": finite(forecast.per_second),
+        "seconds": finite(forecast.seconds),
+        "time": finite(reached),
+        "date": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(reached)) if is_a_date else None,
     }
 
 
@@ -176,6 +269,7 @@ def _lost_group(group: BlockGroup) -> Json:
         "bytes": group.bytes,
         "blocks": group.blocks,
         "indirect_blocks": group.indirect_blocks,
+        "probable_blocks": group.probable_blocks,
         "likely_site_id": group.origin,
     }
 
@@ -200,6 +294,15 @@ def _growth(growth: Growth) -> Json:
         "rest": [{"name": name, "bytes": count} for name, count in growth.rest],
         "by_module": [{"module": path, "bytes_per_second": finite(rate)} for path, rate in growth.by_module],
         "advice": growth.advice,
+        "verdict": growth.verdict,
+        "bytes_per_second": finite(growth.bytes_per_second),
+        "evidence": growth.evidence and _evidence(growth.evidence),
+        "account": [
+            {"name": row.what, "bytes_per_second": finite(row.bytes_per_second)} for row in growth.account
+        ],
+        "heap_bytes_per_second": finite(growth.heap_bytes_per_second),
+        "unexplained_bytes_per_second": finite(growth.unexplained_bytes_per_second),
+        "process_seconds": finite(growth.process_seconds),
     }
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 
+from tracer.analysis.evidence import sentence
 from tracer.model import Finding, Reachability, Site
 from tracer.text import format_bytes, printable
 from tracer.views import figures
 from tracer.views.figures import Holder, kind_of, sites_of
-from tracer.views.names import without_noise
+from tracer.views.names import is_named_by_owner, owner_name, type_name
+
+_MOST_TYPES = 3
+_MUCH_MORE = 1.25  # a smaller difference may be only that between usable sizes and those asked for
 
 
 def _has_paused(holder: Holder) -> bool:
@@ -21,6 +24,8 @@ def _has_paused(holder: Holder) -> bool:
 
 def meaning(holder: Holder) -> str:
     """What its verdict says, and no more."""
+    if figures.is_unexplained(holder):
+        return "The process keeps growing by this much beyond all that the trace and the scans account for."
     if holder.verdict == "lost":
         scans = [site.reachability for site in sites_of(holder) if site.reachability]
         lost = sum(scan.direct_bytes + scan.indirect_bytes for scan in scans)
@@ -33,7 +38,8 @@ def meaning(holder: Holder) -> str:
         return "There is too little evidence yet."
     if kind_of(holder) in ("fd", "mmap"):
         return "It keeps rising: a leak, or a pool that is still filling."
-    if any(site.reachability and site.reachability.held_bytes for site in sites_of(holder)):
+    is_owned = isinstance(holder, Finding) and holder.owner
+    if is_owned or any(site.reachability and site.reachability.held_bytes for site in sites_of(holder)):
         return "It keeps rising but is still referenced: a cache that is filling, or a hoard."
     return "It keeps rising; no scan has shown whether anything points to its blocks."
 
@@ -56,10 +62,28 @@ def how_lost(site: Site) -> str:
     return "lost directly" if scan.direct_bytes >= scan.indirect_bytes else "lost indirectly"
 
 
-def _path(steps: Sequence[str]) -> str:
-    """A list or a tree repeats its step."""
-    runs = ((without_noise(step), len(list(run))) for step, run in groupby(steps))
-    return printable(" -> ".join(step if count == 1 else f"{step} (x{count})" for step, count in runs))
+def _blocks_and_owner(holder: Holder) -> list[str]:
+    """What the blocks are, and who holds them. A finding knows better than its sites."""
+    finding = holder if isinstance(holder, Finding) else None
+    scans = [site.reachability for site in sites_of(holder) if site.reachability]
+    sentences = []
+    most_held = max(scans, key=lambda scan: (bool(scan.holder), scan.held_bytes), default=None)
+    path = (finding and finding.owner) or (most_held and most_held.holder)
+    # A leak's newest block is often still on a stack, which says nothing.
+    if path and holder.verdict != "lost" and not (finding and is_named_by_owner(finding)):
+        sentences.append(f"Held by: {owner_name(path)}.")
+    types = filter(None, (finding and finding.type, *(scan.type for scan in scans)))
+    if names := list(dict.fromkeys(map(type_name, types))):
+        sentences.append(f"Type: {', '.join(names[:_MOST_TYPES])}.")
+    if finding and finding.sizes:
+        sentences.append(f"Usable size of its blocks: {', '.join(f'{size:,} B' for size in finding.sizes)}.")
+    return sentences
+
+
+def grounds(holder: Holder) -> list[str]:
+    """What its verdict rests on, and what qualifies it."""
+    sentences = [sentence(holder.evidence, kind_of(holder) == "fd")] if holder.evidence else []
+    return sentences + ([printable(holder.note)] if isinstance(holder, Finding) and holder.note else [])
 
 
 def facts(holder: Holder) -> list[str]:
@@ -71,22 +95,32 @@ def facts(holder: Holder) -> list[str]:
         sentences.append(f"{f'{freed:,}' if freed else 'None'} of {allocated:,} {verb}.")
     if scans := [site.reachability for site in sites if site.reachability]:
         sentences.append(f"At the last scan: {scan_result(scans)}.")
-        path = max(scans, key=lambda scan: (bool(scan.holder), scan.held_bytes)).holder
-        if path and holder.verdict != "lost":  # a leak's newest block is often still on a stack
-            sentences.append(f"Held by: {_path(path)}.")
-        if types := list(dict.fromkeys(scan.type for scan in scans if scan.type)):
-            sentences.append(f"Type: {printable(', '.join(types[:3]))}.")
+    sentences += _blocks_and_owner(holder)
     opened: Counter[str] = Counter()
     for site in sites:
         opened.update(dict(site.refers_to))
     if opened:
         listed = ", ".join(f"{printable(name)} ({count:,})" for name, count in opened.most_common(3))
         sentences.append(f"Open on: {listed}{f' and {len(opened) - 3:,} more' if len(opened) > 3 else ''}.")
-    if pids := sorted({site.pid for site in sites if site.pid is not None}):
+    if pids := sorted({each.pid for each in (holder, *sites) if each.pid is not None}):
         sentences.append(f"In pid {', '.join(map(str, pids[:5]))}{' and others' if len(pids) > 5 else ''}.")
     return sentences
 
 
+def piled(holder: Holder) -> list[str]:
+    """Sites count from the attach, but scans count blocks of every age."""
+    if not isinstance(holder, Finding) or holder.is_unexplained:
+        return []
+    if not holder.sites:
+        return ["That counts blocks of every age. No traced stack is known to make them."]
+    if not holder.piled_bytes or holder.piled_bytes <= _MUCH_MORE * holder.live_bytes:
+        return []
+    whole = format_bytes(holder.piled_bytes)
+    older = f"{whole} of such blocks is lost" if holder.verdict == "lost" else f"its owner holds {whole}"
+    return [f"With what is older than the attach, {older}."]
+
+
 def account(finding: Finding) -> str:
     stacks = f", from {len(finding.sites):,} stacks" if len(finding.sites) > 1 else ""
-    return " ".join([f"Holds {figures.held_by(finding)}{stacks}.", meaning(finding), *facts(finding)])
+    amount = f"{'Has come to' if finding.is_unexplained else 'Holds'} {figures.held_by(finding)}{stacks}."
+    return " ".join([amount, *piled(finding), meaning(finding), *facts(finding), *grounds(finding)])

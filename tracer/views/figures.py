@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Union
 
-from tracer.model import LEAKING, Cost, Finding, Growth, Kind, Memory, Site
+from tracer.model import LEAKING, Cost, Finding, Growth, Kind, Memory, Site, Verdict
 from tracer.text import format_bytes, printable
 
 Holder = Union[Site, Finding]
 HOUR = 3600
 _UNITS: dict[Kind, str] = {"heap": "block", "file": "FILE", "fd": "descriptor", "mmap": "mapping"}
+_BY_GRAVITY: tuple[Verdict, ...] = ("lost", "growing", "undecided", "steady")
+
+
+def gravest(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(set(verdicts), key=_BY_GRAVITY.index)
 
 
 def plural(count: float, noun: str) -> str:
@@ -35,6 +41,11 @@ def format_rate(bytes_per_second: float) -> str:
 
 def kind_of(holder: Holder) -> Kind:
     return holder.stack.kind if isinstance(holder, Site) else holder.kind
+
+
+def is_unexplained(holder: Holder) -> bool:
+    """Such growth is counted in pages, so it has no blocks, and no kind worth naming."""
+    return isinstance(holder, Finding) and holder.is_unexplained
 
 
 def sites_of(holder: Holder) -> tuple[Site, ...]:
@@ -92,6 +103,8 @@ def held_by(holder: Holder) -> str:
     blocks = plural(holder.live_blocks, _UNITS[kind])
     if kind == "fd":
         return blocks
+    if is_unexplained(holder):
+        return format_bytes(holder.live_bytes)
     if error is None:
         return f"{format_bytes(holder.live_bytes)} in {blocks}"
     spread = f" (+/-{relative_error(error, holder.live_bytes)})" if holder.live_bytes else ""

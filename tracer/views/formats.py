@@ -43,5 +43,8 @@ def render(name: str, source: Source) -> bytes:
         from tracer.views.html import render_html
 
         return render_html(source).encode()
-    exported: bytes = importlib.import_module(f"tracer.views.exports.{name}").render(source.latest())
+    from tracer.views.stand_ins import with_stand_ins
+
+    snapshot = source.latest() if name in FOR_COLLECTORS else with_stand_ins(source.latest())
+    exported: bytes = importlib.import_module(f"tracer.views.exports.{name}").render(snapshot)
     return exported

@@ -48,9 +48,15 @@ def lost_earlier(snapshot: Snapshot, most: int) -> tuple[str, list[str]]:
         line = (
             f"{format_bytes(group.bytes)}: {group.blocks:,} x {group.size:,} B {printable(group.type or '')}"
         )
+        if group.probable_blocks:
+            some = "" if group.probable_blocks == group.blocks else f"{group.probable_blocks:,} of them "
+            line = f"{line.rstrip()}, {some}only probably lost"
         if group.origin in stacks:
             line = f"{line.rstrip()}, likely from {call_chain(own_frames(stacks[group.origin]), 0)}"
         lines.append(line.rstrip())
     if groups[most:]:
         lines.append(f"and {plural(len(groups) - most, 'smaller group')}")
-    return f"{format_bytes(sum(group.bytes for group in groups))} lost before the attach, or untraced", lines
+    total = format_bytes(sum(group.bytes for group in groups))
+    probable = sum(group.probable_blocks * group.size for group in groups)
+    doubt = f" ({format_bytes(probable)} only probably)" if probable else ""
+    return f"{total} lost before the attach, or untraced{doubt}", lines

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby
 
-from tracer.model import Frame, Stack
+from tracer.model import Finding, Frame, OwnerPath, Stack
 from tracer.symbols.suffixes import without_marks
 from tracer.text import printable
 
@@ -109,3 +110,32 @@ def call_chain(frames: Sequence[Frame], width: int) -> str:
             break
         chain = longer
     return chain
+
+
+def type_name(name: str, short: bool = True) -> str:
+    """Of a type or a variable. Short, it has no template arguments."""
+    return shorten(name) if short and "<" in name else printable(without_noise(name))
+
+
+def owner_name(path: OwnerPath, short: bool = True) -> str:
+    """From the root inward. A list or a tree may repeat its step."""
+    runs = ((type_name(step, short), len(list(run))) for step, run in groupby(path))
+    return " -> ".join(step if count == 1 else f"{step} (x{count})" for step, count in runs)
+
+
+def is_named_by_owner(finding: Finding) -> bool:
+    """Where scans saw an owner grow, that is the answer. Its stack may be just that of whoever came next."""
+    has_measure = finding.piled_bytes is not None or not finding.sites
+    return bool(finding.owner) and finding.verdict != "lost" and has_measure
+
+
+def finding_name(finding: Finding, width: int = 0) -> str:
+    """What every view calls it. Callers follow its function as far as they fit into `width`."""
+    if is_named_by_owner(finding):
+        return owner_name(finding.owner or ())
+    if finding.sites or finding.frames:
+        return call_chain(finding.frames, width)
+    if finding.is_unexplained:
+        return "unexplained growth"
+    size = f" of {finding.sizes[0]:,} B" if finding.sizes else ""
+    return f"lost {type_name(finding.type)}" if finding.type else f"lost blocks{size}"

@@ -6,17 +6,21 @@ from collections.abc import Sequence
 
 from tracer.model import Finding, Site, Snapshot, Stack
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import conclusions, evidence, figures, losses, names
+from tracer.views import conclusions, evidence, figures, losses, names, owners
 from tracer.views.layout import WIDTH, bulleted, paragraphs, section, wrapped
 
 _SUMMARY_FINDINGS = 3
 _SUMMARY_FRAMES = 14
+_SUMMARY_OWNERS, _REPORT_OWNERS = 5, 20
 
 
 def render_table(snapshot: Snapshot, rows: int = 15) -> str:
     found = conclusions.suspects(snapshot)
     lines = [conclusions.title(snapshot), *conclusions.state(snapshot), conclusions.headline(snapshot, found)]
     lines += [f"blind spot: {printable(spot.text)}" for spot in snapshot.blind_spots]
+    lines += [
+        _in_one_line(finding) for finding in found if names.is_named_by_owner(finding) or not finding.sites
+    ]
     return "\n".join([*lines, *_table(snapshot.sites, rows)])
 
 
@@ -28,6 +32,7 @@ def render_summary(snapshot: Snapshot) -> str:
         _opening(snapshot, found),
         *(_finding(number, finding, _SUMMARY_FRAMES) for number, finding in enumerate(shown, 1)),
         _others(found[len(shown) :]),
+        _owners(snapshot, _SUMMARY_OWNERS),
         section("Growth by module", conclusions.growth_by_module(snapshot, 3)),
         *_closing(snapshot, found, shown),
     )
@@ -39,9 +44,18 @@ def render_report(snapshot: Snapshot) -> str:
     return paragraphs(
         _opening(snapshot, found),
         *(_finding(number, finding, None) for number, finding in enumerate(found, 1)),
+        _owners(snapshot, _REPORT_OWNERS),
         section("Growth by module", conclusions.growth_by_module(snapshot, 10)),
         _table(snapshot.sites, 30),
         *_closing(snapshot, found, found),
+    )
+
+
+def _owners(snapshot: Snapshot, rows: int) -> list[str]:
+    if not (heap := snapshot.heap):
+        return []
+    return section(
+        f"Who holds the heap ({owners.describe_heap(heap)})", owners.owner_table(heap.owners, rows)
     )
 
 
@@ -76,12 +90,21 @@ def _opening(snapshot: Snapshot, found: list[Finding]) -> list[str]:
     ]
 
 
+def _subject(finding: Finding) -> str:
+    """Its name, with the program's own function and the module of that."""
+    name, code = names.finding_name(finding), finding.frames[0] if finding.frames else None
+    if code and names.is_named_by_owner(finding):
+        name += f", filled by {names.frame_name(code)}"
+    module = code.module or code.file if code and code.function else None
+    return f"{name} in {names.module_name(module)}" if module else name
+
+
+def _in_one_line(finding: Finding) -> str:
+    return f"{finding.verdict:<7} {figures.growth_of(finding):>11}  {names.finding_name(finding, 76)}"
+
+
 def _finding(number: int, finding: Finding, frames: int | None) -> list[str]:
-    lead = names.call_chain(finding.frames[:1], WIDTH)
-    own = finding.frames[0] if finding.frames else None
-    module = own.module or own.file if own and own.function else None
-    where = f" in {names.module_name(module)}" if module else ""
-    lines = [f"{number}. {finding.verdict.upper()} {figures.growth_with_error(finding)}: {lead}{where}"]
+    lines = [f"{number}. {finding.verdict.upper()} {figures.growth_with_error(finding)}: {_subject(finding)}"]
     lines += wrapped(evidence.account(finding), "   ", "   ")
     if finding.sites:
         lines += _introduction(finding.sites)
@@ -117,10 +140,7 @@ def _stack(stack: Stack, limit: int | None) -> list[str]:
 
 
 def _others(found: list[Finding]) -> list[str]:
-    lines = [
-        f"{finding.verdict:<7} {figures.growth_of(finding):>11}  {names.call_chain(finding.frames, 76)}"
-        for finding in found[:5]
-    ]
+    lines = list(map(_in_one_line, found[:5]))
     if found[5:]:
         lines.append(f"and {len(found) - 5:,} more")
     return section("Also rising", lines)

@@ -8,7 +8,7 @@ import re
 from tracer.model import Snapshot
 from tracer.text import printable
 from tracer.views.conclusions import suspects
-from tracer.views.exports.common import as_lines, function_and_module, overall_verdict, process_name
+from tracer.views.exports.common import as_lines, label_of, overall_verdict, owner_label, process_name
 from tracer.views.figures import HOUR
 from tracer.views.names import call_chain
 
@@ -19,13 +19,14 @@ def render(snapshot: Snapshot) -> bytes:
     """Every attribute every time: a daemon keeps the last value of one that is left out."""
     found = suspects(snapshot)
     verdict = overall_verdict(snapshot, found)
-    function, module = function_and_module(found[0].frames) if found else (None, None)
+    function, module = label_of(found[0]) if found else (None, None)
 
     def hourly(rates: list[float]) -> int | None:
         return round(HOUR * sum(rates)) if verdict != "undecided" else None
 
     lost = [finding.bytes_per_second for finding in found if finding.verdict == "lost"]
     smallest = snapshot.smallest_leak
+    soonest = snapshot.forecasts[0] if snapshot.forecasts else None
     attributes = {
         "Process": process_name(snapshot),
         "Pid": snapshot.target.pid,
@@ -40,6 +41,9 @@ def render(snapshot: Snapshot) -> bytes:
         "TopFunction": function,
         "TopModule": module,
         "TopStack": call_chain(found[0].frames, _CHAIN_WIDTH)[: 2 * _CHAIN_WIDTH] if found else None,
+        "TopOwner": owner_label(found[0].owner) if found and found[0].owner else None,
+        "Limit": soonest.limit if soonest else None,
+        "LimitTime": int(snapshot.started + snapshot.seconds + soonest.seconds) if soonest else None,
         "ResidentBytes": snapshot.memory.resident_bytes if snapshot.memory else None,
         "SmallestBytesPerHour": round(smallest * HOUR) if smallest and math.isfinite(smallest) else None,
         "BlindSpots": len(snapshot.blind_spots),

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracer import command_line
-from tracer.model import Finding, Frame, Site, Snapshot, Stack, Verdict
+from tracer.model import Finding, Frame, OwnerPath, Site, Snapshot, Stack, Verdict
 from tracer.text import printable
 from tracer.views.conclusions import suspects
 from tracer.views.figures import HOUR
-from tracer.views.names import frame_name, module_name
+from tracer.views.names import finding_name, frame_name, module_name, owner_name
 
 _LONGEST_LABEL = 200
 
@@ -37,7 +37,8 @@ def descriptors(site: Site) -> int:
 def overall_verdict(snapshot: Snapshot, found: Sequence[Finding]) -> Verdict:
     if found:
         return found[0].verdict
-    return "steady" if any(site.verdict == "steady" for site in snapshot.sites) else "undecided"
+    is_steady = snapshot.heap and snapshot.heap.verdict == "steady"
+    return "steady" if is_steady or any(site.verdict == "steady" for site in snapshot.sites) else "undecided"
 
 
 def process_name(snapshot: Snapshot) -> str:
@@ -47,6 +48,18 @@ def process_name(snapshot: Snapshot) -> str:
         " "
     )[0]
     return printable(program.rpartition("/")[2])[:_LONGEST_LABEL]
+
+
+def label_of(finding: Finding) -> tuple[str, str]:
+    """Its function and module. One with no stack has its name in brackets, and no module."""
+    if finding.sites or finding.frames:
+        return function_and_module(finding.frames)
+    return f"[{finding_name(finding)[:_LONGEST_LABEL]}]", ""
+
+
+def owner_label(path: OwnerPath) -> str:
+    """The end of a path says most."""
+    return owner_name(path)[-_LONGEST_LABEL:]
 
 
 def function_and_module(frames: Sequence[Frame]) -> tuple[str, str]:

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tracer.model import LEAKING, Frame, Site, Snapshot, Source
+from tracer.model import LEAKING, Finding, Frame, Site, Snapshot, Source
 from tracer.text import printable
 from tracer.views import conclusions, names
 from tracer.views.document import Json
 from tracer.views.figures import HOUR, plural
-from tracer.views.history import Values, moments, total_at
+from tracer.views.history import Levels, Values, moments, total_at
+from tracer.views.stand_ins import with_stand_ins
 
 _POINTS = 240
 _LAYERS = 8
@@ -23,6 +24,14 @@ _MEASURES = (("Growth of what keeps rising", "B/h"), ("Live bytes", "B"), ("Open
 
 def _whole(values: Values) -> list[int]:
     return [round(value) for value in np.nan_to_num(values).tolist()]
+
+
+def _gain(finding: Finding, seconds: Values, levels: Levels) -> Values:
+    """Of a finding with no site. Like the sites beside it, it starts at zero."""
+    if finding.is_unexplained:  # only its rate is known, since it is what the other figures leave over
+        return finding.bytes_per_second * (seconds - float(seconds[0]))
+    measured = levels.at(seconds, finding)
+    return (measured - float(measured[0])).clip(0)
 
 
 def timeline(source: Source, title: str = "") -> Json:
@@ -38,11 +47,12 @@ def timeline(source: Source, title: str = "") -> Json:
     layers: list[Json] = []
     descriptors: list[Json] = []
     drawn: set[int] = set()
+    levels = Levels(source)
     for number, finding in enumerate(conclusions.suspects(snapshot), 1):
         if len(panel := descriptors if finding.kind == "fd" else layers) < _LAYERS:
-            panel.append(
-                layer(f"{number}. {names.call_chain(finding.frames, 0)}", finding.sites, finding.verdict)
-            )
+            panel.append(layer(f"{number}. {names.finding_name(finding)}", finding.sites, finding.verdict))
+            if not finding.sites:
+                panel[-1]["values"] = _whole(_gain(finding, seconds, levels))
             drawn.update(site.id for site in finding.sites)
     by_function: dict[str, list[Site]] = defaultdict(list)
     for site in snapshot.sites:
@@ -116,7 +126,7 @@ class _Tree:
 def flame(snapshots: Sequence[Snapshot]) -> Json:
     """Of one run, or of two to compare."""
     tree = _Tree(len(snapshots))
-    sites = [(site, run) for run, snapshot in enumerate(snapshots) for site in snapshot.sites]
+    sites = [(site, run) for run, snapshot in enumerate(snapshots) for site in with_stand_ins(snapshot).sites]
     for site, run in sorted(sites, key=lambda pair: (pair[0].verdict not in LEAKING, -pair[0].live_bytes)):
         tree.add(site, run)
     return {

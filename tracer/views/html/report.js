@@ -56,7 +56,7 @@ function drawTimeline(run, highest, longest) {
     return { ...trace(name, layer.values, axis, color, shown), stackgroup: axis, fillcolor: color + "cc" };
   };
   const bytes = { tickformat: "~s", ticksuffix: "B" };
-  const panels = [{ title: "Held by the sites", share: 3, axis: bytes, traces: run.layers.map(stacked("y", "B")) }];
+  const panels = [{ title: "Gained since the attach", share: 3, axis: bytes, traces: run.layers.map(stacked("y", "B")) }];
   if (highest) panels[0].axis = { ...bytes, range: [0, 1.05 * highest] };
   if (run.descriptors.length) {
     panels.push({ title: "Descriptors", share: 1, traces: run.descriptors.map(stacked("y2", "descriptors")) });
@@ -85,6 +85,26 @@ function drawTimeline(run, highest, longest) {
   if (run.title) byId("timelines").appendChild(document.createElement("h3")).textContent = run.title;
   const chart = byId("timelines").appendChild(document.createElement("div"));
   return Plotly.newPlot(chart, panels.flatMap((panel) => panel.traces), layout, CONFIG);
+}
+
+function drawTreemap(boxes) {
+  const colours = { group: "#e4eaf1", held: "#c5d5e6", growing: "#ffd08a", lost: "#ffa8a0" };
+  const lines = (texts, width) => texts.map((text) => asText(elide(text, width))).join("<br>");
+  const trace = {
+    type: "treemap", branchvalues: "total", maxdepth: 4, tiling: { pad: 2 }, pathbar: { visible: false },
+    ids: boxes.map((_, id) => `owner${id}`),
+    parents: boxes.map(({ parent }) => (parent === null ? "" : `owner${parent}`)),
+    values: boxes.map(({ bytes }) => bytes),
+    labels: boxes.map(({ name }) => lines([name], 48)),
+    text: boxes.map(({ facts }) => lines(facts, 48)), textinfo: "label+text",
+    hovertext: boxes.map(({ name, facts }) => lines([name, ...facts], 110)), hoverinfo: "text",
+    marker: { colors: boxes.map(({ tone }) => colours[tone]), line: { color: theme("--paper"), width: 1 } },
+    textfont: { size: 13, color: "#1c2127" },
+  };
+  // Text that would have to shrink is left out, and shows on hovering.
+  const uniformtext = { minsize: 11, mode: "hide" };
+  const layout = { ...baseLayout(), uniformtext, height: 420, margin: { l: 0, r: 0, t: 0, b: 0 } };
+  return Plotly.newPlot("treemap", [trace], layout, CONFIG);
 }
 
 class Flame {
@@ -216,12 +236,13 @@ class Flame {
 
 async function main() {
   document.head.appendChild(document.createElement("script")).text = await unpack("chart-library");
-  const { timelines, flame } = JSON.parse(await unpack("chart-data"));
+  const { timelines, flame, treemap } = JSON.parse(await unpack("chart-data"));
   const peaks = timelines.flatMap((run) =>
     run.seconds.map((_, point) => run.layers.reduce((sum, layer) => sum + layer.values[point], 0)));
   const longest = Math.max(...timelines.map((run) => run.seconds.at(-1)));
   // Two runs share their scales, or a fixed leak would look as steep as before.
   for (const run of timelines) await drawTimeline(run, timelines.length > 1 && Math.max(...peaks), longest);
+  if (treemap) await drawTreemap(treemap);
   await new Flame(flame).start();
   byId("no-charts").remove();
 }

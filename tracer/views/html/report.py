@@ -8,7 +8,9 @@ from xml.etree.ElementTree import Element
 from tracer.model import Finding, Frame, Site, Snapshot, Source
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, evidence, figures, losses, names
+from tracer.views.document import Json
 from tracer.views.html import charts
+from tracer.views.html.owners import owner_section, treemap
 from tracer.views.html.page import (
     badge,
     bullets,
@@ -34,11 +36,13 @@ def render_html(source: Source) -> str:
         *left_out(len(found) - _MOST_FINDINGS, "finding"),
         *bullets(*losses.one_offs(losses.lost_once(snapshot, found), 15), "facts"),
         *bullets(*losses.lost_earlier(snapshot, 15), "facts"),
+        *(owner_section(snapshot.heap) if snapshot.heap else ()),
         *chart_sections(),
         *_sites(snapshot),
         *_run(snapshot, found),
     ]
-    data = {"timelines": [charts.timeline(source)], "flame": charts.flame([snapshot])}
+    data: Json = {"timelines": [charts.timeline(source)], "flame": charts.flame([snapshot])}
+    data["treemap"] = snapshot.heap and treemap(snapshot.heap)
     return render_page(f"leaktop: {conclusions.command_of(snapshot.target)}", body, data)
 
 
@@ -58,7 +62,7 @@ def _stack(site: Site, marked: Sequence[Frame] = ()) -> Element:
 
 
 def _finding(number: int, finding: Finding) -> Element:
-    name = tag("code", names.call_chain(finding.frames, 0))
+    name = tag("code", names.finding_name(finding))
     rate = tag("span", figures.typeset(figures.growth_with_error(finding)), class_="rate")
     card = tag(
         "section",

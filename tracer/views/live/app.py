@@ -86,6 +86,7 @@ class LiveView(TerminalApp[None]):
         self._short = True
         self._message = ""
         self._scan_progress: float | None = None
+        self._awaits_scan = False
         self._pace = Pace(_SHARE_OF_A_CORE, interval - _POLL_SECONDS, max(interval, _LONGEST_WAIT))
         self._take_snapshot()
         self._scanned = self._snapshot.scanned
@@ -99,8 +100,10 @@ class LiveView(TerminalApp[None]):
             progress, self._scan_progress = self._scan_progress, live.scan_progress()
             if latest.scanned != self._scanned:
                 self._scanned = latest.scanned
-                self._pace.hurry()
-                self._changed(_scan_outcome(latest))
+                if self._awaits_scan:  # those that run by themselves must not hide the keys
+                    self._awaits_scan = False
+                    self._pace.hurry()
+                    self._changed(_scan_outcome(latest))
             if latest is not self._snapshot and not self._paused and self._pace.due:
                 with self._pace.working():
                     self.refresh_now()
@@ -150,13 +153,7 @@ class LiveView(TerminalApp[None]):
             for index in window
         ]
         if not rows:
-            rows = [
-                Text(
-                    "Nothing matches the filter."
-                    if listing.filter
-                    else "Nothing allocated since the attach is held."
-                )
-            ]
+            rows = [Text(self._why_no_rows())]
         if detail_room and (row := self._selected()):
             rows += [Text()] * (room - detail_room - len(rows))
             rows += Detail(row, self._trends, self._short).preview(width, detail_room)
@@ -166,6 +163,13 @@ class LiveView(TerminalApp[None]):
             table.headings(listing, width),
             *rows,
         ]
+
+    def _why_no_rows(self) -> str:
+        if self._listing.tab == "Owners" and not self._snapshot.heap:
+            return "No scan has named the owners yet: press s." if self._live else "This run has no scan."
+        if self._listing.filter:
+            return "Nothing matches the filter."
+        return "Nothing allocated since the attach is held."
 
     def _footer(self, width: int, more: bool) -> Text:
         listing, progress = self._listing, self._scan_progress
@@ -296,6 +300,7 @@ class LiveView(TerminalApp[None]):
         if self._live is None:
             return self._changed("A recording cannot be scanned: that needs the running process.")
         self._live.request_scan()
+        self._awaits_scan = True
         self._scan_progress = self._live.scan_progress() or 0
         return self._changed()
 

@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from tracer.model import Block, Frame, Site, Source, Stack
+from tracer.model import Block, Finding, Frame, Site, Source, Stack
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import evidence, figures, names
+from tracer.views import evidence, figures, names, owners
 from tracer.views.live import look
 from tracer.views.live.rows import Row
-from tracer.views.live.trends import Trends, leading_sites
+from tracer.views.live.trends import Trends, floor_of, leading_sites
 from tracer.views.live.widgets import hanging, wrap
 
 _TWO_COLUMNS = 110
 _MOST_STACKS = 20
+_GRAVEST = "The verdict is the gravest among them."
 _AGES = ((10, "under 10 s"), (60, "to 1 min"), (600, "to 10 min"), (3600, "to 1 h"), (86400, "to a day"))
 
 
@@ -29,15 +30,17 @@ class Detail(NamedTuple):
 
     def preview(self, width: int, height: int) -> list[Text]:
         """What fits under the rows."""
-        stack = figures.sites_of(self.row.holder)[0].stack
+        stack = sites[0].stack if (sites := sites_behind(self.row)) else None
         room = height - 1
         if width < _TWO_COLUMNS:
-            facts = _cut(self._facts(width), max(room // 2, room - 2), width)
-            return [self._rule(width), *_cut(facts + wrap(self._chain(stack), width), room, width)]
+            facts = _cut(self._facts(width), max(room // 2, room - 2) if stack else room, width)
+            chain = wrap(self._chain(stack), width) if stack else []
+            return [self._rule(width), *_cut(facts + chain, room, width)]
         half = width * 2 // 5
         left = self._facts(half)
         left = _cut(left + self._history(half, min(6, room - len(left) - 1)), room, half)
-        right = _cut(self._stack(stack, width - half - 3, room), room, width - half - 3)
+        right = self._stack(stack, width - half - 3, room) if stack else self._types()
+        right = _cut(right, room, width - half - 3)
         for line in left:
             line.truncate(half, pad=True)
         pairs = zip_longest(left, right)
@@ -50,11 +53,13 @@ class Detail(NamedTuple):
         lines = [self._rule(width), *self._facts(width), Text(), *self._history(min(width, 100), 4)]
         for fact in _census(blocks):
             lines += wrap(fact, width)
-        sites = figures.sites_of(self.row.holder)
+        lines += self._types()
+        sites = sites_behind(self.row)
+        is_one_of_many = len(sites) > 1 or self.row.branch
         for number, site in enumerate(sites[:_MOST_STACKS], 1):
-            lines += [Text(), *([_stack_heading(number, len(sites), site)] if len(sites) > 1 else [])]
+            lines += [Text(), *([_stack_heading(number, len(sites), site)] if is_one_of_many else [])]
             lines += self._stack(site.stack, width, None)
-        if len(sites) > _MOST_STACKS:
+        if len(sites) > _MOST_STACKS and not self.row.branch:
             lines += [Text(), Text("Unfold the row (→) to see its other stacks.")]
         return lines
 
@@ -62,7 +67,11 @@ class Detail(NamedTuple):
         holder = self.row.holder
         frames = names.own_frames(holder.stack) if isinstance(holder, Site) else holder.frames
         title, place = self.row.label or "[no stack]", ""
-        if frames:
+        if self.row.branch:
+            title = names.owner_name(self.row.branch.path, self.short)
+        elif isinstance(holder, Finding) and (names.is_named_by_owner(holder) or not holder.sites):
+            title = names.finding_name(holder)
+        elif frames:
             frame = frames[-1 if self.row.label else 0]
             title = names.frame_name(frame)
             place = names.frame_place(frame)
@@ -75,24 +84,40 @@ class Detail(NamedTuple):
         holder = self.row.holder
         count = len(figures.sites_of(holder))
         stacks = f" from {count:,} stacks" if count > 1 else ""
-        meaning = evidence.meaning(holder)
-        if self.row.label is not None and count > 1:
-            meaning = "The verdict is the gravest among them."
         amounts = f"{figures.growth_with_error(holder)}, {figures.held_by(holder)}{stacks}"
+        if branch := self.row.branch:
+            amounts = figures.held_by(holder) if branch.bytes_per_second is None else amounts
+            sentences = _about_owner(branch)
+        elif self.row.label is not None and count > 1:
+            sentences = [_GRAVEST, *evidence.facts(holder)]
+        else:
+            sentences = [*evidence.piled(holder), evidence.meaning(holder), *evidence.facts(holder)]
         facts = Text.assemble(
             (holder.verdict, look.VERDICTS[holder.verdict]),
             f" {figures.typeset(amounts)}. ",
-            " ".join([meaning, *evidence.facts(holder)]),
+            " ".join([*sentences, *evidence.grounds(holder)]),
         )
         return wrap(facts, width)
+
+    def _types(self) -> list[Text]:
+        owner = self.row.branch.owner if self.row.branch else None
+        return [
+            Text(f"{format_bytes(size):>8} in {figures.plural(blocks, 'block')}: {self._type_name(name)}")
+            for name, size, blocks in (owner.types if owner else ())
+        ]
+
+    def _type_name(self, name: str | None) -> str:
+        return names.type_name(name, self.short) if name else "no known type"
 
     def _history(self, width: int, height: int) -> list[Text]:
         holder = self.row.holder
         if height < 1 or width < 20:
             return []
         values = self.trends.of(holder, width - 8)
-        peak = (figures.format_count if figures.kind_of(holder) == "fd" else format_bytes)(max(values))
-        axis = [peak, *[""] * (height - 2), "0"]
+        floor = 0 if figures.sites_of(holder) else floor_of(values)
+        in_words = figures.format_count if figures.kind_of(holder) == "fd" else format_bytes
+        axis = [in_words(max(values)), *[""] * (height - 2), in_words(floor) if floor else "0"]
+        values = [value - floor for value in values]
         style = look.VERDICTS[holder.verdict].replace("bold ", "") or "dim"
         lines = [
             Text.assemble((f"{mark:>7} ", "dim"), (bars, style))
@@ -100,6 +125,7 @@ class Detail(NamedTuple):
         ]
         drawn = len(leading_sites(holder))
         part = f" of its {drawn} leading stacks" if drawn < len(figures.sites_of(holder)) else ""
+        part = " of all resident memory" if figures.is_unexplained(holder) else part
         return [*lines, Text(f"{'':8}the last {format_duration(self.trends.span())}{part}", "dim")]
 
     def _named(self) -> tuple[Frame, ...]:
@@ -135,6 +161,20 @@ class Detail(NamedTuple):
         if not stack.complete:
             lines.append(Text(names.CUT_SHORT, "dim"))
         return lines
+
+
+def sites_behind(row: Row) -> Sequence[Site]:
+    return figures.sites_of(row.holder) or row.feeders
+
+
+def _about_owner(branch: owners.Branch) -> list[str]:
+    if not branch.owner:
+        return [f"It has {len(branch.children):,} parts: unfold it (→).", _GRAVEST]
+    if branch.path[0] == owners.LOST:
+        return ["Nothing points to these blocks."]
+    contents = owners.contents(branch.owner)
+    sentences = [f"Contents: {contents}."] if contents else []
+    return sentences + ["Its growth is known from the next scan on."] * (branch.bytes_per_second is None)
 
 
 def read_blocks(row: Row, source: Source) -> list[Block]:

@@ -9,7 +9,7 @@ from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures, losses
 from tracer.views.layout import short_command
 from tracer.views.live import look
-from tracer.views.live.trends import Trends
+from tracer.views.live.trends import Trends, floor_of
 from tracer.views.live.widgets import wrap
 
 
@@ -51,7 +51,7 @@ class Header:
         lines = []
         if memory:
             history = trends.resident(8 if width < 110 else 20)
-            floor = min(*history, 0.95 * max(history))  # a change of a few pages should look flat
+            floor = floor_of(history)
             line = Text.assemble("resident ", (format_bytes(memory.resident_bytes), "bold"), " ")
             line.append(look.sparkline(value - floor for value in history), "dim")
             lines.append(line.append(" " + figures.describe_memory(memory).partition(", ")[2]))

@@ -12,11 +12,11 @@ from tracer.views.text import render_summary
 
 _KEYS = (
     ("↑ ↓ j k", "move; also PgUp, PgDn, Home, End"),
-    ("1 2 3 4", "findings, stacks, modules, callers; Tab goes to the next"),
+    ("1 to 5", "findings, stacks, modules, callers, owners; Tab goes to the next"),
     ("→ ←", "unfold or fold a row"),
     ("Enter", "whole stacks, history, sizes, ages, who holds the blocks"),
     ("o", "order by suspicion, live bytes, growth, blocks or age"),
-    ("/", "filter by function, file, module, verdict or kind; Esc clears"),
+    ("/", "filter by function, file, module, owner, verdict or kind; Esc clears"),
     ("b", "set or clear a baseline: show only the change from now on"),
     ("p Space", "pause the display; tracing goes on"),
     ("e", "expand or shorten names"),
@@ -40,7 +40,10 @@ def help_page(width: int) -> list[Text]:
     lines += [
         Text.assemble((f" {name:<10}", style), _VERDICTS[name]) for name, style in look.VERDICTS.items()
     ]
-    lines += [Text(), Text("Only what was allocated since the attach is listed. ± marks an estimate.")]
+    lines += [
+        Text(),
+        Text("Stacks hold only what came after the attach; owners hold every age. ± marks an estimate."),
+    ]
     return [part for line in lines for part in hanging(line, width)]
 
 

@@ -9,13 +9,12 @@ from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
 
-from tracer.model import Finding, Frame, Site, Snapshot, Verdict
-from tracer.views import names
-from tracer.views.figures import Holder, growth_in_table, sites_of
+from tracer.model import Finding, Frame, OwnerPath, Site, Snapshot
+from tracer.views import names, owners
+from tracer.views.figures import Holder, gravest, growth_in_table, sites_of
 
-TABS = ("Findings", "Stacks", "Modules", "Callers")
+TABS = ("Findings", "Stacks", "Modules", "Callers", "Owners")
 ORDERS = ("suspicion", "live", "growth", "blocks", "age")
-_SEVERITY: dict[Verdict, int] = {"lost": 0, "growing": 1, "undecided": 2, "steady": 3}
 Key = tuple[Hashable, ...]
 
 
@@ -25,6 +24,31 @@ class Row(NamedTuple):
     label: str | None = None  # of a module or a caller; other rows show their frames
     indent: int = 0
     folds: bool = False
+    branch: owners.Branch | None = None  # of an owner. Its `holder` has the owner's figures, and no sites.
+    feeders: tuple[Site, ...] = ()  # the traced stacks whose blocks that owner holds, the largest first
+
+
+def identity(holder: Holder) -> Hashable:
+    """The same from one snapshot to the next."""
+    if isinstance(holder, Site):
+        return holder.id
+    if holder.sites:
+        return min(site.id for site in holder.sites)
+    return holder.pid, holder.owner or holder.verdict
+
+
+def _figures_of(branch: owners.Branch) -> Finding:
+    rate, error = branch.bytes_per_second or 0, branch.rate_error
+    figures = Finding((), (), "heap", branch.verdict, branch.bytes, branch.blocks, rate, error, 0)
+    return figures._replace(owner=branch.path, evidence=branch.owner and branch.owner.evidence)
+
+
+def _feeders(sites: Iterable[Site]) -> dict[OwnerPath, list[Site]]:
+    by_owner: dict[OwnerPath, list[Site]] = defaultdict(list)
+    for site in sites:
+        if site.reachability and site.reachability.holder:
+            by_owner[site.reachability.holder].append(site)
+    return by_owner
 
 
 def age_of(holder: Holder) -> float | None:
@@ -33,7 +57,7 @@ def age_of(holder: Holder) -> float | None:
     return sum(age * count for age, count in aged) / blocks if blocks else None
 
 
-def _identity(frame: Frame) -> Hashable:
+def _frame_identity(frame: Frame) -> Hashable:
     return (frame.function or frame.offset, frame.module)
 
 
@@ -44,7 +68,7 @@ class Listing:
         self.filter = ""
         self.baseline: float | None = None  # the run's seconds when it was set
         self.unfolded: set[Key] = set()
-        self._at_baseline: dict[int, tuple[int, int]] = {}
+        self._at_baseline: dict[Hashable, tuple[int, int]] = {}
         # The rows are these, then the snapshot's sites from `_skipped` on, which are built only when read.
         self._items: list[Row | Site] = []
         self._sites: Sequence[Site] = ()
@@ -65,32 +89,41 @@ class Listing:
         return None
 
     def unfold(self, row: Row) -> None:
-        """In the caller tree, on to where its stacks part."""
+        """In the tree of callers, on to where its stacks part."""
         self.unfolded.add(key := row.key)
         if self.tab == "Callers":
             stacks = [names.own_frames(site.stack)[len(key) :] for site in sites_of(row.holder)]
             for callers in zip(*stacks):
-                if len(identities := set(map(_identity, callers))) > 1:
+                if len(identities := set(map(_frame_identity, callers))) > 1:
                     break
                 self.unfolded.add(key := (*key, *identities))
 
     def toggle_baseline(self, snapshot: Snapshot) -> None:
         self.baseline = snapshot.seconds if self.baseline is None else None
-        sites = () if self.baseline is None else snapshot.sites
-        self._at_baseline = {site.id: (site.live_bytes, site.live_blocks) for site in sites}
+        holders: list[Holder] = []
+        if self.baseline is not None:
+            tree = owners.tree(snapshot.heap) if snapshot.heap else ()
+            holders += [_figures_of(branch) for top in tree for branch in top.walk()]
+            holders += [*(finding for finding in snapshot.findings if not finding.sites), *snapshot.sites]
+        self._at_baseline = {identity(each): (each.live_bytes, each.live_blocks) for each in holders}
 
     def amounts(self, holder: Holder) -> tuple[int, int]:
         """Its bytes and blocks, less those at the baseline."""
         size, blocks = holder.live_bytes, holder.live_blocks
-        for site in sites_of(holder) if self._at_baseline else ():
-            old_size, old_blocks = self._at_baseline.get(site.id, (0, 0))
+        parts: Sequence[Holder] = sites_of(holder) or (holder,)
+        for part in parts if self._at_baseline else ():
+            old_size, old_blocks = self._at_baseline.get(identity(part), (0, 0))
             size, blocks = size - old_size, blocks - old_blocks
         return size, blocks
 
     def update(self, snapshot: Snapshot) -> None:
+        self._sites, self._skipped = (), 0
+        if self.tab == "Owners":
+            tree = owners.tree(snapshot.heap) if snapshot.heap else ()
+            self._items = list(self._owners(tree, (), _feeders(snapshot.sites) if tree else {}))
+            return
         sites = self._matching(snapshot.sites)
         ranked = self.order == "suspicion"
-        self._sites, self._skipped = (), 0
         if self.tab == "Stacks":
             self._items, self._sites = ([], sites) if ranked else (self._sorted(sites), ())
         elif self.tab == "Findings":
@@ -137,12 +170,43 @@ class Listing:
 
     def _findings(self, snapshot: Snapshot, sites: Sequence[Site]) -> list[Row]:
         shown = {site.id for site in sites} if self.filter else None
-        members = ((finding, [site.id for site in finding.sites]) for finding in snapshot.findings)
-        return [
-            Row((min(ids),), finding, folds=len(ids) > 1)
-            for finding, ids in members
-            if ids and (shown is None or not shown.isdisjoint(ids))
-        ]
+
+        def matches(finding: Finding) -> bool:
+            if shown is None or any(site.id in shown for site in finding.sites):
+                return True
+            return self._has_words(finding.verdict, names.finding_name(finding), finding.type)
+
+        findings = filter(matches, snapshot.findings)
+        return [Row((identity(each),), each, folds=len(each.sites) > 1) for each in findings]
+
+    def _has_words(self, verdict: str, *texts: str | None) -> bool:
+        wanted = self.filter.casefold()
+        return wanted == verdict or any(wanted in text.casefold() for text in texts if text)
+
+    def _owners(
+        self, branches: Iterable[owners.Branch], parent: Key, feeders: dict[OwnerPath, list[Site]]
+    ) -> Iterator[Row]:
+        """With a filter, the tree is unfolded down to whatever matches."""
+        rows = []
+        for branch in filter(self._leads_to_a_match, branches):
+            sites = feeders.get(branch.owner.path, []) if branch.owner else []
+            largest = tuple(sorted(sites, key=lambda site: -site.live_bytes))
+            key, label = (*parent, branch.path), names.owner_name(branch.steps)
+            rows.append(
+                Row(key, _figures_of(branch), label, len(parent), bool(branch.children), branch, largest)
+            )
+        for row in self._sorted(rows):
+            assert isinstance(row, Row) and row.branch
+            yield row
+            if row.folds and (self.filter or row.key in self.unfolded):
+                yield from self._owners(row.branch.children, row.key, feeders)
+
+    def _leads_to_a_match(self, branch: owners.Branch) -> bool:
+        return not self.filter or any(
+            self._has_words(leaf.verdict, *leaf.path, owners.contents(leaf.owner))
+            for leaf in branch.walk()
+            if leaf.owner
+        )
 
     def _with_members(self, groups: Iterable[Row | Site]) -> list[Row | Site]:
         items: list[Row | Site] = []
@@ -175,17 +239,17 @@ class Listing:
         for site in sites:
             stack = site.stack
             if stack.lead + depth < len(stack.frames):
-                groups[_identity(stack.frames[stack.lead + depth])].append(site)
+                groups[_frame_identity(stack.frames[stack.lead + depth])].append(site)
             elif not depth:
                 groups[None].append(site)
         # An only caller stays in line with its callee, or deep stacks would leave the screen.
         indent += bool(depth) and (depth == 1 or len(groups) > 1)
         rows = []
-        for identity, members in groups.items():
+        for caller, members in groups.items():
             frames = names.own_frames(members[0].stack)[: depth + 1]
             folds = any(site.stack.lead + depth + 1 < len(site.stack.frames) for site in members)
             label = ("< " if depth else "") + names.call_chain(frames[-1:], 0)
-            rows.append(Row((*parent, identity), self._group(members, frames), label, indent, folds))
+            rows.append(Row((*parent, caller), self._group(members, frames), label, indent, folds))
         return self._sorted(rows)
 
     def _group(self, sites: list[Site], frames: tuple[Frame, ...]) -> Finding:
@@ -195,7 +259,7 @@ class Listing:
             frames,
             tuple(sites),
             "fd" if not in_bytes else in_bytes[0].stack.kind if len(sites) == 1 else "heap",
-            min({site.verdict for site in sites}, key=_SEVERITY.__getitem__),
+            gravest(site.verdict for site in sites),
             sum(site.live_bytes for site in sites),
             sum(site.live_blocks for site in sites),
             sum(site.bytes_per_second for site in sites),

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from tracer.model import LEAKING, Site
+from tracer.model import LEAKING, Finding, Site
 from tracer.text import format_bytes
-from tracer.views import figures, names
+from tracer.views import figures, names, owners
 from tracer.views.live import look
 from tracer.views.live.rows import TABS, Listing, Row, age_of
-from tracer.views.live.trends import Trends
+from tracer.views.live.trends import Trends, floor_of
 
-_SUBJECTS = {"Modules": "MODULE", "Callers": "FUNCTION"}
+_SUBJECTS = {"Modules": "MODULE", "Callers": "FUNCTION", "Owners": "OWNER"}
 _SHORTEST_CALLERS = 12  # less of a name says nothing
 
 
@@ -71,6 +71,8 @@ def row_line(row: Row, listing: Listing, trends: Trends, width: int, selected: b
     count = ("+" if changes and blocks > 0 else "") + figures.format_count(blocks)
     # Only a rate that is evidence of something stands out.
     rising = look.VERDICTS[holder.verdict] if holder.verdict in LEAKING else "dim"
+    if figures.is_unexplained(holder):
+        count = "-"
     line = Text.assemble(
         (f"{holder.verdict:<9}", look.VERDICTS[holder.verdict]),
         f"{live:>8}",
@@ -81,7 +83,9 @@ def row_line(row: Row, listing: Listing, trends: Trends, width: int, selected: b
     )
     trend_start = len(line)
     if cells := _trend_width(width):
-        line.append(look.sparkline(trends.of(holder, cells)) + " ", rising)
+        levels = trends.of(holder, cells)
+        floor = 0 if figures.sites_of(holder) else floor_of(levels)
+        line.append(look.sparkline(level - floor for level in levels) + " ", rising)
     marker = ("▾" if row.key in listing.unfolded else "▸") if row.folds else " "
     line.append(" " * min(row.indent, 8) + marker)
     line.append_text(_subject(row, width - len(line), short))
@@ -94,8 +98,22 @@ def row_line(row: Row, listing: Listing, trends: Trends, width: int, selected: b
     return bar
 
 
+def _named(name: str, remark: str, row: Row, width: int) -> Text:
+    subject = Text.assemble((look.elide(name, width), "bold" if row.holder.verdict in LEAKING else ""))
+    if len(subject) + min(len(remark), _SHORTEST_CALLERS) <= width:
+        subject.append(remark, "dim")
+    subject.truncate(max(1, width), overflow="ellipsis")
+    return subject
+
+
 def _subject(row: Row, width: int, short: bool) -> Text:
     holder = row.holder
+    if row.branch:
+        name = names.owner_name(row.branch.steps, short)
+        return _named(name, f"  {owners.contents(row.branch.owner)}" if row.branch.owner else "", row, width)
+    if isinstance(holder, Finding) and (names.is_named_by_owner(holder) or not holder.sites):
+        filler = f", filled by {names.call_chain(holder.frames, width)}" if holder.frames else ""
+        return _named(names.finding_name(holder), filler, row, width)
     if row.label is not None:
         arrow = "< " * row.label.startswith("< ")
         return Text(arrow + look.elide(row.label.removeprefix(arrow), width - len(arrow)))

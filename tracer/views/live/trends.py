@@ -5,9 +5,10 @@ from __future__ import annotations
 import heapq
 from collections.abc import Hashable
 
-from tracer.model import Series, Site, Source
+from tracer.model import Finding, Series, Site, Source
 from tracer.views.figures import Holder, kind_of, sites_of
-from tracer.views.history import moments, total_at
+from tracer.views.history import Levels, Values, moments, total_at
+from tracer.views.live.rows import identity
 
 _MOST_SITES = 16
 _MOST_KEPT = 500
@@ -24,6 +25,7 @@ def leading_sites(holder: Holder) -> list[Site]:
 class Trends:
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._levels = Levels(source)
         self._kept: dict[Hashable, tuple[float, list[float]]] = {}
         self._now = 0.0
         self._resident = Series((), ())
@@ -40,12 +42,21 @@ class Trends:
 
     def of(self, holder: Holder, count: int) -> list[float]:
         sites = sites_of(holder)
-        key = (sites[0].id, len(sites), count)
+        key = (sites[0].id, len(sites), count) if sites else (identity(holder), count)
         read, values = self._kept.get(key, (0.0, []))
         if not values or self._now - read > self._now / (4 * count):
             if len(self._kept) > _MOST_KEPT:
                 self._kept.clear()
-            histories = (self._source.history(site.id) for site in leading_sites(holder))
-            values = total_at(moments(self._resident, self._now, count), histories).tolist()
+            values = self._read(holder, moments(self._resident, self._now, count)).tolist()
             self._kept[key] = (self._now, values)
         return values
+
+    def _read(self, holder: Holder, seconds: Values) -> Values:
+        if isinstance(holder, Finding) and not holder.sites:
+            return self._levels.at(seconds, holder)
+        return total_at(seconds, (self._source.history(site.id) for site in leading_sites(holder)))
+
+
+def floor_of(levels: list[float]) -> float:
+    """Where a chart starts for what was large before the attach. A change of a few pages should look flat."""
+    return min(*levels, 0.95 * max(levels))
