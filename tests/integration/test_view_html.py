@@ -148,7 +148,7 @@ def test_symbols_stay_text(browser, visit, diff):
     visit(compare(snapshot, snapshot, change) if diff else render_html(run.Recorded(snapshot)))
     assert "</script><img src=x onerror=alert(1)>" in texts(browser, "h3")[0]
     assert set(names) <= set(texts(browser, "#flame text"))
-    assert f"2. {names[0]} (lost)" in texts(browser, ".legendtext")
+    assert any(text.endswith(f". {names[0]} (lost)") for text in texts(browser, ".legendtext"))
     assert texts(browser, "img, a, b") == []
 
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import sample_run
 from tests.simulation import stack_of
 from tests.support import PATIENCE, PROGRAMS, require_tool
 from tracer.analysis.findings import finding_of, group
@@ -169,6 +170,22 @@ def test_a_rule_for_valgrind_names_the_line_if_the_function_has_healthy_sites_to
 
     snapshot = snapshot_of([site(1, 5, "lost"), site(10, 6, "steady")])
     assert hidden_bytes(saved(write(snapshot, "valgrind")), snapshot) == 1
+
+
+def test_a_finding_with_no_stack_is_hidden_by_the_rule_written_for_it(saved):
+    snapshot = sample_run.scanned_snapshot()
+    rules = write(snapshot, "lsan")
+    assert "leak:^held by daemon -> names$\n" in rules and "leak:^lost Ticket of 48 B$\n" in rules
+    result = load([saved(rules)]).apply(snapshot)
+    assert result.findings == [sample_run.UNEXPLAINED] and len(result.suppressed) == 3
+    assert dict(result.growth.account)["hidden"] == 3100
+
+
+def test_only_a_rule_for_an_owner_hides_it_and_its_sites(saved):
+    snapshot = sample_run.scanned_snapshot()
+    assert hidden_bytes(saved("leak:session_cache\nleak:names\n"), snapshot) == 0
+    result = load([saved("leak:^held by session_*\n")]).apply(snapshot)
+    assert result.sites == [sample_run.TABLE] and len(result.findings) == len(snapshot.findings) - 1
 
 
 WORDS = st.text("ab", min_size=1, max_size=14)

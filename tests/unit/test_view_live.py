@@ -238,6 +238,7 @@ async def test_the_end_of_a_scan_is_told_with_its_result():
     source = run.Live(run.snapshot(scanned=None))
     async with viewing(source, (80, 24)) as user:
         await user.press("s")
+        source.progress = None
         source.snapshot = run.snapshot(lost_earlier=(BlockGroup(None, 100, 7),))
         await user.sees("Scanned these rows: 60.0 kB lost (20.0 kB of it indirectly), 2.0 MB referenced.")
         await user.sees("700 B lost before the attach")

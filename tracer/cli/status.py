@@ -7,8 +7,16 @@ from collections.abc import Iterable
 
 from tracer.blind_spots import BlindSpot
 from tracer.errors import LeaktopError
+from tracer.model import Snapshot
 
 FAILED, LEAK_FOUND = 1, 3
+
+
+def has_leak(snapshot: Snapshot) -> bool:
+    """As the headline has it. A finding may have no site."""
+    from tracer.views.conclusions import suspects
+
+    return bool(suspects(snapshot))
 
 
 def exit_on_leak(leak_found: bool, blind_spots: Iterable[BlindSpot]) -> None:

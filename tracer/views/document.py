@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import IO, Any
 
+from tracer.analysis.forecast import expected
 from tracer.blind_spots import BlindSpot
 from tracer.model import (
     BlockGroup,
@@ -48,7 +49,7 @@ def document(snapshot: Snapshot) -> Json:
         "scanned_at_seconds": finite(snapshot.scanned),
         "memory": snapshot.memory and _memory(snapshot.memory),
         "growth": snapshot.growth and _growth(snapshot.growth),
-        "forecasts": [_forecast(forecast, snapshot) for forecast in snapshot.forecasts],
+        "forecasts": [_forecast(forecast, snapshot) for forecast in expected(snapshot)],
         "heap": snapshot.heap and _heap(snapshot.heap),
         "cost": snapshot.cost and _cost(snapshot.cost),
         "suppressed": [

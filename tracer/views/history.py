@@ -40,7 +40,7 @@ class Levels:
         if finding.is_unexplained:
             series = self._source.resident_history()
         else:
-            scans = self._source.scans()  # type: ignore[attr-defined, unused-ignore]
+            scans = self._source.scans()
             self._totals = {heap.seconds: self._totals.get(heap.seconds) or _totals(heap) for heap in scans}
             series = Series([heap.seconds for heap in scans], [self._level(heap, finding) for heap in scans])
         return np.interp(seconds, *series) if len(series.seconds) else np.zeros(len(seconds))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tracer.analysis.findings import with_sites
+from tracer.analysis.findings import with_sites, without
 from tracer.analysis.suppressions import lsan, valgrind, valgrind_matching, writing
 from tracer.analysis.suppressions.lines import read_lines
 from tracer.model import Finding, Site, Snapshot, Stack, Suppressed
@@ -34,19 +34,30 @@ class Suppressions:
         if self._is_empty:
             return snapshot
         rules = {site.id: rule for site in snapshot.sites if (rule := self._rule_for(site))}
-        if not rules:
-            return snapshot
-        for finding in snapshot.findings:
+        for finding in snapshot.findings if rules else ():
             rules.update(self._lost_with_their_owner(finding, rules))
-        hidden: dict[str, list[Site]] = defaultdict(list)
+        named = [(self._sanitizer.rule_for_finding(finding), finding) for finding in snapshot.findings]
+        kept = [finding for rule, finding in named if not rule]
+        if not rules and len(kept) == len(named):
+            return snapshot
+
+        hidden: dict[str, list[Site | Finding]] = defaultdict(list)
+        still_needed = {site.id for finding in kept for site in finding.sites}
+        for rule, finding in named:
+            if rule:
+                rules = {site.id: rule for site in finding.sites if site.id not in still_needed} | rules
+                hidden[rule] += [] if finding.sites else [finding]
         for site in snapshot.sites:
             if site.id in rules:
                 hidden[rules[site.id]].append(site)
         amounts = [
-            Suppressed(rule, len(sites), sum(s.live_bytes for s in sites), sum(s.live_blocks for s in sites))
-            for rule, sites in hidden.items()
+            Suppressed(rule, len(parts), sum(p.live_bytes for p in parts), sum(p.live_blocks for p in parts))
+            for rule, parts in hidden.items()
         ]
-        return with_sites(snapshot, [site for site in snapshot.sites if site.id not in rules])._replace(
+        dropped = [finding for rule, finding in named if rule]
+        _, growth = without(dropped, snapshot.growth, lambda _: False, keep_siteless=False)
+        shown = [site for site in snapshot.sites if site.id not in rules]
+        return with_sites(snapshot._replace(findings=kept, growth=growth), shown)._replace(
             suppressed=tuple(sorted([*snapshot.suppressed, *amounts], key=lambda each: -each.live_bytes)),
         )
 

@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 from tracer.analysis.suppressions.lines import Line
 from tracer.analysis.suppressions.patterns import PatternIndex
-from tracer.model import Frame, Stack
+from tracer.model import Finding, Frame, Stack
 from tracer.symbols.suffixes import split_suffix
+
+# Only such rules are tried on findings, so that one for a function never hides an owner of a similar name.
+_FOR_FINDINGS = ("^held by ", "^lost ", "^unexplained growth")
 
 
 class Rule(NamedTuple):
@@ -56,6 +59,17 @@ def python_line(frame: Frame) -> str | None:
     return f"{frame.function} at {file}:{frame.line}"
 
 
+def finding_name(finding: Finding) -> str | None:
+    """A name for what scans know of a finding, by which a rule can hide one that has no stack."""
+    if finding.owner and finding.verdict != "lost":
+        return f"held by {' -> '.join(finding.owner)}"
+    if finding.sites:
+        return None
+    if finding.is_unexplained:
+        return "unexplained growth"
+    return f"lost {finding.type or 'blocks'}" + "".join(f" of {size} B" for size in finding.sizes[:1])
+
+
 def decorated_name(frame: Frame) -> str | None:
     """What LeakSanitizer calls a clone or a versioned function where it has no debug information."""
     bare, suffix = split_suffix(frame.symbol or "")
@@ -71,6 +85,7 @@ class Matcher:
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._rules: Sequence[Rule] = list(dict.fromkeys(rules))
+        self._for_findings = [rule for rule in self._rules if rule.pattern.startswith(_FOR_FINDINGS)]
         self._index = PatternIndex([rule.literals for rule in self._rules])
         self._rule_for_name = functools.cache(self._look_up_name)
         self._rule_for_frame = functools.cache(self._look_up_frame)
@@ -81,12 +96,12 @@ class Matcher:
 
     def _look_up_frame(self, frame: Frame) -> str | None:
         module = frame.module or "<unknown module>"
-        return self.rule_for_names(
-            [module, frame.function, frame.file, decorated_name(frame), python_line(frame)]
-        )
-
-    def rule_for_names(self, names: Iterable[str | None]) -> str | None:
+        names = (module, frame.function, frame.file, decorated_name(frame), python_line(frame))
         return next(filter(None, map(self._rule_for_name, filter(None, names))), None)
+
+    def rule_for_finding(self, finding: Finding) -> str | None:
+        name = finding_name(finding)
+        return next((rule.name for rule in self._for_findings if name and rule.matches(name)), None)
 
     def rule_for(self, stack: Stack) -> str | None:
         """The name of a rule that hides this stack."""

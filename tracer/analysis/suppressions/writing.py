@@ -50,7 +50,14 @@ def _no_rule(stack: Stack) -> str:
 def write_lsan(snapshot: Snapshot) -> str:
     leaks, others = _leaks_and_others(snapshot)
     bystanders = Counter(name for site in others for name in set(map(_lsan_name, site.stack.frames)))
-    return "".join(dict.fromkeys(_lsan_rules(site, bystanders) for site in leaks))
+    rules = [_lsan_rules(site, bystanders) for site in leaks]
+    return "".join(dict.fromkeys([*rules, *(f"{_lsan_rule(name)}\n" for name in _without_stacks(snapshot))]))
+
+
+def _without_stacks(snapshot: Snapshot) -> list[str]:
+    """The names of the findings that only scans have seen. Unexplained growth is no known leak."""
+    findings = (each for each in snapshot.findings if not each.sites and not each.is_unexplained)
+    return [name for name in map(lsan.finding_name, findings) if name]
 
 
 def _lsan_name(frame: Frame) -> str | None:
@@ -96,7 +103,9 @@ def write_valgrind(snapshot: Snapshot) -> str:
     """A leak gets a block for each way in which valgrind might see its stack. They share a name."""
     leaks, others = _leaks_and_others(snapshot)
     healthy = {_path(site.stack) for site in others}
-    comments, written, blocks = set(), set(), []
+    names = (printable(name)[:_LONGEST_NAME] for name in _without_stacks(snapshot))
+    comments = {f"# This format cannot name what has no stack: {name}.\n" for name in names}
+    written, blocks = set(), []
     for site in leaks:
         stack = site.stack
         if not (frames := _frames_to_write(stack)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 
+from tracer.analysis.forecast import expected
 from tracer.model import Snapshot
 from tracer.text import printable
 from tracer.views.conclusions import suspects
@@ -26,7 +27,7 @@ def render(snapshot: Snapshot) -> bytes:
 
     lost = [finding.bytes_per_second for finding in found if finding.verdict == "lost"]
     smallest = snapshot.smallest_leak
-    soonest = snapshot.forecasts[0] if snapshot.forecasts else None
+    soonest = next(iter(expected(snapshot)), None)
     attributes = {
         "Process": process_name(snapshot),
         "Pid": snapshot.target.pid,

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from prometheus_client.core import GaugeMetricFamily
 
+from tracer.analysis.forecast import expected
 from tracer.model import LEAKING, Finding, Frame, Heap, Snapshot
 from tracer.text import printable
 from tracer.views.conclusions import suspects
@@ -129,7 +130,7 @@ def _run(snapshot: Snapshot, found: Sequence[Finding]) -> Iterator[tuple[str, st
     verdicts = Counter(site.verdict for site in snapshot.sites)
     counts: _Values = {(verdict,): verdicts[verdict] for verdict in (*LEAKING, "steady", "undecided")}
     yield "sites", "Call stacks that hold something.", ("verdict",), counts
-    dates: _Values = {(forecast.limit,): now + forecast.seconds for forecast in snapshot.forecasts}
+    dates: _Values = {(forecast.limit,): now + forecast.seconds for forecast in expected(snapshot)}
     yield (
         "limit_time_seconds",
         "Unix time at which a limit is reached, at the present rate.",
