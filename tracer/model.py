@@ -88,6 +88,7 @@ class Site(NamedTuple):
     refers_to: tuple[tuple[str, int], ...] = ()  # what its descriptors are open on, and how many each
     pid: int | None = None  # set when a run follows several processes
     evidence: Evidence | None = None
+    peak: int | None = None  # the highest value in its history; only for a site that was emptied
 
 
 class Finding(NamedTuple):
@@ -279,6 +280,13 @@ class BlockGroup(NamedTuple):
         return self.size * self.blocks
 
 
+class Filters(NamedTuple):
+    """What the user chose to leave out, at the recording or since."""
+
+    modules: tuple[str, ...] = ()  # Only stacks that pass through each of these are shown.
+    suppressions: tuple[str, ...] = ()  # the files' names
+
+
 class Snapshot(NamedTuple):
     target: Target
     engine: str
@@ -297,6 +305,9 @@ class Snapshot(NamedTuple):
     lost_earlier: tuple[BlockGroup, ...] = ()  # lost, but not traced; the largest first
     heap: Heap | None = None  # as of the last scan; None if the heap was not walked
     forecasts: tuple[Forecast, ...] = ()  # the soonest first
+    filters: Filters | None = None  # None in recordings of format 1
+    # Sites that allocated and hold nothing, which show what code ran. Only a run's last snapshot has them.
+    emptied: Sequence[Site] | None = None
 
 
 class Series(NamedTuple):

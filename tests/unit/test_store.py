@@ -131,6 +131,13 @@ def test_the_scans_of_a_process_that_was_restarted_are_not_mixed_with_its_succes
     assert open_recording(record(path, before, scanned(2))).scans() == (heap(2),)
 
 
+def test_save_keeps_a_sources_scans(path):
+    source = sample_run.Recorded(scanned(30))
+    source.scans = lambda: tuple(map(heap, (10, 20, 30)))
+    save(source, path)
+    assert open_recording(path).scans() == source.scans()
+
+
 def test_a_finding_outlives_its_sites(path):
     (lost, owned) = open_recording(record(path, scanned(9)._replace(sites=()))).latest().findings
     assert (lost.verdict, owned.sites, owned.live_bytes, owned.frames[0].function) == (
@@ -139,6 +146,24 @@ def test_a_finding_outlives_its_sites(path):
         9000,
         "intern",
     )
+
+
+def test_sites_that_hold_nothing_at_the_end_are_kept_with_their_calls(path):
+    emptied = sample_run.site(
+        8,
+        "churn",
+        live_bytes=0,
+        live_blocks=0,
+        allocated_blocks=5,
+        freed_blocks=5,
+        age=None,
+        exact=False,
+        peak=70,
+    )
+    recording = open_recording(record(path, rising(1)._replace(emptied=[emptied])))
+    assert recording.with_emptied_sites().latest().emptied == [emptied]
+    unfinished = open_recording(record(path, rising(1), overwrite=True))
+    assert unfinished.with_emptied_sites().latest().emptied is None
 
 
 def test_names_that_arrive_later_replace_the_addresses(path):
@@ -211,6 +236,7 @@ def test_discard_leaves_nothing(path):
 
 def test_save_keeps_a_sources_history(path):
     source = sample_run.Recorded(sample_run.snapshot())
+    source.scans = tuple
     save(source, path)
     saved = open_recording(path)
     assert saved.latest() == listed(source.latest())

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import click
 
 from tracer.cli.values import DURATION, PERCENT
+from tracer.model import Filters
+from tracer.text import decode
 from tracer.views.formats import FORMATS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -34,6 +36,10 @@ class Options(NamedTuple):
     other_inputs: tuple[str, ...] = ()  # files that no output may replace, beside the suppressions
     batch: bool = False
     interval: float | None = 1.0  # None for no view at all
+
+
+def filters_of(module: str | None, suppressions: Sequence[Path]) -> Filters:
+    return Filters((module,) if module else (), tuple(decode(bytes(path)) for path in suppressions))
 
 
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
@@ -67,6 +73,13 @@ suppressions_option = click.option(
     help="Hide what this LeakSanitizer or valgrind file matches. May be repeated.",
 )
 
+debug_option = click.option(
+    "--debug-dir",
+    "debug_directories",
+    multiple=True,
+    type=click.Path(exists=True),
+    help="Name frames again from this debug file, or those in this directory. May be repeated.",
+)
 force_option = click.option("--force", is_flag=True, help="Let -o replace a recording.")
 
 tracing_options = _all_of(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import click
 
 from tracer.files import writing
-from tracer.files.clashes import File, refuse_clashes
+from tracer.files.clashes import File, real_name, refuse_clashes
 from tracer.files.places import CannotWrite
 from tracer.files.signature import JOURNAL_SUFFIX
 
@@ -48,7 +47,7 @@ def check_recording(
         )
     outputs = {
         "-o": path,
-        "the journal of -o": path and f"{os.path.realpath(path)}{JOURNAL_SUFFIX}",
+        "the journal of -o": path and f"{real_name(path)}{JOURNAL_SUFFIX}",
         **others,
     }
     inputs = list(inputs)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from tracer.cli.hangup import Hangup, save_as_nohup_would, silence_dead_terminal
-from tracer.cli.options import Options
+from tracer.cli.options import Options, filters_of
 from tracer.cli.output import deliver, print_text
 from tracer.cli.printing import Tables, messages, tell
 from tracer.cli.signals import on_ending_signals, stop_on_signals
@@ -119,12 +118,15 @@ def _fail_on_leak(session: Session, even_once: bool | None) -> None:
         tell(f"note: {one_offs(once, 0)[0]}; --fail-on-leak lets that pass, --fail-on-lost does not")
 
 
-def _suppressor(files: Sequence[Path]) -> Callable[[Snapshot], Snapshot]:
-    if not files:
-        return lambda snapshot: snapshot
+def _refiner(options: Options) -> Callable[[Snapshot], Snapshot]:
+    """The engine applies --module itself."""
+    filters = filters_of(options.module, options.suppressions)
+    if not options.suppressions:
+        return lambda snapshot: snapshot._replace(filters=filters)
     from tracer.analysis.suppressions import load
 
-    return load(files).apply
+    rules = load(options.suppressions)
+    return lambda snapshot: rules.apply(snapshot)._replace(filters=filters)
 
 
 def trace(
@@ -139,7 +141,7 @@ def trace(
     from tracer.session.loop import Session
     from tracer.session.settings import Settings
 
-    refine = _suppressor(options.suppressions)
+    refine = _refiner(options)
     tick = min(max(options.interval or 1, 0.1), 1)
     settings = Settings(
         options.engine, options.budget, options.duration, options.module, options.scan, options.follow

@@ -31,10 +31,17 @@ def refuse_clashes(outputs: Mapping[str, File], inputs: Iterable[File] = ()) -> 
         written[identity] = option
 
 
+def real_name(path: str | os.PathLike[str]) -> str:
+    try:
+        return os.path.realpath(path)
+    except OSError:  # The working directory has been deleted.
+        return os.fspath(path)
+
+
 def _identity(path: str | os.PathLike[str]) -> Hashable:
     """None for a device or a pipe, which any number of writers can share."""
     try:
         status = os.stat(path)
     except OSError:  # It does not exist yet. If it cannot, whoever opens it has the better message.
-        return os.path.realpath(path)
+        return real_name(path)
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tracer.errors import LeaktopError
 
+_HIGHEST_ID = 2**32 - 2  # of a user or a group
 _MOST_LINKS = 40  # as in the kernel
 _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 
@@ -28,7 +29,7 @@ class Caller(NamedTuple):
 def sudo_caller() -> Caller | None:
     """The user on whose behalf root runs."""
     user, group = os.environ.get("SUDO_UID", ""), os.environ.get("SUDO_GID", "")
-    if os.geteuid() == 0 and user.isdecimal() and group.isdecimal():
+    if os.geteuid() == 0 and all(text.isdecimal() and int(text) <= _HIGHEST_ID for text in (user, group)):
         return Caller(int(user), int(group))
     return None
 

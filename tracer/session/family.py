@@ -18,6 +18,7 @@ def renumbered(snapshot: Snapshot, number: int) -> Snapshot:
 
     return snapshot._replace(
         sites=moved(snapshot.sites),
+        emptied=snapshot.emptied and moved(snapshot.emptied),
         findings=[
             finding._replace(sites=moved(finding.sites), pid=snapshot.target.pid)
             for finding in snapshot.findings
@@ -36,6 +37,7 @@ def joined(main: Snapshot, others: Sequence[Snapshot]) -> Snapshot:
     return main._replace(
         sites=sorted((site for part in parts for site in part.sites), key=suspicion),
         findings=sorted((finding for part in parts for finding in part.findings), key=suspicion),
+        emptied=None if main.emptied is None else [site for part in parts for site in part.emptied or ()],
         blind_spots=(*main.blind_spots, *spots),
         lost_earlier=tuple(sorted((g for part in parts for g in part.lost_earlier), key=lambda g: -g.bytes)),
         smallest_leak=max(filter(None, (part.smallest_leak for part in parts)), default=None),

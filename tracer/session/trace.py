@@ -23,6 +23,7 @@ from tracer.engine.exports import ExportsCache
 from tracer.engine.resources.watcher import Resources
 from tracer.errors import LeaktopError, TargetGone
 from tracer.model import Snapshot, Target
+from tracer.session.emptied import emptied_sites
 from tracer.session.naming import Namer
 from tracer.session.scanning import Scan, ScanResult
 from tracer.session.settings import Settings
@@ -203,7 +204,10 @@ class Trace:
             snapshot = self._judge(_NAMING_SECONDS)
             for spot in snapshot.blind_spots:
                 _log.info("blind spot %s: %s", spot.code, spot.sentence)
-            return snapshot
+            emptied = emptied_sites(self._totals, self._namer.stacks, snapshot.sites, self.analyzer.history)
+            return snapshot._replace(
+                emptied=[site for site in emptied if not self._shown or self._shown(site.stack)]
+            )
         finally:
             self.close()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tracer.model import Finding, Frame, Site, Snapshot, Stack
 from tracer.store import limits
@@ -37,7 +37,9 @@ class Decoder:
         unpack_sites(last.sites, self.site_count, ["id"])  # to refuse a bad file before any view begins
         ids = totals["site"]
         pids = [self._pids[number] for number in ids]
-        sites = records_of(Site, totals, id=ids, stack=list(map(self._stack, ids)), pid=pids)
+        sites = records_of(
+            Site, totals, id=ids, stack=list(map(self._stack, ids)), pid=pids, peak=[None] * len(ids)
+        )
         summary = unpack_summary(last.summary or "")
         heap = None
         if summary.heap_seconds is not None:
@@ -52,6 +54,22 @@ class Decoder:
         ]
         frames = list(map(self._frame_list, columns["frames"]))
         return records_of(Finding, columns, frames=frames, sites=members)
+
+    def emptied(self) -> Sequence[Site] | None:
+        if not unpack_summary(self.samples[-1].summary or "").has_emptied:
+            return None
+        columns = self._contents.emptied
+        rows = (dict(zip(columns, row)) for row in zip(*columns.values()))
+        return [
+            self._site(row["site"], 0, 0)._replace(
+                exact=bool(row["exact"]),
+                allocated_blocks=int(row["allocated_blocks"]),
+                freed_blocks=int(row["allocated_blocks"]),
+                verdict="steady",
+                peak=int(row["peak"]),
+            )
+            for row in rows
+        ]
 
     def sites_of(self, sample: Sample) -> list[Site]:
         """A sample has no rates, ages or scan results."""

@@ -37,6 +37,7 @@ class Contents(NamedTuple):
     samples: Columns
     scans: Columns
     totals: Columns
+    emptied: Columns
     findings: Columns
 
 

@@ -50,6 +50,11 @@ class Recording:
         """The same history, with a snapshot that was filtered or named anew."""
         return Recording(self._path, self._decoder, snapshot, self._samples, self._scans)
 
+    def with_emptied_sites(self) -> Recording:
+        """They are read only on request, as there may be many and only `diff` needs them."""
+        with decoding(self._path):
+            return self.showing(self._snapshot._replace(emptied=self._decoder.emptied()))
+
     def history(self, site_id: int) -> Series:
         rows, held = self._histories
         return Series(self._seconds, array("d", held[rows.get(site_id, -1)].tobytes()))

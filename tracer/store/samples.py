@@ -18,7 +18,7 @@ from tracer.store import codec, limits
 
 COLUMNS = ("id", "live_bytes", "live_blocks", "bytes_error", "allocated_blocks", "exact", "verdict")
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-_ELSEWHERE = ("sites", "findings", "heap")  # fields of a snapshot that have tables of their own
+_ELSEWHERE = ("sites", "findings", "heap", "emptied")  # fields of a snapshot that have tables of their own
 _WIDTH = 8  # bytes in a value
 # Saving from the live view reads every site's history at once, which should take about a second.
 _MOST_PAST_VALUES, _FEWEST_PAST_SAMPLES = 2_000_000, 32
@@ -42,6 +42,7 @@ class Summary(NamedTuple):
 
     snapshot: Snapshot  # without what has a table of its own
     heap_seconds: float | None  # which of the scans is the snapshot's
+    has_emptied: bool
 
 
 def take_sample(snapshot: Snapshot) -> Sample:
@@ -118,6 +119,7 @@ def _pack_summary(snapshot: Snapshot) -> str:
         name: codec.plain(value) for name, value in snapshot._asdict().items() if name not in _ELSEWHERE
     }
     fields["heap_seconds"] = snapshot.heap and snapshot.heap.seconds
+    fields["has_emptied"] = snapshot.emptied is not None
     fields["arguments"] = command_line.shows_arguments()
     return codec.dumps(fields)
 
@@ -132,4 +134,4 @@ def unpack_summary(text: str) -> Summary:
     if fields.get("arguments", True) and not command_line.shows_arguments():  # Format 1 always has them.
         command = command_line.without_arguments(snapshot.target.command)
         snapshot = snapshot._replace(target=snapshot.target._replace(command=command))
-    return Summary(snapshot, fields.get("heap_seconds"))
+    return Summary(snapshot, fields.get("heap_seconds"), bool(fields.get("has_emptied")))

@@ -75,6 +75,12 @@ MIGRATIONS = (
         lost_bytes INTEGER NOT NULL,
         result BLOB NOT NULL  -- JSON, compressed: owners, losses, and what it found of each site
     );
+    CREATE TABLE emptied (  -- sites that allocated, and hold nothing at the end of the run
+        site INTEGER PRIMARY KEY,
+        allocated_blocks INTEGER NOT NULL,
+        exact INTEGER NOT NULL,
+        peak INTEGER NOT NULL  -- the most bytes, or descriptors, that it was seen to hold
+    );
     ALTER TABLE totals ADD COLUMN evidence TEXT /* JSON */;
     ALTER TABLE findings ADD COLUMN owner TEXT /* JSON */;
     ALTER TABLE findings ADD COLUMN type TEXT;

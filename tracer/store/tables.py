@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
+from operator import attrgetter
 
 from tracer.model import Finding, Frame, Site, Snapshot, Stack
 from tracer.series import surplus
@@ -33,7 +34,9 @@ class Tables:
         self, samples: Sequence[Sample], scans: Sequence[StoredScan], sites: Iterable[Site], latest: Snapshot
     ) -> None:
         """`sites` covers the samples, and `latest` is what the last of them was taken from."""
-        changed = [site for site in sites if self._stacks.get(site.id) is not site.stack]
+        changed = [
+            site for site in chain(sites, latest.emptied or ()) if self._stacks.get(site.id) is not site.stack
+        ]
 
         def change(database: sqlite3.Connection) -> None:
             self._add_stacks(database, changed)
@@ -70,11 +73,11 @@ class Tables:
         insert(database, "frames", columns)
 
     def _replace_latest(self, database: sqlite3.Connection, latest: Snapshot) -> None:
-        for table in ("totals", "findings"):
+        for table in ("totals", "findings", "emptied"):
             database.execute(f"DELETE FROM {table}")
-        sites, findings = list(latest.sites), list(latest.findings)
+        sites, findings, emptied = list(latest.sites), list(latest.findings), latest.emptied or ()
 
-        columns = columns_of(Site, sites, but=["id", "stack", "pid"])
+        columns = columns_of(Site, sites, but=["id", "stack", "pid", "peak"])
         columns["rank"] = range(len(sites))
         columns["site"] = [site.id for site in sites]
         insert(database, "totals", columns)
@@ -84,6 +87,11 @@ class Tables:
         columns["frames"] = [self._frame_list(finding.frames) for finding in findings]
         columns["sites"] = [_id_list(site.id for site in finding.sites) for finding in findings]
         insert(database, "findings", columns)
+
+        columns = {
+            name: list(map(attrgetter(name), emptied)) for name in ("allocated_blocks", "exact", "peak")
+        }
+        insert(database, "emptied", {"site": [site.id for site in emptied], **columns})
 
 
 def _add_samples(database: sqlite3.Connection, samples: Sequence[Sample]) -> None:

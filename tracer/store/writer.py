@@ -47,6 +47,9 @@ class Writer:
     def add_past(self, source: Source, snapshot: Snapshot) -> None:
         """Begin with the history that led up to `snapshot`."""
         self._waiting = {each.seconds: each for each in past_samples(source, snapshot, MOST_SAMPLES - 1)}
+        for heap in source.scans():
+            if heap.seconds <= snapshot.seconds:
+                self._waiting_scans[heap.seconds] = pack_scan(heap, snapshot.target.pid)
 
     def _note(self, snapshot: Snapshot) -> None:
         """Most snapshots are skipped, but no scan may be."""
