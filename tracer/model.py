@@ -308,6 +308,7 @@ class Snapshot(NamedTuple):
     filters: Filters | None = None  # None in recordings of format 1
     # Sites that allocated and hold nothing, which show what code ran. Only a run's last snapshot has them.
     emptied: Sequence[Site] | None = None
+    checked_processes: int | None = None  # how many a check has scanned; None for any other run
 
 
 class Series(NamedTuple):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import re
 from typing import Literal, NamedTuple
 
 from tracer.engine.image import gate_image
 from tracer.errors import MalformedFile
-from tracer.target.elf import Relocation, Version
+from tracer.target.elf import Elf, Relocation, Version
+from tracer.target.module_files import MOST_SHARED_FILES
 from tracer.target.modules import Module
 from tracer.target.symbol_table import Symbol, SymbolTable
 
@@ -46,6 +49,15 @@ class Entry(NamedTuple):
     version: Version
     is_ordinary: bool
     is_weak: bool
+
+
+@functools.lru_cache(16)  # a suite runs the same few programs again and again
+def _linked_in(elf: Elf) -> dict[str, Symbol]:
+    names = {prefix + name: name for prefix in _PREFIXES for name in (*gate_image().shapes, *_OTHERS)}
+    try:
+        return {names[name]: symbol for name, symbol in elf.static_symbols().defined(names).items()}
+    except MalformedFile:
+        return {}
 
 
 class Exports:
@@ -140,15 +152,11 @@ class Exports:
     @functools.cached_property
     def defined(self) -> dict[str, Symbol]:
         """Also what is linked in and not exported, unless the file is stripped."""
-        names = {prefix + name: name for prefix in _PREFIXES for name in (*gate_image().shapes, *_OTHERS)}
-        try:
-            private = self.module.elf.static_symbols().defined(names)
-        except MalformedFile:
-            private = {}
+        private = _linked_in(self.module.elf)
         # Since 3.13, Python carries a mimalloc beside the malloc that it uses.
         if "Py_Initialize" in self.dynamic:
             private = {name: symbol for name, symbol in private.items() if not name.startswith("mi_")}
-        return {names[name]: symbol for name, symbol in private.items()} | self.dynamic
+        return private | self.dynamic
 
     def span(self, function: str) -> tuple[int, int]:
         """Where an exported function lies in the process, and its size."""
@@ -160,6 +168,27 @@ class ExportsCache(dict[Module, Exports]):
     def __missing__(self, module: Module) -> Exports:
         exports = self[module] = Exports(module)
         return exports
+
+
+class SharedExports(ExportsCache):
+    """For one of many processes that load the same files. Each file is read once for them all."""
+
+    def __missing__(self, module: Module) -> Exports:
+        exports = self[module] = copy.copy(_exports_of_file(_SameFile(module.elf, module.whole, module)))
+        exports.module = module
+        return exports
+
+
+@dataclasses.dataclass(frozen=True)
+class _SameFile:
+    elf: Elf
+    whole: bool
+    module: Module = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(MOST_SHARED_FILES)
+def _exports_of_file(file: _SameFile) -> Exports:
+    return Exports(file.module)
 
 
 def is_operator(function: str) -> bool:

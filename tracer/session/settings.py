@@ -17,3 +17,5 @@ class Settings(NamedTuple):
     follow: bool = False
     sizes: tuple[int, int] = ALL_SIZES  # of the blocks to record, inclusive
     tick_seconds: float = 1.0
+    counts_every_loss: bool = False  # in a check: also the one-offs of the system's own code
+    lists_every_site: bool = False  # in a check: also what the command itself still holds at its end

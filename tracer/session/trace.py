@@ -7,6 +7,7 @@ import logging
 import operator
 import os
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tracer.analysis.analyzer import Analyzer
 from tracer.analysis.placement import Placement
 from tracer.blind_spots import BlindSpot, filters, session
 from tracer.blind_spots.stacks import STACKS_CUT_SHORT
-from tracer.engine.base import STEER_SECONDS, EngineStopped, Subject
+from tracer.engine.base import STEER_SECONDS, Engine, EngineStopped, Subject
 from tracer.engine.choose import start_engine
 from tracer.engine.claim import claim
 from tracer.engine.exports import ExportsCache
@@ -42,7 +43,13 @@ _LOGGED_STATUS = ("State", "Uid", "NSpid", "Threads", "TracerPid", "Seccomp", "V
 
 
 class Trace:
-    def __init__(self, target: Identity | int, settings: Settings) -> None:
+    def __init__(
+        self,
+        target: Identity | int,
+        settings: Settings,
+        own_engine: Callable[[Subject], Engine] | None = None,
+    ) -> None:
+        """`own_engine` makes one that needs no start, in place of that of the settings."""
         self.stopped: EngineStopped | None = None
         self.gone = False
         self.ending = UNKNOWN  # how it went, once it has
@@ -72,7 +79,10 @@ class Trace:
             subject = Subject(process, Modules(process), ExportsCache())
             for module in subject.modules.loaded:
                 _log.debug("module %s, build id %s", module.path, module.build_id)
-            self.engine = start_engine(subject, settings.engine, settings.budget_percent, settings.sizes)
+            if own_engine:
+                self.engine = own_engine(subject)
+            else:
+                self.engine = start_engine(subject, settings.engine, settings.budget_percent, settings.sizes)
             undo.callback(self.engine.close)
             launched = int(status["PPid"]) == os.getpid() and status["State"].startswith("T")
             self._resources = Resources(self.engine, from_the_start=launched)

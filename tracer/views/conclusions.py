@@ -49,6 +49,8 @@ def headline(snapshot: Snapshot, found: list[Finding]) -> str:
         parts.append(f"{len(growing):,} growing, not proven to leak ({_total_rate(growing)})")
     if parts:
         return "; ".join(parts) + "."
+    if snapshot.checked_processes is not None:
+        return _clean_check(snapshot, snapshot.checked_processes)
     if snapshot.growth and snapshot.growth.advice:
         return "Resident memory has grown, but no traced site is seen to keep rising."
     undecided = sum(site.verdict == "undecided" for site in snapshot.sites)
@@ -70,13 +72,23 @@ def headline(snapshot: Snapshot, found: list[Finding]) -> str:
     return f"No growth found in {plural(len(snapshot.sites), 'site')}."
 
 
+def _clean_check(snapshot: Snapshot, count: int) -> str:
+    checked = "the 1 process that was" if count == 1 else f"the {count:,} processes that were"
+    doubts = [plural(len(snapshot.blind_spots), "blind spot")] if snapshot.blind_spots else []
+    if hidden := sum(rule.sites for rule in snapshot.suppressed):
+        doubts.append(f"{plural(hidden, 'site')} suppressed")
+    return f"No leak in {checked} checked{', but: ' if doubts else ''}{', '.join(doubts)}."
+
+
 def _total_rate(found: list[Finding]) -> str:
+    once = sum(figures.lost_bytes_of(finding) for finding in found if figures.has_no_rate(finding))
+    found = [finding for finding in found if not (once and figures.has_no_rate(finding))]
     in_bytes = [finding.bytes_per_second for finding in found if finding.kind != "fd"]
     descriptors = [finding.blocks_per_second for finding in found if finding.kind == "fd"]
     parts = [format_rate(sum(in_bytes))] if in_bytes else []
     if descriptors:
         parts.append(f"{sum(descriptors) * HOUR:+,.0f} descriptors/h")
-    return ", ".join(parts)
+    return ", ".join([*parts, f"{format_bytes(once)} lost"] if once else parts)
 
 
 def sensitivity(snapshot: Snapshot | Run) -> str:
@@ -150,6 +162,8 @@ def build_ids(found: list[Finding]) -> list[str]:
 def outlook(snapshot: Snapshot, found: list[Finding]) -> list[str]:
     """What follows the headline."""
     sentences = forecasts(snapshot, found)
+    if snapshot.checked_processes is not None:
+        return sentences
     if not found:
         sentences.append(sensitivity(snapshot))
     elif snapshot.scanned is None and any(finding.kind in ("heap", "file") for finding in found):

@@ -73,7 +73,19 @@ def format_descriptor_rate(per_second: float) -> str:
     return f"{'+' if hourly >= 0.5 else ''}{format_count(hourly if abs(hourly) >= 0.5 else 0)} fd/h"
 
 
+def has_no_rate(holder: Holder) -> bool:
+    """A check proves a loss at one moment, its process's exit."""
+    return holder.verdict == "lost" and not (holder.bytes_per_second or holder.blocks_per_second)
+
+
+def lost_bytes_of(holder: Holder) -> int:
+    scans = (site.reachability for site in sites_of(holder) if site.reachability)
+    return sum(scan.direct_bytes + scan.indirect_bytes for scan in scans)
+
+
 def growth_of(holder: Holder) -> str:
+    if has_no_rate(holder) and (lost := lost_bytes_of(holder)):
+        return format_bytes(lost)
     if kind_of(holder) == "fd":
         return format_descriptor_rate(holder.blocks_per_second)
     return format_rate(holder.bytes_per_second)
