@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tracer.model import Evidence, Verdict
-from tracer.series import Floats
+from tracer.series import MOST_READINGS, Floats
 
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.intp]
@@ -78,6 +78,11 @@ def no_judgement(count: int) -> Judgement:
     return Judgement._make([np.full(count, UNDECIDED), *figures, np.ones(count)])
 
 
+def is_time_to_judge(age: float, waited: float) -> bool:
+    """For a series that is read often. The older it is, the less one more reading adds."""
+    return waited >= min(2 * age / MOST_READINGS, SHORTEST_SPAN / 2)
+
+
 def ratio(top: Floats, bottom: Floats) -> Floats:
     """Zero where `bottom` is not positive."""
     quotient: Floats = top / np.where(bottom > 0, bottom, np.inf)
@@ -98,11 +103,13 @@ def judge(
     enough: ArrayLike = math.inf,
     shortest: float = SHORTEST_SPAN,
     false_alarms: float = FALSE_ALARMS,
+    memory: float = math.inf,
 ) -> Judgement:
     """`levels` has a row for each of `seconds`, which rise, and a column for each series.
 
     A gain of `least` or less is no gain. `enough` is for series whose deaths are known to be next to none:
     it is the gain that takes too many births to be a few one-offs. Either may be one value for all.
+    Earlier highs count against a span for `memory` times its length.
     """
     count = levels.shape[1]
     judged = no_judgement(count)
@@ -124,10 +131,14 @@ def judge(
     smallest, ample = (np.broadcast_to(each, count)[moving] for each in (least, enough))
     best = judged.only(moving)
     for number, start in enumerate(_spans(seconds, shortest)):
-        span = _Span(seconds, moved, start)
+        if not (moved[-1] > moved[start:].min(axis=0) + smallest).any():
+            continue
+        span = _Span(seconds, moved, start, memory)
         # A short span has many places in a long history, and each is another try.
         tries = len(moving) * length / span.length
         columns, found = span.judge(smallest, ample, tries, is_shortest=number == 0, quiet=shortest / 2)
+        if not len(columns):
+            continue
         is_proven = (found.chance <= false_alarms) & (span.length >= shortest)
         found.verdict[:] = np.where(is_proven, GROWING, UNDECIDED)
         better = _is_better(found, best.only(columns))
@@ -180,6 +191,8 @@ def _windows(seconds: Floats, first: float, width: float, count: int) -> Indices
 
 
 def _floors(levels: Floats, windows: Indices) -> Floats:
+    if levels.size <= np.getbufsize():  # beyond its buffer, reduceat is many times slower along this axis
+        return np.minimum.reduceat(levels, windows).astype(float)
     bounds = [*windows.tolist(), len(levels)]
     return np.array([levels[start:end].min(axis=0) for start, end in zip(bounds, bounds[1:])], float)
 
@@ -192,9 +205,10 @@ def _greatest_fall(levels: Floats) -> Floats:
 class _Span:
     """The readings from one of them to the last."""
 
-    def __init__(self, seconds: Floats, levels: Floats, start: int) -> None:
+    def __init__(self, seconds: Floats, levels: Floats, start: int, memory: float) -> None:
         self._seconds, self._levels, self._start = seconds, levels, start
         self.length = float(seconds[-1] - seconds[start])
+        self._remembered = slice(_last_before(seconds, seconds[start] - memory * self.length), start + 1)
         self._width = self.length / (_STEPS + 1)
         inside = seconds[start:]
         few = len(inside) <= _STEPS + 1
@@ -229,10 +243,10 @@ class _Span:
         """
         if not self._start:
             return -math.inf
-        before = self._seconds[: self._start + 1]
+        before = self._seconds[self._remembered]
         numbers = (before - before[0]) // self._width
         windows = np.flatnonzero(np.diff(numbers, prepend=-1))
-        floors = np.minimum.reduceat(self._levels[: self._start + 1, columns], windows)
+        floors = _floors(self._levels[self._remembered, columns], windows)
         high: Floats = floors.max(axis=0) + _greatest_fall(floors)
         return high
 

@@ -23,14 +23,11 @@ from tracer.analysis.scans import Scans
 from tracer.analysis.teardown import Teardown
 from tracer.analysis.tick import Opened, Tick
 from tracer.engine.recording.totals import Totals
-from tracer.growth import GROWING, SHORTEST_SPAN, Indices, hidden_rates, no_judgement
+from tracer.growth import GROWING, SHORTEST_SPAN, Indices, hidden_rates, is_time_to_judge, no_judgement
 from tracer.model import UNPLACED, Finding, Forecast, Growth, Heap, Reachability, Series, Site, Stack
 from tracer.series import Floats
 
 _NOTHING: Mapping[int, Any] = MappingProxyType({})
-# The test is asked at every tick at first. Later a tick adds little, so it waits for this share of the run's
-# age, but for no more than these seconds.
-_JUDGING_SHARE, _LONGEST_WAIT = 1 / 60, 5.0
 _WARM_UP = 2.0  # seconds after the first leaking site appeared, in which start-up code may still have run
 
 
@@ -118,7 +115,7 @@ class Analyzer:
 
     def _judge(self, now: Totals) -> None:
         seconds, count = self._ledger.seconds, len(now.exact)
-        if seconds - self._judged_at < min(seconds * _JUDGING_SHARE, _LONGEST_WAIT):
+        if not is_time_to_judge(seconds, seconds - self._judged_at):
             judged = no_judgement(count)
             judged.put(np.arange(len(self._block_rates)), self._judged)
             self._judged, self._block_rates = judged, widened(self._block_rates, count)

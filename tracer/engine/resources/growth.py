@@ -1,92 +1,47 @@
-"""Decides, from a figure that is cheap to poll, for how long system calls are worth watching."""
+"""Decides, from a figure that is cheap to poll, whether system calls are worth watching.
+
+It asks the one test of growth, but does not wait for proof: a stack can be taken only of a leak that is yet
+to come. Any level that the test does not find steady is watched, once it has risen twice.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import deque
 
-_SHORT_WINDOWS = (0.0, 1.0)  # seconds; in the first, each poll stands alone
-_LONG_WINDOWS = (8.0, 64.0, 512.0)
-_GLANCE_SECONDS = 2.5  # enough for the next window to tell whether a rise lasts
-LINGER_SECONDS = 12.0
-_LONGEST_LINGER = 1800.0
-_GAPS_AWAITED = 3
-_SHORTEST_MEMORY, _LONGEST_MEMORY = 4.0, 1200.0
+from tracer.growth import STEADY, is_time_to_judge, judge
+from tracer.series import History
 
-
-class _Floor:
-    """The least value in each window of one length. It rises when it passes all that it remembers."""
-
-    def __init__(self, window: float, now: float, value: float) -> None:
-        self.window = window
-        self.standing = -math.inf  # the level of the last rise, unless it has been taken back
-        self.watch_until = -math.inf
-        self._risen_at, self.rises = now, 0  # with no fall between them
-        self._rises_needed = 2
-        self._began, self._least = now, value
-        self._memory = max(_SHORTEST_MEMORY, 4 * window)
-        self._highs = deque([(now, value)])  # falling
-
-    def _is_a_high(self, now: float, floor: float) -> bool:
-        highs = self._highs
-        while len(highs) > 1 and highs[0][0] < now - self._memory:
-            highs.popleft()
-        highest = highs[0][1]
-        while highs and highs[-1][1] <= floor:
-            highs.pop()
-        highs.append((now, floor))
-        return floor > highest
-
-    def update(self, now: float, value: float) -> None:
-        self._least = min(self._least, value)
-        if value < self.standing:  # it was churn; the more of that, the longer its peaks count
-            self.standing = self.watch_until = -math.inf
-            self.rises, self._memory = 0, max(min(4 * self._memory, _LONGEST_MEMORY), self._memory)
-        if now - self._began < self.window:
-            return
-        floor = self._least if self.window else value
-        self._began, self._least = now, value
-        if floor < self._highs[-1][1]:  # it wanders, so two rises in a row are no surprise
-            self._rises_needed = 3
-        if not self._is_a_high(now, floor):
-            return
-        self.rises += 1
-        gap = now - self._risen_at if self.rises >= self._rises_needed else 0.0
-        self.standing, self._risen_at = floor, now
-        if self.rises < (2 if self.window else self._rises_needed):
-            return
-        linger = min(max(_GAPS_AWAITED * gap, LINGER_SECONDS), _LONGEST_LINGER)
-        self.watch_until = max(self.watch_until, now + (linger if self.window else _GLANCE_SECONDS))
-
-    def explains(self, longer: _Floor) -> bool:
-        """A longer window only learns late of what this one has seen in full."""
-        return (
-            0 < self.window < longer.window
-            and self.standing >= longer.standing
-            and self.rises >= longer.rises
-        )
+LINGER_SECONDS = 12.0  # after the last rise, at least; a slow leak is awaited for longer
+_FLOOR_SECONDS = 1.0  # the polls of so long are one reading, their lowest, so that brief churn does not show
+# Spans for which an earlier peak counts. Watching in vain costs little, so a leak below one is soon watched
+# too.
+_MEMORY = 16
 
 
 class Growth:
-    """Two rises with no fall between them earn a watch. If they last, it is long enough to see the next."""
-
     def __init__(self, now: float, value: float) -> None:
         self.watch_until = -math.inf
-        self._short = [_Floor(window, now, value) for window in _SHORT_WINDOWS]
-        self._long = [_Floor(window, now, value) for window in _LONG_WINDOWS]
-        self._least, self._long_updated_at = value, now
+        self._history = History()
+        self._history.append(now, [value])
+        self._began = self._read_at = self._judged_at = now
+        self._highest = self._last = self._judged_level = value
+        self._least, self._fell_at = math.inf, -math.inf
 
     def update(self, now: float, value: float) -> None:
-        self._least = min(self._least, value)
-        for floor in self._short:
-            floor.update(now, value)
-        if now >= self._long_updated_at + _SHORT_WINDOWS[-1]:
-            for floor in self._long:
-                floor.update(now, self._least)
-            self._least, self._long_updated_at = math.inf, now
-        floors, self.watch_until = self._short + self._long, -math.inf
-        for floor in floors:
-            if floor.watch_until > max(now, self.watch_until) and not any(
-                other.explains(floor) for other in floors
-            ):
-                self.watch_until = floor.watch_until
+        is_watched = now < self.watch_until
+        if value < self._last:
+            self._fell_at = now
+        # A new high with no churn about it cannot wait for the end of the second.
+        is_news = value > self._highest and not is_watched and now > self._fell_at + _FLOOR_SECONDS
+        self._last, self._least, self._highest = value, min(self._least, value), max(self._highest, value)
+        if not is_news and now < self._read_at + _FLOOR_SECONDS:
+            return
+        level = value if is_news else self._least
+        self._history.append(now, [level])
+        self._read_at, self._least = now, math.inf
+        is_taken_back = is_watched and level < self._judged_level
+        if is_news or is_taken_back or is_time_to_judge(now - self._began, now - self._judged_at):
+            self._judged_at, self._judged_level, history = now, level, self._history
+            judged = judge(history.seconds, history.levels, shortest=2 * LINGER_SECONDS, memory=_MEMORY)
+            is_rising = judged.verdict[0] != STEADY and judged.rises[0] >= 2
+            self.watch_until = now + LINGER_SECONDS if is_rising else -math.inf  # it is asked again by then
