@@ -97,9 +97,12 @@ class Elf:
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self.stream = stream
         self.name = name
+        # An image in memory may be shared, as the vDSO's is, so it stays readable when a user closes its
+        # stream.
+        self._image = stream.getvalue() if isinstance(stream, io.BytesIO) else b""
         self._opened = None if isinstance(stream, io.BytesIO) else os.fstat(stream.fileno())
         self._intact_at = stamp_of(self._opened) if self._opened else ()
-        self.size = self._opened.st_size if self._opened else stream.seek(0, os.SEEK_END)
+        self.size = self._opened.st_size if self._opened else len(self._image)
         with self._parsing():
             self.head = self.read_at(0, min(self.size, _HEAD_BYTES))
             if self.read_at(0, 4) != b"\x7fELF":
@@ -152,7 +155,7 @@ class Elf:
         with self._parsing():
             if offset >= 0 and 0 <= size <= _LARGEST_TABLE:
                 if isinstance(stream, io.BytesIO):
-                    data = stream.getvalue()[offset : offset + size]
+                    data = self._image[offset : offset + size]
                 elif offset + size <= self.size:  # pread allocates first
                     data = os.pread(stream.fileno(), size, offset)
                     self.require_intact()
