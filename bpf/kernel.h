@@ -18,7 +18,7 @@
 #define PROBE(name) SECTION("kprobe/" #name) int name(struct pt_regs *registers) /* or a uprobe */
 #define ADD(place, amount) __sync_fetch_and_add(&(place), amount)
 
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_LRU_HASH = 9, MAP_RING = 27 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_ARRAY_FOR_EACH_CPU = 6, MAP_LRU_HASH = 9, MAP_RING = 27 };
 enum { MAPPABLE = 1 << 10 };
 enum { INSERT_OR_REPLACE, INSERT_ONLY };
 enum { UNREAD_BYTES = 0, NO_WAKEUP = 1, USER_STACK = 1 << 8, EEXIST = 17 };

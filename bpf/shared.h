@@ -214,6 +214,12 @@ struct code_record {
     u32 width; /* bytes a character */
 };
 
+/* leaktop-guard takes a set of probes away when the hits pass the limit. */
+struct allowance {
+    u64 hits;
+    u64 limit;
+};
+
 /* ---- Descriptors and mappings ---- */
 
 #define SYSTEM_CALLS 512
@@ -247,7 +253,9 @@ struct watch {
     u8 effects[SYSTEM_CALLS];
     u8 shifts[CALL_BUCKETS]; /* leaktop thins the places whose descriptors and mappings do not last */
     u32 deaths[CALL_BUCKETS]; /* samples released since it last did; they thin a place until it does again */
-    u64 call_nanoseconds; /* what any system call pays for the tracepoint */
+    u64 call_nanoseconds; /* what any system call of the target pays for the tracepoint */
+    u64 other_call_nanoseconds; /* and one of another process */
+    struct allowance others; /* what those have paid where it was noticeable, in nanoseconds */
     u64 first_call_at;
     u64 deadline;
     u64 spent_at; /* when that or the allowance ran out; from then on, only releases are reported */
@@ -293,12 +301,6 @@ struct settings {
     struct python python;
     struct range allocator[INNER_RANGES]; /* callers that bypass nothing; for the audit */
     struct range gate; /* its code, past the probed instructions */
-};
-
-/* leaktop-guard takes the probes away when the hits pass the limit. */
-struct allowance {
-    u64 hits;
-    u64 limit;
 };
 
 #define TRAP_TIMES 32

@@ -13,6 +13,8 @@
 #define MOST_CONTROL_MESSAGES 8
 #define MOST_RIGHTS 253
 #define COUNT_SHIFT 48
+#define STRETCH_CALLS 256 /* enough that reading the clock for each stretch costs nothing */
+#define NOTICEABLE_PART 25 /* one part in so many, or 4% */
 #define PAGES(size) (((size) + PAGE - 1) / PAGE * PAGE)
 enum { EBADF = 9, F_DUPFD = 0, F_DUPFD_CLOEXEC = 1030, CLOSE_RANGE_CLOEXEC = 4, CLONE_PIDFD = 0x1000 };
 enum { MAP_FIXED = 0x10, PRIVATE_ANONYMOUS = 0x22, MREMAP_DONTUNMAP = 4, SOL_SOCKET = 1, SCM_RIGHTS = 1 };
@@ -24,6 +26,12 @@ MAP(watches, MAP_ARRAY, u32, struct watch, 1, MAPPABLE);
 /* A digest of each recent range, plus 1 + its bucket if it was sampled. If not, its release need not be reported. */
 MAP(recent, MAP_ARRAY, u32, u64, 1 << RECENT_BITS, 0);
 RING(changes, CHANGES_BYTES);
+
+struct stretch {
+    u64 calls;
+    u64 began;
+};
+MAP(stretches, MAP_ARRAY_FOR_EACH_CPU, u32, struct stretch, 1, 0);
 
 /* x86-64: the registers that a system call takes, in the order of pt_regs. */
 struct arguments {
@@ -238,11 +246,43 @@ INLINE void apply(enum effect effect, u64 registers, const struct arguments *cal
     }
 }
 
+/* The guard sees this, and takes the tracepoint away. */
+INLINE void run_out(struct watch *watch, struct tallies *tally, u64 at)
+{
+    if (!watch->spent_at)
+        watch->spent_at = at;
+    tally->system_calls.limit = 0;
+    ADD(tally->system_calls.hits, 1); /* past the limit, even if the target has made no call */
+}
+
+/* Every other process on the host pays for the tracepoint too. That matters only where calls follow each other so
+ * closely that it adds a noticeable share. So each CPU times its calls in stretches, and the dense ones are billed. */
+INLINE void note_call_of_another(void)
+{
+    struct stretch *stretch = element(&stretches, 0);
+    if (!stretch || ++stretch->calls % STRETCH_CALLS)
+        return;
+    struct tallies *tally = element(&tallies, 0);
+    struct watch *watch = element(&watches, 0);
+    u64 began = stretch->began, ended = stretch->began = nanoseconds();
+    if (!tally || !watch)
+        return;
+    u64 cost = STRETCH_CALLS * watch->other_call_nanoseconds;
+    if (ended - began < cost * NOTICEABLE_PART)
+        ADD(watch->others.hits, cost);
+    if (ended > watch->deadline)
+        run_out(watch, tally, watch->deadline);
+    else if (watch->others.hits > watch->others.limit)
+        run_out(watch, tally, ended);
+}
+
 SECTION("raw_tracepoint/sys_exit") int system_call_ended(u64 *context)
 {
     struct settings *now = element(&settings, 0);
-    if (!now || !is_target(now))
+    if (!now || !is_target(now)) {
+        note_call_of_another();
         return 0;
+    }
     struct tallies *tally = element(&tallies, 0);
     struct watch *watch = element(&watches, 0);
     if (!tally || !watch)
@@ -258,10 +298,8 @@ SECTION("raw_tracepoint/sys_exit") int system_call_ended(u64 *context)
     /* A close that fails has closed all the same. */
     if (effect && (result >= 0 || (effect == EFFECT_CLOSE && result != -EBADF))) {
         u64 began = watch->last_change_at = nanoseconds();
-        if (began > watch->deadline && !watch->spent_at) {
-            watch->spent_at = watch->deadline;
-            tally->system_calls.limit = 0;
-        }
+        if (began > watch->deadline)
+            run_out(watch, tally, watch->deadline);
         struct arguments call;
         read_kernel(&call, sizeof call, registers + __builtin_offsetof(struct pt_regs, r10));
         apply(effect, registers, &call, result);

@@ -34,9 +34,7 @@ def system_calls(engine: Engine, targets: dict[str, Child]) -> None:
     added: dict[str, list[float]] = {name: [] for name in targets}
     for _ in range(ROUNDS):
         without = {name: float(target.ask("calls(200_000)")) for name, target in targets.items()}
-        with contextlib.closing(
-            Tracepoint(engine.recorder.system_calls, engine.budget.system_calls)
-        ) as tracepoint:
+        with contextlib.closing(Tracepoint(engine.recorder.system_calls, engine.budget)) as tracepoint:
             tracepoint.steer(wanted=True)
             for name, target in targets.items():
                 added[name].append(float(target.ask("calls(200_000)")) - without[name])

@@ -93,3 +93,13 @@ def test_without_a_percentage_costs_are_only_measured():
     target.budget.bill_stop(target.budget.scans, 5)
     target.run(1)
     assert target.budget.scans.in_credit and target.budget.cost().added > 0
+
+
+def test_what_other_processes_pay_is_not_the_targets_cost_and_is_soon_forgotten():
+    target = Simulated(1)
+    others = target.budget.others
+    others.spend(100)
+    target.run(10)
+    assert not others.in_credit and target.budget.cost().added == 0
+    target.run(12)
+    assert others.in_credit

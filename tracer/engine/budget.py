@@ -29,6 +29,11 @@ _PAID_AT_LEAST = 1 / 3
 # A stop takes no work from an idle target, but it may delay a request. Counting every target as at least this
 # busy keeps a quiet one stopped for no more than 1% of the time.
 _LEAST_BUSY = 0.2
+# Other processes pay for the tracepoint on system calls, up to half as much again for the cheapest call. At
+# the default budget they are charged as a quiet target is, and beyond that for one part in so many of the
+# time. With their savings, which let a short burst pass, that keeps even such a process within 5% over a
+# minute.
+_OTHERS_PART_OF_THE_TIME, _OTHERS_SAVED_SECONDS = 16, 20.0
 
 
 class Target(Protocol):
@@ -45,11 +50,15 @@ class Period(NamedTuple):
 class Account:
     """`spend` may be called from any thread."""
 
-    def __init__(self, share: float, saved_seconds: float, least_savings: float, is_limited: bool) -> None:
+    def __init__(
+        self, share: float, saved_seconds: float, least_savings: float, is_limited: bool, rate: float = 0
+    ) -> None:
         """It can save what it earns in `saved_seconds`, and at least `least_savings`. It starts full."""
         self.share = share
         self.is_limited = is_limited
-        self.rate = QUIET_ALLOWANCE  # what it would be paid if it spent all, given what the others spend
+        self.rate = (
+            rate or QUIET_ALLOWANCE
+        )  # what it would be paid if it spent all, given what the others spend
         self.spent = 0.0  # ever
         self._saved_seconds, self._least_savings = saved_seconds, least_savings
         self._paid = self.most_credit
@@ -112,6 +121,10 @@ class Budget:
         self.scans = Account(0.15, 0.0, 0.005, is_limited)
         self.spot_checks = Account(0.025, 0.0, 0.001, is_limited)
         self._accounts = (self.sampling, self.system_calls, self.patching, self.scans, self.spot_checks)
+        # The host's other processes earn nothing for leaktop, so their account is paid by the clock.
+        generosity = (percent or DEFAULT_PERCENT) / DEFAULT_PERCENT
+        self.others = Account(0.0, _OTHERS_SAVED_SECONDS, 0.0, is_limited, QUIET_ALLOWANCE * generosity)
+        self.others_time_in_debt = min(generosity / _OTHERS_PART_OF_THE_TIME, 1)  # the share that may go on
 
         self._target, self._clock = target, clock
         self.settled_at, self._cpu_seconds = clock(), target.cpu_seconds()
@@ -163,6 +176,9 @@ class Budget:
             account.note_offer(offer, period.seconds, fade, self._recent_seconds)
         for account, portion in _share_out(income, self._room()).items():
             account.pay(portion)
+        # Their debt is not meant to be paid off, so it must not outlast its cause for long.
+        forgiven = max(-self.others.credit - self.others.most_credit, 0)
+        self.others.pay(self.others.rate * period.seconds + forgiven)
 
     def _room(self) -> dict[Account, float]:
         return {account: max(account.most_credit - account.credit, 0) for account in self._accounts}

@@ -118,11 +118,14 @@ PYTHON = _struct(
 )
 PYTHON_FRAME = _struct(code="u8", instruction="u4", is_entry="u4")
 CODE_RECORD = _struct(code="u8", first_line="u4", size="u4", part="u4", width="u4")
+ALLOWANCE = _struct(hits="u8", limit="u8")
 WATCH = _struct(
     effects=("u1", SYSTEM_CALLS),
     shifts=("u1", CALL_BUCKETS),
     deaths=("u4", CALL_BUCKETS),
     call_nanoseconds="u8",
+    other_call_nanoseconds="u8",
+    others=ALLOWANCE,
     first_call_at="u8",
     deadline="u8",
     spent_at="u8",
@@ -148,7 +151,6 @@ SETTINGS = _struct(
     allocator=(RANGE, INNER_RANGES),
     gate=RANGE,
 )
-ALLOWANCE = _struct(hits="u8", limit="u8")
 TALLIES = _struct(
     recording=ALLOWANCE,
     audit=ALLOWANCE,

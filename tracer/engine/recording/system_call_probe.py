@@ -16,8 +16,14 @@ from tracer.engine.recording.system_calls import BY_NUMBER
 
 PROGRAM = "system_call_ended"
 BUCKETS = layout.CALL_BUCKETS  # the places from which calls are made are hashed into so many
-_CALL_NANOSECONDS = 80  # what any system call pays for the tracepoint, by scripts/bench/kinds.py
+# What any system call pays for the tracepoint, in the target and in another process, by
+# scripts/bench/kinds.py.
+_CALL_NANOSECONDS, _OTHER_CALL_NANOSECONDS = 80, 60
 _FIRST_SAMPLE_NANOSECONDS = 1000  # a guess, which counts as one sample
+
+
+def _limit(seconds: float) -> int:
+    return NO_LIMIT if seconds == math.inf else int(seconds * 1e9)
 
 
 class Change(NamedTuple):
@@ -62,6 +68,7 @@ class SystemCallProbe:
         self.refusal = refusal  # why the kernel did not load the program
         self._bpf, self._shared = bpf, shared
         shared.watch["call_nanoseconds"] = _CALL_NANOSECONDS
+        shared.watch["other_call_nanoseconds"] = _OTHER_CALL_NANOSECONDS
         for number, call in BY_NUMBER.items():
             shared.watch["effects"][number] = layout.EFFECTS.index(call.effect)
 
@@ -69,6 +76,11 @@ class SystemCallProbe:
     def spent_seconds(self) -> float:
         """Of the target's CPU time, ever."""
         return int(self._shared.tallies["system_calls"]["hits"]) / 1e9
+
+    @property
+    def seconds_of_others(self) -> float:
+        """What the host's other processes have paid, in the stretches where it slowed them noticeably."""
+        return int(self._shared.watch["others"]["hits"]) / 1e9
 
     @property
     def sample_seconds(self) -> float:
@@ -97,9 +109,11 @@ class SystemCallProbe:
 
     def limit_spending(self, seconds: float) -> None:
         """It runs out, and its guard takes it away, when `spent_seconds` passes this."""
-        self._shared.tallies["system_calls"]["limit"] = (
-            NO_LIMIT if seconds == math.inf else int(seconds * 1e9)
-        )
+        self._shared.tallies["system_calls"]["limit"] = _limit(seconds)
+
+    def limit_others(self, seconds: float) -> None:
+        """The same for `seconds_of_others`."""
+        self._shared.watch["others"]["limit"] = _limit(seconds)
 
     def run_out_at(self, deadline: float) -> None:
         self._shared.watch["deadline"] = int(deadline * 1e9)

@@ -1,7 +1,7 @@
 """Keeps the tracepoint on system calls attached while it is wanted and can be afforded.
 
-Places that only churn are thinned. If that is not enough, it is attached for a part of each second,
-and what is seen then stands for the whole.
+Places that only churn are thinned. If that is not enough, or the host's other processes pay too much, it is
+attached for a part of each second, and what is seen then stands for the whole.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tracer.engine.budget import Account
+from tracer.engine.budget import Budget
 from tracer.engine.guard import Guard
 from tracer.engine.recording.system_call_probe import BUCKETS, SystemCallProbe
 from tracer.errors import EngineUnavailable
@@ -28,18 +28,19 @@ _FEWEST_SAMPLES = 5  # a second, for each place
 
 
 class Tracepoint:
-    def __init__(self, probe: SystemCallProbe, account: Account) -> None:
+    def __init__(self, probe: SystemCallProbe, budget: Budget) -> None:
         self.weight = 1.0  # of what is seen now
         self.heaviest = 1.0
         self.since = math.inf  # when it was last attached
         self.problem = probe.refusal or ""
-        self._probe, self._account = probe, account
+        self._probe, self._budget, self._account = probe, budget, budget.system_calls
         self._guard: Guard | None = None
         self._leaving: list[Guard] = []
         self._billed_at = self._thinned_at = self._began = time.monotonic()
         self._deadline = math.inf
         self._covered_until = self._rest_until = self._began  # what was seen stands for the time until then
         self._spent = self._spent_at_start = probe.spent_seconds
+        self._spent_by_others = probe.seconds_of_others
         self._recent_rate = 0.0  # of spending
         self._past_cost, self._past_length = 0.0, 1.0  # of the times that it was attached; they fade
         self._churn = np.zeros(BUCKETS)  # releases a second
@@ -61,9 +62,15 @@ class Tracepoint:
             -elapsed / _SMOOTHING_SECONDS
         )
         self._billed_at, self._spent = now, total
+        before, self._spent_by_others = self._spent_by_others, self._probe.seconds_of_others
+        self._budget.others.spend(self._spent_by_others - before)
 
     def _allow(self, seconds: float) -> None:
         self._probe.limit_spending(self._spent + max(seconds, 0) if self._account.is_limited else math.inf)
+        others = self._budget.others
+        # While they are in debt, the deadline bounds what they pay.
+        is_bounded = not others.is_limited or (self.weight > 1 and not others.in_credit)
+        self._probe.limit_others(math.inf if is_bounded else self._spent_by_others + max(others.credit, 0))
 
     def _attach(self, now: float) -> None:
         while self._leaving:  # two at once would report each call twice
@@ -72,6 +79,8 @@ class Tracepoint:
         if account.is_limited:
             debt = max(-account.credit, 0) / (account.rate * _CATCH_UP_SECONDS)
             self.weight = max(self._past_cost / self._past_length / account.rate * (1 + debt), 1.0)
+        if not self._budget.others.in_credit:
+            self.weight = max(self.weight, 1 / self._budget.others_time_in_debt)
         # For a part of a cycle, the deadline ends it. The limit is there in case the target has got much
         # busier.
         self._allow(max(account.credit if self.weight == 1 else 0, 2 * account.rate * _CYCLE_SECONDS))

@@ -35,7 +35,7 @@ class Resources:
         self._descriptors = Descriptors(engine.process)
         self._mappings = Mappings(engine.process, engine.modules)
         self._ledgers = (self._descriptors, self._mappings)
-        self._tracepoint = Tracepoint(self._recorder.system_calls, engine.budget.system_calls)
+        self._tracepoint = Tracepoint(self._recorder.system_calls, engine.budget)
         self.open_files = OpenFiles(engine.process, self._recorder, self._descriptors.holdings)
         self._identified_until = time.monotonic()
         self._missed_descriptors = self._missed_bytes = 0
