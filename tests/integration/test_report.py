@@ -129,7 +129,7 @@ def test_debug_files_give_a_stripped_trace_its_lines(tmp_path):
 
 
 def test_output_never_replaces_a_recording(sample):
-    assert "would destroy it" in report(sample, "-o", sample, status=1).stderr
+    assert "which this command reads" in report(sample, "-o", sample, status=1).stderr
     assert "No such file" in report(sample, "-o", sample.parent / "missing" / "out", status=1).stderr
     assert reported(sample)["sites"]
 

@@ -52,6 +52,11 @@ DEBUG_DIR_UNUSED = Cause(
     "No debug file in {directories} added a name or a line.",
     "Check that they belong to the builds that were recorded.",
 )
+DEBUG_FILE_OF_ANOTHER_BUILD = Cause(
+    "debug-file-of-another-build",
+    "{file} was not used: its build id is {offered}, and the recording has {recorded}.",
+    "Give the debug file of the very build that was recorded; a rebuild seldom has the same id.",
+)
 MORE_FILES_UNUSABLE = Cause(
     "more-files-unusable",
     "More files have unusable symbols than are listed here.",

@@ -7,10 +7,16 @@ from pathlib import Path
 
 import click
 
-from tracer.blind_spots.filters import MODULE_FILTER_EMPTY
-from tracer.cli.options import FILE, force_option, format_option, module_option, suppressions_option
+from tracer.cli.options import (
+    FILE,
+    debug_option,
+    force_option,
+    format_option,
+    module_option,
+    suppressions_option,
+)
 from tracer.cli.output import check_output, deliver
-from tracer.cli.report import input_files, refiner
+from tracer.cli.report import input_files, refined
 from tracer.cli.status import exit_on_leak
 from tracer.comparison import Comparison
 from tracer.model import Source
@@ -23,6 +29,7 @@ from tracer.text import decode
 @format_option("json", "html")
 @module_option
 @suppressions_option
+@debug_option
 @click.option("--fail-on-leak", is_flag=True, help="Exit 3 if NEW has a new or clearly faster leak.")
 @click.option("-o", "--output", type=FILE, help="Write to this file.")
 @force_option
@@ -32,14 +39,14 @@ def command(
     format_name: str,
     module: str | None,
     suppressions: tuple[Path, ...],
+    debug_directories: tuple[str, ...],
     fail_on_leak: bool,
     output: Path | None,
     force: bool,
 ) -> None:
-    """Compare two recordings: new, fixed, faster and slower leaks.
+    """Compare two recordings: new, fixed, faster and slower leaks, and owners that changed size.
 
-    Rates are compared, so the runs may differ in length. Stacks are matched by name, so they may be of
-    different versions.
+    The runs may differ in length, load and version. A leak is fixed only if NEW ran its code.
 
     \b
     Example:
@@ -48,16 +55,14 @@ def command(
     from tracer.analysis.compare import compare
     from tracer.store.recording import open_recording
 
-    check_output(output, input_files([old, new], suppressions, (), output), force)
-    refined = refiner(module, suppressions)
-    before, after = (each.showing(refined(each.latest())) for each in map(open_recording, (old, new)))
+    check_output(output, input_files([old, new], suppressions, debug_directories, output), force)
+    recordings = [open_recording(path).with_emptied_sites() for path in (old, new)]
+    snapshots = refined([each.latest() for each in recordings], module, suppressions, debug_directories)
+    before, after = (recording.showing(snapshot) for recording, snapshot in zip(recordings, snapshots))
     comparison = compare(decode(bytes(old)), before.latest(), decode(bytes(new)), after.latest())
     deliver(_render(comparison, format_name, before, after).encode(), output, force=force)
     if fail_on_leak:
-        spots = list(comparison.new.blind_spots)
-        if before.latest().sites:  # the filter is spelled right, and the mended module holds nothing
-            spots = [spot for spot in spots if spot.code != MODULE_FILTER_EMPTY.code]
-        exit_on_leak(comparison.regressed, spots)
+        exit_on_leak(comparison.regressed, comparison.new.blind_spots)
 
 
 def _render(comparison: Comparison, format_name: str, old: Source, new: Source) -> str:

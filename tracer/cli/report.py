@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
 import click
 
 from tracer.cli.moments import MOMENT
-from tracer.cli.options import FILE, force_option, module_option, suppressions_option
+from tracer.cli.options import (
+    FILE,
+    debug_option,
+    filters_of,
+    force_option,
+    module_option,
+    suppressions_option,
+)
 from tracer.cli.output import check_output, deliver
 from tracer.cli.printing import tell
-from tracer.cli.status import exit_on_leak
+from tracer.cli.status import exit_on_leak, has_leak
 from tracer.cli.tracing import has_terminal
-from tracer.model import LEAKING, Snapshot
+from tracer.model import Snapshot
 from tracer.views import formats
 
 _ELF_MAGIC = b"\x7fELF"
@@ -42,13 +49,7 @@ _SUPPRESSION_FORMATS = {"lsan-suppressions": "lsan", "valgrind-suppressions": "v
 @click.option("--until", type=MOMENT, help="Judge up to here, and show what was held then.")
 @module_option
 @suppressions_option
-@click.option(
-    "--debug-dir",
-    "debug_directories",
-    multiple=True,
-    type=click.Path(exists=True, file_okay=False),
-    help="Name frames again from the debug files here, found by build id. May be repeated.",
-)
+@debug_option
 @click.option("--fail-on-leak", is_flag=True, help="Exit 3 on a leak, or 1 if one could be hidden.")
 def command(
     file: Path,
@@ -81,7 +82,7 @@ def command(
         raise click.UsageError(f"{format_name} is binary; add -o FILE.")
     check_output(output, input_files([file], suppressions, debug_directories, output), force)
     recording = open_recording(file, since, until)
-    snapshot = refiner(module, suppressions, debug_directories)(recording.latest())
+    (snapshot,) = refined([recording.latest()], module, suppressions, debug_directories)
     if snapshot.ended is None and until is None:
         tell("note: the run had not ended: it was saved with key w, still goes on, or leaktop was killed")
     if interactive:
@@ -99,7 +100,7 @@ def command(
         for spot in snapshot.blind_spots:
             tell(f"blind spot: {spot.text}")
     if fail_on_leak:
-        exit_on_leak(any(site.verdict in LEAKING for site in snapshot.sites), snapshot.blind_spots)
+        exit_on_leak(has_leak(snapshot), snapshot.blind_spots)
 
 
 def input_files(
@@ -115,20 +116,19 @@ def input_files(
     return files
 
 
-def refiner(
-    module: str | None, suppressions: Sequence[Path], debug_directories: Sequence[str] = ()
-) -> Callable[[Snapshot], Snapshot]:
+def refined(
+    snapshots: Sequence[Snapshot],
+    module: str | None,
+    suppressions: Sequence[Path],
+    debug_directories: Sequence[str],
+) -> list[Snapshot]:
+    """Names come first, since suppressions match them."""
     from tracer.analysis.suppressions import load
-    from tracer.store.refine import renamed, through_module
+    from tracer.store import refine
 
     rules = load(suppressions)
-
-    def refined(snapshot: Snapshot) -> Snapshot:
-        """Names come first, since suppressions match them."""
-        if debug_directories:
-            snapshot = renamed(snapshot, debug_directories)
-        if module:
-            snapshot = through_module(snapshot, module)
-        return rules.apply(snapshot) if suppressions else snapshot
-
-    return refined
+    if debug_directories:
+        snapshots = refine.renamed(snapshots, debug_directories)
+    if module:
+        snapshots = refine.through_module(snapshots, module)
+    return [refine.noting(rules.apply(each), filters_of(module, suppressions)) for each in snapshots]

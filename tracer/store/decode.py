@@ -66,7 +66,7 @@ class Decoder:
                 allocated_blocks=int(row["allocated_blocks"]),
                 freed_blocks=int(row["allocated_blocks"]),
                 verdict="steady",
-                peak=int(row["peak"]),
+                peak=row["peak"],
             )
             for row in rows
         ]

@@ -79,7 +79,7 @@ MIGRATIONS = (
         site INTEGER PRIMARY KEY,
         allocated_blocks INTEGER NOT NULL,
         exact INTEGER NOT NULL,
-        peak INTEGER NOT NULL  -- the most bytes, or descriptors, that it was seen to hold
+        peak INTEGER  -- the most bytes, or descriptors, that it was seen to hold
     );
     ALTER TABLE totals ADD COLUMN evidence TEXT /* JSON */;
     ALTER TABLE findings ADD COLUMN owner TEXT /* JSON */;

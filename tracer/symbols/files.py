@@ -115,7 +115,8 @@ class DebugFiles:
             root.close()
 
     @functools.cached_property
-    def _offered(self) -> dict[str | None, list[str]]:
+    def offered(self) -> dict[str | None, list[str]]:
+        """The files that the user gave, by build id."""
         return _by_build_id(self._directories)
 
     def _places(self, wanted: Wanted) -> Iterator[tuple[Root, str, bool]]:
@@ -123,7 +124,7 @@ class DebugFiles:
         if (build_id := wanted.build_id) and re.fullmatch("[0-9a-f]+", build_id):
             for root in self._roots:
                 yield root, f"{_SYSTEM}/.build-id/{build_id[:2]}/{build_id[2:]}.debug", True
-            for path in self._offered.get(build_id, ()):
+            for path in self.offered.get(build_id, ()):
                 yield self._host, path, True
         root = self._roots[0]
         path = root.inside(wanted.path)

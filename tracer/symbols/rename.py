@@ -22,6 +22,7 @@ def _bare(frame: Frame) -> Frame:
 class Renaming(NamedTuple):
     found: dict[Frame, tuple[Frame, ...]]
     blind_spots: tuple[BlindSpot, ...]
+    offered: dict[str | None, list[str]]  # the files in the directories, by build id
 
     def frames(self, frames: Sequence[Frame]) -> tuple[Frame, ...]:
         """A frame that had a line keeps it, with what was inlined into it."""
@@ -51,4 +52,4 @@ def rename(frames: Iterable[Frame], debug_directories: Sequence[str] = ()) -> Re
         for module, wanted in offsets.items():
             for offset, found in resolver.details(module, wanted, sandbox).items():
                 places[Frame(None, module.path, offset, build_id=module.build_id)] = found
-    return Renaming(to_frames(places, sandbox), resolver.blind_spots)
+    return Renaming(to_frames(places, sandbox), resolver.blind_spots, resolver.offered)

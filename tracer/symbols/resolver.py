@@ -54,6 +54,10 @@ class Resolver:
     def blind_spots(self) -> tuple[BlindSpot, ...]:
         return tuple(self._blind_spots)
 
+    @property
+    def offered(self) -> dict[str | None, list[str]]:
+        return self._files.offered
+
     def _damaged(self, why: object) -> None:
         self.complain(causes.SYMBOLS_DAMAGED(reason=why))
 

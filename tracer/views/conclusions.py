@@ -11,6 +11,7 @@ from tracer.model import LEAKING, Finding, Site, Snapshot, Target
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
 from tracer.views.figures import HOUR, format_rate, plural
+from tracer.views.filters import describe_filters
 from tracer.views.layout import short_command, shortened
 from tracer.views.losses import lost_earlier, lost_once, one_offs
 from tracer.views.names import module_name, own_frames
@@ -198,4 +199,8 @@ def run_facts(snapshot: Snapshot) -> list[str]:
     started = time.strftime("started %Y-%m-%d %H:%M:%S UTC", time.gmtime(snapshot.started))
     ended = f"; ended: {snapshot.ended}" if snapshot.ended else "; had not ended"
     versions = ", ".join(" ".join(pair) for pair in snapshot.target.versions)
-    return [printable(fact) for fact in (started + ended, *state(snapshot), versions) if fact]
+    return [
+        printable(fact)
+        for fact in (started + ended, *describe_filters(snapshot.filters), *state(snapshot), versions)
+        if fact
+    ]

@@ -28,6 +28,7 @@ from tracer.model import (
     Snapshot,
     Target,
 )
+from tracer.views.filters import filters_document
 from tracer.views.names import finding_name
 
 SCHEMA = 1
@@ -61,6 +62,7 @@ def document(snapshot: Snapshot) -> Json:
             }
             for rule in snapshot.suppressed
         ],
+        "filters": filters_document(snapshot.filters),
         "lost_earlier": [_lost_group(group) for group in snapshot.lost_earlier],
         "findings": [_finding(finding, frame) for finding in snapshot.findings],
         "owners": owners_document(snapshot.heap.owners) if snapshot.heap else None,

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element
 from tracer.comparison import Comparison, Difference, Side
 from tracer.model import LEAKING, Kind, Source
 from tracer.text import printable
-from tracer.views import conclusions, figures, names
-from tracer.views.diff import held_by, rate_of, tally
+from tracer.views import conclusions, figures, names, owner_changes
+from tracer.views.diff import builds, calls_of, held_by, rate_of, tally, without_findings
 from tracer.views.html import charts
 from tracer.views.html.page import (
     badge,
@@ -22,6 +22,7 @@ from tracer.views.html.page import (
 )
 
 _MOST_DIFFERENCES = 100
+_MOST_OWNERS = 50
 
 
 def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
@@ -36,8 +37,10 @@ def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
         *bullets("Blind spots", spots, "warning"),
         *map(_difference, differences[:_MOST_DIFFERENCES]),
         *left_out(len(differences) - _MOST_DIFFERENCES, "difference"),
+        *_owners(comparison),
         *chart_sections(),
         tag("h2", "About these runs"),
+        *bullets("Builds that differ", builds(comparison), "facts"),
     ]
     for name, run, source in runs:
         snapshot = source.latest()
@@ -52,7 +55,27 @@ def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
 
 def _headline(comparison: Comparison) -> str:
     changes = tally(comparison)
-    return f"{changes}." if changes else "Neither run has a finding to compare."
+    return f"{changes}." if changes else without_findings(comparison)
+
+
+def _owners(comparison: Comparison) -> list[Element]:
+    if not (summary := owner_changes.summary(comparison)):
+        return []
+    rows = [
+        (
+            row.old,
+            row.new,
+            row.change,
+            tag("span", tag("code", row.name), " ", tag("span", row.detail, class_="faint")),
+        )
+        for row in owner_changes.rows(comparison, _MOST_OWNERS)
+    ]
+    headings = [heading.capitalize() for heading in owner_changes.HEADINGS]
+    return [
+        tag("h2", "Owners"),
+        tag("p", summary),
+        *([table(headings, rows, "owner-changes")] if rows else []),
+    ]
 
 
 def _outcome(source: Source) -> str:
@@ -65,22 +88,21 @@ def _outcome(source: Source) -> str:
 
 def _side(name: str, side: Side, kind: Kind) -> list[Element | str]:
     if side.verdict is None:
-        return [name, "held nothing", "", ""]
+        return [name, "held nothing" if side.calls else "not seen", "", "", calls_of(side)]
     rate = figures.typeset(rate_of(side, kind)) if side.verdict in LEAKING else ""
-    return [name, badge(side.verdict), rate, f"holds {held_by(side, kind)}"]
+    return [name, badge(side.verdict), rate, f"holds {held_by(side, kind)}", calls_of(side)]
 
 
 def _difference(difference: Difference) -> Element:
     sides = (_side("Old", difference.old, difference.kind), _side("New", difference.new, difference.kind))
+    owner = None if names.is_named_by_owner(difference.finding) else difference.finding.owner
+    summary = tag("summary", tag("code", names.call_chain(difference.frames, 100)))
     return tag(
         "section",
-        tag("h3", badge(difference.change), " ", tag("code", names.call_chain(difference.frames, 0))),
+        tag("h3", badge(difference.change), " ", tag("code", names.finding_name(difference.finding))),
         table((), sides, "sides"),
+        *([tag("p", "Held by ", tag("code", names.owner_name(owner)))] if owner else []),
         *([tag("p", printable(difference.note))] if difference.note else []),
-        tag(
-            "details",
-            tag("summary", tag("code", names.call_chain(difference.frames, 100))),
-            frame_list(difference.frames),
-        ),
+        *([tag("details", summary, frame_list(difference.frames))] if difference.frames else []),
         class_=f"card {difference.change}",
     )
