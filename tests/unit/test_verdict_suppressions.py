@@ -3,7 +3,7 @@ import re
 import subprocess
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests import sample_run
@@ -11,7 +11,7 @@ from tests.simulation import stack_of
 from tests.support import PATIENCE, PROGRAMS, require_tool
 from tracer.analysis.findings import finding_of, group
 from tracer.analysis.suppressions import load, valgrind, write
-from tracer.analysis.suppressions.lines import Line
+from tracer.analysis.suppressions.lines import Line, read_lines
 from tracer.analysis.suppressions.patterns import PatternIndex
 from tracer.analysis.suppressions.valgrind_matching import Matcher
 from tracer.errors import LeaktopError
@@ -290,6 +290,21 @@ def test_files_as_people_save_them_read_as_clean_ones(saved, clean, as_saved):
 def test_a_mistake_is_reported_with_its_line(saved, content, message):
     with pytest.raises(LeaktopError, match=re.escape(message)):
         load([saved(content)])
+
+
+@given(
+    st.lists(
+        st.sampled_from(["^leak$", "*", "_ZN3net7connectEi", "größe", "日本語", "±", "(int)"]), min_size=1
+    ),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+)
+@example(["^leak$"], "utf-8")
+@example(["±"], "utf-8")
+@example(["größe"], "cp1252")
+def test_a_short_file_is_not_taken_for_another_encoding(tmp_path_factory, parts, encoding):
+    rule, path = "leak:" + "".join(parts), tmp_path_factory.getbasetemp() / "encoded"
+    path.write_text(f"{rule}\n", encoding)
+    assert [line.text for line in read_lines(path)] == [rule]
 
 
 def test_a_missing_file_is_named(tmp_path):

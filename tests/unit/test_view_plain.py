@@ -74,18 +74,6 @@ def test_the_summary_says_what_leaks_how_fast_and_until_when():
         assert fact in text
 
 
-def test_a_leak_whose_largest_part_is_indirect_also_names_what_to_free():
-    payload, owner = (
-        run.site(number, name, verdict="lost", reachability=Reachability(direct, indirect, 9, 0))
-        for number, name, direct, indirect in ((1, "reserve()", 0, 9000), (2, "make_node()", 90, 0))
-    )
-    text = summary(sites=(payload, owner), findings=(run.finding(payload, owner),))
-    assert (
-        "Lost directly: make_node < main Its leading stack, which is lost indirectly: malloc reserve" in text
-    )
-    assert "Lost directly" not in summary()
-
-
 def test_growth_is_not_called_a_leak_and_an_unchecked_one_says_so():
     text = summary(run.CACHE._replace(reachability=None), scanned=None)
     assert "not proven" in text and "--scan" in text and "a leak." not in text

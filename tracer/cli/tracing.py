@@ -17,10 +17,10 @@ from tracer.cli.output import deliver, print_text
 from tracer.cli.printing import Tables, messages, tell
 from tracer.cli.signals import on_ending_signals, stop_on_signals
 from tracer.cli.sinks import Sinks
-from tracer.cli.status import exit_on_leak
+from tracer.cli.status import exit_on_leak, has_leak
 from tracer.errors import LeaktopError, NotPermitted
 from tracer.files.places import CannotWrite
-from tracer.model import LEAKING, Snapshot
+from tracer.model import Snapshot
 from tracer.views import formats
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def _conclude(session: Session, options: Options) -> None:
     if session.failure:
         tell(f"warning: {session.failure} {session.failure.remedy}")
     if options.format_name == "text":
-        print_text(render_summary(snapshot))
+        print_text(render_summary(snapshot, conclusion_last=has_live_view(options)))
     else:
         deliver(formats.render(options.format_name, session))
     for spot in snapshot.blind_spots if options.format_name in formats.WITHOUT_BLIND_SPOTS else ():
@@ -109,9 +109,8 @@ def _fail_on_leak(session: Session, even_once: bool | None) -> None:
     from tracer.views.losses import lost_once, one_offs
 
     snapshot = session.latest()
-    is_leaking = any(site.verdict in LEAKING for site in snapshot.sites[:1])  # the most suspicious is first
     once = lost_once(snapshot, [])
-    exit_on_leak(is_leaking or bool(once and even_once), snapshot.blind_spots)
+    exit_on_leak(has_leak(snapshot) or bool(once and even_once), snapshot.blind_spots)
     if even_once and snapshot.scanned is None:
         raise LeaktopError("Whether a block was lost is not known.", "The blind spots say why no scan ran.")
     if once and even_once is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 
@@ -17,7 +18,9 @@ from tracer.series import History
 from tracer.session.family import SITE_BITS
 from tracer.session.settings import Settings
 from tracer.session.traces import Traces
+from tracer.session.versions import Versions, package_of, system_of
 from tracer.target.lookup import Selection
+from tracer.target.process import Identity, Process
 
 _UPKEEP_SECONDS, _CALM_UPKEEP_SECONDS = 0.1, 0.2  # each wake finds the caches cold
 
@@ -39,10 +42,13 @@ class Session:
         self._resident, self._resident_copy = History(), Series((), ())  # the copy is for other threads
         self._blocks: dict[int, Blocks] = {}
         self._traces = Traces(settings, tell)
+        self._versions: dict[int, Versions] = {}  # by pid: a successor may be of a newer package
         try:
             if isinstance(target, Launch):
+                self._note_versions(target.command.identity, with_package=False)  # it may be a wrapper
                 self._trace_new_image(target)
             else:
+                self._note_versions(target.processes[0], with_package=True)
                 self._traces.begin(target)
             self._began = time.monotonic()
             self._publish()
@@ -66,6 +72,14 @@ class Session:
             if self._launch:
                 self._launch.close()
 
+    def _note_versions(self, identity: Identity, with_package: bool) -> None:
+        """Before the attach, as the engine must not wait for a package manager."""
+        with (
+            contextlib.suppress(LeaktopError),
+            Process(identity) as process,
+        ):  # the attach will say what is wrong
+            self._versions[process.pid] = system_of(process) + (package_of(process) if with_package else ())
+
     def _trace_new_image(self, launch: Launch) -> None:
         launch.advance_to_start()
         if self._traces.has_begun:
@@ -76,6 +90,8 @@ class Session:
 
     def _publish(self, ended: str | None = None) -> Snapshot:
         snapshot = self._refine(self._traces.snapshot())._replace(ended=ended)
+        versions = snapshot.target.versions + self._versions.get(snapshot.target.pid, ())
+        snapshot = snapshot._replace(target=snapshot.target._replace(versions=versions))
         if snapshot.memory:
             self._resident.append(snapshot.seconds, [snapshot.memory.resident_bytes])
             self._resident_copy = Series(

@@ -62,6 +62,11 @@ def how_lost(site: Site) -> str:
     return "lost directly" if scan.direct_bytes >= scan.indirect_bytes else "lost indirectly"
 
 
+def in_order_of_fixing(sites: Sequence[Site]) -> list[Site]:
+    """What hangs from a lost block is often larger than that block, but is not where the mistake is."""
+    return sorted(sites, key=lambda site: how_lost(site) != "lost directly")
+
+
 def _blocks_and_owner(holder: Holder) -> list[str]:
     """What the blocks are, and who holds them. A finding knows better than its sites."""
     finding = holder if isinstance(holder, Finding) else None

@@ -61,21 +61,21 @@ def module_name(path: str | None) -> str:
     return printable(path.rpartition("/")[2] or path) if path else "[unknown]"
 
 
-def _address(frame: Frame) -> str:
+def address(frame: Frame) -> str:
     module = module_name(frame.module)
     return module if frame.offset is None else f"{module}+{frame.offset:#x}"
 
 
 def frame_name(frame: Frame, short: bool = True) -> str:
     if not frame.function:
-        return _address(frame)
+        return address(frame)
     return shorten(frame.function) if short and frame.language == "native" else printable(frame.function)
 
 
 def frame_place(frame: Frame, short: bool = True) -> str:
     """Its file and line or, failing that, the address that addr2line turns into them."""
     if not frame.file:
-        return _address(frame) if frame.function else ""
+        return address(frame) if frame.function else ""
     file = module_name(frame.file) if short else printable(frame.file)
     return f"{file}:{frame.line}" if frame.line else file
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tracer.model import Finding, Site, Snapshot, Stack
+from tracer.model import Finding, Frame, Site, Snapshot, Stack
+from tracer.symbols.runtimes import in_runtime
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import conclusions, evidence, figures, losses, names, owners
+from tracer.views import conclusions, evidence, figures, losses, names, owners, piled
 from tracer.views.layout import WIDTH, bulleted, paragraphs, section, wrapped
 
 _SUMMARY_FINDINGS = 3
-_SUMMARY_FRAMES = 14
+_SUMMARY_FRAMES = 12
+_OTHER_FINDINGS = 5
+# A finding is noise in a mail if its rate is within two errors of nothing, and under this share of the whole.
+_NEGLIGIBLE_SHARE = 0.01
 _SUMMARY_OWNERS, _REPORT_OWNERS = 5, 20
 
 
@@ -24,18 +28,30 @@ def render_table(snapshot: Snapshot, rows: int = 15) -> str:
     return "\n".join([*lines, *_table(snapshot.sites, rows)])
 
 
-def render_summary(snapshot: Snapshot) -> str:
-    """Short enough to paste into a mail."""
+def render_summary(snapshot: Snapshot, conclusion_last: bool = False) -> str:
+    """Short enough to paste into a mail. On a terminal, only its last lines stay in sight."""
     found = conclusions.suspects(snapshot)
-    shown = found[:_SUMMARY_FINDINGS]
-    return paragraphs(
-        _opening(snapshot, found),
+    whole = sum(finding.bytes_per_second for finding in found)
+    clear = [finding for finding in found if not _is_noise(finding, whole)]
+    shown = clear[:_SUMMARY_FINDINGS]
+    title, *conclusion = _opening(snapshot, found)
+    body = [
         *(_finding(number, finding, _SUMMARY_FRAMES) for number, finding in enumerate(shown, 1)),
-        _others(found[len(shown) :]),
+        _others(clear[len(shown) :], len(found) - len(clear)),
+        section(*piled.account(snapshot)),
         _owners(snapshot, _SUMMARY_OWNERS),
         section("Growth by module", conclusions.growth_by_module(snapshot, 3)),
         *_closing(snapshot, found, shown),
-    )
+    ]
+    if conclusion_last:
+        headings = [_heading(number, finding) for number, finding in enumerate(shown, 1)]
+        return paragraphs([title], *body, conclusion + headings)
+    return paragraphs([title, *conclusion], *body)
+
+
+def _is_noise(finding: Finding, whole_rate: float) -> bool:
+    rate = finding.bytes_per_second
+    return finding.kind != "fd" and rate < 2 * finding.rate_error and rate < _NEGLIGIBLE_SHARE * whole_rate
 
 
 def render_report(snapshot: Snapshot) -> str:
@@ -44,6 +60,7 @@ def render_report(snapshot: Snapshot) -> str:
     return paragraphs(
         _opening(snapshot, found),
         *(_finding(number, finding, None) for number, finding in enumerate(found, 1)),
+        section(*piled.account(snapshot)),
         _owners(snapshot, _REPORT_OWNERS),
         section("Growth by module", conclusions.growth_by_module(snapshot, 10)),
         _table(snapshot.sites, 30),
@@ -83,7 +100,11 @@ def _table(sites: Sequence[Site], rows: int) -> list[str]:
 
 
 def _opening(snapshot: Snapshot, found: list[Finding]) -> list[str]:
-    sentences = [conclusions.headline(snapshot, found), *conclusions.outlook(snapshot, found)]
+    sentences = [
+        conclusions.headline(snapshot, found),
+        " ".join(piled.piled_up(snapshot)),
+        *conclusions.outlook(snapshot, found),
+    ]
     return [
         f"leaktop: {conclusions.title(snapshot)}",
         *(line for text in sentences for line in wrapped(text)),
@@ -103,34 +124,56 @@ def _in_one_line(finding: Finding) -> str:
     return f"{finding.verdict:<7} {figures.growth_of(finding):>11}  {names.finding_name(finding, 76)}"
 
 
+def _heading(number: int, finding: Finding) -> str:
+    return f"{number}. {finding.verdict.upper()} {figures.growth_with_error(finding)}: {_subject(finding)}"
+
+
 def _finding(number: int, finding: Finding, frames: int | None) -> list[str]:
-    lines = [f"{number}. {finding.verdict.upper()} {figures.growth_with_error(finding)}: {_subject(finding)}"]
-    lines += wrapped(evidence.account(finding), "   ", "   ")
-    if finding.sites:
-        lines += _introduction(finding.sites)
-        lines += [f"     {line}" for line in _stack(finding.sites[0].stack, frames)]
+    lines = [_heading(number, finding), *wrapped(evidence.account(finding), "   ", "   ")]
+    if not finding.sites:
+        return lines
+    site, *others = evidence.in_order_of_fixing(finding.sites)
+    if others:
+        is_direct = evidence.how_lost(site) == "lost directly"
+        lines.append(
+            "   The stack to fix, whose blocks are lost directly:" if is_direct else "   Its leading stack:"
+        )
+    lines += [f"     {line}" for line in (_allocation(site), *_stack(site.stack, frames))]
+    if hanging := next((each for each in others if evidence.how_lost(each) == "lost indirectly"), None):
+        lines.append(f"   Lost with them: {names.call_chain(names.own_frames(hanging.stack), WIDTH - 19)}")
     return lines
 
 
-def _introduction(sites: Sequence[Site]) -> list[str]:
-    if len(sites) == 1:
-        return []
-    direct = next((site for site in sites if evidence.how_lost(site) == "lost directly"), None)
-    if not direct or evidence.how_lost(sites[0]) != "lost indirectly":
-        return ["   Its leading stack:"]
-    chain = names.call_chain(names.own_frames(direct.stack), WIDTH - 18)
-    return [f"   Lost directly: {chain}", "   Its leading stack, which is lost indirectly:"]
+def _allocation(site: Site) -> str:
+    """The call, with the size that it asks for: that often tells which line of a function is meant."""
+    allocator = printable(site.stack.allocator)
+    if site.stack.kind in ("fd", "file") or site.live_blocks <= 0 or site.live_bytes <= 0:
+        return allocator
+    size, rest = divmod(site.live_bytes, site.live_blocks)
+    return f"{allocator} of {size:,} B" + " on average" * bool(rest)
+
+
+def _frame(frame: Frame, short: bool) -> str:
+    """Beside a line comes the offset, since a reader's source may differ while the binary does not."""
+    has_own_offset = frame.function and frame.file and frame.module and not frame.inlined
+    return names.frame_line(frame, short) + (f"  {names.address(frame)}" if has_own_offset else "")
 
 
 def _stack(stack: Stack, limit: int | None) -> list[str]:
     """With a limit, the runtime's frames give way first, but for the one called, and never a Python line."""
-    lines, skipped = [printable(stack.allocator)], 0
-    for index, frame in enumerate(stack.frames):
+    frames = list(stack.frames)
+    while (
+        limit is not None and stack.complete and len(frames) > stack.lead + 1 and _starts_threads(frames[-1])
+    ):
+        frames.pop()
+    lines: list[str] = []
+    skipped = 0
+    for index, frame in enumerate(frames):
         wanted = limit is None or -1 <= index - stack.lead < limit
         if wanted or (frame.language == "python" and limit is not None and len(lines) < 2 * limit):
             if skipped:
                 lines.append(f"... {figures.plural(skipped, 'frame')}")
-            lines.append(names.frame_line(frame, short=limit is not None))
+            lines.append(_frame(frame, short=limit is not None))
             skipped = 0
         else:
             skipped += 1
@@ -139,15 +182,24 @@ def _stack(stack: Stack, limit: int | None) -> list[str]:
     return lines if stack.complete else [*lines, names.CUT_SHORT]
 
 
-def _others(found: list[Finding]) -> list[str]:
-    lines = list(map(_in_one_line, found[:5]))
-    if found[5:]:
-        lines.append(f"and {len(found) - 5:,} more")
+def _starts_threads(outermost: Frame) -> bool:
+    """What lies beyond main is the same in every stack."""
+    return outermost.function == "_start" or (outermost.language == "native" and in_runtime(outermost))
+
+
+def _others(found: list[Finding], noise: int) -> list[str]:
+    lines = list(map(_in_one_line, found[:_OTHER_FINDINGS]))
+    if rest := found[_OTHER_FINDINGS:]:
+        lines.append(f"and {len(rest):,} more")
+    if noise:
+        lines.append(f"{noise:,} more, too small and rough to list")
     return section("Also rising", lines)
 
 
 def _closing(snapshot: Snapshot, found: list[Finding], shown: list[Finding]) -> list[list[str]]:
-    run = (line for fact in conclusions.run_facts(snapshot) for line in wrapped(fact, "", "  "))
+    # With nothing found, the opening has already said what could have been.
+    facts = [*conclusions.run_facts(snapshot), *([conclusions.sensitivity(snapshot)] if found else [])]
+    run = (line for fact in facts for line in wrapped(fact, "", "  "))
     return [
         section(*losses.one_offs(losses.lost_once(snapshot, found), 5)),
         section(*losses.lost_earlier(snapshot, 5)),

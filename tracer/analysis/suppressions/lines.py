@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +15,8 @@ MOST_BYTES = 64_000_000
 MOST_LINES = 1_000_000
 LONGEST_LINE = 16_000  # characters. Few C++ names pass 2,000, and a longer one can end in `*`.
 
-# Left to choose among all, a detector takes a short file of mangled names for something exotic.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+# In order of preference. Rules are no prose, so a detector that goes by language misreads even plain ASCII.
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "latin_1"]
 _COMMENT = re.compile(r"(?:^|\s)#.*")  # a # with no space before it is part of a name, as in {lambda()#1}
 
 
@@ -49,7 +50,8 @@ def _read_text(path: Path) -> str:
         raise BadSuppressions(f"cannot read suppressions from {path}: {error.strerror}") from None
     if len(raw) > MOST_BYTES:
         raise _too_large(path, format_bytes(MOST_BYTES))
-    decoded = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf)
+    decoded = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
     if decoded is None or "\0" in str(decoded):
         raise BadSuppressions(f"{path} is not a text file of suppressions")
     return str(decoded).replace("\ufeff", "")  # files that were joined with cat have byte-order marks inside

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from tracer.model import Finding, Frame, Site, Snapshot, Source
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import conclusions, evidence, figures, losses, names
+from tracer.views import conclusions, evidence, figures, losses, names, piled
 from tracer.views.document import Json
 from tracer.views.html import charts
 from tracer.views.html.owners import owner_section, treemap
@@ -34,6 +34,7 @@ def render_html(source: Source) -> str:
         *_opening(snapshot, found),
         *(_finding(number, finding) for number, finding in enumerate(found[:_MOST_FINDINGS], 1)),
         *left_out(len(found) - _MOST_FINDINGS, "finding"),
+        *bullets(*piled.account(snapshot), "facts"),
         *bullets(*losses.one_offs(losses.lost_once(snapshot, found), 15), "facts"),
         *bullets(*losses.lost_earlier(snapshot, 15), "facts"),
         *(owner_section(snapshot.heap) if snapshot.heap else ()),
@@ -50,6 +51,7 @@ def _opening(snapshot: Snapshot, found: list[Finding]) -> list[Element]:
     return [
         tag("p", f"leaktop · {conclusions.title(snapshot)}", class_="faint"),
         tag("h1", conclusions.headline(snapshot, found)),
+        *([tag("p", " ".join(sentences))] if (sentences := piled.piled_up(snapshot)) else []),
         *(tag("p", sentence) for sentence in conclusions.outlook(snapshot, found)),
         *bullets("Blind spots", [printable(spot.text) for spot in snapshot.blind_spots], "warning"),
     ]
@@ -70,7 +72,7 @@ def _finding(number: int, finding: Finding) -> Element:
         class_=f"card {finding.verdict}",
     )
     card.append(tag("p", figures.typeset(evidence.account(finding))))
-    for index, site in enumerate(finding.sites[:_MOST_STACKS]):
+    for index, site in enumerate(evidence.in_order_of_fixing(finding.sites)[:_MOST_STACKS]):
         chain = tag("code", names.call_chain(names.own_frames(site.stack), 90))
         how = tag("span", f" {evidence.how_lost(site)}", class_="faint")
         summary = tag("summary", f"{figures.growth_of(site)} ", chain, how)

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from tracer.model import Cost, Growth, Snapshot
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views import conclusions, figures, losses
+from tracer.views import conclusions, figures, losses, piled
 from tracer.views.layout import short_command
 from tracer.views.live import look
 from tracer.views.live.trends import Trends, floor_of
@@ -26,7 +26,9 @@ class Header:
         lines = [self._title(width), *self._memory(trends, width, 1 + (height >= 20 and width < 120))]
         lines += wrap(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"), width)[:2]
         notes = conclusions.forecasts(snapshot, found)
-        if snapshot.lost_earlier:
+        if sentences := piled.piled_up(snapshot):
+            notes.insert(0, " ".join(sentences))
+        elif snapshot.lost_earlier:
             notes.insert(0, f"{losses.lost_earlier(snapshot, 0)[0]} (key i).")
         lines += [Text(note) for note in notes[: height // 11]]
         if snapshot.growth and snapshot.growth.advice:
