@@ -60,7 +60,7 @@ def test_what_is_not_a_number_is_null():
 
 def test_the_summary_says_what_leaks_how_fast_and_until_when():
     text = summary()
-    assert "1 leak (+3.6 MB/h); 2 growing, not proven to leak (+7.2 MB/h, +1,800 descriptors/h)" in text
+    assert "2 growing, not proven to leak (+7.2 MB/h, +1,800 descriptors/h); 1 leak (+3.6 MB/h)" in text
     assert "the cgroup's limit is reached in about 10 h" in text
     assert "descriptors reach their limit of 1,024 in about 30 min" in text
     assert "1. LOST +3.6 MB/h (+/-2%): Digest::load in libqueue.so" in text
@@ -79,10 +79,10 @@ def test_growth_is_not_called_a_leak_and_an_unchecked_one_says_so():
     assert "not proven" in text and "--scan" in text and "a leak." not in text
 
 
-@pytest.mark.parametrize(("allocator", "counts"), [("fopen", True), ("fdopen", False)])
-def test_only_files_with_their_own_descriptor_count_towards_the_limit(allocator, counts):
-    files = run.site(1, "poll", kind="file", allocator=allocator, verdict="lost", blocks_per_second=1.0)
-    assert ("descriptors reach" in summary(files)) == counts
+def test_files_count_towards_the_limit_only_if_their_descriptors_are_open():
+    files = run.site(1, "poll", kind="file", allocator="fopen", verdict="lost", blocks_per_second=1.0)
+    assert "descriptors reach" not in summary(files)
+    assert "descriptors reach" in summary(files._replace(refers_to=(("/dev/null", 10),)))
 
 
 def test_a_directory_stream_counts_towards_the_descriptor_limit():

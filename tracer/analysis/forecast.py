@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tracer.analysis.account import Counts, Measured
@@ -51,7 +52,7 @@ def _at_least(findings: Sequence[Finding]) -> Counts:
     merge.
     """
     on_heap = [finding for finding in findings if finding.kind in ("heap", "file")]
-    touched = sum(min(each.bytes_per_second, each.blocks_per_second * _PAGE) for each in on_heap)
+    touched = sum(min(each.bytes_per_second, each.blocks_per_second * _PAGE or math.inf) for each in on_heap)
     allocated = sum(finding.bytes_per_second for finding in on_heap)
     mapped = sum(
         each.bytes_per_second for each in findings if each.kind == "mmap" and not each.is_unexplained

@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from itertools import takewhile
 
+from tracer.analysis.forecast import expected
 from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.comparison import Run
-from tracer.model import LEAKING, Finding, Site, Snapshot, Target
+from tracer.model import LEAKING, UNPLACED, Finding, Forecast, LimitName, Site, Snapshot, Target
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
 from tracer.views.figures import HOUR, format_rate, plural
@@ -16,7 +17,19 @@ from tracer.views.layout import short_command, shortened
 from tracer.views.losses import lost_earlier, lost_once, one_offs
 from tracer.views.names import module_name, own_frames
 
-_YEAR = 365 * 86400
+# A rate says little about a time that is more than this many times as long as it was measured for. From a
+# minute, that is a day and a half.
+_FARTHEST_FORECAST = 2000
+_MINOR_SHARE = 0.1  # of the measured growth: a smaller row of the account stays out of the headline
+_LARGE_BYTES = 1 << 20  # while this much is undecided, there is no saying that nothing grows
+_REACHING: dict[LimitName, str] = {
+    "host": "the host's memory runs out",
+    "cgroup": "the cgroup's limit is reached",
+    "memory.high": "the cgroup's memory.high is reached, and the kernel slows it down,",
+    "address space": "its limit on address space (ulimit -v) is reached",
+    "data": "its limit on data (ulimit -d) is reached",
+    "mappings": "its mappings reach vm.max_map_count",
+}
 
 
 def as_finding(site: Site) -> Finding:
@@ -39,21 +52,22 @@ def suspects(snapshot: Snapshot) -> list[Finding]:
     covered = {site.id for finding in found for site in finding.sites}
     rising = takewhile(lambda site: site.verdict in LEAKING, snapshot.sites)
     found += [as_finding(site) for site in rising if site.id not in covered]
-    return sorted(found, key=lambda finding: finding.verdict != "lost")
+    return found
 
 
 def headline(snapshot: Snapshot, found: list[Finding]) -> str:
-    lost = [finding for finding in found if finding.verdict == "lost"]
-    growing = [finding for finding in found if finding.verdict == "growing"]
-    parts = [f"{plural(len(lost), 'leak')} ({_total_rate(lost)})"] if lost else []
-    if growing:
-        parts.append(f"{len(growing):,} growing, not proven to leak ({_total_rate(growing)})")
-    if parts:
-        return "; ".join(parts) + "."
+    """It starts from the measured growth, and names the largest part of that first."""
+    growth, parts = snapshot.growth, _parts(snapshot, found)
+    if growth and growth.verdict == "growing" and growth.bytes_per_second:
+        return f"Memory grows at {format_rate(growth.bytes_per_second)}: {parts or 'all of it is hidden'}."
+    if found:
+        return f"{parts[0].upper()}{parts[1:]}."
     if snapshot.checked_processes is not None:
         return _clean_check(snapshot, snapshot.checked_processes)
-    if snapshot.growth and snapshot.growth.advice:
+    if growth and growth.advice:
         return "Resident memory has grown, but no traced site is seen to keep rising."
+    if doubt := _large_doubt(snapshot):
+        return f"No verdict yet: {doubt}."
     undecided = sum(site.verdict == "undecided" for site in snapshot.sites)
     if undecided == len(snapshot.sites) and (undecided or snapshot.smallest_leak is None):
         return "No verdict yet: there is too little evidence."
@@ -81,6 +95,53 @@ def _clean_check(snapshot: Snapshot, count: int) -> str:
     return f"No leak in {checked} checked{', but: ' if doubts else ''}{', '.join(doubts)}."
 
 
+def _parts(snapshot: Snapshot, found: list[Finding]) -> str:
+    lost = [finding for finding in found if finding.verdict == "lost"]
+    growing = [finding for finding in found if finding.verdict == "growing" and not finding.is_unexplained]
+    named = ((lost, plural(len(lost), "leak")), (growing, f"{len(growing):,} growing, not proven to leak"))
+    parts = [
+        (sum(finding.bytes_per_second for finding in some), f"{words} ({_total_rate(some)})")
+        for some, words in named
+        if some
+    ]
+    growth = snapshot.growth
+    rows = dict(growth.account) if growth and growth.verdict == "growing" else {}
+    if unexplained := [finding.bytes_per_second for finding in found if finding.is_unexplained]:
+        rows["unexplained"] = sum(unexplained)
+    least = _MINOR_SHARE * ((growth and growth.bytes_per_second) or 0)
+    parts += [
+        (rate, f"{what} ({format_rate(rate)})")
+        for what, rate in rows.items()
+        if what != "findings" and (rate > least or (what == "unexplained" and unexplained))
+    ]
+    return "; ".join(words for _, words in sorted(parts, key=lambda part: -part[0]))
+
+
+def _large_doubt(snapshot: Snapshot) -> str | None:
+    """What forbids saying that nothing grows."""
+    heap = snapshot.heap if snapshot.heap and snapshot.heap.scans > 1 else None
+    hides = any(rule.sites for rule in snapshot.suppressed)  # then rising losses may be the known ones
+    if heap and not hides:
+        rising = [loss.evidence for loss in heap.losses if loss.evidence and loss.verdict != "steady"]
+        if sum(each.rises for each in rising) > 1 and (gain := sum(each.gain for each in rising)) > 0:
+            return f"scans have seen {format_bytes(gain)} more being lost"
+    for owner in heap.owners if heap else ():
+        gain = owner.evidence.gain if owner.evidence and owner.path != UNPLACED else 0
+        if owner.verdict == "undecided" and gain >= _LARGE_BYTES:
+            return f"{printable(owner.path[0])} has gained {format_bytes(gain)}, and may be growing"
+    for site in takewhile(
+        lambda site: site.verdict in LEAKING or site.live_bytes >= _LARGE_BYTES, snapshot.sites
+    ):
+        if site.verdict == "undecided" and not (heap and site.reachability):
+            return f"a site has gained {format_bytes(site.live_bytes)}, and may be growing"
+    if snapshot.growth and snapshot.growth.verdict == "undecided" and snapshot.growth.evidence:
+        gain = snapshot.growth.evidence.gain
+        return (
+            f"memory has risen by {format_bytes(gain)}, and may be growing" if gain >= _LARGE_BYTES else None
+        )
+    return None
+
+
 def _total_rate(found: list[Finding]) -> str:
     once = sum(figures.lost_bytes_of(finding) for finding in found if figures.has_no_rate(finding))
     found = [finding for finding in found if not (once and figures.has_no_rate(finding))]
@@ -99,43 +160,31 @@ def sensitivity(snapshot: Snapshot | Run) -> str:
     sentences = [f"This run could have seen a steady leak of {SAMPLES_NEEDED} blocks or more{where}."]
     if snapshot.smallest_leak:
         hourly = format_bytes(snapshot.smallest_leak * HOUR)
-        sentences.append(f"One that shares its call site with heavy churn needed {hourly} an hour.")
+        sentences.append(f"One amid this program's heavy churn needed {hourly} an hour.")
     return " ".join([*sentences, "A slower one, or one in code that did not run, may remain."])
 
 
-def _holds_descriptors(finding: Finding) -> bool:
-    # fdopen and its like may wrap a descriptor that is already open, or none at all.
-    return finding.kind == "fd" or any(
-        site.refers_to or (site.stack.kind == "file" and site.stack.allocator.startswith("fopen"))
-        for site in finding.sites
-    )
-
-
-def _within(seconds: float) -> str:
-    return "more than a year" if seconds > _YEAR else f"about {format_duration(max(0, seconds))}"
-
-
 def forecasts(snapshot: Snapshot, found: list[Finding]) -> list[str]:
-    """When memory and descriptors run out, if the rates hold."""
-    memory, sentences = snapshot.memory, []
-    if memory is None:
+    """When the first limit is reached, if the rates hold. Descriptors get a sentence of their own."""
+    if not found and not (snapshot.growth and snapshot.growth.verdict == "growing"):
         return []
-    rate = sum(finding.bytes_per_second for finding in found)
-    if rate > 0 and memory.headroom_bytes is not None:
-        limit = (
-            "the cgroup's limit is reached" if memory.limited_by == "cgroup" else "the host's memory runs out"
-        )
-        mapped = ", if the mappings are filled" if any(finding.kind == "mmap" for finding in found) else ""
-        left = f"{format_bytes(memory.headroom_bytes)} left"
-        sentences.append(f"At this rate {limit} in {_within(memory.headroom_bytes / rate)}{mapped} ({left}).")
-    rate = sum(finding.blocks_per_second for finding in found if _holds_descriptors(finding))
-    if rate > 0 and memory.descriptors is not None and memory.descriptor_limit:
-        when = _within((memory.descriptor_limit - memory.descriptors) / rate)
-        sentences.append(
-            f"At this rate descriptors reach their limit of {memory.descriptor_limit:,} in {when} "
-            f"({memory.descriptors:,} open)."
-        )
-    return sentences
+    near = [
+        each
+        for each in expected(snapshot._replace(findings=found))
+        if each.seconds <= _FARTHEST_FORECAST * snapshot.seconds
+    ]
+    of_memory = [each for each in near if each.limit != "descriptors"]
+    told = (each for each in near if each.limit == "descriptors" or each is of_memory[0])
+    return [_forecast(each, snapshot) for each in told]
+
+
+def _forecast(forecast: Forecast, snapshot: Snapshot) -> str:
+    when, memory = f"in about {format_duration(forecast.seconds)}", snapshot.memory
+    if forecast.limit == "descriptors":
+        limit = f" of {memory.descriptor_limit:,}" if memory and memory.descriptor_limit else ""
+        return f"At this rate descriptors reach their limit{limit} {when} ({forecast.room:,} left)."
+    left = f"{forecast.room:,}" if forecast.limit == "mappings" else format_bytes(forecast.room)
+    return f"At this rate {_REACHING[forecast.limit]} {when} ({left} left)."
 
 
 def suppressions(snapshot: Snapshot | Run) -> list[str]:
@@ -168,9 +217,7 @@ def outlook(snapshot: Snapshot, found: list[Finding]) -> list[str]:
     if not found:
         sentences.append(sensitivity(snapshot))
     elif snapshot.scanned is None and any(finding.kind in ("heap", "file") for finding in found):
-        sentences.append(
-            "Reachability was not checked: --scan tells a leak from a cache that is still filling."
-        )
+        sentences.append("Reachability was not checked: only a scan (--scan) tells a leak from a cache.")
     if snapshot.growth and snapshot.growth.advice:
         sentences.append(printable(snapshot.growth.advice))
     return sentences
