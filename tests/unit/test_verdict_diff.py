@@ -7,6 +7,7 @@ from tests.support import leaktop
 from tracer.analysis.compare import compare
 from tracer.analysis.findings import group
 from tracer.blind_spots import BlindSpot
+from tracer.blind_spots.tracing import BLOCK_TABLE_FULL
 from tracer.model import (
     Filters,
     Finding,
@@ -144,6 +145,7 @@ def holding(verdict, blocks, **facts):
 
 def test_a_leak_is_fixed_if_its_code_ran_and_kept_nothing():
     assert (only(OLD, MENDED).change, only(OLD, MENDED).new.calls) == ("fixed", 300)
+    assert only(OLD, MENDED._replace(blind_spots=(BLIND,))).change == "fixed"
     assert only(OLD, holding("steady", 2)).change == "fixed"
     assert only(OLD, MENDED._replace(target=Target(1, "/opt/patched"))).change == "fixed"
     assert only(OLD, run(freeing=[(stack_of("helper", "submit", *LOOP), 300)])).change == "fixed"
@@ -162,7 +164,8 @@ def test_a_leak_is_fixed_if_its_code_ran_and_kept_nothing():
         (run()._replace(target=Target(1, "/bin/sleep")), "another program, sleep"),
         (run()._replace(emptied=None), "does not say what code ran"),
         (run()._replace(engine="scan"), "is a scan"),
-        (MENDED._replace(blind_spots=(BLIND,)), "Calls went unseen"),
+        (run()._replace(blind_spots=(BLIND,)), "Calls went unseen"),
+        (MENDED._replace(blind_spots=(BLOCK_TABLE_FULL(count=9),)), "table of blocks was full"),
         (MENDED._replace(emptied=[MENDED.emptied[0]._replace(peak=29_000)]), "was then freed"),
         (holding("undecided", 100), "too little for a verdict"),
         (holding("steady", 290), "then stopped"),
@@ -236,16 +239,16 @@ def scan(*owners, losses=(), findings=()):
 
 OLD_SCAN = scan(
     owner("pool", size=1_000_000),
-    owner("state", "+16", size=500_000, container="std::map", type="Job"),
-    owner("state", "+64", size=200_000, container="std::vector", type="User"),
+    owner("state", "+0x10", size=500_000, container="std::map", type="Job"),
+    owner("state", "+0x40", size=200_000, container="std::vector", type="User"),
     owner("libq_1.so+0x40", size=90_000, container="std::list", type="Timer"),
     owner("retired", size=70_000),
     losses=(Loss("Job", 24, 1000),),
 )
 NEW_SCAN = scan(
     owner("pool", size=9_000_000),
-    owner("state", "+64", size=500_000, container="std::map", type="Job"),
-    owner("state", "+112", size=250_000, container="std::vector", type="User"),
+    owner("state", "+0x40", size=500_000, container="std::map", type="Job"),
+    owner("state", "+0x70", size=250_000, container="std::vector", type="User"),
     owner("libq_2.so+0x88", size=90_000, container="std::list", type="Timer"),
     owner("<b>\x1b[2J", size=300_000),
 )
@@ -259,8 +262,8 @@ def test_owners_are_matched_by_path_and_by_shape_where_offsets_moved():
     assert pairs[0] == (("pool",), ("pool",)) and set(pairs[1:]) == {
         (None, ("<b>\x1b[2J",)),
         (("retired",), None),
-        (("state", "+16"), ("state", "+64")),
-        (("state", "+64"), ("state", "+112")),
+        (("state", "+0x10"), ("state", "+0x40")),
+        (("state", "+0x40"), ("state", "+0x70")),
         (("libq_1.so+0x40",), ("libq_2.so+0x88",)),
     }
 
@@ -269,12 +272,12 @@ def test_findings_without_a_stack_are_matched_by_their_owner_or_their_blocks():
     def found(verdict, rate, **name):
         return Finding((), (), "heap", verdict, 60 * rate, 60, rate, 1.0, 1.0, **name)
 
-    hoard, loss = found("growing", 500, owner=("state", "+16")), found("lost", 50, type="Job", sizes=(24,))
+    hoard, loss = found("growing", 500, owner=("state", "+0x10")), found("lost", 50, type="Job", sizes=(24,))
     old = OLD_SCAN._replace(findings=(hoard, loss))
-    moved = hoard._replace(owner=("state", "+64"), bytes_per_second=2000)
+    moved = hoard._replace(owner=("state", "+0x40"), bytes_per_second=2000)
     differences = compare("", old, "", NEW_SCAN._replace(findings=(moved, loss))).differences
     assert [(each.change, each.finding.owner) for each in differences] == [
-        ("faster", ("state", "+64")),
+        ("faster", ("state", "+0x40")),
         ("unchanged", None),
     ]
     assert {each.change for each in compare("", old, "", NEW_SCAN).differences} == {"unconfirmed"}

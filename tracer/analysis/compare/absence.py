@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from tracer import command_line
@@ -19,11 +19,16 @@ from tracer.analysis.compare.runs import IndexedRun, sites_of
 from tracer.analysis.compare.signatures import Signature
 from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.analysis.scans import LOST_REPEATEDLY
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots.gate import GATE_SET_FULL
+from tracer.blind_spots.tracing import BLOCK_TABLE_FULL
 from tracer.model import LEAKING, Finding, Site
 from tracer.text import format_duration
 
 _MOST = 0.5  # of a leak
 _NOTICEABLE = 0.1  # of what a leak would have piled up
+# Other blind spots leave out whole calls or libraries, and cast no doubt on calls that were seen.
+_DROPPING_BLOCKS = (GATE_SET_FULL.code, BLOCK_TABLE_FULL.code)
 _IN_EVERY_PROGRAM = ("main", "<module>")
 
 
@@ -66,10 +71,12 @@ def _was_hidden(sites: Sequence[Site], leaking: IndexedRun, other: IndexedRun) -
             re.findall(r"\w+(?:::~?\w+)*", rule.rule.removeprefix("leak:"))
         ):
             return f"{other.name} suppressed stacks through that code, by {rule.rule}."
-    for spot in snapshot.blind_spots:
-        if spot.could_hide_leak:
-            return f"A blind spot of {other.name} could have hidden it: {spot.sentence}"
-    return None
+    return _blind_spot(other, lambda spot: spot.code in _DROPPING_BLOCKS)
+
+
+def _blind_spot(run: IndexedRun, matters: Callable[[BlindSpot], bool]) -> str | None:
+    spot = next(filter(matters, run.snapshot.blind_spots), None)
+    return spot and f"A blind spot of {run.name} could have hidden it: {spot.sentence}"
 
 
 def _is_unrecognisable(
@@ -172,6 +179,8 @@ def _did_not_run(sites: Sequence[Site], passages: Sequence[_Passage], other: Ind
         return f"{name} shows no allocation there, but it suppressed some stacks."
     if sites[0].stack.kind in ("fd", "mmap"):
         return f"Nothing shows that {name} ran that code: such calls are traced only while they pile up."
+    if reason := _blind_spot(other, lambda spot: spot.could_hide_leak):
+        return f"{name} shows no allocation there. {reason}"
     if not other.by_head:
         return f"{name} was idle: it allocated nothing in {format_duration(snapshot.seconds)}."
     return f"{name} made no allocation there. Either that code did not run, or it no longer allocates."

@@ -18,17 +18,16 @@ from tracer.model import UNPLACED, Heap, Owner
 from tracer.symbols.suffixes import without_marks
 
 Pair = tuple[Optional[Owner], Optional[Owner]]
-_OFFSET = re.compile(r"\+(0x[0-9a-f]+|\d+)$")
+_OFFSET = re.compile(r"[+-]0x[0-9a-f]+$")
+_LIBRARY = re.compile(r"\S+\.so\b\S*")
+_NUMBER_OF_A_STATIC = re.compile(r"\.\d+$")  # C compilers number the static variables of functions.
 
 
 def _named_path(owner: Owner) -> tuple[str, ...]:
-    """Compilers number local statics and clones, and libraries carry their version in their name."""
-    root, *steps = owner.path
-    is_in_a_module = _OFFSET.search(root) and ".so" in root
-    root = (
-        library_name(root) if is_in_a_module else re.sub(r"\.\d+$", "", without_marks(_OFFSET.sub("", root)))
-    )
-    return root, *(_OFFSET.sub("", step) for step in steps)
+    """Without what changes from one version to the next."""
+    root, *steps = (_OFFSET.sub("", step) for step in owner.path)
+    root = _LIBRARY.sub(lambda library: library_name(library[0]), root)
+    return _NUMBER_OF_A_STATIC.sub("", without_marks(root)), *steps
 
 
 def _main_type(owner: Owner) -> str | None:
@@ -49,7 +48,7 @@ def match_owners(old: Heap, new: Heap) -> list[Pair]:
     """Each owner is in one pair. It has a partner only if no other owner is as like it."""
     before, after = ([owner for owner in heap.owners if owner.path != UNPLACED] for heap in (old, new))
     pairs: list[Pair] = []
-    for key in (_by_path, _by_shape, lambda owner: owner.path):
+    for key in (_by_path, _by_shape, lambda owner: (owner.path, owner.container)):
         ours, theirs = _unique(before, key), _unique(after, key)
         matched = [(ours[each], theirs[each]) for each in ours if each in theirs]
         taken_before, taken_after = ({pair[side].path for pair in matched} for side in (0, 1))
