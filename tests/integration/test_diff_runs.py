@@ -64,10 +64,14 @@ def runs(root, build, tmp_path_factory):
             started.append(tracer := Tracer("record", target.pid, *options))
             tracer.wait_for("attached")
             tracers[name] = tracer
-        for name in ("leaky", "lighter", "stripped", "stripped-added"):
-            wait_until(lambda name=name: leaks_with_stacks(directory / name) == 2, f"the findings of {name}")
+        leaks = {"leaky": 2, "lighter": 2, "mended": 1, "stripped": 2, "stripped-added": 2}
+        wait_until(
+            lambda: all(leaks_with_stacks(directory / name) == leaks[name] for name in leaks), "findings"
+        )
         for tracer in tracers.values():
-            tracer.finish()
+            tracer.terminate()
+        for tracer in tracers.values():
+            tracer.result()
     finally:
         for child in reversed(started):
             child.end()
