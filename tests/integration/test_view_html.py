@@ -70,9 +70,7 @@ def test_the_treemap_adds_up_to_the_heap_and_findings_need_no_site(browser, visi
     trace = browser.execute_script("return document.getElementById('treemap').data[0]")
     leaves = [size for box, size in zip(trace["ids"], trace["values"]) if box not in trace["parents"]]
     assert sum(leaves) == trace["values"][0] == run.HEAP.live_bytes
-    assert any(
-        text.startswith("session_cache8.0 MBgrowing, +7.2 MB/h") for text in texts(browser, "#treemap text")
-    )
+    assert any(text.startswith("session_cache8.0 MB+7.2 MB/h") for text in texts(browser, "#treemap text"))
 
 
 def test_findings_come_first_and_the_chart_stacks_every_byte(browser, visit):

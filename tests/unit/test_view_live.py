@@ -144,7 +144,7 @@ async def test_findings_with_no_site_have_rows_details_and_a_baseline():
     source = run.Live(run.scanned_snapshot())
     async with viewing(source, (120, 40)) as user:
         names = [
-            "lost Ticket",
+            "blocks of Ticket",
             "session_cache, filled by Sessions::remember",
             "daemon -> names",
             "unexplained growth",

@@ -55,7 +55,11 @@ def test_probable_losses_are_called_so():
 @pytest.mark.parametrize("name", sorted(set(formats.FORMATS) - {"html"}))
 @pytest.mark.parametrize(
     ("finding", "words"),
-    [(run.HOARD, "daemon -> names"), (run.UNTRACED, "lost Ticket"), (run.UNEXPLAINED, "unexplained growth")],
+    [
+        (run.HOARD, "daemon -> names"),
+        (run.UNTRACED, "blocks of Ticket"),
+        (run.UNEXPLAINED, "unexplained growth"),
+    ],
 )
 def test_a_finding_with_no_site_is_in_every_format(name, finding, words):
     snapshot = run.scanned_snapshot(sites=(), findings=(finding,), heap=None)

@@ -4,7 +4,7 @@ import pytest
 
 from tests import sample_run as run
 from tracer.model import Loss, Reachability
-from tracer.views.text import render_summary
+from tracer.views.text import render_report, render_summary
 
 
 def words(snapshot, **options):
@@ -43,9 +43,13 @@ def test_a_few_old_losses_are_not_made_much_of():
     assert "Of its" not in words(run.scanned_snapshot(findings=()))
 
 
-def test_it_has_the_account_of_growth_and_what_it_could_have_seen():
-    text = words(run.scanned_snapshot())
+def test_the_report_has_the_account_of_growth():
+    text = " ".join(render_report(run.scanned_snapshot()).split())
     assert "Measured growth, +12.6 MB/h: +11.2 MB/h the findings +1.4 MB/h unexplained" in text
+
+
+def test_it_says_once_what_it_could_have_seen():
+    text = words(run.scanned_snapshot())
     assert (
         text.count("could have seen")
         == words(run.snapshot(sites=(), findings=())).count("could have seen")

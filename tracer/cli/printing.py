@@ -83,6 +83,7 @@ class Tables:
         try:
             print_text(f"{render_table(snapshot)}\n")
         except (OSError, LeaktopError):
+            _log.info("a table could not be printed", exc_info=True)
             self._on_closed()
 
     def add(self, snapshot: Snapshot) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import logging
 import re
 from typing import Literal, NamedTuple
 
@@ -14,6 +15,8 @@ from tracer.target.elf import Elf, Relocation, Version
 from tracer.target.module_files import MOST_SHARED_FILES
 from tracer.target.modules import Module
 from tracer.target.symbol_table import Symbol, SymbolTable
+
+_log = logging.getLogger(__name__)
 
 Family = Literal["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc", "c++"]
 _MARKS: dict[str, Family] = {
@@ -56,7 +59,8 @@ def _linked_in(elf: Elf) -> dict[str, Symbol]:
     names = {prefix + name: name for prefix in _PREFIXES for name in (*gate_image().shapes, *_OTHERS)}
     try:
         return {names[name]: symbol for name, symbol in elf.static_symbols().defined(names).items()}
-    except MalformedFile:
+    except MalformedFile as error:
+        _log.warning("no allocator can be looked for in a symbol table: %s", error)
         return {}
 
 

@@ -151,4 +151,5 @@ class Guard:
         try:
             self._helper.wait(_CLOSING_SECONDS)
         except subprocess.TimeoutExpired:  # someone has stopped it
+            _log.warning("helper %d does not end, and is killed", self._helper.pid)
             self._helper.kill()

@@ -7,6 +7,7 @@ suspended, and the kernel does if a guard is killed too.
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import signal
 import time
@@ -21,6 +22,8 @@ from tracer.target.loader import entry_module, read_link_map
 from tracer.target.modules import Modules
 from tracer.target.process import Process, stat_fields
 from tracer.target.table import read_file
+
+_log = logging.getLogger(__name__)
 
 _LOOK_AGAIN_SECONDS = 0.001
 _DECIDING_SECONDS = 0.05  # for a probe that has just decided to stop the command to do so
@@ -121,9 +124,10 @@ class Launch:
         program = entry_module(process, modules)
         for exports in map(Exports, modules.loaded):
             if "_exit" in (exports.defined if exports.module is program else exports.dynamic):
-                # Without the probe, the result says that it was not scanned.
-                with contextlib.suppress(EngineUnavailable, MalformedFile):
+                try:
                     self._probe(process, modules, "at_exit", exports, "_exit")
+                except (EngineUnavailable, MalformedFile):  # the result will say that it was not scanned
+                    _log.warning("the command cannot be held at its exit", exc_info=True)
 
     def _run_loader(self, process: Process, modules: Modules) -> None:
         loaders = [

@@ -138,7 +138,13 @@ class DebugFiles:
     def _open(self, root: Root, path: str, wanted: Wanted, expected: bool) -> Iterator[Elf]:
         try:
             stream = root.open(path)
-        except (OSError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):  # most places that are tried have no file
+            return
+        except OSError as error:
+            if expected and error.errno != errno.EINVAL:  # that one is for an empty file, or a device
+                self._complain(
+                    causes.DEBUG_FILE_UNUSABLE(path=wanted.path, reason=f"{path}: {error.strerror}.")
+                )
             return
         with stream:
             try:

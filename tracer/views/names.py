@@ -137,5 +137,11 @@ def finding_name(finding: Finding, width: int = 0) -> str:
         return call_chain(finding.frames, width)
     if finding.is_unexplained:
         return "unexplained growth"
-    size = f" of {finding.sizes[0]:,} B" if finding.sizes else ""
-    return f"lost {type_name(finding.type)}" if finding.type else f"lost blocks{size}"
+    what = (
+        type_name(finding.type)
+        if finding.type
+        else f"{finding.sizes[0]:,} B"
+        if finding.sizes
+        else "any size"
+    )
+    return f"blocks of {what}"

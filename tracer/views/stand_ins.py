@@ -27,7 +27,8 @@ def _stand_in(finding: Finding, number: int, seconds: float) -> Site:
         scan = Reachability(size, 0, blocks, 0)
     elif finding.owner:
         scan = Reachability(0, 0, 0, size, finding.owner)
-    name = f"[{'held by ' if finding.owner else ''}{finding_name(finding)}]"
+    fate = "lost " if finding.verdict == "lost" else "held by " if finding.owner else ""
+    name = f"[{fate}{finding_name(finding)}]"
     return Site(
         number,
         Stack(finding.kind, "[no stack]", (Frame(name, None, None),), complete=True),

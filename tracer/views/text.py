@@ -38,7 +38,6 @@ def render_summary(snapshot: Snapshot, conclusion_last: bool = False) -> str:
     body = [
         *(_finding(number, finding, _SUMMARY_FRAMES) for number, finding in enumerate(shown, 1)),
         _others(clear[len(shown) :], len(found) - len(clear)),
-        section(*piled.account(snapshot)),
         _owners(snapshot, _SUMMARY_OWNERS),
         section("Growth by module", conclusions.growth_by_module(snapshot, 3)),
         *_closing(snapshot, found, shown),

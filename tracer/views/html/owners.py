@@ -45,33 +45,31 @@ def owner_section(heap: Heap) -> list[Element]:
 def treemap(heap: Heap) -> list[Json]:
     """The boxes that report.js draws. Each names its parent by its place in the list."""
     top = owners.tree(heap)
-    boxes = [_box(None, "heap", sum(branch.bytes for branch in top), [], "group")]
+    boxes = [_box(None, "heap", sum(branch.bytes for branch in top))]
     pending = [(0, top)]
     while pending:
         parent, branches = pending.pop()
         for branch in branches[:_MOST_CHILDREN]:
-            boxes.append(_box(parent, owner_name(branch.steps), branch.bytes, _facts(branch), _tone(branch)))
+            boxes.append(_box(parent, owner_name(branch.steps), branch.bytes, branch))
             pending.append((len(boxes) - 1, branch.children))
         if rest := branches[_MOST_CHILDREN:]:
             name = figures.plural(len(rest), "smaller owner")
-            boxes.append(_box(parent, name, sum(branch.bytes for branch in rest), [], "held"))
+            boxes.append(_box(parent, name, sum(branch.bytes for branch in rest)))
     return boxes
 
 
-def _box(parent: int | None, name: str, size: int, facts: list[str], tone: str) -> Json:
+def _box(parent: int | None, name: str, size: int, branch: owners.Branch | None = None) -> Json:
+    """A box shows its `figures`, which are short so that they fit, and its `facts` on hovering."""
+    rate = owners.growth_of(branch) if branch else "-"
+    contents = owners.contents(branch.owner) if branch and branch.owner else ""
     return {
         "parent": parent,
         "name": name,
         "bytes": size,
-        "facts": [format_bytes(size), *facts],
-        "tone": tone,
+        "figures": [format_bytes(size), *([rate] if rate != "-" else [])],
+        "facts": list(filter(None, (branch and branch.verdict, contents))),
+        "tone": _tone(branch) if branch else "group",
     }
-
-
-def _facts(branch: owners.Branch) -> list[str]:
-    rate = owners.growth_of(branch)
-    contents = owners.contents(branch.owner) if branch.owner else ""
-    return [*([f"{branch.verdict}, {rate}"] if rate != "-" else []), *filter(None, [contents])]
 
 
 def _tone(branch: owners.Branch) -> str:

@@ -95,15 +95,13 @@ function drawTreemap(boxes) {
     ids: boxes.map((_, id) => `owner${id}`),
     parents: boxes.map(({ parent }) => (parent === null ? "" : `owner${parent}`)),
     values: boxes.map(({ bytes }) => bytes),
-    labels: boxes.map(({ name }) => lines([name], 48)),
-    text: boxes.map(({ facts }) => lines(facts, 48)), textinfo: "label+text",
-    hovertext: boxes.map(({ name, facts }) => lines([name, ...facts], 110)), hoverinfo: "text",
+    labels: boxes.map(({ name }) => lines([name], 32)),
+    text: boxes.map(({ figures }) => lines(figures, 48)), textinfo: "label+text",
+    hovertext: boxes.map(({ name, figures, facts }) => lines([name, ...figures, ...facts], 110)), hoverinfo: "text",
     marker: { colors: boxes.map(({ tone }) => colours[tone]), line: { color: theme("--paper"), width: 1 } },
     textfont: { size: 13, color: "#1c2127" },
   };
-  // Text that would have to shrink is left out, and shows on hovering.
-  const uniformtext = { minsize: 11, mode: "hide" };
-  const layout = { ...baseLayout(), uniformtext, height: 420, margin: { l: 0, r: 0, t: 0, b: 0 } };
+  const layout = { ...baseLayout(), height: 420, margin: { l: 0, r: 0, t: 0, b: 0 } };
   return Plotly.newPlot("treemap", [trace], layout, CONFIG);
 }
 
