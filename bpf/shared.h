@@ -8,7 +8,7 @@
  * are memory that leaktop shares with the target, and pays for. */
 
 #define GATE_BYTES 0x400000
-#define GATE_CODE_BYTES 0x3000
+#define GATE_CODE_BYTES 0x4000
 #define GATE_STATE_OFFSET GATE_CODE_BYTES
 #define GATE_TABLES_OFFSET (GATE_STATE_OFFSET + 0x1000)
 
@@ -75,6 +75,14 @@ struct gate_control {
     u32 unused;
 };
 
+/* Python's small objects are sampled only during windows. */
+#define WINDOW_OPENING 0xff /* as a shift: the gate is to stay in the table, but not yet to sample */
+struct object_window {
+    u32 calls;
+    u32 until; /* the call at which it closes */
+    u32 shift; /* log2 of the time that it stands for, against its own length */
+};
+
 struct gate_state {
     struct gate_control control;
     u64 unused[5];
@@ -82,6 +90,11 @@ struct gate_state {
     u64 visits;      /* to the slow path */
     u64 file_opener; /* who last called fopen or fdopen */
     u64 set_overflows;
+    struct object_window window;
+    u64 unused_too[2];
+    /* Every realloc reads the first, so these keep away from the words that all threads write. */
+    u64 moving_from;  /* the stack pointer of a thread that is moving a Python object into malloc's heap */
+    u64 last_resized; /* the block that it last passed to realloc */
 };
 
 /* The gate may touch these only after it has seen that its mode is not GATE_OFF, with no call of the allocator in
@@ -104,6 +117,15 @@ struct gate_config {
     u64 memalign;
     struct range c_library;
     struct range inner[INNER_RANGES]; /* the allocator's own code, whose calls are nested ones */
+};
+
+/* Likewise. All but the list of allocators is written only once. */
+#define OBJECT_ALLOCATORS 4
+struct object_config {
+    u64 current_thread; /* the interpreter's function that gives the calling thread's state */
+    u64 real[3];        /* pymalloc's malloc, calloc and realloc */
+    u64 allocators[OBJECT_ALLOCATORS]; /* where hooks may stand: the table's two entries, and tracemalloc's copies */
+    u8 frame, current_frame, code, instruction; /* as in struct python */
 };
 
 /* Why the gate reports a free. */
@@ -367,6 +389,7 @@ enum shape {
     SHAPE_POSIX_MEMALIGN,
     SHAPE_REALLOC,
     SHAPE_REALLOCARRAY,
+    SHAPE_OBJECT, /* any request to pymalloc */
 };
 
 enum record_part {

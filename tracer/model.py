@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple, Protocol
 
 from tracer.blind_spots import BlindSpot
 
-Kind = Literal["heap", "file", "fd", "mmap"]
+Kind = Literal["heap", "file", "object", "fd", "mmap"]
+ON_HEAP: tuple[Kind, ...] = ("heap", "file", "object")  # the kinds whose blocks a scan can judge
 Verdict = Literal["lost", "growing", "steady", "undecided"]
 LEAKING: tuple[Verdict, ...] = ("lost", "growing")
 OwnerPath = tuple[str, ...]  # leads inward from a root, such as ("SecMan::m_default_session_cache",)

@@ -1,22 +1,11 @@
 /* The gate: what the target's GOT slots point at while it is traced.
  *
- * It takes no lock, makes no system call, allocates nothing and needs no relocation. Most calls leave by
+ * It takes no lock, makes no system call, allocates nothing of its own and needs no relocation. Most calls leave by
  * a tail jump. The rest pass a one-byte no-op, on which leaktop has a uprobe; without leaktop, that is
  * all they do. No function that can throw or be cancelled is ever called with a gate frame on the stack. */
+#include "calls.h"
 #include "functions.h"
-#include "sampler.h"
-
-/* One signature for all, so that any function's arguments pass through in their registers.
- * `real` says where to find the function that the hook stands in for; the usual calls never look. */
-typedef u64 function(u64 a, u64 b, u64 c, const u64 *real, u64 bucket);
-#define PARAMETERS u64 a, u64 b, u64 c, const u64 *real, u64 bucket
-#define JUMP __attribute__((musttail)) return
-#define SLOW_PATH static __attribute__((noinline))
-/* The first page has all that leaktop changes and all that the usual calls run. The rest stays leaktop's memory. */
-#define HOT __attribute__((section(".text")))
-#define NO_OPERATION 0x90
-#define CALLER ((u64)__builtin_return_address(0))
-#define FRAME ((const u64 *)__builtin_frame_address(0)) /* the caller's rbp, then the return address */
+#include "objects.h"
 
 /* The gate is the .text section alone, so its settings lie among its code. Its first word is never 0, which tells
  * a whole gate from one that is still being mapped. */
@@ -24,16 +13,14 @@ typedef u64 function(u64 a, u64 b, u64 c, const u64 *real, u64 bucket);
 #define REAL_WORD(shape, name) LABEL(real_##name) ".quad 0\n"
 #define TEXT_OF(value) #value
 #define ZEROS(count) ".zero " TEXT_OF(count) "\n"
-#define CONFIG_BYTES 536
-_Static_assert(sizeof(struct gate_config) == CONFIG_BYTES, "the assembler cannot take a sizeof");
+#define CONFIG_BYTES 536 /* the assembler cannot take a sizeof */
+#define OBJECT_CONFIG_BYTES 72
+_Static_assert(sizeof(struct gate_config) == CONFIG_BYTES && sizeof(struct object_config) == OBJECT_CONFIG_BYTES, "");
 __asm__(".text\n.p2align 12\n" LABEL(gate_start) ".asciz \"leaktop\"\n"
-        LABEL(config) ZEROS(CONFIG_BYTES) USUAL_FUNCTIONS(REAL_WORD) OTHER_FUNCTIONS(REAL_WORD)
+        LABEL(config) ZEROS(CONFIG_BYTES) LABEL(object_config) ZEROS(OBJECT_CONFIG_BYTES)
+        USUAL_FUNCTIONS(REAL_WORD) OTHER_FUNCTIONS(REAL_WORD)
         LABEL(probe_allocated) "nop; ret\n" LABEL(probe_released) "nop; ret\n" LABEL(past_probes));
 extern EXPORTED const struct gate_config config;
-
-/* The recorder reads their arguments from the registers. */
-EXPORTED void probe_allocated(u64 token, u64 address, u64 size, u64 details, const u64 *frame);
-EXPORTED void probe_released(u64 token, u64 address, enum release why);
 
 EXPORTED u64 hop_malloc(u64 size); /* the real malloc; see PASS_ON */
 
@@ -45,39 +32,13 @@ static bool is_nested(u64 caller)
     return false;
 }
 
-/* Comes before the real free: afterwards another thread could own the address. */
-INLINE bool report_release(u64 address, enum release why)
-{
-    if (!is_on() || !forget(address))
-        return false;
-    probe_released(state->control.token, address, why);
-    return true;
-}
-
-/* A uprobe is a breakpoint in the code. Without one nobody listens: leaktop and its guard have both been killed. */
-static bool switch_off_if_abandoned(void)
-{
-    if (*(const volatile u8 *)probe_allocated != NO_OPERATION)
-        return false;
-    ONCE(state->control.mode) = GATE_OFF;
-    return true;
-}
-
 static void report_allocation(u64 address, u64 size, enum shape shape, u32 bucket, const u64 *frame)
 {
-    if (!address || !is_on() || is_nested(frame[1]) || switch_off_if_abandoned())
+    if (!address || !is_on() || is_nested(frame[1]) || is_moving_an_object() || switch_off_if_abandoned())
         return;
     report_release(address, RELEASE_STALE);
-    int shift = choose(bucket, address, size);
-    if (shift != SKIP && remember(address)) {
-        spend_credit(bucket);
-        probe_allocated(state->control.token, address, size, bucket << 16 | shape << 8 | shift, frame);
-        if (!random_bits(5))
-            probe_released(state->control.token, 0, RELEASE_ECHO);
-    }
+    follow(address, size, shape, bucket, choose(bucket, size), frame);
 }
-
-INLINE u64 call(u64 real, u64 a, u64 b, u64 c) { return ((function *)real)(a, b, c, 0, 0); }
 
 #define SLOW_ALLOCATION(shape, size) \
     SLOW_PATH u64 slow_##shape(PARAMETERS) \
@@ -142,23 +103,6 @@ SLOW_PATH u64 slow_FREE(PARAMETERS)
     JUMP((function *)*real)(a, b, c, real, bucket);
 }
 
-INLINE u64 mode_and_token(void)
-{
-    typedef u64 __attribute__((may_alias)) both;
-    return ONCE(*(both *)&state->control);
-}
-
-INLINE bool is_due(u64 caller, u64 size, u64 *bucket)
-{
-    u64 multiplier = mode_and_token();
-    if (!unlikely(~multiplier & 1))
-        return count_call(*bucket = bucket_of(caller, size, multiplier));
-    if ((u32)multiplier == GATE_OFF)
-        return false;
-    count_call(*bucket = bucket_of(caller, size, multiplier - GATE_WATCHFUL + GATE_ON));
-    return true;
-}
-
 #define SMALL_BYTES 448
 #define MOST_FILE_BYTES 1536 /* glibc's have 472 to 568, by the build, and musl's 1,264 */
 
@@ -173,6 +117,8 @@ INLINE bool is_malloc_due(u64 caller, u64 size, u64 *bucket)
 INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
 {
     *bucket = 0;
+    if (unlikely(is_moving_an_object()))
+        state->last_resized = address;
     return is_due(caller, size, bucket) || (is_on() && may_be_recorded(address));
 }
 

@@ -5,6 +5,7 @@
 #include "address_set.h"
 
 #define SKIP (-1)
+#define SCOUT (-2)
 #define SCOUT_EPOCHS 2
 #define FAVOURED_BURST 32
 #define FAVOURED_HALVINGS 8
@@ -84,20 +85,26 @@ INLINE int halvings_for_churn(const struct plan *plan, u32 wish)
 
 /* A scout is a block that only the gate follows, at a small fraction of a sample's cost. It tells leaktop in which
  * buckets blocks survive. A bucket has one at a time, and keeps it until it is freed or has grown old. */
-INLINE void scout(struct plan *plan, u64 address, u8 epoch)
+INLINE void scout(u32 bucket, u64 address)
+{
+    struct plan *plan = &tables->plans[bucket];
+    struct place place = as_scout(place_of(address));
+    plan->scout_low = place.low;
+    plan->scout_tag = insert(place) ? place.tag : 0;
+    plan->scout_epoch = ONCE(state->control.epoch);
+    plan->scouts++;
+}
+
+INLINE bool make_room_for_scout(struct plan *plan, u8 epoch)
 {
     struct place old = {plan->scout_low % SET_LINES, plan->scout_tag};
     if (is_scout(old) && contains(old)) {
         if ((u8)(epoch - plan->scout_epoch) < SCOUT_EPOCHS)
-            return;
+            return false;
         erase(old);
         plan->scouts_survived++;
     }
-    struct place place = as_scout(place_of(address));
-    plan->scout_low = place.low;
-    plan->scout_tag = insert(place) ? place.tag : 0;
-    plan->scout_epoch = epoch;
-    plan->scouts++;
+    return true;
 }
 
 /* Neither is likely to be cached. They can arrive while the allocator works. */
@@ -107,8 +114,8 @@ INLINE void prefetch_plan(u32 bucket)
     __builtin_prefetch(&tables->wishes[bucket]);
 }
 
-/* For a call already counted: log2 of its weight, or SKIP. */
-static int choose(u32 bucket, u64 address, u64 size)
+/* For a call already counted: log2 of its weight, SCOUT or SKIP. */
+static int choose(u32 bucket, u64 size)
 {
     struct plan *plan = &tables->plans[bucket];
     struct counter *counter = &tables->counters[bucket];
@@ -137,8 +144,8 @@ static int choose(u32 bucket, u64 address, u64 size)
         int least = plan->shift - (plan->shift > (wish & WISH_SHIFT) + 1 ? UNPLANNED_SCOUT_BITS : SCOUT_BITS);
         u32 next_scout = call + 1 + random_bits(1 + (scout_shift > least ? scout_shift : least));
         due = has_reached(next_scout, due) ? due : next_scout;
-        if (shift == SKIP)
-            scout(plan, address, epoch);
+        if (shift == SKIP && make_room_for_scout(plan, epoch))
+            shift = SCOUT;
     }
     counter->due = due;
     return shift;

@@ -24,7 +24,7 @@ from tracer.analysis.teardown import Teardown
 from tracer.analysis.tick import Opened, Tick
 from tracer.engine.recording.totals import Totals
 from tracer.growth import GROWING, SHORTEST_SPAN, Indices, hidden_rates, is_time_to_judge, no_judgement
-from tracer.model import UNPLACED, Finding, Forecast, Growth, Heap, Reachability, Series, Site, Stack
+from tracer.model import ON_HEAP, UNPLACED, Finding, Forecast, Growth, Heap, Reachability, Series, Site, Stack
 from tracer.series import Floats
 
 _NOTHING: Mapping[int, Any] = MappingProxyType({})
@@ -101,7 +101,7 @@ class Analyzer:
         if seconds < SHORTEST_SPAN:
             return None
         # Where scans speak for the heap, its sites' noise is no obstacle.
-        kinds = ("mmap",) if len(kept) > 1 else ("mmap", "heap", "file")
+        kinds = ("mmap",) if len(kept) > 1 else ("mmap", *ON_HEAP)
         sites = self._judged.only((self._judged.verdict != GROWING) & np.isin(self._ledger.kinds, kinds))
         owners = [
             (owner.bytes_per_second or 0, owner.rate_error, owner.evidence.falls)

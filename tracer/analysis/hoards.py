@@ -15,7 +15,7 @@ import numpy as np
 from tracer.analysis.claims import Claim, Witnesses
 from tracer.analysis.findings import MINOR_SHARE, finding_of
 from tracer.growth import SHORTEST_SPAN
-from tracer.model import UNPLACED, Finding, Heap, Owner, OwnerPath, Site
+from tracer.model import ON_HEAP, UNPLACED, Finding, Heap, Owner, OwnerPath, Site
 
 # Standard errors of its sites' rate by which an owner must have risen to bear them out. In a full cache the
 # deaths scatter as the births do, so this is four standard errors of their difference.
@@ -142,7 +142,7 @@ def claim_unseen(witnesses: Witnesses, sites: Iterable[Site]) -> list[Claim]:
     claims = []
     for bug in witnesses.by_code(unseen):
         finding = finding_of(bug)
-        if finding.kind in ("heap", "file"):
+        if finding.kind in ON_HEAP:
             holders = (site.reachability.holder for site in finding.sites if site.reachability)
             finding = finding._replace(note=MAY_BE_A_CACHE, owner=next(filter(None, holders), None))
         claims.append(Claim(finding, {}))
@@ -151,7 +151,7 @@ def claim_unseen(witnesses: Witnesses, sites: Iterable[Site]) -> list[Claim]:
 
 def _awaits_a_scan(site: Site, witnesses: Witnesses) -> bool:
     """A site that the last scan could have seen and did not is on a heap that scans cannot read."""
-    if not witnesses.scan_is_near or site.stack.kind not in ("heap", "file"):
+    if not witnesses.scan_is_near or site.stack.kind not in ON_HEAP:
         return False
     heap, history = witnesses.heap, witnesses.history(site.id)
     return not heap or heap.scans < 2 or not np.interp(heap.seconds - SHORTEST_SPAN / 2, *history)

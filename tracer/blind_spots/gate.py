@@ -94,3 +94,13 @@ LEAKTOP_SUSPENDED = Cause(
     "figures for that time are rough.",
     "Let it run on, or attach again.",
 )
+OBJECTS_NOT_SAMPLED = Cause(
+    "objects-not-sampled",
+    "For some or all of the run, the lines that made Python's small objects were not seen. {reason}",
+    "Scans still show what grows and who holds it. For lines, start the program with PYTHONMALLOC=malloc.",
+)
+OBJECTS_NEED_THE_GATE = Cause(
+    "objects-need-the-gate",
+    "The uprobe engine does not see which lines make Python's small objects.",
+    "--engine gate does, where the gate can go in.",
+)

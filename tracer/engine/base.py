@@ -48,6 +48,7 @@ class Engine(abc.ABC):
         self.process, self.modules, self.exports = subject
         self.pause_seconds = 0.0  # the longest that the target was held
         self.notices: list[str] = []  # for the user, who takes them away
+        self._objects_wanted = False
         self._room = Room(self.process, self.needs)
         if shortage := self._room.before_attach(len(self.modules.loaded)):
             raise EngineUnavailable(*shortage)
@@ -64,6 +65,14 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def steer(self) -> None:
         """Keep within the budget. To be called every STEER_SECONDS, and whenever it is urgent."""
+
+    def trace_objects(self) -> None:
+        """From now on, also sample Python's small objects, as sites of kind `object`.
+
+        That costs the target part of its budget, so it is for when a scan has shown that Python's heap grows.
+        Calling it again changes nothing. If it cannot be done, a blind spot says why.
+        """
+        self._objects_wanted = True
 
     def is_urgent(self) -> bool:
         return False

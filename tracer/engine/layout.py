@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-GATE_CODE_BYTES = GATE_STATE_OFFSET = 0x3000
+GATE_CODE_BYTES = GATE_STATE_OFFSET = 0x4000
 GATE_TABLES_OFFSET = GATE_STATE_OFFSET + 0x1000
 BUCKETS = (1 << 15) + (1 << 9)
 SET_LINES = 1 << 15
@@ -17,6 +17,7 @@ INNER_RANGES = 32
 SCOUT_BITS = 9
 WISH_REPLAN, WISH_HOLDER, WISH_FAVOURED = 0x20, 0x40, 0x80
 WISH_SCOUT_SHIFT_AT = 8
+OBJECT_ALLOCATORS, WINDOW_OPENING = 4, 0xFF
 NO_BUCKET = 0xFFFF
 MAX_MODULES = 2048
 MODULE_UNLOADABLE = 0x8000
@@ -42,7 +43,7 @@ CHECK_RING_BYTES = 16 << 20
 TAP_SIGNAL = 23
 TAP_MULTIPLIER = 0x9E3779B97F4A7C15
 TAP_ALLOCATED, TAP_RELEASED, TAP_PAUSE, TAP_LOADER = range(4)
-SHAPES = ("MALLOC", "CALLOC", "MEMALIGN", "POSIX_MEMALIGN", "REALLOC", "REALLOCARRAY")
+SHAPES = ("MALLOC", "CALLOC", "MEMALIGN", "POSIX_MEMALIGN", "REALLOC", "REALLOCARRAY", "OBJECT")
 EFFECTS = (
     *("NONE", "OPEN", "SIGNALFD", "FCNTL", "BPF", "DUP2", "PIPE", "SOCKETPAIR", "RECVMSG", "RECVMMSG"),
     *("CLONE", "CLONE3", "CLOSE", "CLOSE_RANGE", "MMAP", "MUNMAP", "MREMAP", "EXEC"),
@@ -75,6 +76,7 @@ PLAN = _struct(
     unused="u1",
 )
 GATE_CONTROL = _struct(mode="u4", token="u4", epoch="u4", credit="i4", debt_step="u4", unused="u4")
+OBJECT_WINDOW = _struct(calls="u4", until="u4", shift="u4")
 GATE_STATE = _struct(
     control=GATE_CONTROL,
     unused=("u8", 5),
@@ -82,6 +84,10 @@ GATE_STATE = _struct(
     visits="u8",
     file_opener="u8",
     set_overflows="u8",
+    window=OBJECT_WINDOW,
+    unused_too=("u8", 2),
+    moving_from="u8",
+    last_resized="u8",
 )
 GATE_TABLES = _struct(
     counters=(COUNTER, BUCKETS),
@@ -92,6 +98,12 @@ GATE_TABLES = _struct(
 )
 RANGE = _struct(start="u8", size="u8")
 GATE_CONFIG = _struct(memalign="u8", c_library=RANGE, inner=(RANGE, INNER_RANGES))
+OBJECT_CONFIG = _struct(
+    current_thread="u8",
+    real=("u8", 3),
+    allocators=("u8", OBJECT_ALLOCATORS),
+    **dict.fromkeys(("frame", "current_frame", "code", "instruction"), "u1"),
+)
 
 MODULE = _struct(
     start="u8",

@@ -96,7 +96,7 @@ def facts(holder: Holder) -> list[str]:
     sites, sentences = sites_of(holder), []
     if allocated := sum(site.allocated_blocks for site in sites):
         freed = sum(site.freed_blocks for site in sites)
-        verb = "freed" if kind_of(holder) == "heap" else "released"
+        verb = "freed" if kind_of(holder) in ("heap", "object") else "released"
         sentences.append(f"{f'{freed:,}' if freed else 'None'} of {allocated:,} {verb}.")
     if scans := [site.reachability for site in sites if site.reachability]:
         sentences.append(f"At the last scan: {scan_result(scans)}.")

@@ -11,7 +11,13 @@ from tracer.text import format_bytes, printable
 
 Holder = Union[Site, Finding]
 HOUR = 3600
-_UNITS: dict[Kind, str] = {"heap": "block", "file": "FILE", "fd": "descriptor", "mmap": "mapping"}
+_UNITS: dict[Kind, str] = {
+    "heap": "block",
+    "file": "FILE",
+    "object": "object",
+    "fd": "descriptor",
+    "mmap": "mapping",
+}
 _BY_GRAVITY: tuple[Verdict, ...] = ("lost", "growing", "undecided", "steady")
 
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from tracer.engine import layout
 from tracer.engine.base import Subject
-from tracer.engine.gate.mapping import find_tables, unmap_tables, whole_gates
+from tracer.engine.gate.mapping import find_tables, is_current, unmap_tables, whole_gates
+from tracer.engine.gate.objects import unhook_edits
 from tracer.engine.gate.survey import undo_edits
 from tracer.engine.gate.tables import is_held, read_journal
 from tracer.errors import EngineUnavailable, LeaktopError, NoSuchTarget, NotPermitted, TargetGone
@@ -67,13 +68,16 @@ def _restore_slots(subject: Subject, gates: Sequence[Mapping], journal: dict[int
     """Gives their number, and the longest pause."""
     process, modules, exports = subject
     spans = [range(gate.start, gate.end) for gate in gates]
+    current = [gate for gate in gates if is_current(process, gate)]
     restored, pause, cause = 0, 0.0, "Its slots keep changing."
     for _ in range(_TRIES):
         modules.refresh()
         link_map = read_link_map(process, modules)
         # The loader's list may be changing under us, so it only gives the order.
         ordered = dict.fromkeys([*(link_map.modules if link_map else ()), *modules.loaded])
-        if not (edits := undo_edits(process, [exports[module] for module in ordered], spans, journal)):
+        edits = undo_edits(process, [exports[module] for module in ordered], spans, journal)
+        edits += [edit for gate in current for edit in unhook_edits(process, gate.start)]
+        if not edits:
             return restored, pause
         try:
             changed, held = write_words(process, edits, link_map.state_address if link_map else None)

@@ -19,6 +19,7 @@ from tracer.engine.gate.audit import Audit
 from tracer.engine.gate.buckets import Buckets
 from tracer.engine.gate.children import detach_children
 from tracer.engine.gate.detach import NotDetached, detach_gate
+from tracer.engine.gate.objects import ObjectWindows
 from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.gate.policy import Allowance, orders_for
@@ -52,6 +53,8 @@ class GateEngine(Engine):
         self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
         self._superseded = False
+        self._objects: ObjectWindows | None = None
+        self._sampled = 0, 0  # hits and visits
         self._patcher = patcher = Patcher(self.process, self.modules, self.exports)
         helpers = self._undo.enter_context(contextlib.ExitStack())  # they stay until the gate is off
         self._undo.callback(self._detach)
@@ -122,6 +125,18 @@ class GateEngine(Engine):
             self._patcher.note_new_modules()
         if self._patcher.wants_repatch and self.budget.patching.in_credit:
             self.budget.bill_stop(self.budget.patching, self._patcher.repatch())
+        if self._objects_wanted:
+            self._objects = self._objects or ObjectWindows(
+                self.process, self.budget, self._patcher.gate.start, self._sampling_seconds
+            )
+            self._objects.step(self.recorder.interpreter, self._patcher.loader_state)
+
+    def _sampling_seconds(self) -> float:
+        """What samples and scouts have cost the target since this was last asked."""
+        hits, visits = self.recorder.counts().hits, int(self._read_state()["visits"])
+        (hits_before, visits_before), self._sampled = self._sampled, (hits, visits)
+        probing = (hits - hits_before) * self._probe_prices.hit_seconds
+        return probing + (visits - visits_before) * self._gate_prices.visit_seconds
 
     def is_urgent(self) -> bool:
         if self._buckets.is_learning and time.monotonic() > self.budget.settled_at + _LEARNING_STEER_SECONDS:
@@ -182,14 +197,19 @@ class GateEngine(Engine):
         self.budget.spot_checks.spend(calls * self._probe_prices.trap_seconds)
 
     def totals(self) -> Totals:
-        return self._overlaps.without_stale(self.recorder.totals(self._buckets.thinned))
+        totals = self._overlaps.without_stale(self.recorder.totals(self._buckets.thinned))
+        if self._objects and self._objects.has_gaps:
+            totals.exact[[stack.kind == "object" for stack in self.recorder.stacks[: len(totals.exact)]]] = (
+                False
+            )
+        return totals
 
     def heaviest_sample(self) -> tuple[int, int]:
         return self._heaviest_sample
 
     def blind_spots(self) -> list[BlindSpot]:
         spots = super().blind_spots() + self._patcher.blind_spots() + self._overlaps.blind_spots
-        spots += self._audit.blind_spots()
+        spots += self._audit.blind_spots() + (self._objects.blind_spots() if self._objects else [])
         if self._overflows:
             spots.append(causes.GATE_SET_FULL(count=self._overflows))
         if self._unsteered_seconds:

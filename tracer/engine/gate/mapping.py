@@ -7,11 +7,13 @@ afterwards.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import logging
 import mmap
 from collections.abc import Sequence
 
+from tracer.engine.image import gate_image
 from tracer.engine.layout import GATE_CODE_BYTES, GATE_STATE_OFFSET, GATE_TABLES, GATE_TABLES_OFFSET
 from tracer.target.inject import Call, CallFailed, Injected, Result, inject
 from tracer.target.maps import GATE_PATH, PAGE, TABLES_PATH, Mapping
@@ -36,6 +38,13 @@ def find_gates(process: Process) -> list[Mapping]:
 def whole_gates(process: Process) -> list[Mapping]:
     """Without any that a killed helper left unsealed: the target itself may be about to unmap that."""
     return [gate for gate in find_gates(process) if process.read_word(gate.start)]
+
+
+def is_current(process: Process, gate: Mapping) -> bool:
+    """Whether it is the gate of this version of leaktop."""
+    with contextlib.suppress(OSError), open(process.mapped_file(gate), "rb") as file:
+        return file.read(GATE_CODE_BYTES) == gate_image().code
+    return False
 
 
 def find_tables(process: Process) -> list[Mapping]:

@@ -14,6 +14,7 @@ from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import gate as causes
 from tracer.engine.recording.recorder import Recorder
 from tracer.engine.recording.totals import SAMPLES_A_MISSED_FREE, Blocks, Totals
+from tracer.model import ON_HEAP
 from tracer.pace import Pace
 
 _SHARE_OF_A_CORE = 0.0005
@@ -43,7 +44,7 @@ class Overlaps:
     def _look(self) -> None:
         began = time.monotonic()
         blocks = self._recorder.blocks()
-        on_heap = np.array([stack.kind in ("heap", "file") for stack in self._recorder.stacks])
+        on_heap = np.array([stack.kind in ON_HEAP for stack in self._recorder.stacks])
         # The table changes while it is read. Only blocks from before were surely in it together.
         settled = on_heap[blocks.site] & (blocks.age > time.monotonic() - began + _CLOCK_STEP)
         rows = np.flatnonzero(settled)[overlapped(Blocks._make(column[settled] for column in blocks))]

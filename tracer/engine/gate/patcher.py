@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import struct
 import time
@@ -15,7 +14,7 @@ from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
 from tracer.engine.gate.detach import NotDetached, detach_gate
 from tracer.engine.gate.hooks import Hooks
-from tracer.engine.gate.mapping import find_tables, map_gate, map_tables, whole_gates
+from tracer.engine.gate.mapping import find_tables, is_current, map_gate, map_tables, whole_gates
 from tracer.engine.gate.slots import Slot
 from tracer.engine.gate.survey import Survey, Surveyor
 from tracer.engine.gate.tables import Tables
@@ -67,21 +66,21 @@ class Patcher:
     def wants_repatch(self) -> bool:
         return (self.waiting or self._surveying.due) and time.monotonic() >= self._retry_at
 
+    @property
+    def loader_state(self) -> int:
+        """The address of the word that is 0 while no library is being loaded or unloaded."""
+        return self._link_map.state_address
+
     def note_new_modules(self) -> None:
         self._surveying.hurry()
         if not self.waiting:
             self._eager_until = time.monotonic() + _EAGER_SECONDS
 
-    def _is_current(self, gate: Mapping) -> bool:
-        with contextlib.suppress(OSError), open(self.subject.process.mapped_file(gate), "rb") as file:
-            return file.read(layout.GATE_CODE_BYTES) == gate_image().code
-        return False
-
     def _find_or_map(self) -> Mapping:
         """A gate of this version with nothing behind it. What a killed leaktop or a parent left is undone."""
         process = self.subject.process
         gates = whole_gates(process)
-        current = [gate for gate in gates if self._is_current(gate)]
+        current = [gate for gate in gates if is_current(process, gate)]
         if len(gates) > len(current) or (gates and find_tables(process)):
             try:
                 self.pause_seconds = detach_gate(self.subject).pause_seconds

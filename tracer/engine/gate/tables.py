@@ -81,7 +81,8 @@ class Tables:
 
     def close(self) -> None:
         """Lets go of the file, and so says that this leaktop will not switch the gate on again."""
-        self._file.close()
+        with self._file:  # a helper that is just being started has a copy, which would keep the lock
+            fcntl.flock(self._file, fcntl.LOCK_UN)
 
     def read(self) -> Any:
         """A copy of all but the set of addresses."""

@@ -112,6 +112,8 @@ class Callers:
         return next((name for name in inside if name in gate_image().shapes), None)
 
     def attribute(self, frames: tuple[Location, ...], shape: str, complete: bool) -> RawStack:
+        if shape == "OBJECT":
+            return RawStack("object", "pymalloc", frames, complete)
         if len(frames) > 1 and self.in_c_library(frames[0]) and self.imported_callee(frames[1]) == "popen":
             return RawStack("file", "popen", frames[1:], complete)
         function, first = shape.lower(), 0

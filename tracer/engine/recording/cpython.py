@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,8 @@ def offsets_of(version: int) -> dict[str, int]:
     return {name: column[VERSIONS.index(version)] for name, column in _OFFSETS.items()}
 
 
-def _symbols(elf: Elf) -> dict[str, Symbol]:
+def find_symbols(elf: Elf, names: Collection[str]) -> dict[str, Symbol]:
+    """Of an interpreter; none if the file holds none. Raises Unsupported and MalformedFile."""
     table = elf.dynamic_symbols()
     # A program can link Python in and export none of it.
     if b"PyEval_EvalCode\0" not in table.strings:
@@ -74,7 +76,7 @@ def _symbols(elf: Elf) -> dict[str, Symbol]:
         table = elf.static_symbols()
         if not table.strings and elf.section(".PyRuntime"):
             raise Unsupported("a Python without any symbols")
-    return table.defined(_SYMBOLS)
+    return table.defined(names)
 
 
 def _version(elf: Elf, symbols: dict[str, Symbol]) -> int:
@@ -122,7 +124,7 @@ def find_interpreter(module: Module, program: Module | None) -> Interpreter | No
     """Raises Unsupported."""
     try:
         elf = module.elf
-        if "PyEval_EvalCode" not in (symbols := _symbols(elf)):
+        if "PyEval_EvalCode" not in (symbols := find_symbols(elf, _SYMBOLS)):
             return None
         offsets = offsets_of(version := _version(elf, symbols))
         if version >= 13:

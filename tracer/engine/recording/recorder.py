@@ -23,6 +23,7 @@ from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.libbpf import BpfObject, BpfUnavailable
 from tracer.engine.recording import system_call_probe
 from tracer.engine.recording.callers import RawStack
+from tracer.engine.recording.cpython import Interpreter
 from tracer.engine.recording.extensions import Extensions
 from tracer.engine.recording.python_frames import Codes
 from tracer.engine.recording.shared import NO_LIMIT, Counts, SharedMemory
@@ -116,6 +117,12 @@ class Recorder:
             self._shared.let_go()
             self._rows = self._rows[:0].copy()
             self._bpf.close()
+
+    @property
+    def interpreter(self) -> Interpreter | None:
+        """The Python whose frames are read, for as long as it is loaded."""
+        found = self._stacks.python.interpreter
+        return found if found and found.module in self._modules.loaded else None
 
     def probe_gate(self, probes: Sequence[Probe], profiled: tuple[int, int], legacy: Legacy) -> Guard:
         """Also counts the timers that find the target in the `profiled` code, given by start and size."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tracer.blind_spots import BlindSpot, tracing
+from tracer.blind_spots import BlindSpot, gate, tracing
 from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped
 from tracer.engine.exports import Exports, is_operator
 from tracer.engine.guard import Guard, Probe
@@ -158,4 +158,6 @@ class UprobeEngine(Engine):
         self._set_limit()
 
     def blind_spots(self) -> list[BlindSpot]:
-        return super().blind_spots() + list(self._spots)
+        return (
+            super().blind_spots() + list(self._spots) + [gate.OBJECTS_NEED_THE_GATE()] * self._objects_wanted
+        )
