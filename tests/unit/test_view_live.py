@@ -126,7 +126,7 @@ async def test_owners_are_a_tree_with_their_contents_and_stacks():
         assert lost.endswith("(lost) -> Ticket, 48 B (some only probably)")
         assert "Sessions::remember" in user.screen()  # the stack that fills the selected owner
         await user.press("down", "right")
-        assert [row.split("▁")[0].split()[1] for row in user.rows()[2:5]] == ["3.0", "20.0", "4.0"]
+        assert [row.split()[1] for row in user.rows()[2:5]] == ["3.0", "20.0", "4.0"]
         assert user.rows()[4].endswith("(itself)")
         await user.press("left", "slash", *"jobs", "enter")
         assert len(user.rows()) == 2 and "jobs std::vector<> of 10,000 elements" in user.rows()[1]
@@ -152,7 +152,8 @@ async def test_findings_with_no_site_have_rows_details_and_a_baseline():
         assert all(name in row for name, row in zip(names, user.rows()))
         await user.press("down", "down", "enter")
         assert "No traced stack is known to make them" in " ".join(user.lines())
-        assert user.screen().count("3.0 MB") == 2  # what it holds, and the top of its chart
+        chart = [line for line in user.lines() if "█" in line]
+        assert chart[0].startswith("3.0 MB") and chart[-1].startswith("3.0 MB") and "██" not in chart[0][:20]
         await user.press("escape", "b")
         source.snapshot = run.scanned_snapshot(findings=(run.HOARD._replace(live_bytes=3_005_000),))
         await user.sees("growing +5.0 kB")

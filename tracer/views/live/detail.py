@@ -114,7 +114,7 @@ class Detail(NamedTuple):
         if height < 1 or width < 20:
             return []
         values = self.trends.of(holder, width - 8)
-        floor = 0 if figures.sites_of(holder) else floor_of(values)
+        floor = floor_of(values, holder)
         in_words = figures.format_count if figures.kind_of(holder) == "fd" else format_bytes
         axis = [in_words(max(values)), *[""] * (height - 2), in_words(floor) if floor else "0"]
         values = [value - floor for value in values]

@@ -27,7 +27,8 @@ class Header:
         lines += wrap(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"), width)[:2]
         notes = conclusions.forecasts(snapshot, found)
         if sentences := piled.piled_up(snapshot):
-            notes.insert(0, " ".join(sentences))
+            whole = " ".join(sentences)
+            notes.insert(0, whole if len(whole) <= width else sentences[0])
         elif snapshot.lost_earlier:
             notes.insert(0, f"{losses.lost_earlier(snapshot, 0)[0]} (key i).")
         lines += [Text(note) for note in notes[: height // 11]]

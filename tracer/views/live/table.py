@@ -84,7 +84,7 @@ def row_line(row: Row, listing: Listing, trends: Trends, width: int, selected: b
     trend_start = len(line)
     if cells := _trend_width(width):
         levels = trends.of(holder, cells)
-        floor = 0 if figures.sites_of(holder) else floor_of(levels)
+        floor = floor_of(levels, holder)
         line.append(look.sparkline(level - floor for level in levels) + " ", rising)
     marker = ("▾" if row.key in listing.unfolded else "▸") if row.folds else " "
     line.append(" " * min(row.indent, 8) + marker)

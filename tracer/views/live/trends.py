@@ -5,13 +5,14 @@ from __future__ import annotations
 import heapq
 from collections.abc import Hashable
 
-from tracer.model import Finding, Series, Site, Source
+from tracer.model import LEAKING, Finding, Series, Site, Source
 from tracer.views.figures import Holder, kind_of, sites_of
 from tracer.views.history import Levels, Values, moments, total_at
 from tracer.views.live.rows import identity
 
 _MOST_SITES = 16
 _MOST_KEPT = 500
+_FLAT_ABOVE = 0.95  # of its peak
 
 
 def leading_sites(holder: Holder) -> list[Site]:
@@ -57,6 +58,11 @@ class Trends:
         return total_at(seconds, (self._source.history(site.id) for site in leading_sites(holder)))
 
 
-def floor_of(levels: list[float]) -> float:
-    """Where a chart starts for what was large before the attach. A change of a few pages should look flat."""
-    return min(*levels, 0.95 * max(levels))
+def floor_of(levels: list[float], holder: Holder | None = None) -> float:
+    """Where a chart starts. Sites start at zero, but an owner or the process was large before the attach.
+
+    A slight change in those should look flat, unless it was judged to be growth.
+    """
+    if holder and sites_of(holder):
+        return 0
+    return min(levels) if holder and holder.verdict in LEAKING else min(*levels, _FLAT_ABOVE * max(levels))
