@@ -49,6 +49,7 @@ class Side(NamedTuple):
     site_ids: tuple[int, ...]  # for Source.history
     calls: int | None = None  # how often its code allocated; None if it was not seen to
     leaked_share: float | None = None  # of those calls, where it leaks
+    owner_bytes: int | None = None  # all that its owner holds, however old
 
 
 class Difference(NamedTuple):

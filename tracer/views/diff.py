@@ -51,8 +51,12 @@ def rate_of(side: Side, kind: Kind) -> str:
     return figures.with_error(rate, side.rate, side.rate_error)
 
 
-def held_by(side: Side, kind: Kind) -> str:
-    return figures.plural(side.live_blocks, "descriptor") if kind == "fd" else format_bytes(side.live_bytes)
+def holdings(side: Side, kind: Kind) -> str:
+    held = figures.plural(side.live_blocks, "descriptor") if kind == "fd" else format_bytes(side.live_bytes)
+    if side.owner_bytes is None:
+        return f"holds {held}"
+    owners = f"its owner holds {format_bytes(side.owner_bytes)}"
+    return f"holds {held}, and {owners}" if side.site_ids else owners
 
 
 def calls_of(side: Side) -> str:
@@ -133,7 +137,7 @@ def _describe_side(side: Side, kind: Kind) -> str:
     if side.verdict is None:
         return f"holds nothing{calls}" if calls else "not seen"
     rate = f"{rate_of(side, kind)}, " if side.verdict in LEAKING else ""
-    return f"{side.verdict}, {rate}holds {held_by(side, kind)}{calls}"
+    return f"{side.verdict}, {rate}{holdings(side, kind)}{calls}"
 
 
 def diff_document(comparison: Comparison) -> Json:

@@ -69,6 +69,7 @@ def _leaking_side(findings: Sequence[Finding]) -> Side:
         tuple(site.id for site in sites),
         sum(site.allocated_blocks for site in sites) or None,
         pace.leaked_share(sites),
+        sum(each.piled_bytes or 0 for each in findings if each.owner and each.verdict == "growing") or None,
     )
 
 
@@ -77,6 +78,7 @@ def _quiet_side(findings: Sequence[Finding], leaking: IndexedRun, other: Indexed
     alike = other.sites_like(leaking.signature(site.stack) for site in sites_of(findings))
     quiet = [site for site in alike if site.verdict not in LEAKING]
     calls = sum(site.allocated_blocks for site in quiet) or None
+    owner = other.owner_like(findings[0].owner)
     if holding := sorted((site for site in quiet if site.live_blocks), key=suspicion):
         return Side(
             holding[0].verdict,
@@ -89,8 +91,9 @@ def _quiet_side(findings: Sequence[Finding], leaking: IndexedRun, other: Indexed
             sum(site.live_blocks for site in holding),
             tuple(site.id for site in holding),
             calls,
+            owner_bytes=owner.bytes if owner else None,
         )
-    if owner := other.owner_like(findings[0].owner):
+    if owner:
         rate = owner.bytes_per_second or 0.0
-        return Side(owner.verdict, rate, owner.rate_error, owner.bytes, owner.blocks, (), calls)
+        return Side(owner.verdict, rate, owner.rate_error, 0, 0, (), calls, owner_bytes=owner.bytes)
     return Side(None, 0, 0, 0, 0, (), calls)

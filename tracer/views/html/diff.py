@@ -8,7 +8,7 @@ from tracer.comparison import Comparison, Difference, Side
 from tracer.model import LEAKING, Kind, Source
 from tracer.text import printable
 from tracer.views import conclusions, figures, names, owner_changes
-from tracer.views.diff import builds, calls_of, held_by, rate_of, tally, without_findings
+from tracer.views.diff import builds, calls_of, holdings, rate_of, tally, without_findings
 from tracer.views.html import charts
 from tracer.views.html.page import (
     badge,
@@ -30,6 +30,9 @@ def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
     paths = f"{printable(comparison.old.path)} → {printable(comparison.new.path)}"
     spots = [f"{name}: {printable(spot.text)}" for name, run, _ in runs for spot in run.blind_spots]
     differences = comparison.differences
+    are_only_scans = (
+        comparison.old.engine == comparison.new.engine == "scan"
+    )  # and so have no stacks to chart
     body = [
         tag("p", f"leaktop · {paths}", class_="faint"),
         tag("h1", _headline(comparison)),
@@ -38,7 +41,7 @@ def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
         *map(_difference, differences[:_MOST_DIFFERENCES]),
         *left_out(len(differences) - _MOST_DIFFERENCES, "difference"),
         *_owners(comparison),
-        *chart_sections(),
+        tag("div", *chart_sections(), **({"hidden": ""} if are_only_scans else {})),
         tag("h2", "About these runs"),
         *bullets("Builds that differ", builds(comparison), "facts"),
     ]
@@ -90,7 +93,7 @@ def _side(name: str, side: Side, kind: Kind) -> list[Element | str]:
     if side.verdict is None:
         return [name, "held nothing" if side.calls else "not seen", "", "", calls_of(side)]
     rate = figures.typeset(rate_of(side, kind)) if side.verdict in LEAKING else ""
-    return [name, badge(side.verdict), rate, f"holds {held_by(side, kind)}", calls_of(side)]
+    return [name, badge(side.verdict), rate, holdings(side, kind), calls_of(side)]
 
 
 def _difference(difference: Difference) -> Element:
