@@ -178,6 +178,32 @@ def test_a_library_that_is_gone_before_it_can_be_patched_is_a_blind_spot(hazards
         traced.until(lambda: traced.says("a library that has gone again"))
 
 
+@pytest.mark.parametrize("obstacle", ["budget", "refusal"])
+def test_a_library_that_cannot_be_patched_is_a_blind_spot_until_it_is(
+    hazards, library, monkeypatch, obstacle
+):
+    def refuse(*_):
+        raise EngineUnavailable("The list is damaged.")
+
+    monkeypatch.setattr("tracer.engine.gate.patcher._EAGER_SECONDS", 0.1)
+    monkeypatch.setattr("tracer.engine.gate.patcher._RETRY_SECONDS", 0.1)
+    target = hazards()
+    with Traced(target, "gate") as traced:
+        with monkeypatch.context() as meanwhile:
+            if obstacle == "budget":
+                meanwhile.setattr(type(traced.engine.budget.patching), "in_credit", False)
+            else:
+                meanwhile.setattr("tracer.engine.gate.patcher.require_link_map", refuse)
+            do(target, f"load {library('-DSIZE=70')}")
+            traced.until(
+                lambda: traced.says(
+                    "calls the allocator unseen", "budget" if obstacle == "budget" else "damaged"
+                )
+            )
+        traced.until(lambda: traced.says("For a time"))
+        assert PLUGIN in patched(traced)
+
+
 def test_a_second_mapping_of_some_code_is_not_taken_for_a_library(hazards):
     target = hazards()
     do(target, "remap")

@@ -123,8 +123,9 @@ class GateEngine(Engine):
         if changed:  # until its slots are patched, a new library frees unseen
             self._watchful_until = max(self._watchful_until, time.monotonic() + _WATCHFUL_AFTER_LOAD_SECONDS)
             self._patcher.note_new_modules()
-        if self._patcher.wants_repatch and self.budget.patching.in_credit:
-            self.budget.bill_stop(self.budget.patching, self._patcher.repatch())
+        if self._patcher.wants_repatch:
+            account = self.budget.patching
+            self.budget.bill_stop(account, self._patcher.repatch(may_stop=account.in_credit))
         if self._objects_wanted:
             self._objects = self._objects or ObjectWindows(
                 self.process, self.budget, self._patcher.gate.start, self._sampling_seconds

@@ -120,7 +120,7 @@ class Patcher:
         read_word = self.subject.process.read_word
         return [Edit(gate + at, None, word) for at, word in words.items() if read_word(gate + at) != word]
 
-    def patch(self) -> float:
+    def patch(self, may_stop: bool = True) -> float:
         """Gives the seconds for which the target was stopped, if it had to be."""
         process, modules, exports = self.subject
         with self._surveying.working():
@@ -129,11 +129,14 @@ class Patcher:
         edits = self._survey.edits
         edited = {edit.address for edit in edits}
         self._bound_late.update(_names(slot for slot in before.unbound if slot.address in edited))
-        if self._survey.is_loading or self._survey.unbound or not self._link_map.consistent:
+        is_put_off = bool(edits) and not may_stop
+        if is_put_off or self._survey.is_loading or self._survey.unbound or not self._link_map.consistent:
             self._surveying.hurry(within=_SOONEST_SURVEY_SECONDS)
         else:
             self._eager_until = 0.0
-        if not (configuration := self._configuration()) and not edits:
+        if is_put_off and not self.waiting:
+            raise EngineUnavailable("Another stop of the target would exceed the budget.")
+        if not may_stop or (not (configuration := self._configuration()) and not edits):
             return 0
         if self.tables:
             self.tables.note(edits)
@@ -142,24 +145,24 @@ class Patcher:
         self._surveying.hurry(within=_SOONEST_SURVEY_SECONDS)
         return pause
 
-    def repatch(self) -> float:
+    def repatch(self, may_stop: bool) -> float:
         """As `patch`, for the libraries that are loaded now. A failure becomes a blind spot."""
         try:
             if (link_map := require_link_map(*self.subject[:2])).modules != self._link_map.modules:
                 self.hooks = Hooks([self.subject.exports[module] for module in link_map.modules])
             self._link_map = link_map
-            pause = self.patch()
+            pause = self.patch(may_stop)
         except CannotStop as error:
             self._failure, self._is_behind = str(error), True
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._surveying.hurry()
-        except EngineUnavailable as error:  # the loader's list was changing, or the target is on its way out
-            _log.info("the slots could not be surveyed: %s", error)
+        except EngineUnavailable as error:  # perhaps only because the loader's list was changing
+            _log.info("the slots could not be patched: %s", error)
             if not self.waiting:  # a list does not change for as long as that
                 self._failure, self._is_behind = str(error), True
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
         else:
-            self._is_behind = False
+            self._is_behind = self._is_behind and not may_stop and bool(self._survey.edits)
             return pause
         return 0
 
