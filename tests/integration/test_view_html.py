@@ -110,7 +110,7 @@ def test_the_flame_graph_zooms_in_on_what_was_too_narrow_and_searches_it(browser
 
 def compare(old, new, *differences):
     runs = (
-        Run(name, one.target, one.started, one.seconds, one.blind_spots)
+        Run(name, one.target, one.engine, one.started, one.seconds, one.blind_spots)
         for name, one in (("a", old), ("b", new))
     )
     return render_diff_html(Comparison(*runs, differences), run.Recorded(old), run.Recorded(new))
@@ -121,8 +121,12 @@ LEAKING, GONE = Side("lost", 1000, 20, 60_000, 120, (1, 2)), Side(None, 0, 0, 0,
 
 def test_a_diff_shows_what_was_fixed_in_blue_and_what_is_new_in_red(browser, visit):
     old, new = (run.snapshot(sites=sites, findings=()) for sites in (run.LOST, [run.CACHE]))
-    added = Difference("new", "heap", run.CACHE.stack.frames, GONE, LEAKING)
-    visit(compare(old, new, added, Difference("fixed", "heap", (run.LOAD,), LEAKING, GONE)))
+    added = Difference("new", run.finding(run.CACHE), GONE, LEAKING)
+    visit(
+        compare(
+            old, new, added, Difference("fixed", run.finding(*run.LOST, frames=(run.LOAD,)), LEAKING, GONE)
+        )
+    )
     assert texts(browser, "h1, h3") == [
         "1 new, 1 fixed.",
         "new Sessions::remember",
@@ -142,7 +146,7 @@ def test_symbols_stay_text(browser, visit, diff):
     marked = run.site(2, *(Frame(name, None, None) for name in names), verdict="lost", bytes_per_second=9)
     snapshot = run.hostile_snapshot()
     snapshot = snapshot._replace(sites=(*snapshot.sites, marked), ended=run.HOSTILE)
-    change = Difference("new", "heap", snapshot.sites[0].stack.frames, GONE, LEAKING, run.HOSTILE)
+    change = Difference("new", run.finding(snapshot.sites[0]), GONE, LEAKING, run.HOSTILE)
     visit(compare(snapshot, snapshot, change) if diff else render_html(run.Recorded(snapshot)))
     assert "</script><img src=x onerror=alert(1)>" in texts(browser, "h3")[0]
     assert set(names) <= set(texts(browser, "#flame text"))

@@ -35,7 +35,7 @@ class RecordingFile:
     """Used by one thread at a time. A commit that fails raises CannotWrite, and leaves the file as it was."""
 
     def __init__(self, path: str | os.PathLike[str], force: bool = False) -> None:
-        self.path = Path(path).absolute()
+        self.path = Path(path)
         self._may_replace = force
         self._private: tempfile.TemporaryDirectory[str] | None = None
         self._content: BinaryIO | None = None  # the file that we last gave the name to

@@ -19,7 +19,7 @@ class StatusFile:
 
     def __init__(self, path: str | os.PathLike[str], render: Callable[[Snapshot], bytes]) -> None:
         self.problem: str | None = None
-        self._path = Path(path).absolute()
+        self._path = Path(path)
         self._render = render
         self._latest: Snapshot | None = None
         self._written = -math.inf
