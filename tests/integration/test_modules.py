@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import struct
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,21 @@ def test_an_unloaded_library_is_let_go_and_still_named(root, build, start, tmp_p
         assert not holders_of(plugin)
         traced._names.clear()
         assert "site_plugin" in traced.held()
+
+
+def test_a_plugin_can_be_replaced_at_once_on_a_disk_with_room_for_one(root, build, start, tmp_path):
+    original, plugin = build(*LIBRARY, "-DSIZE=70"), tmp_path / "unpacked.so"
+    size = f"size={original.stat().st_size + 4096}"
+    target = start(build("platform_hazards.cpp", "-fno-builtin"))
+    subprocess.run(["mount", "-t", "tmpfs", "-o", size, "tmpfs", tmp_path], check=True)
+    try:
+        assert target.ask(f"load {shutil.copy(original, plugin)}") == "ok"
+        with Traced(target, "gate"):
+            assert target.ask("unload") == "ok"
+            plugin.unlink()
+            assert target.ask(f"load {shutil.copy(original, plugin)}") == "ok"
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_copies_of_one_plugin_are_kept_once(root, build, start, tmp_path):

@@ -25,8 +25,10 @@ from tracer.target.memory_file import memory_file
 _log = logging.getLogger(__name__)
 _SPARE_DESCRIPTORS = 200  # for all else that leaktop opens
 # A file that is loaded during the run is copied at once, as the target may delete or overwrite it before
-# leaktop looks again. But most such files stay, so this is done only while it is cheap.
+# leaktop looks again. So is any file on a disk that is nearly full. But most such files stay, so this is done
+# only while it is cheap.
 _LARGEST_EARLY_COPY, _ROOM_FOR_EARLY_COPIES = 16 << 20, 32 << 20
+_NEARLY_FULL_BYTES = 256 << 20  # many times what can be unloaded between two looks
 _ROOM_FOR_COPIES = 256 << 20  # beyond it, an unloaded module's frames that are still unnamed stay so
 MOST_SHARED_FILES = 512  # a large Python program loads some hundreds
 
@@ -40,6 +42,13 @@ class _Opened(NamedTuple):
 def _is_same_build(old: Elf, new: Elf, was_written: bool) -> bool:
     """Of two readings of one inode. An upgrade or a `touch` changes its times, and leaves it the same."""
     return (old.head, old.size) == (new.head, new.size) and (bool(new.build_id) or not was_written)
+
+
+def _is_nearly_full(descriptor: int) -> bool:
+    """Of the file system that it is on. One that has no size, or is read-only, cannot fill up."""
+    disk = os.fstatvfs(descriptor)
+    can_fill = disk.f_blocks and not disk.f_flag & os.ST_RDONLY
+    return bool(can_fill) and disk.f_bavail * disk.f_frsize < _NEARLY_FULL_BYTES
 
 
 @contextlib.contextmanager
@@ -111,7 +120,8 @@ class ModuleFiles:
 
     def _keep(self, elf: Elf, inode: Hashable, late: bool) -> Elf:
         """Gives an earlier one instead if that has the same contents."""
-        content = elf.read_at(0, elf.size) if late and elf.size <= _LARGEST_EARLY_COPY else b""
+        is_wanted = elf.size <= _LARGEST_EARLY_COPY and (late or _is_nearly_full(elf.stream.fileno()))
+        content = elf.read_at(0, elf.size) if is_wanted else b""
         # A program that reloads a plugin makes the same file again and again.
         if known := self._by_content.get(digest := hashlib.sha256(content).digest()):
             return known

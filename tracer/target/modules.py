@@ -73,11 +73,6 @@ class Module:
     def holds(self, address: int) -> bool:
         return self.start <= address < self.end and any(start <= address < end for start, end in self.spans)
 
-    @property
-    def open_path(self) -> str | None:
-        """A path by which this process and its helpers read the file, or a copy. The vDSO has none."""
-        return f"/proc/{os.getpid()}/fd/{self.elf.stream.fileno()}" if self.code.inode else None
-
 
 def module_at(modules: Iterable[Module], address: int) -> Module | None:
     return next((module for module in modules if module.holds(address)), None)
