@@ -110,6 +110,17 @@ def test_a_detach_leaves_two_pages_of_the_targets_own(program, start):
     assert own == ["4", "4"] and not safety.tables(target.pid)
 
 
+def test_the_tables_stay_for_a_signal_handler_that_will_return_into_the_gate(program, start):
+    target = start(program)
+    with Traced(target, "gate") as traced:
+        assert target.ask(f"get-caught {safety.gates(target.pid)[0].start}") == "caught"
+    assert "stays inside the gate" in traced.engine.notices[0] and not safety.slots_on_gate(target.pid)
+    do(target, "", "churn")
+    with Traced(target, "gate") as traced:
+        do(target, "leak")
+        assert "site_leak" in traced.held()
+
+
 def test_leaktop_leaves_a_target_that_locks_the_gate(program, start):
     target = start(program)
     do(target, f"lock-limit {8 * MIB}")

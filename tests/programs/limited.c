@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 enum { BLOCKS = 20000, PAGE = 4096, NOBODY = 65534 };
@@ -70,6 +71,28 @@ static int fork_child(void)
     return child;
 }
 
+static long gate_page;
+static volatile sig_atomic_t was_caught;
+
+static void wait_if_in_gate(int signal, siginfo_t *info, void *context)
+{
+    char line;
+    if (was_caught || ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP] / PAGE != gate_page)
+        return;
+    was_caught = write(STDOUT_FILENO, "caught\n", 7) == 7 && read(STDIN_FILENO, &line, 1) == 1;
+}
+
+/* Allocates until a timer's signal finds it in the gate. The handler then waits for an empty line. */
+static int get_caught(long gate)
+{
+    gate_page = gate / PAGE;
+    sigaction(SIGALRM, &(struct sigaction){.sa_sigaction = wait_if_in_gate, .sa_flags = SA_SIGINFO | SA_RESTART}, NULL);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
+    while (!was_caught)
+        free(block = malloc(10));
+    return setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
+}
+
 static int obey(const char *verb, long number)
 {
     static char stack[1 << 16];
@@ -92,6 +115,8 @@ static int obey(const char *verb, long number)
         return -lock_as_a_user(number, 0);
     else if (!strcmp(verb, "lock-all"))
         return mlockall(MCL_CURRENT);
+    else if (!strcmp(verb, "get-caught"))
+        return get_caught(number);
     else if (!strcmp(verb, "fork"))
         return fork_child();
     else if (!strcmp(verb, "share"))
