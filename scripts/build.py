@@ -46,7 +46,7 @@ PARTS: dict[str, tuple[list[str], list[str]]] = {
     "leaktop-demangle": (["native/sandbox/*.c"], HOST),
     "libconfine.so": (["native/sandbox/confine.c"], LIBRARY),
     "libcfi.so": (["native/cfi/*.c"], LIBRARY),
-    "libheap.so": (["native/heap/*.c"], LIBRARY),
+    "libheap.so": (["native/heap/*.c", "native/heap/allocators/*.c"], [*LIBRARY, "-fvisibility=hidden"]),
     "link-only.so": (["native/demo/libstdc++.c"], [*LIBRARY, "-Wl,-soname,libstdc++.so.6"]),
     "libdemo_utils.so": (
         ["native/demo/query.cpp"],

@@ -12,21 +12,20 @@ from collections import Counter
 
 import numpy as np
 
-from tracer.analysis.heap import native, scan_heap
-from tracer.analysis.heap.walk import walk_heap
-from tracer.engine.recording.totals import Blocks
+from tracer.heap import LiveMemory, native, scan_heap
+from tracer.heap.allocators import glibc
+from tracer.heap.allocators.glibc_state import find_malloc
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 
 
-def places(process, modules):
+def places(process, malloc):
     """Addresses of words that malloc relies on, by kind."""
-    heap = walk_heap(process, modules)
-    malloc, runs = heap.malloc, heap.native.runs
+    runs = [malloc.main_run(), *malloc.other_runs()]
     headers, tcaches = [], []
     for run in runs:
         chunk = run.start
-        while run.size_field and chunk < run.end:
+        while chunk < run.end:
             headers.append(chunk + 8)
             size = process.read_word(chunk + 8) & ~7
             tcaches += range(chunk + 16, chunk + size, 8) if size == 0x290 and chunk == run.start else ()
@@ -52,18 +51,17 @@ def damaged(word, address, chance, pointers):
 
 def fuzz(process, chance, rounds):
     modules = Modules(process).loaded
-    kinds = places(process, modules)
-    addresses = np.array(chance.sample(kinds["links"], 100), np.uint64)
-    ones = np.ones(len(addresses), np.int64)
-    traced = Blocks(**{**dict.fromkeys(Blocks._fields, ones), "address": addresses})
+    with LiveMemory(process, modules) as memory:
+        kinds = places(process, find_malloc(memory))
+    traced = np.array(chance.sample(kinds["links"], 100), np.uint64)
     for kind in (list(kinds) * rounds)[:rounds]:
         count = chance.choice((1, 1, 3, 300 if kind == "links" else 5))
         sound = {at: process.read(at, 8) for at in chance.choices(kinds[kind], k=count)}
         for at, word in sound.items():
             value = damaged(int.from_bytes(word, "little"), at, chance, kinds["headers"])
             process.write(at, value.to_bytes(8, "little"))
-        result = scan_heap(process, modules, holders=True)
-        result.by_site(traced)
+        with LiveMemory(process, modules) as memory:
+            result = scan_heap(memory, traced, list_lost=True)
         assert result.checked or result.blind_spots
         yield "checked" if result.checked else "blind"
         for at, word in sound.items():
@@ -74,6 +72,6 @@ if __name__ == "__main__":
     pid, library, seed, rounds = sys.argv[1:]
     os.environ.pop("LD_PRELOAD", None)
     native.built = lambda _: library
-    native._PATIENCE_MICROSECONDS = 0
+    glibc.PATIENCE_MICROSECONDS = 0
     with Process(int(pid)) as target:
         print(json.dumps(Counter(fuzz(target, random.Random(int(seed)), int(rounds)))))

@@ -1,34 +1,8 @@
 #include "containers.h"
 
-#include <malloc.h>
-#include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
+enum { FIRST_TABLE_CAPACITY = 64 };
 
-void release(void *block)
-{
-    uintptr_t page = getpagesize(), start = ((uintptr_t)block + page - 1) / page * page;
-    uintptr_t end = ((uintptr_t)block + malloc_usable_size(block)) / page * page;
-    if (start < end)
-        madvise((void *)start, end - start, MADV_DONTNEED);
-    free(block);
-}
-
-uint64_t *bits_new(uint64_t count) { return calloc(count / 64 + 1, sizeof(uint64_t)); }
-
-void bits_fill(uint64_t *bits, uint64_t from, uint64_t to, bool value)
-{
-    while (from < to) {
-        uint64_t count = MIN(to - from, 64 - from % 64);
-        uint64_t mask = UINT64_MAX >> (64 - count) << from % 64;
-        uint64_t *word = &bits[from / 64];
-        if (value)
-            *word |= mask;
-        else if (*word & mask) // leave untouched pages untouched
-            *word &= ~mask;
-        from += count;
-    }
-}
+uint64_t *bits_new(struct work *work, uint64_t count) { return work_allocate(work, count / 64 + 1, sizeof(uint64_t)); }
 
 uint64_t bits_next(const uint64_t *bits, uint64_t from, uint64_t to)
 {
@@ -42,27 +16,11 @@ uint64_t bits_next(const uint64_t *bits, uint64_t from, uint64_t to)
     return NONE;
 }
 
-bool queue_init(struct queue *queue, uint64_t size)
+void queue_init(struct queue *queue, struct work *work, uint64_t size)
 {
-    queue->size = size;
+    *queue = (struct queue){.size = size};
     for (int level = 0; level < QUEUE_LEVELS; level++)
-        if (!(queue->levels[level] = bits_new((size >> 6 * level) + 1)))
-            return false;
-    return true;
-}
-
-void queue_free(struct queue *queue)
-{
-    for (int level = 0; level < QUEUE_LEVELS; level++) {
-        release(queue->levels[level]);
-        queue->levels[level] = NULL;
-    }
-}
-
-void queue_push(struct queue *queue, uint64_t index)
-{
-    for (int level = 0; level < QUEUE_LEVELS; level++, index /= 64)
-        bit_set(queue->levels[level], index);
+        queue->levels[level] = bits_new(work, (size >> 6 * level) + 1);
 }
 
 static uint64_t queue_next(const struct queue *queue, int level, uint64_t from)
@@ -78,49 +36,40 @@ static uint64_t queue_next(const struct queue *queue, int level, uint64_t from)
     return word == NONE ? NONE : word * 64 + __builtin_ctzll(bits[word]);
 }
 
-uint64_t queue_take(struct queue *queue, uint64_t from)
+uint64_t queue_take(struct queue *queue)
 {
-    uint64_t found = queue_next(queue, 0, from);
-    if (found == NONE && (found = queue_next(queue, 0, 0)) == NONE)
+    // Numbers just below the last one come first too: a list is often linked backwards through its page.
+    uint64_t from = queue->position / 64 * 64, nearby = queue->levels[0][from / 64];
+    uint64_t found = nearby ? from + __builtin_ctzll(nearby) : queue_next(queue, 0, from);
+    if (found == NONE && (found = queue_next(queue, 0, 0)) == NONE) {
+        queue->position = 0;
         return NONE;
-    uint64_t index = found;
-    for (int level = 0; level < QUEUE_LEVELS; level++, index /= 64) {
-        bit_clear(queue->levels[level], index);
-        if (queue->levels[level][index / 64])
+    }
+    uint64_t number = queue->position = found;
+    for (int level = 0; level < QUEUE_LEVELS; level++, number /= 64) {
+        bit_clear(queue->levels[level], number);
+        if (queue->levels[level][number / 64])
             break;
     }
     return found;
 }
 
-static struct entry *slot_of(const struct table *table, uint64_t key)
+static void grow(struct table *table, struct work *work)
 {
-    for (uint64_t at = mix(mix(key));; at++) {
-        struct entry *entry = &table->entries[at & (table->capacity - 1)];
-        if (entry->key == key || !entry->key)
-            return entry;
-    }
-}
-
-uint64_t table_get(const struct table *table, uint64_t key) { return table->capacity ? slot_of(table, key)->value : 0; }
-
-static bool grow(struct table *table)
-{
-    struct table larger = {.capacity = MAX(64, 2 * table->capacity), .count = table->count};
-    if (!(larger.entries = calloc(larger.capacity, sizeof(struct entry))))
-        return false;
+    struct table larger = {.capacity = MAX(FIRST_TABLE_CAPACITY, 2 * table->capacity), .count = table->count};
+    larger.entries = work_allocate(work, larger.capacity, sizeof(struct entry));
     for (uint64_t i = 0; i < table->capacity; i++)
         if (table->entries[i].key)
-            *slot_of(&larger, table->entries[i].key) = table->entries[i];
-    release(table->entries);
+            *table_slot(&larger, table->entries[i].key) = table->entries[i];
+    work_release(work, table->entries);
     *table = larger;
-    return true;
 }
 
-uint64_t *table_put(struct table *table, uint64_t key)
+uint64_t *table_put(struct table *table, struct work *work, uint64_t key)
 {
-    if (4 * table->count >= 3 * table->capacity && !grow(table))
-        return NULL;
-    struct entry *entry = slot_of(table, key);
+    if (2 * table->count >= table->capacity) // linear probing slows down quickly beyond half full
+        grow(table, work);
+    struct entry *entry = table_slot(table, key);
     table->count += !entry->key;
     entry->key = key;
     return &entry->value;

@@ -76,8 +76,8 @@ def test_a_trace_gains_holders_and_origins(objects, attach):
     assert reachability("lose_file", "fopen")["lost_blocks"] == 15
     entries = reachability("add_entry", "operator new")
     assert (entries["lost_blocks"], entries["type"]) == (0, "shop::Entry")
-    assert entries["held_by"] == ["shop::registry", "shop::Registry", "a block of 8008 B"]
-    assert reachability("add_to_list", "calloc")["held_by"][0] == f"the stack or TLS of thread {objects.pid}"
+    assert entries["held_by"] == ["shop::registry", "shop::Registry+0x8"]
+    assert reachability("add_to_list", "calloc")["held_by"] == ["the stack of the main thread"]
 
     earlier = {group["type"]: group for group in document["lost_earlier"]}
     assert {name: group["blocks"] for name, group in earlier.items()} == {
@@ -127,16 +127,16 @@ def test_moving_pointers_are_never_lost(build, start):
     for result in scans(child.pid, MOVING_SCANS):
         if result.checked:
             checked += 1
-            assert {group.size for group in result.census.lost} == {1208}
-            assert 8 <= result.census.lost[0].blocks <= 10
+            assert {group.size for group in result.lost} == {1208}
+            assert 8 <= result.lost[0].blocks <= 10
     assert checked >= 0.9 * MOVING_SCANS
 
 
 def test_progress_and_an_interrupt(build, start, children):
     child = start(build("scan_large.c"), 200, 56, 2, 1, "shuffled")
     shares = []
-    (result,) = scans(child.pid, progress=shares.append, cancelled=lambda: len(shares) > 30)
-    assert result.blind_spots == ("Reachability was not checked: the scan was interrupted.",)
+    (result,) = scans(child.pid, keep_going=lambda share: shares.append(share) or len(shares) <= 30)
+    assert [spot.code for spot in result.blind_spots] == ["scan-interrupted"]
     assert shares == sorted(shares) and 0 < shares[-1] < 1
 
     # The signal comes while leaktop stands still in the walk, however fast the machine is.
@@ -156,10 +156,11 @@ def test_a_stopped_target_stays_stopped(objects):
     wait_until(lambda: "T (stopped)" in Path(f"/proc/{objects.pid}/status").read_text(), "the stop")
 
 
-def test_without_ptrace_there_is_only_a_census(objects):
+def test_under_a_debugger_the_losses_are_only_probable(objects):
     assert ctypes.CDLL(None).ptrace(PTRACE_SEIZE, objects.pid, 0, 0) == 0
     document = scan(objects.pid)
-    assert document["lost_bytes"] is None and document["live_blocks"] > 100
+    assert lost(document) == LOST_AT_FIRST and document["probable_bytes"] == document["lost_bytes"]
+    assert document["blind_spot_codes"] == ["registers-unread"]
     assert "being debugged" in document["blind_spots"][0]
 
 
@@ -168,19 +169,19 @@ def test_without_ptrace_there_is_only_a_census(objects):
 )
 def test_old_pointers_do_not_condemn_what_is_held(build, start, way):
     (result,) = scans(start(build("scan_recycled.c", EAGER), way).pid)
-    assert {group.size for group in result.census.lost} <= {392, 408}
-    blocks = sum(group.blocks for group in result.census.lost)
+    assert {group.size for group in result.lost} <= {392, 408}
+    blocks = sum(group.blocks for group in result.lost)
     assert (270 if way.endswith("array") else 10) <= blocks <= 300
 
 
 def test_what_only_probably_lost_blocks_hold_is_probably_lost_too(build, start):
     (result,) = scans(start(build("scan_recycled.c", EAGER), "start array owners").pid)
     jobs, notes = (
-        sum(group.blocks for group in result.census.lost if group.size in sizes)
+        sum(group.blocks for group in result.lost if group.size in sizes)
         for sizes in ({392, 408}, {3000, 3016})
     )
     assert 270 <= notes <= jobs <= 300
-    assert result.census.probable_bytes > 20 * 3000
+    assert sum(group.probable_blocks * group.size for group in result.lost) > 20 * 3000
 
 
 def test_run_scans_at_the_end(build):

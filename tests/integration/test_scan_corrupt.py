@@ -9,7 +9,8 @@ import pytest
 
 from tests.scanning import scan
 from tests.support import PATIENCE, ROOT
-from tracer.analysis.heap.walk import walk_heap
+from tracer.heap import LiveMemory
+from tracer.heap.allocators.glibc_state import find_malloc
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 
@@ -21,8 +22,8 @@ ROUNDS = int(os.environ.get("LEAKTOP_FUZZ_ROUNDS", 70))
 @pytest.mark.parametrize("victim", ["header", "heap"])
 def test_an_overflow_is_a_blind_spot(build, start, victim):
     child = start(build("scan_graph.c"), 1, 500)
-    with Process(child.pid) as process:
-        run = next(run for run in walk_heap(process, Modules(process).loaded).native.runs if run.arena_flag)
+    with Process(child.pid) as process, LiveMemory(process, Modules(process).loaded) as memory:
+        run = next(find_malloc(memory).other_runs())
         process.write(run.start if victim == "header" else run.base, b"A" * 16)
     document = scan(child.pid)
     assert document["lost_bytes"] is None and "corrupt" in document["blind_spots"][0]
@@ -31,7 +32,7 @@ def test_an_overflow_is_a_blind_spot(build, start, victim):
 def test_random_damage_under_sanitizers(build, start, tmp_path):
     library = tmp_path / "libheap.so"
     sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    sources = sorted((ROOT / "native/heap").glob("*.c"))
+    sources = sorted((ROOT / "native/heap").rglob("*.c"))
     subprocess.run(["gcc", "-g", "-shared", "-fPIC", *sanitizers, *sources, "-o", library], check=True)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     child = start(build("scan_graph.c"), 2, 900)

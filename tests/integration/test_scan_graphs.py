@@ -37,27 +37,29 @@ def graph(build):
 
 
 def check(child):
-    """The scan finds just what the program lost. Gives the census, and what is known to be lost."""
+    """The scan finds just what the program lost. Gives the scan, and what is known to be lost."""
     lost, held = (Known(*map(int, child.line().split())) for _ in range(2))
     (result,) = scans(child.pid)
     assert result.blind_spots == ()
-    census = result.census
     assert lost.blocks > 100 and held.blocks > 100
-    assert sum(group.blocks for group in census.lost) == lost.blocks
+    assert sum(group.blocks for group in result.lost) == lost.blocks
     # An aligned block that was mmapped counts with the padding before it.
-    padding = 8192 * sum(group.blocks for group in census.live if group.size % 4096 == 4080)
-    assert 0 <= sum(group.bytes for group in census.lost) - lost.usable <= padding
+    padding = 8192 * sum(group.blocks for group in result.census if group.size % 4096 == 4080)
+    assert 0 <= sum(group.bytes for group in result.lost) - lost.usable <= padding
     # glibc has a tcache and a table of TLS for each thread.
-    assert 0 <= sum(group.blocks for group in census.live) - lost.blocks - held.blocks <= 4 * THREADS
-    extra = sum(group.bytes for group in census.live) - lost.usable - held.usable
+    assert 0 <= sum(group.blocks for group in result.census) - lost.blocks - held.blocks <= 4 * THREADS
+    extra = sum(group.bytes for group in result.census) - lost.usable - held.usable
     assert 0 <= extra <= padding + 2000 * THREADS
-    return census, lost
+    assert sum(owner.bytes for owner in result.owners) == result.live_bytes - sum(
+        group.bytes for group in result.lost
+    )
+    return result, lost
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_agrees_with_valgrind(graph, start, seed):
     require_tool("valgrind")
-    census, lost = check(start(graph, seed, BLOCKS))
+    result, lost = check(start(graph, seed, BLOCKS))
     high = "--aspace-minaddr=0x200000000"  # or else plain numbers pass for pointers
     command = [
         "valgrind",
@@ -72,20 +74,28 @@ def test_agrees_with_valgrind(graph, start, seed):
     rows = re.findall(r"(\w+) (?:lost|reachable): (\d+) bytes in (\d+) blocks", log.replace(",", ""))
     size, blocks = ({row[0]: int(row[column]) for row in rows} for column in (1, 2))
 
-    indirect = sum(group.indirect_blocks for group in census.lost)
+    indirect = sum(group.indirect_blocks for group in result.lost)
     # valgrind's verdict on a cycle depends on the order of its addresses.
     assert lost.blocks - indirect == pytest.approx(blocks["definitely"], rel=0.02)
     assert indirect == pytest.approx(blocks["indirectly"], rel=0.02)
-    lost_bytes = sum(group.bytes for group in census.lost)
+    lost_bytes = sum(group.bytes for group in result.lost)
     assert lost_bytes == pytest.approx(size["definitely"] + size["indirectly"], rel=0.02)
-    held_bytes = sum(group.bytes for group in census.live) - lost_bytes
+    held_bytes = sum(group.bytes for group in result.census) - lost_bytes
     assert held_bytes == pytest.approx(size["still"] + size["possibly"], rel=0.03)
 
 
 @pytest.mark.parametrize("glibc", LIBRARIES)
 @pytest.mark.parametrize(
     "tunables",
-    ["", "tcache_count=0", "tcache_count=100", "tcache_max=100000", "arena_max=1", "mmap_threshold=4096"],
+    [
+        "",
+        "hugetlb=2",
+        "tcache_count=0",
+        "tcache_count=100",
+        "tcache_max=100000",
+        "arena_max=1",
+        "mmap_threshold=4096",
+    ],
 )
 def test_every_glibc(graph, start, glibc, tunables):
     directory = LIBRARIES[glibc]

@@ -1,11 +1,15 @@
-from tracer.model import BlockGroup, Target
+from tracer.model import BlockGroup, Owner, Snapshot, Target
+from tracer.scan_result import Effort, Scan
 from tracer.views.layout import wrapped
-from tracer.views.scan import ScanReport, render_scan
+from tracer.views.scan import render_scan
 
 
 def scanned(lost_blocks, pause=0.002):
-    live, lost = [BlockGroup(None, 24, 1000)], [BlockGroup(None, 24, lost_blocks)]
-    return render_scan(ScanReport(Target(7, "daemon"), (), live, lost, 0, 1.0, 2, pause, {}), rows=5)
+    live, lost, held = BlockGroup(None, 24, 1000), BlockGroup(None, 24, lost_blocks), 1000 - lost_blocks
+    owners = (Owner(("table",), 24 * held, held),)
+    scan = Scan((), Effort(longest_pause=pause), census=(live,), lost=(lost,), owners=owners)
+    snapshot = Snapshot(Target(7, "daemon", "host"), "scan", 0.0, 1.0, (), heap=scan.as_heap(0.5))
+    return render_scan(snapshot, scan, rows=5)
 
 
 def test_it_says_how_much_of_the_heap_is_lost():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracer.analysis.heap.ranges import Range
+from tracer.heap.ranges import Range
 from tracer.target.maps import PAGE, Mapping
 from tracer.target.pagemap import Pagemap
 

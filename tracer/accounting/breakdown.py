@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tracer.accounting.arenas import python_arena_bytes, runs_python
-from tracer.analysis.heap.glibc import HeapUnreadable, foreign_malloc, other_allocators
-from tracer.analysis.heap.mappings import anonymous_ranges, control_blocks, is_anonymous
-from tracer.analysis.heap.native import Usage
-from tracer.analysis.heap.ranges import Range, merged, without
-from tracer.analysis.heap.walk import pages_of, walk_heap
-from tracer.blind_spots import BlindSpot, memory
-from tracer.blind_spots.scan import from_sentences
+from tracer.blind_spots import BlindSpot, memory, scan
 from tracer.footprint import Breakdown, Footprint
+from tracer.heap import LiveMemory
+from tracer.heap.errors import HeapUnreadable
+from tracer.heap.memory.mappings import anonymous_ranges, is_anonymous
+from tracer.heap.native import Usage
+from tracer.heap.ranges import Range, merged, whole_pages, within, without
+from tracer.heap.stacks import find_control_blocks
+from tracer.heap.walk import walked
 from tracer.target.maps import Mapping
 from tracer.target.memory import sizes
 from tracer.target.modules import Modules
@@ -32,29 +34,25 @@ class _Heap(NamedTuple):
     blind_spots: tuple[BlindSpot, ...]
 
 
-def _walk(process: Process, swap_in: bool, keep_going: Callable[[], bool]) -> _Heap:
-    if not swap_in and (swapped := sizes(process.read_file("status")).get("VmSwap")):
-        raise HeapUnreadable(
-            f"{format_bytes(swapped)} of the target is in swap, and reading it would bring that back "
-            "(--swap-in does so)"
-        )
-    modules = Modules(process).loaded
-    heap = walk_heap(process, modules, lambda _: keep_going(), swap_in)
-    if others := other_allocators(modules, heap.malloc):  # glibc's own heap is then a remnant
-        raise foreign_malloc(others[0])
-    return _Heap(
-        heap.native.usage(),
-        merged(pages_of(heap.native.runs)),
-        from_sentences(heap.blind_spots, checked=True),
+def _walk(target: LiveMemory, keep_going: Callable[[], bool]) -> _Heap:
+    with walked(target, lambda _: keep_going()) as heap:
+        if heap.foreign:  # glibc's own heap is then a remnant
+            raise HeapUnreadable(scan.FOREIGN_MALLOC(module=heap.foreign[0]))
+        return _Heap(heap.native.usage(residence=True), heap.pages, heap.blind_spots)
+
+
+def _stacks(target: LiveMemory, mappings: Sequence[Mapping], heap: _Heap | None) -> list[Range]:
+    """A stack that the program has taken from malloc counts with the heap."""
+    blocks = find_control_blocks(target, mappings)
+    of_threads = within(
+        merged(whole_pages(Range(each.stack_start, each.stack_end)) for each in blocks),
+        anonymous_ranges(mappings),
     )
+    main = [Range(mapping.start, mapping.end) for mapping in mappings if mapping.path == "[stack]"]
+    return without([*main, *of_threads], heap.pages if heap else ())
 
 
-def _stacks(pagemap: Pagemap, mappings: Sequence[Mapping]) -> set[Mapping]:
-    of_threads = {mapping for mapping, _ in control_blocks(mappings, pagemap.read_resident)}
-    return of_threads | {mapping for mapping in mappings if mapping.path == "[stack]"}
-
-
-def _breakdown(process: Process, heap: _Heap | None, status: dict[str, int]) -> Breakdown:
+def _breakdown(process: Process, target: LiveMemory, heap: _Heap | None, status: dict[str, int]) -> Breakdown:
     mappings = process.maps()
     files: Counter[str] = Counter()
     shared = python = 0
@@ -64,13 +62,12 @@ def _breakdown(process: Process, heap: _Heap | None, status: dict[str, int]) -> 
                 shared += pagemap.resident_bytes(mapping)
             elif mapping.inode and not is_anonymous(mapping):
                 files[mapping.path] += pagemap.resident_bytes(mapping)
-        stacks = _stacks(pagemap, mappings)
-        in_stacks = sum(map(pagemap.resident_bytes, stacks))
+        stacks = _stacks(target, mappings, heap)
+        in_stacks = sum(pagemap.anonymous_bytes(start, end) for start, end, _ in stacks)
         heap_pages = heap.pages if heap else []
         in_heap = sum(pagemap.anonymous_bytes(start, end) for start, end, _ in heap_pages)
         if runs_python(mappings):
-            taken = [*heap_pages, *(Range(stack.start, stack.end) for stack in stacks)]
-            python = python_arena_bytes(pagemap, without(anonymous_ranges(mappings), taken))
+            python = python_arena_bytes(pagemap, without(anonymous_ranges(mappings), [*heap_pages, *stacks]))
     # The process runs on between the readings, so each part takes no more than is left.
     left = status["VmRSS"] - sum(files.values()) - shared - in_stacks
     in_heap = max(0, min(in_heap, left))
@@ -86,13 +83,15 @@ def break_down(
     process: Process, footprint: Footprint, swap_in: bool, keep_going: Callable[[], bool]
 ) -> tuple[Footprint, tuple[BlindSpot, ...]]:
     """The footprint with its heap and its breakdown, and the blind spots."""
-    try:
-        heap = _walk(process, swap_in, keep_going)
-        spots = heap.blind_spots
-    except HeapUnreadable as reason:
-        heap, spots = None, (memory.HEAP_NOT_MEASURED(reason=reason),)
-    status = sizes(process.read_file("status"))
-    breakdown = _breakdown(process, heap, status)
+    with LiveMemory(process, Modules(process).loaded, most_swap=math.inf if swap_in else 0) as target:
+        try:
+            heap = _walk(target, keep_going)
+            spots = heap.blind_spots
+        except HeapUnreadable as error:
+            hint = " (--swap-in does so)" if error.spot.code == scan.HEAP_IN_SWAP.code else ""
+            heap, spots = None, (memory.HEAP_NOT_MEASURED(reason=error.reason + hint),)
+        status = sizes(process.read_file("status"))
+        breakdown = _breakdown(process, target, heap, status)
     if huge := status.get("HugetlbPages"):
         spots += (memory.HUGETLB_PAGES(size=format_bytes(huge)),)
     return footprint._replace(

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracer.accounting.arenas import LARGEST_WALKED, python_arena_bytes, runs_python
-from tracer.analysis.heap.glibc import Malloc, find_malloc
-from tracer.analysis.heap.mappings import anonymous_ranges, gate_ranges
-from tracer.analysis.heap.ranges import Range, without
 from tracer.analysis.placement import Placement
 from tracer.blind_spots import BlindSpot, session
 from tracer.errors import LeaktopError
+from tracer.heap import LiveMemory
+from tracer.heap.allocators.glibc_state import Malloc, find_malloc
+from tracer.heap.memory.mappings import anonymous_ranges, gate_ranges
+from tracer.heap.ranges import Range, without
 from tracer.model import LimitName
 from tracer.pace import Pace
 from tracer.target.limits import growth_rooms, most_mappings
@@ -82,12 +83,15 @@ class Meter:
                 self._old_pages = _resident_ranges(pagemap, mappings)
 
     def _heap_bytes(self) -> int:
-        if not self._malloc:  # a command that has only just started has no heap yet
-            modules = Modules(self._process).loaded
-            self._malloc = find_malloc(self._process, modules)
+        # A command that has only just started has no C library yet.
+        modules = [] if self._malloc else Modules(self._process).loaded
+        with LiveMemory(self._process, modules) as memory:
+            malloc = self._malloc = (
+                self._malloc._replace(memory=memory) if self._malloc else find_malloc(memory)
+            )
             for module in modules:
                 module.elf.stream.close()
-        return self._malloc.arena_bytes() + self._malloc.mapped()[1] if self._malloc else 0
+            return malloc.arena_bytes() + malloc.mapped()[1] if malloc else 0
 
     def _examined(self, placement: Placement) -> Placement:
         mappings, python_growth = self._process.maps(), 0

@@ -1,22 +1,120 @@
 """What a scan of the heap cannot see."""
 
-from collections.abc import Iterable
+from tracer.blind_spots import Cause
 
-from tracer.blind_spots import BlindSpot, Cause
+_NOT_CHECKED = "Reachability was not checked: "
 
-HEAP_NOT_CHECKED = Cause(
-    "heap-not-checked",
-    "{sentence}",
+# With one of these, the scan has no answer.
+SCAN_INTERRUPTED = Cause(
+    "scan-interrupted", _NOT_CHECKED + "the scan was interrupted.", "", could_hide_leak=True
+)
+MEMORY_OUT_OF_REACH = Cause(
+    "memory-out-of-reach", _NOT_CHECKED + "{reason}", "{remedy}", could_hide_leak=True
+)
+NO_KNOWN_HEAP = Cause(
+    "no-known-heap",
+    _NOT_CHECKED + "no heap of an allocator that leaktop can read was found.",
+    "`leaktop mem` shows where the memory is.",
+    could_hide_leak=True,
+)
+FOREIGN_MALLOC = Cause(
+    "foreign-malloc",
+    _NOT_CHECKED + "the target's malloc is that of {module}, whose heap leaktop cannot read.",
+    "A trace still shows what grows.",
+    could_hide_leak=True,
+)
+HEAP_INCONSISTENT = Cause(
+    "heap-inconsistent",
+    _NOT_CHECKED
+    + "the heap is inconsistent at {address:#x} (corrupt, or the target is stopped inside malloc).",
+    "If the target is stopped, let it run and scan again.",
+    could_hide_leak=True,
+)
+HEAP_IN_SWAP = Cause(
+    "heap-in-swap",
+    _NOT_CHECKED + "part of the heap is in swap, and reading it would bring that back.",
+    "`leaktop scan --swap-in` does so.",
+    could_hide_leak=True,
+)
+SCAN_OUT_OF_MEMORY = Cause(
+    "scan-out-of-memory",
+    _NOT_CHECKED + "leaktop ran out of memory.",
+    "A scan needs about a tenth of the heap's size.",
+    could_hide_leak=True,
+)
+SCAN_UNSETTLED = Cause(
+    "scan-unsettled",
+    _NOT_CHECKED + "the target moves its pointers too fast for the answer to settle.",
+    "Scan again when it is less busy.",
+    could_hide_leak=True,
+)
+
+# With one of these, the scan has left out a part of the heap.
+SECOND_MALLOC = Cause(
+    "second-malloc",
+    "Reachability was not checked for the blocks of {module}, which has a malloc of its own.",
+    "",
+)
+MAPPED_BLOCKS_LEFT_OUT = Cause(
+    "mapped-blocks-left-out",
+    "{size} of mmapped blocks could not be told from other mappings, and was left out.",
     "",
     could_hide_leak=True,
 )
-HEAP_PARTLY_CHECKED = Cause(
-    "heap-partly-checked",
-    "{sentence}",
+MAIN_HEAP_LEFT_OUT = Cause(
+    "main-heap-left-out",
+    "malloc's main heap is in several stretches, and {size} of it was not found and was left out.",
     "",
+    could_hide_leak=True,
+)
+FILE_LIST_UNKNOWN = Cause(
+    "file-list-unknown", "glibc's list of FILEs was not found, so the newest lost FILE counts as held.", ""
 )
 
+# With one of these, something that may hold blocks could not be read. They are given only if there are
+# losses.
+_PROBABLE = " So the losses are only probable."
+REGISTERS_UNREAD = Cause(
+    "registers-unread",
+    "A register can hold the only pointer to a block, and some could not be read. {reason}" + _PROBABLE,
+    "",
+)
+IO_URING_UNREAD = Cause(
+    "io-uring-unread",
+    "The target uses {interface}, whose pending requests can hold blocks and cannot be read." + _PROBABLE,
+    "A real leak keeps growing: `leaktop scan --duration 1m` tells.",
+)
+KERNEL_ROOTS_UNREAD = Cause(
+    "kernel-roots-unread", "The {what} can hold blocks, and could not be read ({reason})." + _PROBABLE, ""
+)
+CORE_LACKS_ROOTS = Cause(
+    "core-lacks-roots",
+    "A core lacks the pointers that the kernel kept for the process, as for epoll and timers." + _PROBABLE,
+    "",
+)
+SHARED_MAPPING_UNREAD = Cause(
+    "shared-mapping-unread",
+    "Of the shared mapping {path}, only the pages that the target has in use were read." + _PROBABLE,
+    "",
+)
+PAGES_IN_SWAP = Cause(
+    "pages-in-swap",
+    "{size} of the target is in swap, and was left there." + _PROBABLE,
+    "`leaktop scan --swap-in` reads it.",
+)
+PAGES_UNREADABLE = Cause(
+    "pages-unreadable", "{size} of the target's memory could not be read, as at {address:#x}." + _PROBABLE, ""
+)
 
-def from_sentences(sentences: Iterable[str], checked: bool) -> tuple[BlindSpot, ...]:
-    cause = HEAP_PARTLY_CHECKED if checked else HEAP_NOT_CHECKED
-    return tuple(cause(sentence=sentence) for sentence in sentences)
+MODULE_NOT_FOUND = Cause(
+    "core-module-missing",
+    "No file here has the build of {path} that the core's process ran. Its globals and types have no names.",
+    "Give the folder that has it with --debug-dir.",
+)
+
+ENDED_BETWEEN_SCANS = Cause(
+    "ended-between-scans", "The target ended before the time was up. The figures are from its last scan.", ""
+)
+LAST_SCAN_FAILED = Cause(
+    "last-scan-failed", "The figures are from an earlier scan, since the last one failed. {reason}", ""
+)

@@ -6,17 +6,22 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from tracer.blind_spots.scan import from_sentences
 from tracer.cli.completion import complete_target
-from tracer.cli.options import format_option, rows_option
-from tracer.cli.output import print_text
+from tracer.cli.options import FILE, force_option, format_option, rows_option
+from tracer.cli.output import check_recording, print_text
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.status import exit_on_leak
+from tracer.cli.values import DURATION
+from tracer.errors import NoSuchTarget
 
-_CONTENT_BYTES = 64
+if TYPE_CHECKING:
+    from tracer.session.inspection import Inspection
 
 
 class _Progress:
@@ -26,73 +31,157 @@ class _Progress:
         self._terminal = sys.stderr.isatty()
         self._due = time.monotonic() + 1
 
-    def show(self, share: float) -> None:
-        if share == 1:
-            self.clear()
-        elif time.monotonic() >= self._due:
+    def show(self, words: str) -> None:
+        if time.monotonic() >= self._due:
             self._due = time.monotonic() + (0.2 if self._terminal else 10)
-            click.echo("\r" * self._terminal + f"scanning: {share:.0%}", err=True, nl=not self._terminal)
+            click.echo("\r\033[K" * self._terminal + f"scanning: {words}", err=True, nl=not self._terminal)
 
     def clear(self) -> None:
         if self._terminal:
             click.echo("\r\033[K", err=True, nl=False)
 
 
-@click.command("scan", short_help="List what is lost already.")
-@click.argument("target", shell_complete=complete_target)
+def _is_a_core(target: str) -> bool:
+    """A file that happens to have a process's name or pid, such as its program, does not hide the process."""
+    from tracer.heap.memory.core_file import starts_like_a_core
+    from tracer.target.lookup import select
+
+    if not os.path.isfile(target):
+        return False
+    with contextlib.suppress(OSError), open(target, "rb") as file:
+        if starts_like_a_core(file.read(32)):
+            return True
+    try:
+        select(target)
+    except NoSuchTarget:
+        return True  # reading it will say what it is
+    return False
+
+
+def _open(
+    target: str, is_core: bool, swap_in: bool, directories: Sequence[str], stack: contextlib.ExitStack
+) -> list[Inspection]:
+    from tracer.heap.memory.core import CoreMemory
+    from tracer.session.inspection import of_core, of_process
+    from tracer.target.lookup import select
+    from tracer.target.process import Process
+
+    if is_core:
+        return [of_core(stack.enter_context(CoreMemory(target, directories)))]
+    return [of_process(stack.enter_context(Process(each)), swap_in) for each in select(target).processes]
+
+
+def _inspect(
+    inspections: Sequence[Inspection],
+    duration: float | None,
+    contents: bool,
+    output: Path | None,
+    force: bool,
+) -> None:
+    from tracer.files.places import CannotWrite
+    from tracer.session.inspection import rounds
+    from tracer.store.writer import Writer
+
+    stop, progress, began = stop_on_signals(), _Progress(), time.monotonic()
+
+    def keep_going(share: float) -> bool:
+        progress.show(f"{min((time.monotonic() - began) / duration, 1) if duration else share:.0%}")
+        return not stop.is_set()
+
+    writer = Writer(output, overwrite=force) if output else None
+    try:
+        for _ in rounds(inspections, duration, stop):
+            for inspection in inspections:
+                if not inspection.is_gone:
+                    inspection.scan(keep_going, contents)
+            if writer:
+                writer.add(inspections[0].snapshot())
+    except BaseException:
+        if writer:
+            writer.discard()
+        raise
+    finally:
+        progress.clear()
+    if writer:
+        writer.close(
+            inspections[0].snapshot()._replace(ended="interrupted" if stop.is_set() else "the scan was done")
+        )
+        if writer.problem:
+            raise CannotWrite(writer.problem)
+
+
+def _show(inspections: Sequence[Inspection], format_name: str, rows: int) -> None:
+    from tracer.views.document import write_json
+    from tracer.views.scan import render_scan, scan_document
+
+    results = [(each.snapshot(), each.last) for each in inspections if each.last]
+    if format_name == "json":
+        main, *others = (scan_document(*result) for result in results)
+        write_json(main | {"others": others}, sys.stdout)
+    else:
+        print_text("\n\n".join(render_scan(*result, rows) for result in results))
+
+
+@click.command("scan", short_help="List what is lost already, and who holds the rest.")
+@click.argument("target", metavar="TARGET|CORE", shell_complete=complete_target)
+@click.option("-d", "--duration", type=DURATION, help="Scan again and again for so long, to see what grows.")
 @format_option("json")
-@rows_option(15, "Groups in each table")
+@rows_option(15, "Rows in each table")
+@click.option("-o", "--output", type=FILE, help="Also write a recording, for `report` and `diff`.")
+@force_option
 @click.option(
     "--contents", is_flag=True, help="Show the start of one block of each lost group. It may be secret."
 )
 @click.option("--swap-in", is_flag=True, help="Scan even if that brings much of the target back from swap.")
-@click.option("--fail-on-leak", is_flag=True, help="Exit 3 if anything is lost, and 1 if that is not known.")
+@click.option(
+    "--debug-dir",
+    "directories",
+    multiple=True,
+    type=click.Path(exists=True),
+    help="Find the program and libraries of a core here, by build id. May be repeated.",
+)
+@click.option(
+    "--fail-on-leak", is_flag=True, help="Exit 3 if anything is lost or grows, and 1 if that is not known."
+)
 def command(
-    target: str, format_name: str, rows: int, contents: bool, swap_in: bool, fail_on_leak: bool
+    target: str,
+    duration: float | None,
+    format_name: str,
+    rows: int,
+    output: Path | None,
+    force: bool,
+    contents: bool,
+    swap_in: bool,
+    directories: tuple[str, ...],
+    fail_on_leak: bool,
 ) -> None:
-    """List what is lost already, however long ago it was allocated.
+    """List what is lost already, however long ago it was allocated, and who holds the rest.
 
-    It reads glibc's heap while TARGET runs, and pauses it only to read registers. Nothing is traced.
+    It reads the heap while TARGET runs, and pauses it only to read registers. Nothing is traced. A core file
+    can take the place of a process, and needs no root.
 
     \b
     Example:
       sudo leaktop scan condor_schedd
+      sudo leaktop scan condor_schedd --duration 1m
+      leaktop scan core.4242
     """
-    from tracer.analysis.heap import scan_heap
-    from tracer.errors import TargetGone
-    from tracer.model import Target
-    from tracer.target.lookup import select
-    from tracer.target.modules import Modules
-    from tracer.target.process import Process
-    from tracer.views.document import write_json
-    from tracer.views.scan import ScanReport, render_scan, scan_document
-
-    stop, progress, began = stop_on_signals(), _Progress(), time.monotonic()
-    with Process(select(target).processes[0]) as process:
-        try:
-            scan = scan_heap(process, Modules(process).loaded, progress.show, stop.is_set, swap_in=swap_in)
-        finally:
-            progress.clear()
-        census, samples = scan.census, {}
-        if census and contents:
-            for group in census.lost:
-                address = census.lost_examples[group.type, group.size]
-                with contextlib.suppress(TargetGone):
-                    samples[group] = process.read(address, min(group.size, _CONTENT_BYTES))
-    report = ScanReport(
-        Target(process.pid, process.command, os.uname().nodename),
-        from_sentences(scan.blind_spots, scan.checked),
-        census.live if census else None,
-        census.lost if census and scan.checked else None,
-        census.probable_bytes if census else 0,
-        time.monotonic() - began,
-        scan.passes,
-        scan.longest_pause,
-        samples,
-    )
-    if format_name == "json":
-        write_json(scan_document(report), sys.stdout)
-    else:
-        print_text(render_scan(report, rows))
+    is_core = _is_a_core(target)
+    if is_core and duration:
+        raise click.UsageError(
+            "A core shows one moment, so --duration does not apply. Compare two with `diff`."
+        )
+    check_recording(output, format_name, [target] if is_core else [])
+    with contextlib.ExitStack() as stack:
+        inspections = _open(target, is_core, swap_in, directories, stack)
+        if output and len(inspections) > 1:
+            pids = ", ".join(str(each.target.pid) for each in inspections)
+            raise click.UsageError(
+                f"-o records one process, and TARGET stands for several. Give one of: {pids}."
+            )
+        _inspect(inspections, duration, contents, output, force)
+    _show(inspections, format_name, rows)
     if fail_on_leak:
-        exit_on_leak(bool(report.lost), report.blind_spots)
+        snapshots = [each.snapshot() for each in inspections]
+        leaks = any(each.lost_earlier or each.findings for each in snapshots)
+        exit_on_leak(leaks, [spot for each in snapshots for spot in each.blind_spots])

@@ -1,7 +1,8 @@
-"""Runs a reachability scan beside the loop, and ties its result to the traced sites."""
+"""Runs one scan of the heap beside the loop, and ties its result to the traced sites."""
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Mapping
@@ -9,62 +10,77 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracer.analysis import fates
 from tracer.blind_spots import BlindSpot, session
-from tracer.blind_spots.scan import from_sentences
 from tracer.engine.base import Engine
 from tracer.engine.recording.totals import Blocks
 from tracer.errors import TargetGone
-from tracer.model import BlockGroup, Reachability
+from tracer.model import ON_HEAP, BlockGroup, Heap, Reachability
+from tracer.scan_result import Effort
+
+_log = logging.getLogger(__name__)
+
+_CLOCK_SLACK = 0.002  # seconds; a block's birth is kept in milliseconds
 
 
 class ScanResult(NamedTuple):
     by_site: Mapping[int, Reachability] = {}
     lost_earlier: tuple[BlockGroup, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
-    checked_at: float | None = None  # time.monotonic()
+    checked_at: float | None = None  # time.monotonic(); None if reachability was not checked
+    heap: Heap | None = None  # dated by the same clock
+    effort: Effort = Effort()
 
 
 class Scan:
     def __init__(self, engine: Engine) -> None:
         self.progress = 0.0
         self._engine = engine
-        self._began = time.monotonic()
         self._cancelled = threading.Event()
         self._result = ScanResult(blind_spots=(session.SCAN_FAILED(),))
         self._thread = threading.Thread(target=self._run, name="scan", daemon=True)
         self._thread.start()
 
-    def _lasting_blocks(self) -> Blocks:
-        """Those that were outstanding throughout: any other address may have changed hands."""
+    def _heap_blocks(self) -> Blocks:
         blocks = self._engine.recorder.blocks()
         stacks = self._engine.recorder.stacks
-        on_heap = [site for site, stack in enumerate(stacks) if stack.kind in ("heap", "file")]
-        lasting = (blocks.age >= time.monotonic() - self._began - 0.002) & np.isin(blocks.site, on_heap)
-        return Blocks._make(column[lasting] for column in blocks)
+        on_heap = [site for site, stack in enumerate(stacks) if stack.kind in ON_HEAP]
+        wanted = np.isin(blocks.site, on_heap)
+        return Blocks._make(column[wanted] for column in blocks)
+
+    def _if_lasting(self, blocks: Blocks, since: float) -> Blocks:
+        """Only those that lasted throughout keep their weight: other addresses may have changed hands."""
+        elapsed, now = time.monotonic() - since, self._engine.recorder.blocks()
+        lasting = now.address[now.age >= elapsed - _CLOCK_SLACK]
+        return blocks._replace(weight=blocks.weight * np.isin(blocks.address, lasting))
+
+    def _keep_going(self, share: float) -> bool:
+        self.progress = share
+        return not self._cancelled.is_set()
 
     def _run(self) -> None:
-        from tracer.analysis.heap import scan_heap
+        from tracer.heap import LiveMemory, scan_heap
 
-        def advance(share: float) -> None:
-            self.progress = share
-
+        engine, began_cpu = self._engine, time.thread_time()
         try:
-            scan = scan_heap(
-                self._engine.process,
-                self._engine.modules.loaded,
-                advance,
-                self._cancelled.is_set,
-                holders=True,
-            )
-            blocks, at = self._lasting_blocks(), self._began if scan.checked else None
-            self._result = ScanResult(
-                scan.by_site(blocks),
-                scan.lost_earlier(blocks),
-                from_sentences(scan.blind_spots, scan.checked),
-                at,
-            )
+            blocks, began = self._heap_blocks(), time.monotonic()
+            with LiveMemory(engine.process, engine.modules.loaded) as memory:
+                scan = scan_heap(memory, blocks.address, self._keep_going)
         except TargetGone:
             self._result = ScanResult(blind_spots=(session.SCAN_TOO_LATE(reason="the target ended first"),))
+            return
+        engine.budget.bill_stop(engine.budget.scans, scan.effort.paused_seconds)
+        by_site = fates.by_site(scan, self._if_lasting(blocks, began))
+        effort = scan.effort._replace(cpu_seconds=time.thread_time() - began_cpu)
+        _log.info("scanned process %d: %s", engine.process.pid, effort)
+        self._result = ScanResult(
+            by_site,
+            fates.lost_earlier(scan, by_site),
+            scan.blind_spots,
+            began if scan.checked else None,
+            scan.as_heap(scan.walked_at),
+            effort,
+        )
 
     def result(self, wait: float = 0) -> ScanResult | None:
         self._thread.join(wait)

@@ -16,6 +16,7 @@ from tracer.target.symbol_table import SymbolTable
 
 CODE = (0, 2, 10)  # untyped (from assembly), function, indirect function
 _DATA = (1,)
+THREAD_LOCAL = (6,)
 _LARGEST_MINI_DEBUG_INFO = 64 << 20
 _MOST_OVERLAPPING = 64
 

@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from tracer.blind_spots import BlindSpot
-from tracer.model import BlockGroup, Target
-from tracer.text import format_bytes, printable
-from tracer.views.document import SCHEMA, Json, blind_spots_document, target_document
-from tracer.views.figures import plural
+from tracer.model import LEAKING, BlockGroup, Heap, Loss, Snapshot
+from tracer.scan_result import Scan
+from tracer.text import format_bytes, format_duration, printable
+from tracer.views.document import Json, document, finite
+from tracer.views.figures import format_rate, plural
 from tracer.views.layout import paragraphs, shortened, wrapped
+from tracer.views.names import finding_name
+from tracer.views.owners import owner_table
 
 _TYPE_WIDTH = 64
-
-
-class ScanReport(NamedTuple):
-    target: Target
-    blind_spots: tuple[BlindSpot, ...]
-    live: Sequence[BlockGroup] | None  # None if the heap could not be walked
-    lost: Sequence[BlockGroup] | None  # None if reachability was not checked
-    probable_bytes: int  # of the lost ones: only leftovers in other blocks point to them
-    seconds: float
-    passes: int
-    longest_pause: float
-    contents: Mapping[BlockGroup, bytes]
+_CENSUS_ROWS = 5  # the owners tell more
+_SHARED_KEYS = ("schema", "target", "blind_spots", "blind_spot_codes")
 
 
 def _bytes(groups: Sequence[BlockGroup]) -> int:
@@ -39,32 +30,49 @@ def _indirect_bytes(groups: Sequence[BlockGroup]) -> int:
     return sum(group.size * group.indirect_blocks for group in groups)
 
 
+def _probable_bytes(groups: Sequence[BlockGroup]) -> int:
+    return sum(group.size * group.probable_blocks for group in groups)
+
+
+def _losses(heap: Heap | None) -> Mapping[tuple[str | None, int], Loss]:
+    return {(loss.type, loss.size): loss for loss in heap.losses} if heap else {}
+
+
 def _group_document(group: BlockGroup) -> Json:
     return {"type": group.type, "size": group.size, "bytes": group.bytes, "blocks": group.blocks}
 
 
-def scan_document(report: ScanReport) -> Json:
-    live, lost = report.live, report.lost
+def _lost_document(group: BlockGroup, loss: Loss, scan: Scan) -> Json:
     return {
-        "schema": SCHEMA,
-        "target": target_document(report.target),
-        **blind_spots_document(report.blind_spots),
+        **_group_document(group),
+        "indirect_blocks": group.indirect_blocks,
+        "probable_blocks": group.probable_blocks,
+        "verdict": loss.verdict,
+        "bytes_per_second": finite(loss.bytes_per_second),
+        **({"contents": scan.contents[group].hex()} if group in scan.contents else {}),
+    }
+
+
+def scan_document(snapshot: Snapshot, scan: Scan) -> Json:
+    live, lost, heap = scan.census, scan.lost, snapshot.heap
+    of_a_run, losses = document(snapshot), _losses(heap)
+    return {
+        **{key: of_a_run[key] for key in _SHARED_KEYS},
         "live_bytes": None if live is None else _bytes(live),
         "live_blocks": None if live is None else _blocks(live),
         "lost_bytes": None if lost is None else _bytes(lost),
         "lost_blocks": None if lost is None else _blocks(lost),
         "direct_bytes": None if lost is None else _bytes(lost) - _indirect_bytes(lost),
         "indirect_bytes": None if lost is None else _indirect_bytes(lost),
-        "probable_bytes": None if lost is None else report.probable_bytes,
-        "seconds": round(report.seconds, 3),
-        "passes": report.passes,
-        "longest_pause_seconds": report.longest_pause,
-        "groups": [
-            _group_document(group)
-            | {"indirect_blocks": group.indirect_blocks}
-            | ({"contents": report.contents[group].hex()} if group in report.contents else {})
-            for group in lost or ()
-        ],
+        "probable_bytes": None if lost is None else _probable_bytes(lost),
+        "seconds": round(snapshot.seconds, 3),
+        "scans": heap.scans if heap else 1,
+        "passes": scan.effort.passes,
+        "longest_pause_seconds": scan.effort.longest_pause,
+        "growth": {"heap_bytes_per_second": finite(heap.bytes_per_second) if heap else None},
+        "findings": of_a_run["findings"],
+        "owners": of_a_run["owners"],
+        "groups": [_lost_document(group, losses[group.type, group.size], scan) for group in lost or ()],
         "census": [_group_document(group) for group in live or ()],
     }
 
@@ -81,67 +89,107 @@ def _dump(contents: bytes) -> list[str]:
     return [f"{'':12}{row.hex(' '):48} {text}" for row, text in zip(rows, texts)]
 
 
-def _table(groups: Sequence[BlockGroup], rows: int, report: ScanReport, lost: bool) -> list[str]:
-    lines = [f"{'BYTES':>10} {'BLOCKS':>11} {'SIZE':>11}  {'LOST        ' * lost}TYPE"]
-    for group in groups[:rows]:
-        how = f"{_how_lost(group):12}" if lost else ""
+def _sizes(group: BlockGroup) -> str:
+    return f"{format_bytes(group.bytes):>10} {group.blocks:>11,} {group.size:>11,}"
+
+
+def _rest(groups: Sequence[BlockGroup]) -> list[str]:
+    if not groups:
+        return []
+    return [
+        f"{format_bytes(_bytes(groups)):>10} {_blocks(groups):>11,}  in {plural(len(groups), 'more group')}"
+    ]
+
+
+_SIZE_HEADINGS = f"{'BYTES':>10} {'BLOCKS':>11} {'SIZE':>11}"
+
+
+def _lost_table(scan: Scan, heap: Heap | None, rows: int) -> list[str]:
+    losses, has_rates = _losses(heap), bool(heap and heap.scans > 1)
+    lines = [f"{_SIZE_HEADINGS}  LOST        {'     GROWTH  ' * has_rates}TYPE"]
+    for group in (scan.lost or ())[:rows]:
+        loss = losses[group.type, group.size]
+        rate = format_rate(loss.bytes_per_second or 0) if loss.verdict in LEAKING else "-"
         name = shortened(group.type or "-", _TYPE_WIDTH)
-        lines.append(f"{format_bytes(group.bytes):>10} {group.blocks:>11,} {group.size:>11,}  {how}{name}")
-        lines += _dump(report.contents.get(group, b"")) if lost else []
-    if rest := groups[rows:]:
-        lines.append(
-            f"{format_bytes(_bytes(rest)):>10} {_blocks(rest):>11,}  in {plural(len(rest), 'more group')}"
-        )
-    return lines
+        lines.append(f"{_sizes(group)}  {_how_lost(group):12}{f'{rate:>11}  ' * has_rates}{name}")
+        lines += _dump(scan.contents.get(group, b""))
+    return [*lines, *_rest((scan.lost or ())[rows:])] if scan.lost else []
 
 
-def _headline(report: ScanReport) -> str:
-    if report.lost is None:
+def _census_table(census: Sequence[BlockGroup], rows: int) -> list[str]:
+    lines = [f"{_sizes(group)}  {shortened(group.type or '-', _TYPE_WIDTH)}" for group in census[:rows]]
+    return [f"{_SIZE_HEADINGS}  TYPE", *lines, *_rest(census[rows:])] if census else []
+
+
+def _growth_headline(snapshot: Snapshot, heap: Heap) -> list[str]:
+    span = f"{plural(heap.scans, 'scan')} over {format_duration(snapshot.seconds)}"
+    lines = [
+        f"{finding.verdict.upper()} {format_rate(finding.bytes_per_second)}: {finding_name(finding)}"
+        for finding in snapshot.findings
+    ]
+    if lines:
+        return lines
+    if heap.verdict == "growing":
+        return [f"The heap grows by {format_rate(heap.bytes_per_second or 0)}, but no one owner stands out."]
+    levels: list[Heap | Loss] = [heap, *heap.losses]
+    if any(each.verdict == "undecided" and (each.bytes_per_second or 0) > 0 for each in levels):
+        return [f"{span.capitalize()} do not tell yet whether it grows. Give a longer --duration."]
+    return [f"No owner and no loss kept growing in {span}."]
+
+
+def _loss_headline(snapshot: Snapshot, scan: Scan) -> str:
+    if scan.lost is None:
         return "Could not tell what is lost."
-    if not report.lost:
-        where = "in the part of the heap that could be checked" if report.blind_spots else "in the heap"
+    if not scan.lost:
+        where = "in the part of the heap that could be checked" if snapshot.blind_spots else "in the heap"
         return f"Nothing is lost: something points to every block {where}."
-    total, indirect = _bytes(report.lost), _indirect_bytes(report.lost)
+    total, indirect = _bytes(scan.lost), _indirect_bytes(scan.lost)
     return (
-        f"Lost: {format_bytes(total)} in {plural(_blocks(report.lost), 'block')} "
+        f"{'Probably lost' if _probable_bytes(scan.lost) == total else 'Lost'}: {format_bytes(total)} in "
+        f"{plural(_blocks(scan.lost), 'block')} "
         f"({format_bytes(total - indirect)} directly, {format_bytes(indirect)} indirectly)."
     )
 
 
-def _caveat(report: ScanReport) -> list[str]:
-    if not report.probable_bytes:
+def _caveat(lost: Sequence[BlockGroup]) -> list[str]:
+    """If all of it is probable, a blind spot says why."""
+    if _probable_bytes(lost) in (0, _bytes(lost)):
         return []
     return wrapped(
-        f"Of that, {format_bytes(report.probable_bytes)} is probable rather than certain: blocks that are "
-        "like the other lost ones, and that only leftovers in recycled memory point to."
+        f"Of that, {format_bytes(_probable_bytes(lost))} is probable rather than certain: blocks that are "
+        "like the other lost ones, and that only stale pointers in recycled memory lead to."
     )
 
 
-def _advice(report: ScanReport) -> str:
-    trace = f"`leaktop top {report.target.pid} --scan`"
-    if report.lost:
-        share = _bytes(report.lost) / (_bytes(report.live or report.lost) or 1)
-        extent = f"{share:.0%}" if share >= 0.01 else "Less than 1%"
-        return f"{extent} of the heap in use is lost. To see whether more is being lost, and where: {trace}."
-    return f"Memory can grow while it is still referenced. To see where, and who holds it: {trace}."
-
-
-def render_scan(report: ScanReport, rows: int) -> str:
-    title = (
-        f"{shortened(report.target.command, 60)} (pid {report.target.pid}), scanned in {report.seconds:.1f} s"
+def _advice(snapshot: Snapshot, scan: Scan, heap: Heap) -> str:
+    share = heap.lost_bytes / max(heap.live_bytes, 1)
+    extent = f"{f'{share:.0%}' if share >= 0.01 else 'Less than 1%'} of the heap in use is lost. " * bool(
+        share
     )
-    if report.longest_pause:
-        milliseconds = 1000 * report.longest_pause
+    if not snapshot.target.host:  # a core
+        return f"{extent}To see what grows, scan two cores with -o, and compare them with `leaktop diff`."
+    pid = snapshot.target.pid
+    if heap.scans > 1:
+        return extent + f"To see which code makes the blocks: `leaktop top {pid}`." * bool(snapshot.findings)
+    return f"{extent}To see what grows: `leaktop scan {pid} -d 1m`, or with its code: `leaktop top {pid}`."
+
+
+def render_scan(snapshot: Snapshot, scan: Scan, rows: int) -> str:
+    target, heap = snapshot.target, snapshot.heap
+    times = f"{heap.scans} times " if heap and heap.scans > 1 else ""
+    title = f"{shortened(target.command, 60)} (pid {target.pid}), scanned {times}in {snapshot.seconds:.1f} s"
+    if milliseconds := 1000 * scan.effort.longest_pause:
         title += f"; longest pause {milliseconds:.{1 if milliseconds >= 0.1 else 3}f} ms"
-    census = []
-    if report.live is not None:
-        census = [f"In use: {format_bytes(_bytes(report.live))} in {plural(_blocks(report.live), 'block')}."]
-        census += _table(report.live, rows, report, lost=False)
+    in_use = []
+    if scan.census is not None:
+        in_use = [f"In use: {format_bytes(scan.live_bytes)} in {plural(scan.live_blocks, 'block')}."]
     return paragraphs(
         [title],
-        [_headline(report), *(_table(report.lost, rows, report, lost=True) if report.lost else [])],
-        _caveat(report),
-        [line for spot in report.blind_spots for line in wrapped(f"Blind spot: {printable(spot.text)}")],
-        census,
-        wrapped(_advice(report)) if report.lost is not None else [],
+        [printable(line) for line in _growth_headline(snapshot, heap)] if heap and times else [],
+        [_loss_headline(snapshot, scan), *_lost_table(scan, heap, rows)],
+        _caveat(scan.lost or ()),
+        [line for spot in snapshot.blind_spots for line in wrapped(f"Blind spot: {printable(spot.text)}")],
+        [*in_use, *map(printable, owner_table(heap.owners, rows) if heap else ())],
+        _census_table(scan.census or (), min(rows, _CENSUS_ROWS) if heap else rows),
+        wrapped(_advice(snapshot, scan, heap)) if heap else [],
     )

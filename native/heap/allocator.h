@@ -1,0 +1,35 @@
+// What a scan needs of an allocator. An allocator knows its own layout, and nothing of pointers or owners.
+// Several may share a process, each with its own areas.
+#pragma once
+
+#include "memory.h"
+
+// A stretch of addresses in which one allocator keeps blocks. Areas do not overlap. An area is a row of pieces
+// with no space between them, and each piece is a block, free space, or the allocator's own.
+struct area {
+    uint64_t start, end;
+    uint64_t reach;        // the allocator may extend it this far while the scan runs
+    uint64_t granule_bits; // pieces start at multiples of 2^this from `start`; 63 if there is only one piece
+    uint64_t overhead;     // the bytes at the end of each piece that are the next one's header
+    struct allocator *allocator;
+    uint64_t detail; // for the allocator's own use
+};
+
+enum use { PIECE_FREE, PIECE_BLOCK, PIECE_INTERNAL };
+
+typedef void piece_visitor(void *context, uint64_t start, uint64_t end, enum use use);
+
+struct allocator {
+    // Visits the pieces that overlap [from, until) as they are now, in the order of their addresses. It may
+    // visit some before and after too. If the target changes what it has just seen, it may step back and visit
+    // again, and the later visit counts. Returns 0, or the address at which the layout made no sense.
+    uint64_t (*list)(struct allocator *allocator, const struct area *area, uint64_t from, uint64_t until,
+                     piece_visitor *visit, void *context);
+
+    // Optional. Finds the free pieces that look like blocks to `list`, such as those in a thread's cache, and
+    // passes each one's start to `found`. It is called after all areas have been listed, and at each full pass.
+    void (*find_cached)(struct allocator *allocator, void (*found)(void *context, uint64_t start), void *context);
+
+    // Optional. Whether a block that nothing points to may be a cached one that `find_cached` has missed.
+    bool (*may_be_cached)(struct allocator *allocator, uint64_t start, uint64_t size);
+};

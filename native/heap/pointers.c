@@ -1,0 +1,194 @@
+#include "pointers.h"
+
+#include <string.h>
+
+enum { NOTES_AT_ONCE = 512 };
+
+void pointers_init(struct pointers *pointers, struct memory *memory, struct blocks *blocks, uint64_t allowance)
+{
+    *pointers = (struct pointers){.memory = memory, .blocks = blocks, .pass = 1};
+    pointers->kept_room = MIN(allowance / sizeof(uint64_t), UINT32_MAX);
+    pointers->kept = work_allocate(memory->work, pointers->kept_room, sizeof(uint64_t));
+}
+
+void pointers_begin_pass(struct pointers *pointers)
+{
+    pointers->pass += pointers->pass < UINT8_MAX;
+    pointers->changed_pages = pointers->fresh_page = pointers->previous_page = 0;
+    memory_forget(pointers->memory);
+}
+
+// NULL if nothing near the address was ever read.
+static struct page_note *note_at(struct pointers *pointers, uint64_t address)
+{
+    uint64_t key = 1 + address / PAGE / NOTES_AT_ONCE;
+    if (key != pointers->recent_key) {
+        pointers->recent_key = key;
+        pointers->recent_notes = (struct page_note *)table_get(&pointers->notes, key);
+    }
+    return pointers->recent_notes ? &pointers->recent_notes[address / PAGE % NOTES_AT_ONCE] : NULL;
+}
+
+static struct page_note *make_note_at(struct pointers *pointers, uint64_t address)
+{
+    struct work *work = pointers->memory->work;
+    if (!note_at(pointers, address)) {
+        pointers->recent_notes = work_allocate(work, NOTES_AT_ONCE, sizeof(struct page_note));
+        *table_put(&pointers->notes, work, pointers->recent_key) = (uint64_t)pointers->recent_notes;
+    }
+    return note_at(pointers, address);
+}
+
+// Fletcher's sums, in lanes that the compiler turns into vector additions. The second sum makes a word count
+// differently in each place, so a pointer that has only moved is noticed too.
+static uint32_t checksum_of(const uint64_t *words)
+{
+    enum { LANES = 8 };
+    uint64_t sums[LANES] = {0}, sums_of_sums[LANES] = {0}, checksum = 0;
+    for (uint64_t i = 0; i < PAGE_WORDS; i += LANES)
+        for (int lane = 0; lane < LANES; lane++)
+            sums_of_sums[lane] += sums[lane] += words[i + lane];
+    for (int lane = 0; lane < LANES; lane++)
+        checksum = mix(mix(checksum + sums[lane]) + sums_of_sums[lane]);
+    return checksum >> 32;
+}
+
+// Programs keep tags and counters in the upper bits of pointers, so those are left out of the comparison.
+static void collect(struct pointers *pointers, uint64_t page, const uint64_t *words)
+{
+    struct blocks *blocks = pointers->blocks;
+    uint64_t low = blocks->low, extent = blocks->high - low, *fresh = pointers->fresh, candidates = 0, count = 0;
+    // Without a branch, which the processor could not predict. A word that is no candidate is overwritten.
+    for (uint64_t i = 0; i < PAGE_WORDS; i++) {
+        uint64_t pointer = pointer_in(words[i]);
+        fresh[candidates] = i << PLACE_SHIFT | pointer;
+        candidates += pointer - low < extent;
+    }
+    for (uint64_t i = 0; i < candidates; i++)
+        if (blocks_area_at(blocks, pointer_in(fresh[i])))
+            fresh[count++] = fresh[i];
+    pointers->fresh_page = page;
+    pointers->fresh_count = count;
+}
+
+static void keep(struct pointers *pointers, struct page_note *note)
+{
+    uint64_t count = pointers->fresh_count;
+    if (!note->is_kept || count > note->count) {
+        note->is_kept = pointers->kept_count + count <= pointers->kept_room;
+        note->first = pointers->kept_count;
+        pointers->kept_count += note->is_kept ? count : 0;
+    }
+    note->count = count;
+    if (note->is_kept)
+        memcpy(&pointers->kept[note->first], pointers->fresh, count * sizeof(uint64_t));
+}
+
+bool pointers_read(struct pointers *pointers, uint64_t address)
+{
+    uint64_t page = address / PAGE * PAGE;
+    struct page_note *note = make_note_at(pointers, page);
+    if (note->pass == pointers->pass)
+        return note->is_changed;
+    const uint64_t *words = memory_words(pointers->memory, page);
+    if (!words) {
+        memory_note_failure(pointers->memory, page);
+        return false;
+    }
+    uint32_t checksum = checksum_of(words);
+    note->is_changed = !note->pass || note->is_outdated || checksum != note->checksum;
+    note->is_outdated = note->is_probed = false;
+    note->pass = pointers->pass;
+    if (!note->is_changed)
+        return false;
+
+    note->checksum = checksum;
+    note->is_restless = pointers->pass > 1;
+    pointers->changed_pages++;
+    pointers->previous_page = page;
+    pointers->previous_count = note->is_kept ? note->count : 0;
+    memcpy(pointers->previous, &pointers->kept[note->first], pointers->previous_count * sizeof(uint64_t));
+    collect(pointers, page, words);
+    keep(pointers, note);
+    return true;
+}
+
+// How many of the sorted sightings are below this value.
+static uint64_t count_below(const uint64_t *sightings, uint64_t count, uint64_t value)
+{
+    if (!count)
+        return 0;
+    uint64_t below = 0;
+    for (; count > 1; count -= count / 2)
+        below += sightings[below + count / 2 - 1] < value ? count / 2 : 0;
+    return below + (sightings[below] < value);
+}
+
+bool pointers_had(const struct pointers *pointers, uint64_t location, uint64_t pointer)
+{
+    uint64_t count = pointers->previous_page == location / PAGE * PAGE ? pointers->previous_count : 0;
+    uint64_t sighting = location % PAGE / 8 << PLACE_SHIFT | pointer,
+             index = count_below(pointers->previous, count, sighting);
+    return index < count && pointers->previous[index] == sighting;
+}
+
+uint64_t pointers_skip_calm(struct pointers *pointers, uint64_t from, uint64_t to)
+{
+    for (; from < to; from = from / PAGE * PAGE + PAGE) {
+        struct page_note *note = note_at(pointers, from);
+        if (!note || !note->pass || note->is_restless || note->is_outdated)
+            return from;
+    }
+    return to;
+}
+
+bool pointers_probe(struct pointers *pointers, uint64_t address)
+{
+    struct page_note *note = note_at(pointers, address);
+    if (!note || !note->pass)
+        return true;
+    if (!note->is_probed && !note->is_restless && !note->is_outdated) {
+        const uint64_t *words = memory_words(pointers->memory, address / PAGE * PAGE);
+        note->is_outdated = words && checksum_of(words) != note->checksum;
+        note->is_probed = true;
+    }
+    return note->is_restless || note->is_outdated;
+}
+
+static struct sightings read_again(struct pointers *pointers, struct page_note *note, uint64_t page)
+{
+    if (pointers->fresh_page != page) {
+        const uint64_t *words = memory_words_again(pointers->memory, page);
+        if (!words)
+            return (struct sightings){pointers->fresh, 0};
+        // If it has changed, it may change back before the next pass, which would then take it for followed.
+        note->is_outdated |= checksum_of(words) != note->checksum;
+        collect(pointers, page, words);
+    }
+    return (struct sightings){pointers->fresh, pointers->fresh_count};
+}
+
+struct sightings pointers_within(struct pointers *pointers, uint64_t from, uint64_t to)
+{
+    uint64_t page = from / PAGE * PAGE;
+    struct page_note *note = note_at(pointers, page);
+    if (!note || !note->count)
+        return (struct sightings){pointers->fresh, 0};
+    struct sightings whole = note->is_kept ? (struct sightings){&pointers->kept[note->first], note->count}
+                                           : read_again(pointers, note, page);
+    uint64_t first = count_below(whole.all, whole.count, (from - page + 7) / 8 << PLACE_SHIFT), end = first;
+    for (uint64_t limit = (to - page) / 8 << PLACE_SHIFT; end < whole.count && whole.all[end] < limit;)
+        end++;
+    return (struct sightings){whole.all + first, end - first};
+}
+
+uint64_t pointers_skip(struct pointers *pointers, uint64_t from, uint64_t to)
+{
+    while (from < to) {
+        struct page_note *note = note_at(pointers, from);
+        if (note && note->count)
+            return from;
+        from = (from | (note ? PAGE - 1 : NOTES_AT_ONCE * PAGE - 1)) + 1;
+    }
+    return to;
+}

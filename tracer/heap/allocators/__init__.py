@@ -1,0 +1,1 @@
+"""The allocators whose heaps can be read. Each knows its own layout, and nothing of marking."""

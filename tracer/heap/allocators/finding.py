@@ -1,0 +1,52 @@
+"""Finds the allocators that a process uses."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import NamedTuple
+
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import scan as causes
+from tracer.errors import MalformedFile
+from tracer.heap.allocators.base import Allocator
+from tracer.heap.allocators.glibc import Glibc
+from tracer.heap.allocators.glibc_state import GLIBC_MODULES, find_malloc, has_malloc
+from tracer.heap.caching import per_file
+from tracer.heap.errors import HeapUnreadable
+from tracer.heap.memory.base import Memory
+from tracer.target.elf import Elf
+
+
+class Allocators(NamedTuple):
+    readable: list[Allocator]
+    foreign: list[str]  # the modules that have a malloc which cannot be read
+
+    @property
+    def blind_spots(self) -> list[BlindSpot]:
+        return [causes.SECOND_MALLOC(module=" and ".join(self.foreign))] if self.foreign else []
+
+
+@per_file
+def _exports_malloc(elf: Elf) -> bool:
+    with contextlib.suppress(MalformedFile):
+        return bool(elf.dynamic_symbols().defined(["malloc"]))
+    return False
+
+
+def find_allocators(memory: Memory) -> Allocators:
+    """Raises HeapUnreadable unless the heap that matters can be read. A program may have no heap at all."""
+    malloc = find_malloc(memory)
+    foreign = [
+        module.name
+        for module in memory.modules
+        if not (re.match(GLIBC_MODULES, module.name) or has_malloc(module.elf))
+        and _exports_malloc(module.elf)
+    ]
+    if malloc and (malloc.arena_bytes() or malloc.mapped()[0]):
+        return Allocators([Glibc(malloc)], foreign)
+    if foreign:
+        raise HeapUnreadable(causes.FOREIGN_MALLOC(module=" and ".join(foreign)))
+    if not malloc:
+        raise HeapUnreadable(causes.HEAP_IN_SWAP() if memory.has_swap() else causes.NO_KNOWN_HEAP())
+    return Allocators([], [])

@@ -1,0 +1,1 @@
+"""Turns what marking has found into names: of types, of roots, and of owners."""
