@@ -63,9 +63,9 @@ def test_a_name_gives_the_parent_and_then_its_workers(named, name):
         select(name, most=1)
 
 
-def test_a_process_that_exits_in_its_first_second_is_no_ambiguity(named, name, monkeypatch):
+def test_a_process_that_exits_in_its_first_seconds_is_no_ambiguity(named, name, monkeypatch):
     daemon, client = named(name), named(name)
-    monkeypatch.setattr(lookup, "age_of", lambda identity: 0)
+    monkeypatch.setattr(lookup, "age_of", lambda identity: 60 if identity.pid == daemon.pid else 3)
     monkeypatch.setattr(lookup.time, "sleep", lambda seconds: client.end())
     assert find_pid(name) == daemon.pid
 

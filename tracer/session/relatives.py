@@ -14,6 +14,8 @@ from tracer.text import decode
 # A child that ends sooner than this did one job. One that lasted longer says nothing of the next.
 _BRIEF_SECONDS = 30.0
 _MARGIN = 2  # a child counts as lasting at this many times the longest brief life of its name
+_STREAM_SECONDS = 3.0  # a name's children are a stream while the youngest is younger than this
+_MOST_ON_TRIAL = 2  # of a stream
 
 
 class Relatives:
@@ -21,7 +23,9 @@ class Relatives:
 
     An attach stops a process and costs tenths of a second, which is wasted on one that is about to exit.
     So a child must first have lived for a second. If earlier children of its name came and went, as a
-    schedd's query workers do, it must also have clearly outlived them.
+    schedd's query workers do, it must also have clearly outlived them. And while more of its name keep
+    coming, they are a stream of jobs rather than a pool, so only a couple are taken before they prove
+    lasting.
     """
 
     def __init__(self, first: Iterable[Identity], fits: Callable[[Entry], bool]) -> None:
@@ -30,12 +34,14 @@ class Relatives:
         self._settled = set(self._first)  # given out already, or not wanted
         self._last_seen: dict[Identity, tuple[bytes, float]] = {}  # the name and age of each that fits
         self._least_age: dict[bytes, float] = {}  # by name
+        self._given: set[Identity] = set()
+        self._longest_put_off = 0.0  # the age of the oldest that was left waiting in a stream
         self.has_seen_brief_ones = False
 
     @property
     def longest_wait(self) -> float:
         """The age below which a process may have been passed over."""
-        return max([LASTING_SECONDS, *self._least_age.values()])
+        return max([LASTING_SECONDS, self._longest_put_off, *self._least_age.values()])
 
     def adopt(self, identity: Identity) -> None:
         """Take in a process that is traced though it is no descendant, and look for its descendants too."""
@@ -50,25 +56,37 @@ class Relatives:
                 self._least_age[name] = max(self._least_age.get(name, 0), _MARGIN * age)
                 self.has_seen_brief_ones = True
 
+    def _must_wait_its_turn(self, name: bytes, age: float) -> bool:
+        alike = {each: age for each, (other, age) in self._last_seen.items() if other == name}
+        on_trial = sum(each in self._given and age < _BRIEF_SECONDS for each, age in alike.items())
+        if age >= _BRIEF_SECONDS or on_trial < _MOST_ON_TRIAL or min(alike.values()) >= _STREAM_SECONDS:
+            return False
+        self._longest_put_off = max(self._longest_put_off, age)
+        return True
+
     def take_lasting(self) -> Identity | None:
         """A process that has not been given out before."""
         members = [entry.identity for entry in self._tree.members()]
         self._learn_from_exits(set(members))
-        self._settled &= set(members)
+        self._settled.intersection_update(members)
+        self._given.intersection_update(members)
         self._last_seen = {each: (name, age_of(each)) for each, (name, _) in self._last_seen.items()}
-        for identity in members:
-            if identity in self._settled or not (entry := reread(identity)):
-                continue
-            age = age_of(identity)
+        waiting = []
+        for entry in filter(None, (reread(each) for each in members if each not in self._settled)):
+            age = age_of(entry.identity)
             if self._fits(entry):
-                self._last_seen[identity] = entry.comm, age
-                if age >= max(self._least_age.get(entry.comm, 0), LASTING_SECONDS):
-                    self._settled.add(identity)
-                    return identity
-            else:
-                self._last_seen.pop(identity, None)
-                if age >= LASTING_SECONDS:  # by now it has execed, if it was going to
-                    self._settled.add(identity)
+                self._last_seen[entry.identity] = entry.comm, age
+                waiting.append((entry, age))
+                continue
+            self._last_seen.pop(entry.identity, None)
+            if age >= LASTING_SECONDS:  # by now it has execed, if it was going to
+                self._settled.add(entry.identity)
+        for entry, age in waiting:
+            is_old_enough = age >= max(self._least_age.get(entry.comm, 0), LASTING_SECONDS)
+            if is_old_enough and not self._must_wait_its_turn(entry.comm, age):
+                self._settled.add(entry.identity)
+                self._given.add(entry.identity)
+                return entry.identity
         return None
 
 

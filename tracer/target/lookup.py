@@ -8,7 +8,7 @@ to call itself so. It is tried in this order, and the first reading that fits an
 3. what a process calls itself: its comm, its argv[0] or its script.
 4. a unit of a user or a container, which is not root's word.
 
-Of several matches, those that exit within their first second are dropped. The rest must be one family.
+Of several matches, those that exit within their first seconds are dropped. The rest must be one family.
 """
 
 from __future__ import annotations
@@ -29,11 +29,15 @@ from tracer.target.table import (
     descendants,
     read_entry,
     read_file,
+    reread,
 )
 from tracer.text import format_bytes
 
 LASTING_SECONDS = 1.0  # most children exit or exec sooner, and are not worth an attach
 MOST_AT_ONCE = 16  # each traced process has its own budget and its own tables in the kernel
+_PROBATION_SHARE = 0.2  # of the oldest match's age
+_LONGEST_PROBATION_SECONDS = 5.0  # a busy schedd's query workers live for one to three
+_LOOK_AGAIN_SECONDS = 0.05
 _MOST_LISTED = 8
 _MOST_OFFERED_PER_JOB = 3
 _LONGEST_PID = 19  # digits; what fits in 64 bits
@@ -174,13 +178,24 @@ def _no_match(target: str, table: Sequence[Entry]) -> NoSuchTarget:
     )
 
 
+def _see_which_last(matches: Sequence[Entry]) -> bool:
+    """Waits until each has exited or has proved lasting, and says whether that took a wait.
+
+    A server starts its pool at once. What it forks much later is more likely one job, and must prove more.
+    """
+    oldest = max(age_of(entry.identity) for entry in matches)
+    least_age = min(max(oldest * _PROBATION_SHARE, LASTING_SECONDS), _LONGEST_PROBATION_SECONDS)
+    young = [entry.identity for entry in matches if age_of(entry.identity) < least_age]
+    while any(age_of(each) < least_age and reread(each) for each in young):
+        time.sleep(_LOOK_AGAIN_SECONDS)
+    return bool(young)
+
+
 def _by_name(target: str, most: int | None) -> Selection:
     unit = target if target.endswith((".service", ".scope")) else f"{target}.service"
     table = other_processes()
     matches, fits = _matches(target, unit, table)
-    youngest = min(age_of(entry.identity) for entry in matches)
-    if len(matches) > 1 and youngest < LASTING_SECONDS:
-        time.sleep(LASTING_SECONDS - youngest)
+    if len(matches) > 1 and _see_which_last(matches):
         earlier = {entry.identity for entry in table}
         table = [entry for entry in other_processes() if entry.identity in earlier]
         matches, fits = _matches(target, unit, table)
