@@ -48,6 +48,7 @@ def document(snapshot: Snapshot) -> Json:
         **blind_spots_document(snapshot.blind_spots),
         "smallest_leak_bytes_per_second": finite(snapshot.smallest_leak),
         "scanned_at_seconds": finite(snapshot.scanned),
+        "checked_processes": snapshot.checked_processes,
         "memory": snapshot.memory and _memory(snapshot.memory),
         "growth": snapshot.growth and _growth(snapshot.growth),
         "forecasts": [_forecast(forecast, snapshot) for forecast in expected(snapshot)],

@@ -30,6 +30,8 @@ def meaning(holder: Holder) -> str:
         scans = [site.reachability for site in sites_of(holder) if site.reachability]
         lost = sum(scan.direct_bytes + scan.indirect_bytes for scan in scans)
         which = "some of its blocks" if sum(scan.held_bytes for scan in scans) > lost / 4 else "its blocks"
+        if figures.has_no_rate(holder):
+            return f"Nothing points to {which}: a leak."
         course = "It rose at this rate and has paused" if _has_paused(holder) else "It keeps rising"
         return f"{course}, and nothing points to {which}: a leak."
     if holder.verdict == "steady":

@@ -197,7 +197,10 @@ def _others(found: list[Finding], noise: int) -> list[str]:
 
 def _closing(snapshot: Snapshot, found: list[Finding], shown: list[Finding]) -> list[list[str]]:
     # With nothing found, the opening has already said what could have been.
-    facts = [*conclusions.run_facts(snapshot), *([conclusions.sensitivity(snapshot)] if found else [])]
+    facts = [
+        *conclusions.run_facts(snapshot),
+        *([conclusions.sensitivity(snapshot)] if found and snapshot.checked_processes is None else []),
+    ]
     run = (line for fact in facts for line in wrapped(fact, "", "  "))
     return [
         section(*losses.one_offs(losses.lost_once(snapshot, found), 5)),
