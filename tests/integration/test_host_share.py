@@ -24,7 +24,7 @@ def test_it_gives_way_to_a_process_that_makes_calls_flat_out(root, build, start)
             assert time.monotonic() < deadline
             tracepoint.steer(wanted=True)
             bystander.ask("call 100000")
-        assert tracepoint.heaviest == 16 and engine.budget.system_calls.in_credit
+        assert tracepoint.heaviest == 20 and engine.budget.system_calls.in_credit
         assert probe.seconds_of_others >= engine.budget.others.most_credit
         # Their calls alone end the stay, though the target makes none and nobody steers.
         while not tracepoint.has_given_up:

@@ -99,7 +99,7 @@ def test_what_other_processes_pay_is_not_the_targets_cost_and_is_soon_forgotten(
     target = Simulated(1)
     others = target.budget.others
     others.spend(100)
-    target.run(10)
+    target.run(5)
     assert not others.in_credit and target.budget.cost().added == 0
-    target.run(12)
+    target.run(7)
     assert others.in_credit

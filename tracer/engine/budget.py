@@ -33,7 +33,7 @@ _LEAST_BUSY = 0.2
 # the default budget they are charged as a quiet target is, and beyond that for one part in so many of the
 # time. With their savings, which let a short burst pass, that keeps even such a process within 5% over a
 # minute.
-_OTHERS_PART_OF_THE_TIME, _OTHERS_SAVED_SECONDS = 16, 20.0
+_OTHERS_PART_OF_THE_TIME, _OTHERS_SAVED_SECONDS = 20, 10.0
 
 
 class Target(Protocol):

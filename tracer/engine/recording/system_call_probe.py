@@ -18,7 +18,7 @@ PROGRAM = "system_call_ended"
 BUCKETS = layout.CALL_BUCKETS  # the places from which calls are made are hashed into so many
 # What any system call pays for the tracepoint, in the target and in another process, by
 # scripts/bench/kinds.py.
-_CALL_NANOSECONDS, _OTHER_CALL_NANOSECONDS = 80, 60
+_CALL_NANOSECONDS, OTHER_CALL_NANOSECONDS = 80, 60
 _FIRST_SAMPLE_NANOSECONDS = 1000  # a guess, which counts as one sample
 
 
@@ -68,7 +68,7 @@ class SystemCallProbe:
         self.refusal = refusal  # why the kernel did not load the program
         self._bpf, self._shared = bpf, shared
         shared.watch["call_nanoseconds"] = _CALL_NANOSECONDS
-        shared.watch["other_call_nanoseconds"] = _OTHER_CALL_NANOSECONDS
+        shared.watch["other_call_nanoseconds"] = OTHER_CALL_NANOSECONDS
         for number, call in BY_NUMBER.items():
             shared.watch["effects"][number] = layout.EFFECTS.index(call.effect)
 
