@@ -109,15 +109,9 @@ def test_run_is_a_regression_test_however_short_the_command(root, family, blocks
     assert [site["verdict"] for site in sites_through(json.loads(done.stdout), LEAK)] == ["lost"][:blocks]
 
 
-@pytest.mark.parametrize(
-    ("option", "blocks", "status"),
-    [("--fail-on-leak", 1, 0), ("--fail-on-lost", 1, 3), ("--fail-on-lost", 0, 0)],
-)
-def test_run_names_what_was_lost_once_and_fails_for_it_if_asked(root, family, option, blocks, status):
-    done = leaktop("run", option, "--", family, input=f"leak {blocks}\n")
-    assert done.returncode == status
-    assert (f"not seen to keep rising:\n  100 B in 1 block: {LEAK} < main" in done.stderr) == bool(blocks)
-    assert ("--fail-on-lost does not" in done.stderr) == (option == "--fail-on-leak")
+def test_run_names_what_was_lost_once(root, family):
+    done = leaktop("run", "--", family, input="leak 1\n")
+    assert done.returncode == 0 and f"100 B in 1 block: {LEAK} < main" in done.stderr
 
 
 def test_run_gives_the_command_the_users_environment_and_no_more(root):

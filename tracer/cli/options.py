@@ -26,7 +26,7 @@ class Options(NamedTuple):
     follow: bool = False
     suppressions: tuple[Path, ...] = ()
     fail_on_leak: bool = False
-    fail_on_lost: bool | None = None  # None where the command has no such option
+    fail_on_lost: bool = False
     format_name: str = "text"
     output: Path | None = None
     force: bool = False

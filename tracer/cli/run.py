@@ -25,6 +25,7 @@ from tracer.target.command import Command, find_user
 
 if TYPE_CHECKING:
     from tracer.engine.launch import Launch
+    from tracer.session.check.loop import Check
     from tracer.session.loop import Session
 
 
@@ -34,19 +35,22 @@ class _Run:
     ) -> None:
         self._words, self._has_format = words, has_format
         self._user = None if user_name is None else find_user(user_name)
+        self._is_a_check = options.fail_on_leak or options.fail_on_lost
+        if self._is_a_check:  # a suite's own output is what there is to watch
+            options = options._replace(interval=None)
         self._has_live_view = has_live_view(options)
         self._options = options._replace(batch=not self._has_live_view)  # wherever its text is sent
         self._command: Command | None = None
-        self._session: Session | None = None
+        self._session: Session | Check | None = None
 
-    def _launch(self) -> Launch:
+    def _launch(self) -> Launch | Command:
         from tracer.engine.launch import Launch
 
         with streams_beside(self._has_live_view, self._has_format) as streams:
             self._command = Command(self._words, streams, self._user)
-        return Launch(self._command)
+        return self._command if self._is_a_check else Launch(self._command)
 
-    def _note_session(self, session: Session) -> None:
+    def _note_session(self, session: Session | Check) -> None:
         self._session = session
 
     @property
@@ -79,8 +83,7 @@ class _Run:
             own = self._trace()
         finally:
             commands = see_to_its_end(self._command, self._user_ended_it()) if self._command else 0
-        is_a_check = self._options.fail_on_leak or self._options.fail_on_lost
-        if is_a_check and not own and (interrupts or self._ended == "interrupted"):
+        if self._is_a_check and not own and (interrupts or self._ended == "interrupted"):
             tell("the check was interrupted, so whether the command leaks is not known")
             own = FAILED
         return own if own == LEAK_FOUND else commands or own
@@ -103,17 +106,17 @@ def _discard_unwritable_output() -> None:
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @view_options
 @tracing_options
-@click.option("--fail-on-lost", is_flag=True, help="As --fail-on-leak, and also for a block lost only once.")
+@click.option("--fail-on-lost", is_flag=True, help="As --fail-on-leak, and the system's tools count too.")
 @click.option("--user", "user_name", metavar="NAME", help="Run the command as this user, not as root.")
 def command(words: tuple[str, ...], user_name: str | None, **given: Any) -> None:
     """Run a command, traced from its first allocation, and check reachability at its end.
 
-    The command keeps its standard streams, and its exit status becomes leaktop's. With --fail-on-leak, this
-    is a regression test.
+    The command keeps its standard streams, and its exit status becomes leaktop's. With --fail-on-leak, every
+    process that it starts is scanned at its exit, and any lost block fails the run.
 
     \b
     Example:
-      sudo leaktop run --fail-on-leak -- python3 read_log.py
+      sudo leaktop run --fail-on-leak -- ctest --test-dir build
     """
     program_files = (shutil.which(words[0]) or words[0], *command_line.script_of(words)[-1:])
     options = Options(**given)._replace(scan=True, other_inputs=program_files)

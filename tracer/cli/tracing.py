@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import click
 
@@ -18,15 +18,21 @@ from tracer.cli.printing import Tables, messages, tell
 from tracer.cli.signals import on_ending_signals, stop_on_signals
 from tracer.cli.sinks import Sinks
 from tracer.cli.status import exit_on_leak, has_leak
-from tracer.errors import LeaktopError, NotPermitted
+from tracer.errors import NotPermitted
 from tracer.files.places import CannotWrite
 from tracer.model import Snapshot
+from tracer.target.command import Command
 from tracer.views import formats
 
 if TYPE_CHECKING:
     from tracer.engine.launch import Launch
+    from tracer.session.check.loop import Check
     from tracer.session.loop import Session
+    from tracer.session.settings import Settings
     from tracer.target.lookup import Selection
+
+Run = TypeVar("Run", bound="Session | Check")
+Refiner = Callable[[Snapshot], Snapshot]
 
 
 def require_root() -> None:
@@ -44,7 +50,7 @@ def has_live_view(options: Options) -> bool:
 
 
 @contextlib.contextmanager
-def attached(attach: Callable[[], Session]) -> Iterator[Session]:
+def attached(attach: Callable[[], Run]) -> Iterator[Run]:
     """A signal ends the session in order, even one that comes during the attach."""
     interrupted = stop_on_signals()
     with contextlib.closing(attach()) as session:
@@ -75,7 +81,7 @@ def _run_with_view(session: Session, sinks: Sinks, interval: float) -> Snapshot:
         return running.result()
 
 
-def _run_plainly(session: Session, sinks: Sinks, options: Options) -> Snapshot:
+def _run_plainly(session: Session | Check, sinks: Sinks, options: Options) -> Snapshot:
     if options.interval is None or options.format_name != "text":
         return session.run(sinks.add)
     with contextlib.closing(
@@ -89,7 +95,7 @@ def _run_plainly(session: Session, sinks: Sinks, options: Options) -> Snapshot:
         return session.run(publish)
 
 
-def _conclude(session: Session, options: Options) -> None:
+def _conclude(session: Session | Check, options: Options) -> None:
     from tracer.views.text import render_summary
 
     snapshot = session.latest()
@@ -102,22 +108,10 @@ def _conclude(session: Session, options: Options) -> None:
     for spot in snapshot.blind_spots if options.format_name in formats.WITHOUT_BLIND_SPOTS else ():
         tell(f"blind spot: {spot.text}")
     if options.fail_on_leak or options.fail_on_lost:
-        _fail_on_leak(session, options.fail_on_lost)
+        exit_on_leak(has_leak(snapshot), snapshot.blind_spots)
 
 
-def _fail_on_leak(session: Session, even_once: bool | None) -> None:
-    from tracer.views.losses import lost_once, one_offs
-
-    snapshot = session.latest()
-    once = lost_once(snapshot, [])
-    exit_on_leak(has_leak(snapshot) or bool(once and even_once), snapshot.blind_spots)
-    if even_once and snapshot.scanned is None:
-        raise LeaktopError("Whether a block was lost is not known.", "The blind spots say why no scan ran.")
-    if once and even_once is not None:
-        tell(f"note: {one_offs(once, 0)[0]}; --fail-on-leak lets that pass, --fail-on-lost does not")
-
-
-def _refiner(options: Options) -> Callable[[Snapshot], Snapshot]:
+def _refiner(options: Options) -> Refiner:
     """The engine applies --module itself."""
     filters = filters_of(options.module, options.suppressions)
     if not options.suppressions:
@@ -128,31 +122,53 @@ def _refiner(options: Options) -> Callable[[Snapshot], Snapshot]:
     return lambda snapshot: rules.apply(snapshot)._replace(filters=filters)
 
 
+def _settings(options: Options) -> Settings:
+    from tracer.session.settings import Settings
+
+    return Settings(
+        options.engine,
+        options.budget,
+        options.duration,
+        options.module,
+        options.scan,
+        options.follow,
+        tick_seconds=min(max(options.interval or 1, 0.1), 1),
+        counts_every_loss=options.fail_on_lost,
+        lists_every_site=options.format_name != "text" or options.output is not None,
+    )
+
+
+def _begin(target: Selection | Launch | Command, options: Options, refine: Refiner) -> Session | Check:
+    if isinstance(target, Command):
+        from tracer.session.check.loop import Check
+
+        return Check(target, _settings(options), tell, refine)
+    from tracer.session.loop import Session
+
+    return Session(target, _settings(options), tell, refine)
+
+
 def trace(
-    find_target: Callable[[], Selection | Launch],
+    find_target: Callable[[], Selection | Launch | Command],
     options: Options,
-    on_attached: Callable[[Session], object] = lambda _: None,
+    on_attached: Callable[[Session | Check], object] = lambda _: None,
 ) -> None:
-    """`find_target` is called only once everything else is known to be in order."""
+    """`find_target` is called only once everything else is known to be in order.
+
+    A bare command is checked, and for that the options must ask for no view.
+    """
     if options.format_name in formats.BINARY and sys.stdout.isatty():
         raise click.UsageError(f"{options.format_name} is binary; redirect the output to a file.")
     require_root()
-    from tracer.session.loop import Session
-    from tracer.session.settings import Settings
-
     refine = _refiner(options)
-    tick = min(max(options.interval or 1, 0.1), 1)
-    settings = Settings(
-        options.engine, options.budget, options.duration, options.module, options.scan, options.follow
-    )._replace(tick_seconds=tick)
     hangup = None
     with contextlib.closing(Sinks(options, tell)) as sinks:
         target = find_target()
-        with attached(lambda: Session(target, settings, tell, refine)) as session:
+        with attached(lambda: _begin(target, options, refine)) as session:
             on_attached(session)
             if has_live_view(options):
                 hangup = Hangup()
-                sinks.add(_run_with_view(session, sinks, options.interval or 1))
+                sinks.add(_run_with_view(cast("Session", session), sinks, options.interval or 1))
             else:
                 sinks.add(_run_plainly(session, sinks, options))
         problem = sinks.close()

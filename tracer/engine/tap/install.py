@@ -1,0 +1,164 @@
+"""Puts the tap into a process that has just execed, and has the loader bind the allocator's names to it.
+
+The loader maps every library, then sets up thread-local storage, and only then relocates. At that moment the
+allocator's entries in its dynamic symbol table are pointed at the tap. Whatever looks such a name up from
+then on gets the tap: lazy and eager slots, `dlsym`, and each library that is opened later. So no slot is ever
+patched, no pointer to the real `free` exists, and the loader's own rules decide who calls which allocator.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import re
+import struct
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tracer.built import built
+from tracer.engine import layout
+from tracer.engine.exports import Exports
+from tracer.engine.image import gate_image
+from tracer.engine.x86 import direct_jump
+from tracer.errors import EngineUnavailable, MalformedFile
+from tracer.target.elf import Elf
+from tracer.target.maps import PAGE
+from tracer.target.process import Process
+from tracer.target.symbol_table import SYMBOL
+from tracer.target.tracee import Call, Registers, Tracee
+
+_TAP_BYTES = 4 * PAGE  # its code, then the thunks
+_ARCH_SET_FS = 0x1002
+_SYSTEM_CALL_AND_RETURN = b"\x0f\x05\xc3"
+_ENDBR64 = b"\xf3\x0f\x1e\xfa"
+# endbr64; movabs rcx, the real function; movabs r8, the plain one; jmp, by this distance, to the tap
+_THUNK = struct.Struct("<6sQ2sQci3x")
+_JUMP_BYTES = 5
+# A return, and then the no-ops or traps that pad it to the next function.
+_EMPTY_FUNCTION = re.compile(rb"\xc3(?:\x66*\x2e?\x0f\x1f[\x40\x44\x80\x84]|\x90{4}|\xcc{4})")
+_PLAIN = {"NEW": "malloc", "NEW_ALIGNED": "memalign"}
+_VALUE_AT = SYMBOL.fields["value"][1]  # type: ignore[index]
+_WORD = (1 << 64) - 1
+
+
+class _Image(NamedTuple):
+    code: bytes
+    offsets: dict[str, int]
+
+
+@functools.cache
+def _image() -> _Image:
+    with built("tap.so").open("rb") as file:
+        elf = Elf(file, file.name)
+        text, table = elf.section(".text"), elf.dynamic_symbols()
+        assert text and not any(map(elf.section, (".rodata", ".data", ".got"))), "only .text is mapped"
+        code = elf.read_at(text.offset, text.file_size)
+    addresses = enumerate(table.entries["value"].tolist())
+    return _Image(code, {table.name(index): address - text.address for index, address in addresses})
+
+
+@functools.lru_cache(8)
+def _system_call_in(loader: Elf) -> int:
+    for load in loader.loads:
+        if (
+            load.executable
+            and (at := loader.read(load.address, load.file_size).find(_SYSTEM_CALL_AND_RETURN)) >= 0
+        ):
+            return load.address + at
+    raise EngineUnavailable(f"{loader.name} has no system call that leaktop could borrow.")
+
+
+def map_tap(process: Process, tracee: Tracee, loader: Exports) -> Generator[None, None, int]:
+    """Steps from the stop at an exec, and gives the tap's address.
+
+    The thread makes the call by the loader's own code, which then returns to the entry point. A loader needs
+    no register but the stack pointer, so the process starts properly even if leaktop dies halfway.
+    """
+    borrowed = loader.module.bias + _system_call_in(loader.module.elf)
+    yield  # the exec returns
+    start = tracee.registers()
+    call = Registers.from_buffer_copy(start)
+    call.rip, call.rsp = borrowed, start.rsp - 8
+    call.rax, call.rdi, call.rsi, call.rdx = Call.MMAP, 0, _TAP_BYTES, mmap.PROT_READ | mmap.PROT_EXEC
+    call.r10, call.r8, call.r9 = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0
+    process.write(call.rsp, struct.pack("<Q", start.rip))
+    tracee.set_registers(call)
+    yield  # mmap begins
+    yield  # and returns
+    address: int = tracee.registers().rax
+    tracee.set_registers(start)
+    if address < 0:
+        raise EngineUnavailable("It may not map executable memory, or has no address space left.")
+    return address
+
+
+def await_libraries(tracee: Tracee) -> Iterator[None]:
+    """Steps until the libraries are mapped, and none is relocated."""
+    while ((registers := tracee.registers()).orig_rax, registers.rdi) != (Call.ARCH_PRCTL, _ARCH_SET_FS):
+        yield
+
+
+def configure(process: Process, tap: int, token: int, unsampled: int) -> None:
+    """A token of 0 turns it off."""
+    process.write(tap + _image().offsets["config"], np.array((token, unsampled), layout.TAP_CONFIG).tobytes())
+
+
+def _hooked_shapes(allocator: Exports) -> dict[int, str]:
+    """By the function's address. An operator new without its plain function is left to itself."""
+    shapes = gate_image().shapes
+    return {
+        symbol.address: shape
+        for name, symbol in allocator.dynamic.items()
+        if (shape := shapes.get(name, "OPEN")) != "OPEN" and allocator.can_trace(name)
+        if _PLAIN.get(shape, name) in allocator.dynamic
+    }
+
+
+@functools.lru_cache(16)
+def _entries_at(elf: Elf, addresses: frozenset[int]) -> list[tuple[int, int]]:
+    """Where the symbol table has each of these values. A function has one for each alias and version."""
+    values = elf.dynamic_symbols().entries["value"].tolist()
+    return [
+        (elf.dynamic_symbol_at(entry) + _VALUE_AT, value)
+        for entry, value in enumerate(values)
+        if value in addresses
+    ]
+
+
+def bind(process: Process, tap: int, allocators: Iterable[Exports]) -> None:
+    """The code goes in first, so the process is sound at every step."""
+    code, offsets = bytearray(_image().code), _image().offsets
+    values = {}
+    for allocator in allocators:
+        bias, thunks = allocator.module.bias, {}
+        for address, shape in _hooked_shapes(allocator).items():
+            code += bytes(-len(code) % _THUNK.size)
+            thunks[address] = tap + len(code)
+            plain = allocator.span(_PLAIN[shape])[0] if shape in _PLAIN else 0
+            distance = offsets[f"tap_{shape}"] - len(code) - struct.calcsize(_THUNK.format.removesuffix("3x"))
+            code += _THUNK.pack(_ENDBR64 + b"\x48\xb9", bias + address, b"\x49\xb8", plain, b"\xe9", distance)
+        for at, address in _entries_at(allocator.module.elf, frozenset(thunks)):
+            values[bias + at] = thunks[address] - bias & _WORD
+    if len(code) > _TAP_BYTES:
+        raise EngineUnavailable("It has too many allocators.")
+    process.write(tap, bytes(code))
+    for at, value in values.items():
+        process.write(at, struct.pack("<Q", value))
+
+
+def hook_loader(process: Process, tap: int, loader: Exports) -> bool:
+    """Makes the function that the loader calls for debuggers, at each dlopen, lead to the tap."""
+    module, address = loader.module, loader.dynamic["_dl_debug_state"].address
+    with contextlib.suppress(MalformedFile):
+        code = module.elf.read(address, 16)
+        skipped = len(_ENDBR64) if code.startswith(_ENDBR64) else 0
+        at = module.bias + address + skipped
+        if _EMPTY_FUNCTION.match(code, skipped) and (
+            jump := direct_jump(at, tap + _image().offsets["tap_loader"])
+        ):
+            process.write(at, jump[:_JUMP_BYTES])
+            return True
+    return False

@@ -1,0 +1,228 @@
+"""What a check does at each fork, exec and exit of its command's processes, and what has come of it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+
+from tracer.blind_spots import BlindSpot, check, filters
+from tracer.blind_spots.scan import HEAP_INCONSISTENT
+from tracer.engine import layout
+from tracer.engine.libbpf import BpfUnavailable
+from tracer.engine.tap.exchange import Exchange
+from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
+from tracer.model import Snapshot
+from tracer.scan_result import Scan
+from tracer.session.check.examinee import Examinee
+from tracer.session.check.losses import Losses
+from tracer.session.check.sorting import Sorter
+from tracer.session.settings import Settings
+from tracer.session.trace import Trace
+from tracer.target.command import Command
+from tracer.target.lookup import MOST_AT_ONCE
+from tracer.target.module_files import SharedFiles
+from tracer.target.ptrace import Thread
+from tracer.target.tracee import Tracee
+
+_log = logging.getLogger(__name__)
+
+_MOST_OF_A_KIND = 5  # blind spots; a suite may meet the same one in every test
+_GONE = (NoSuchTarget, TargetGone, ProcessLookupError, FileNotFoundError)
+
+
+class Examination:
+    """The supervisor's observer. All its methods are for the supervising thread."""
+
+    def __init__(
+        self,
+        command: Command,
+        settings: Settings,
+        tell: Callable[[str], None],
+        keep_going: Callable[[], bool],
+    ) -> None:
+        self.examinees: dict[int, Examinee] = {}
+        self.losses = Losses()
+        self.sorter = Sorter(self.losses, settings)
+        self.traces: dict[int, Trace] = {}  # by number, from 1; also those that have ended with a result
+        self.past: dict[int, Snapshot] = {}  # of the latter
+        self.command_line = command.name
+        self.checked = 0
+        self._command, self._settings, self._tell, self._keep_going = command, settings, tell, keep_going
+        self._files = SharedFiles()
+        self._hosts: dict[int, int] = {}  # for a child that shares its parent's memory, that parent
+        self._trace_numbers: dict[int, int] = {}  # of the traces that run, by pid
+        self._spots: dict[str | None, dict[BlindSpot, None]] = {}  # by code
+        self._has_announced = self._has_seen_the_module = False
+        self._trace_count = 0
+        self._exchange: Exchange | None = None
+        self._has_bpf = True
+        try:
+            self._exchange = None if settings.engine == "uprobe" else Exchange()
+        except BpfUnavailable as error:  # a scan needs none, so the check still holds
+            self._has_bpf = False
+            self.note(check.NO_STACKS(who="all processes", reason=error, remedy=error.remedy))
+
+    def close(self) -> None:
+        for pid in list(self.examinees):
+            self._let_go(pid)
+        if self._exchange:
+            for spot in self._exchange.blind_spots():
+                self.note(spot)
+            self._exchange.close()
+        self._exchange = None
+
+    def note(self, spot: BlindSpot) -> None:
+        _log.info("blind spot %s: %s", spot.code, spot.sentence)
+        self._spots.setdefault(spot.code, {})[spot] = None
+
+    def blind_spots(self) -> list[BlindSpot]:
+        spots = []
+        for code, alike in self._spots.items():
+            spots += list(alike)[:_MOST_OF_A_KIND]
+            if len(alike) > _MOST_OF_A_KIND:
+                spots.append(check.MORE_OF_THE_KIND(count=len(alike) - _MOST_OF_A_KIND, code=code))
+        if self._settings.module and not self._has_seen_the_module:
+            spots.append(filters.MODULE_FILTER_UNMATCHED(text=self._settings.module))
+        return spots + self.losses.blind_spots
+
+    def give_up_on(self, pid: int, reason: object, remedy: str = "") -> None:
+        who = self.examinees[pid].who if pid in self.examinees else f"Process {pid}"
+        self.note(check.PROCESS_NOT_CHECKED(who=who, reason=reason, remedy=remedy))
+        self._let_go(pid)
+
+    @contextlib.contextmanager
+    def _concerning(self, pid: int) -> Iterator[None]:
+        """What goes wrong with one process must not end the check of the others."""
+        try:
+            yield
+        except _GONE:
+            _log.debug("process %d was killed meanwhile, as its end will tell", pid, exc_info=True)
+        except (LeaktopError, OSError) as error:
+            _log.warning("process %d cannot be checked", pid, exc_info=True)
+            self.give_up_on(pid, error, getattr(error, "remedy", ""))
+
+    def _dismiss(self, pid: int) -> None:
+        if (number := self._trace_numbers.pop(pid, None)) and number not in self.past:
+            del self.traces[number]
+        if examinee := self.examinees.pop(pid, None):
+            examinee.close()
+
+    def _let_go(self, pid: int) -> None:
+        """For a process that may run on."""
+        if (examinee := self.examinees.get(pid)) and examinee.tapped:
+            examinee.tapped.switch_off()
+        self._dismiss(pid)
+
+    def _begin_trace(self, examinee: Examinee) -> None:
+        try:
+            if len(self._trace_numbers) >= MOST_AT_ONCE:
+                raise LeaktopError(f"At most {MOST_AT_ONCE} processes are traced at once.")
+            examinee.begin_trace(self._settings)
+        except _GONE:
+            raise
+        except LeaktopError as error:
+            cause = check.GROWTH_NOT_JUDGED if examinee.tapped else check.NO_STACKS
+            self.note(cause(who=examinee.process.command, reason=error, remedy=error.remedy))
+        if examinee.trace:
+            self._trace_numbers[examinee.process.pid] = self._trace_count = self._trace_count + 1
+            self.traces[self._trace_count] = examinee.trace
+
+    def execed(self, pid: int, tracee: Tracee) -> Iterator[None]:
+        """What the old program had allocated has gone with its address space."""
+        self._hosts.pop(pid, None)
+        self._dismiss(pid)
+        with self._concerning(pid):
+            examinee = self.examinees[pid] = Examinee(pid, self._files)
+            if pid == self._command.pid:
+                self.command_line = examinee.process.command
+            yield from examinee.start_after_exec(tracee, self._exchange)
+            if examinee.wants_uprobes and self._has_bpf:
+                self._begin_trace(examinee)
+            if not self._has_announced:
+                self._has_announced = True
+                self._tell(
+                    f"attached to {examinee.process.name} (pid {pid}), to check it and all that it starts"
+                )
+
+    def forked(self, parent: int | None, child: int, shares_memory: bool) -> None:
+        owner = self._hosts.get(parent, parent) if parent else 0  # of the memory
+        if owner and shares_memory:
+            self._hosts[child] = owner
+            return
+        with self._concerning(child):
+            examinee = self.examinees[child] = Examinee(child, self._files)
+            examinee.start_after_fork(self.examinees.get(owner), self._exchange)
+            if examinee.wants_uprobes and self._has_bpf:
+                self._begin_trace(examinee)
+
+    def claims(self, pid: int, number: int) -> bool:
+        examinee = self.examinees.get(owner := self._hosts.get(pid, pid))
+        if number != layout.TAP_SIGNAL or not (examinee and examinee.tapped):
+            return False
+        with self._concerning(owner):
+            return examinee.tapped.takes_its_signal()
+        return True
+
+    def exiting(self, pid: int, threads: Sequence[Thread], leaver: Thread | None) -> None:
+        with self._concerning(pid):
+            if (examinee := self.examinees.get(pid)) and examinee.has_started:
+                self._take_result(examinee, examinee.scan(threads, leaver, self._keep_going), has_exited=True)
+            self._dismiss(pid)
+
+    def standing(self, pid: int, threads: Sequence[Thread]) -> None:
+        """One that is caught inside malloc, or inside its loader, stays to be held again."""
+        with self._concerning(pid):
+            if (examinee := self.examinees.get(pid)) and examinee.has_started:
+                scan = examinee.scan(threads, None, self._keep_going)
+                if not any(spot.code == HEAP_INCONSISTENT.code for spot in scan.blind_spots):
+                    self._take_result(examinee, scan, has_exited=False)
+                    self._let_go(pid)
+
+    def ended(self, pid: int, wait_status: int) -> None:
+        if pid == self._command.pid:
+            self._command.note_end(wait_status)
+        self._hosts.pop(pid, None)
+        if pid in self.examinees and self.examinees[pid].has_started:
+            self.give_up_on(pid, "it was killed before it could be scanned.")
+        self._dismiss(pid)
+
+    def _take_result(self, examinee: Examinee, scan: Scan, has_exited: bool) -> None:
+        pid, modules, wanted = examinee.process.pid, examinee.subject.modules, self._settings.module
+        for spot in scan.blind_spots:
+            if spot.could_hide_leak:
+                reason = spot.sentence.removeprefix("Reachability was not checked: ")
+                spot = check.PROCESS_NOT_CHECKED(who=examinee.who, reason=reason, remedy=spot.remedy)
+            self.note(spot)
+        if examinee.tapped and examinee.tapped.weight > 1:
+            self.note(check.LOSSES_SAMPLED(who=examinee.process.command))
+        if wanted and any(wanted in module.name for module in (*modules.loaded, *modules.visitors)):
+            self._has_seen_the_module = True
+        if growth := self.sorter.sort(examinee, scan, has_exited, is_main=pid == self._command.pid):
+            self.past[self._trace_numbers[pid]] = growth
+        self.checked += scan.checked
+
+    def attend(self) -> None:
+        """The upkeep, several times a second."""
+        if self._exchange:
+            self._exchange.collect()
+        must_weed = self._exchange is not None and self._exchange.needs_weeding
+        for pid, examinee in list(self.examinees.items()):
+            with self._concerning(pid):
+                if examinee.tapped and must_weed:
+                    examinee.tapped.publish_modules()
+                if examinee.tapped and self._settings.budget_percent:
+                    examinee.tapped.keep_within(self._settings.budget_percent)
+                if examinee.trace and examinee.trace.running and examinee.process.alive():
+                    examinee.trace.attend()
+        if self._exchange and must_weed:
+            self._exchange.weed()
+
+    def look_for_growth(self) -> dict[int, Snapshot]:
+        """About once a second. Gives what the traces see, by their numbers."""
+        for pid, examinee in list(self.examinees.items()):
+            with self._concerning(pid):
+                if examinee.tapped and not examinee.was_suspected and examinee.keeps_growing():
+                    examinee.was_suspected = True
+                    self._begin_trace(examinee)
+        return {number: self.past.get(number) or trace.snapshot() for number, trace in self.traces.items()}

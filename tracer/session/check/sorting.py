@@ -1,0 +1,140 @@
+"""Joins one process's scan with its recorded stacks, and sorts what fails the check from what is let pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.engine.recording.callers import NO_STACK, RawStack
+from tracer.model import LEAKING, Finding, Site, Snapshot
+from tracer.scan_result import Fate, Fates, Scan
+from tracer.session.check.examinee import Examinee, Recorded
+from tracer.session.check.losses import Blocks, Losses, Origin
+from tracer.session.check.system import System
+from tracer.session.settings import Settings
+
+
+class _Source(NamedTuple):
+    """Where some blocks of a process come from."""
+
+    stack: RawStack
+    type: str | None
+    lost_bytes: int
+    has_losses: bool
+    allocations: int
+
+
+class Sorter:
+    def __init__(self, losses: Losses, settings: Settings) -> None:
+        self.let_pass: Counter[str] = Counter()  # the bytes that the system's code lost once, by process name
+        self._losses, self._settings = losses, settings
+
+    def sort(self, examinee: Examinee, scan: Scan, has_exited: bool, is_main: bool) -> Snapshot | None:
+        """Adds its losses to the others. Gives its trace's last snapshot, if that has more to tell."""
+        system, recorded = examinee.system(), examinee.recorded()
+        snapshot, stacks = _last_snapshot(examinee)
+        rising_sites = (site for found in (snapshot.findings if snapshot else ()) for site in found.sites)
+        rising = {stacks[site.id]: site for site in rising_sites}
+        lists_all = is_main and self._settings.lists_every_site
+        losing: set[RawStack] = set()
+        if scan.lost_blocks is None:
+            pass
+        elif system.has_all_the_code and not (self._settings.counts_every_loss or rising or lists_all):
+            self.let_pass[examinee.process.name] += int(scan.lost_blocks.size.sum())
+        else:
+            blocks, sources = _join(examinee, recorded, scan.lost_blocks, lists_all)
+            self._add(examinee, system, blocks, sources, rising, lists_all)
+            losing = {source.stack for source in sources if source.has_losses}
+        if not snapshot:
+            return None
+
+        def still_counts(finding: Finding) -> bool:
+            """Growth that ends with its process is a tool's way of working, unless the test's code did it."""
+            if finding.verdict not in LEAKING or any(stacks[site.id] in losing for site in finding.sites):
+                return False
+            if finding.verdict == "lost" or not has_exited:
+                return True
+            holding = [stacks[site.id] for site in finding.sites if site.live_blocks]
+            return not all(system.has(stack, python_lines_matter=True) for stack in holding)
+
+        note = f"In {examinee.process.command}."
+        findings = [each._replace(note=each.note or note) for each in snapshot.findings if still_counts(each)]
+        sites = list({site.id: site for found in findings for site in found.sites}.values())
+        result = snapshot._replace(findings=findings, sites=sites, lost_earlier=())
+        return result if findings or is_main else None
+
+    def _add(
+        self,
+        examinee: Examinee,
+        system: System,
+        blocks: Blocks,
+        sources: list[_Source],
+        rising: dict[RawStack, Site],
+        lists_all: bool,
+    ) -> None:
+        origins, is_kept = [], np.zeros(len(sources), bool)
+        for index, (stack, type_name, lost_bytes, _, allocations) in enumerate(sources):
+            counts = self._settings.counts_every_loss or stack in rising or not system.has(stack)
+            self.let_pass[examinee.process.name] += 0 if counts else lost_bytes
+            if counts or lists_all:
+                is_kept[index] = True
+                origins.append(Origin(stack, type_name, allocations, counts, rising.get(stack)))
+        renumbered = blocks._replace(origin=(np.cumsum(is_kept) - 1)[blocks.origin])
+        kept = renumbered.only(is_kept[blocks.origin])
+        self._losses.add(examinee.process.pid, examinee.process.command, kept, origins)
+
+
+def _last_snapshot(examinee: Examinee) -> tuple[Snapshot | None, list[RawStack]]:
+    """Also gives the stack of each of its sites. Names are waited for only if something will be shown."""
+    if not (trace := examinee.trace):
+        return None, []
+    snapshot = trace.snapshot()
+    return trace.finish() if snapshot.findings else snapshot, trace.engine.recorder.stacks
+
+
+def _join(
+    examinee: Examinee, recorded: Recorded, lost: Fates, lists_all: bool
+) -> tuple[Blocks, list[_Source]]:
+    """The lost blocks, and then the held ones of the same stacks or, with `lists_all`, of every stack."""
+    rows = np.searchsorted(recorded.address, lost.address)
+    is_recorded = np.append(recorded.address, np.uint64(0))[rows] == lost.address
+    rows = rows[is_recorded]
+    keys, identities, sizes = np.zeros_like(lost.address), examinee.identities(lost.address), lost.size.copy()
+    keys[is_recorded], identities[is_recorded] = recorded.key[rows], recorded.identity[rows]
+    asked_for = recorded.size[rows].astype(np.int64)
+    sizes[is_recorded] = np.where(asked_for > 0, asked_for, sizes[is_recorded])
+
+    is_held = np.isin(recorded.key, keys) | lists_all
+    is_held[rows] = False
+    held = int(is_held.sum())
+    keys, identities = (
+        np.append(keys, recorded.key[is_held]),
+        np.append(identities, recorded.identity[is_held]),
+    )
+    firsts, origins = _distinct_sources(keys, np.append(lost.type, np.zeros(held, np.int64)))
+    blocks = Blocks(
+        identity=identities,
+        is_inherited=examinee.are_inherited(identities, np.append(is_recorded, np.ones(held, bool))),
+        fate=np.append(lost.fate, np.full(held, Fate.HELD)),
+        size=np.append(sizes, recorded.size[is_held].astype(np.int64)),
+        origin=origins,
+    )
+    lost_bytes = np.bincount(origins[: len(sizes)], sizes, len(firsts)).tolist()
+    sources = []
+    for first, key, size in zip(firsts.tolist(), keys[firsts].tolist(), lost_bytes):
+        stack, has_losses = recorded.stack_of(key) if key else NO_STACK, first < len(sizes)
+        type_name = lost.type_names[lost.type[first]] if has_losses else None
+        sources.append(_Source(stack, type_name, int(size), has_losses, recorded.allocations.get(key, 0)))
+    return blocks, sources
+
+
+def _distinct_sources(
+    keys: NDArray[np.uint64], types: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The first row of each source, and each row's source. Blocks without a stack go by their type."""
+    pairs = np.stack([keys, np.where(keys == 0, types, 0).astype(np.uint64)], axis=1)
+    _, firsts, sources = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
+    return firsts, sources.reshape(-1)
