@@ -153,3 +153,18 @@ def test_a_report_shows_the_filters_that_it_was_recorded_with(runs):
     assert "--module libm.so" in leaktop("report", runs / "filtered", "--format", "html").stdout
     result = json.loads(leaktop("report", runs / "suppressed", "--module", "two", "--format", "json").stdout)
     assert result["filters"] == {"modules": ["two"], "suppressions": [str(runs / "rules")]}
+
+
+@pytest.mark.parametrize("flags", [("-rdynamic", "-s"), ("-s",)], ids=["exported", "unnamed"])
+def test_the_owners_of_two_scans_are_compared_across_versions(root, build, start, tmp_path, flags):
+    for name, version, names in (("old", (), 2000), ("new", ("-DNEXT",), 12_000)):
+        target = start(build("two_heaps.cpp", *flags, *version), names)
+        assert leaktop("scan", target.pid, "-o", tmp_path / name).returncode == 0
+    result = json.loads(leaktop("diff", tmp_path / "old", tmp_path / "new", "--format", "json").stdout)
+    pool, *others = result["owners"]
+    assert (pool["old"]["elements"], pool["new"]["elements"]) == (2000, 12_000)
+    moved = [each for each in others if (each["old"] or each["new"])["elements"] == 1000]
+    assert len(moved) == 2 and all(abs(each["change_bytes"]) < 1000 for each in moved)
+    assert all(each["old"]["path"] != each["new"]["path"] for each in moved)
+    report = json.loads(leaktop("report", tmp_path / "new", "--format", "json").stdout)
+    assert report["owners"][0]["bytes"] == pool["new"]["bytes"]

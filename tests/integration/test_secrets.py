@@ -104,7 +104,7 @@ def test_the_marker_is_in_no_output_of_any_command(secretive, build, children, t
 
     for command in (
         ("top", target.pid, "-d", "1.5", "--follow"),
-        ("scan", target.pid),
+        ("scan", target.pid, "-o", tmp_path / "scan.leaktop"),
         ("scan", target.pid, "--format", "json"),
         ("mem", target.pid),
         ("mem", target.pid, "--format", "json"),

@@ -27,17 +27,21 @@ def _named_path(owner: Owner) -> tuple[str, ...]:
     """Without what changes from one version to the next."""
     root, *steps = (_OFFSET.sub("", step) for step in owner.path)
     root = _LIBRARY.sub(lambda library: library_name(library[0]), root)
-    return _NUMBER_OF_A_STATIC.sub("", without_marks(root)), *steps
+    return _NUMBER_OF_A_STATIC.sub("", without_marks(root)), *filter(None, steps)
 
 
 def _main_type(owner: Owner) -> str | None:
     return next((share.type for share in owner.types if share.type), None)
 
 
+def _by_path_and_shape(owner: Owner) -> Hashable:
+    """After a new version has moved its fields, another container may lie at the same path."""
+    return owner.path, owner.container, _main_type(owner)
+
+
 def _by_path(owner: Owner) -> Hashable:
-    """After a new version has moved its fields, another container may lie at the same offset."""
-    has_offsets = any(map(_OFFSET.search, owner.path))
-    return (owner.path, owner.container, _main_type(owner)) if has_offsets else owner.path
+    """A variable may get another kind of container. Without a name, nothing says that it is the same one."""
+    return (owner.path, owner.container) if any(map(_OFFSET.search, owner.path)) else owner.path
 
 
 def _by_shape(owner: Owner) -> Hashable:
@@ -48,7 +52,7 @@ def match_owners(old: Heap, new: Heap) -> list[Pair]:
     """Each owner is in one pair. It has a partner only if no other owner is as like it."""
     before, after = ([owner for owner in heap.owners if owner.path != UNPLACED] for heap in (old, new))
     pairs: list[Pair] = []
-    for key in (_by_path, _by_shape, lambda owner: (owner.path, owner.container)):
+    for key in (_by_path_and_shape, _by_shape, _by_path):
         ours, theirs = _unique(before, key), _unique(after, key)
         matched = [(ours[each], theirs[each]) for each in ours if each in theirs]
         taken_before, taken_after = ({pair[side].path for pair in matched} for side in (0, 1))
