@@ -83,7 +83,10 @@ def without_findings(comparison: Comparison) -> str:
         if run.engine == "scan" and not (run.heap and run.heap.scans > 1)
     ]
     if not single:
-        return "Neither run found a leak."
+        owners = comparison.new.heap.owners if comparison.new.heap else ()
+        rising = sum(owner.verdict == "undecided" and (owner.bytes_per_second or 0) > 0 for owner in owners)
+        doubt = f", but NEW leaves {figures.plural(rising, 'rising owner')} undecided" if rising else ""
+        return f"Neither run found a leak{doubt}."
     subject = "Each is" if len(single) == 2 else f"{single[0]} is"
     return f"{subject} a single scan, which shows sizes but no growth."
 
