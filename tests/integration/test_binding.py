@@ -90,6 +90,7 @@ def test_under_an_auditing_library_a_slot_is_left_until_it_is_bound(
         (("-DCALLS", "-O0"), {"site_leak"}),
         (("-DCALLS", "-fcf-protection", "-Wl,-z,ibtplt,-z,now,-z,noseparate-code"), {"site_leak"}),
         (("-DCALLS", "-no-pie", "-fno-pic"), {"site_leak"}),
+        (("-DCALLS", "-fno-plt"), {"site_leak"}),
         (("-DTABLE",), {"site_leak"}),
         (("-DCALLBACK",), set()),
     ],
@@ -105,8 +106,8 @@ def test_a_pointer_still_equals_free_and_no_free_is_lost(root, build, start, fla
     assert safety.slots(target.pid) == before and not safety.changed_code(target.pid)
 
 
-def test_a_compared_slot_that_is_called_in_place_is_taken_only_for_frees(root, build, start):
-    target = start(build("compares.c", "-fno-builtin", "-DCALLS", "-fno-plt"))
+def test_a_compared_slot_that_is_called_by_a_register_is_taken_only_for_frees(root, build, start):
+    target = start(build("compares.c", "-fno-builtin", "-DCALLS", "-DBY_REGISTER"))
     with Traced(target, "gate") as traced:
         target.ask("work")
         assert not traced.held() and traced.says("compares", "malloc")

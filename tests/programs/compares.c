@@ -1,5 +1,6 @@
 /* Compares saved pointers with malloc and free, as libraries with allocator hooks do.
  * With -DCALLS it calls both as well. With -DTABLE the pointers are initialised by the loader, and called.
+ * With -DBY_REGISTER those calls go by way of a register.
  * With -DCALLBACK it compares nothing, and frees through an address that it takes anew each time. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,6 +15,12 @@ void (*volatile release)(void *);
 #endif
 void *volatile block;
 
+#ifdef BY_REGISTER
+#define CALLED(function) ({ __auto_type pointer = &function; __asm__("" : "+r"(pointer)); pointer; })
+#else
+#define CALLED(function) function
+#endif
+
 __attribute__((noipa)) static int has_default_hooks(void)
 {
 #ifdef CALLBACK
@@ -27,7 +34,7 @@ __attribute__((noipa)) void site_freed(void)
 {
     block = strdup("made in the C library, and so recorded");
 #if defined CALLS
-    free(block);
+    CALLED(free)(block);
 #elif defined TABLE
     release(block);
 #elif defined CALLBACK
@@ -40,7 +47,7 @@ __attribute__((noipa)) void site_freed(void)
 __attribute__((noipa)) void site_leak(void)
 {
 #if defined CALLS
-    block = malloc(100);
+    block = CALLED(malloc)(100);
 #elif defined TABLE
     block = allocate(100);
 #endif

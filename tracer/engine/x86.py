@@ -28,7 +28,7 @@ def direct_jump(source: int, target: int) -> bytes | None:
 
 
 def with_jump_through(code: int, address: int, slot: int) -> int:
-    """Given a word that begins with a jump through some slot, the same word for a jump through this one."""
+    """Given a word that begins with a jump or call through some slot, the same through this one."""
     word = bytearray(code.to_bytes(8, "little"))
     distance = (slot - (address + _JUMP_BYTES)) % 2**32
     word[JUMP_OPCODE_BYTES:_JUMP_BYTES] = distance.to_bytes(4, "little")

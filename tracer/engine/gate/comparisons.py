@@ -32,8 +32,8 @@ _KEPT_BY_CALLS = frozenset(
 class Uses(NamedTuple):
     """How a module's code uses a slot that it compares."""
 
-    jumps: list[int]  # the operands of the jumps through it. A PLT entry is one such jump.
-    is_called: bool  # by a call instruction, as with -fno-plt
+    branches: list[int]  # the operands of the calls and jumps through it. A PLT entry is one such jump.
+    is_called_by_register: bool
 
 
 def _references(elf: Elf, slots: Collection[int]) -> Iterator[tuple[int, int, bytes]]:
@@ -106,14 +106,12 @@ def _successors(step: iced.Instruction) -> list[int]:
 
 def compared_slots(elf: Elf, slots: Collection[int]) -> dict[int, Uses]:
     """Those of the slots whose value is compared. Addresses are the file's own. Raises MalformedFile."""
-    jumps: dict[int, list[int]] = {slot: [] for slot in slots}
+    branches: dict[int, list[int]] = {slot: [] for slot in slots}
     loads: list[tuple[int, int]] = []
     compared, called = set(), set()
-    for operand, slot, opcode in _references(elf, jumps) if slots else ():
-        if opcode == _JUMP:
-            jumps[slot].append(operand)
-        elif opcode == _CALL:
-            called.add(slot)
+    for operand, slot, opcode in _references(elf, branches) if slots else ():
+        if opcode in (_CALL, _JUMP):
+            branches[slot].append(operand)
         elif len(loads) < _MOST_LOADS:
             loads.append((operand - _LOAD_HEAD_BYTES, slot))
     for address, slot in loads:
@@ -125,4 +123,4 @@ def compared_slots(elf: Elf, slots: Collection[int]) -> dict[int, Uses]:
                 compared.add(slot)
             if is_called:
                 called.add(slot)
-    return {slot: Uses(jumps[slot], slot in called) for slot in compared}
+    return {slot: Uses(branches[slot], slot in called) for slot in compared}

@@ -22,6 +22,7 @@ from tracer.target.ptrace import Edit
 _log = logging.getLogger(__name__)
 _RELEASING_SHAPES = ("FREE", "REALLOC", "REALLOCARRAY")
 _WORD = 8
+_MOST_CODE_PAGES = 8  # for one slot. Each page that is written to is copied, and charged to the target.
 
 
 @dataclass
@@ -50,18 +51,21 @@ def _comparisons(exports: Exports) -> dict[int, Uses]:
     return {module.bias + slot: uses for slot, uses in found.items()}
 
 
-def _plt_entry(slot: Slot, uses: Uses) -> tuple[int, int] | None:
-    """If all calls through this slot take one jump: the address and contents of the word that holds it."""
-    if uses.is_called or len(uses.jumps) != 1:
-        return None
-    module, start = slot.owner.module, uses.jumps[0] - JUMP_OPCODE_BYTES
-    if start % PAGE > PAGE - _WORD:  # a kill could come between the two pages
-        return None
+def _detours(slot: Slot, uses: Uses, spare: int) -> list[Edit]:
+    """The changes to code that lead every call through this slot through the spare word instead.
+
+    Usually that is one jump in the PLT; with -fno-plt, each call. Empty if it cannot be done for all of them.
+    """
+    module, starts = slot.owner.module, [operand - JUMP_OPCODE_BYTES for operand in uses.branches]
+    straddles = any(start % PAGE > PAGE - _WORD for start in starts)  # a kill could come between two pages
+    if uses.is_called_by_register or straddles or len({start // PAGE for start in starts}) > _MOST_CODE_PAGES:
+        return []
     try:
-        return module.bias + start, int.from_bytes(module.elf.read(start, _WORD), "little")
+        code = {module.bias + at: int.from_bytes(module.elf.read(at, _WORD), "little") for at in starts}
     except MalformedFile as error:
-        _log.debug("cannot read a PLT entry of %s: %s", module.name, error)
-        return None
+        _log.debug("cannot read the calls of %s: %s", module.name, error)
+        return []
+    return [Edit(address, word, with_jump_through(word, address, spare)) for address, word in code.items()]
 
 
 class Surveyor:
@@ -128,49 +132,49 @@ class Surveyor:
             survey.foreign.append(slot)
 
     def _keep_address(self, slot: Slot, value: int, uses: Uses, survey: Survey) -> None:
-        """Leaves a slot that its module compares as it is, unless the gate would then miss frees.
-
-        Calls usually reach such a slot by one jump in the PLT. That jump is then led through a spare word.
-        """
-        if not uses.jumps and not uses.is_called:
+        """Leaves a slot that its module compares as it is, unless the gate would then miss frees."""
+        if not uses.branches and not uses.is_called_by_register:
             return
-        entry, spare = _plt_entry(slot, uses), spare_slots(slot.owner).get(slot)
-        if entry and spare:
-            address, code = entry
-            if (now := self._process.read_word(address)) == code:
+        spare, read_word = spare_slots(slot.owner).get(slot), self._process.read_word
+        detours = _detours(slot, uses, spare) if spare else []
+        if spare and detours and all(read_word(edit.address) in (edit.old, edit.new) for edit in detours):
+            if read_word(spare) != self._entry(slot):
                 survey.edits.append(Edit(spare, None, self._entry(slot)))
-                survey.edits.append(Edit(address, code, with_jump_through(code, address, spare)))
-            if now in (code, with_jump_through(code, address, spare)):
-                return
+            survey.edits += [edit for edit in detours if read_word(edit.address) == edit.old]
+            return
         if gate_image().shapes[slot.function] in _RELEASING_SHAPES:
             survey.edits.append(Edit(slot.address, value, self._entry(slot)))
         else:
             survey.compared.append(slot)
 
 
-def _undo_detours(process: Process, exports: Exports, gates: Sequence[range]) -> Iterator[Edit]:
-    """The jump is put back first, and then the spare word that it went through is cleared."""
-    for slot, spare in spare_slots(exports).items():
-        if any((value := process.read_word(spare) or 0) in gate for gate in gates):
-            uses = _comparisons(exports).get(slot.address)
-            if entry := uses and _plt_entry(slot, uses):
-                address, code = entry
-                yield Edit(address, with_jump_through(code, address, spare), code)
-                yield Edit(spare, value, 0)
+def _definition(linked: Sequence[Exports], function: str) -> int | None:
+    return next((exports.span(function)[0] for exports in linked if function in exports.dynamic), None)
+
+
+def _undo_detours(process: Process, linked: Sequence[Exports], gates: Sequence[range]) -> Iterator[Edit]:
+    """The spare word is left leading to the function: another tool's breakpoint may keep a call on it."""
+    for exports in linked:
+        for slot, spare in spare_slots(exports).items():
+            value = process.read_word(spare) or 0
+            if any(value in gate for gate in gates) and (function := _definition(linked, slot.function)):
+                uses = _comparisons(exports).get(slot.address)
+                for address, old, new in _detours(slot, uses, spare) if uses else ():
+                    yield Edit(address, new, old or 0)
+                yield Edit(spare, value, function)
 
 
 def undo_edits(
     process: Process, linked: Sequence[Exports], gates: Sequence[range], journal: Mapping[int, int]
 ) -> list[Edit]:
     """What gives every slot that points into a gate its old value."""
-    edits = [edit for exports in linked for edit in _undo_detours(process, exports, gates)]
+    edits = list(_undo_detours(process, linked, gates))
     for slot in slots_of(linked):
         value = process.read_word(slot.address) or 0
         if not any(value in gate for gate in gates):
             continue
-        # The journal is the target's to scribble on, and lacks a slot that the program has copied to.
-        definition = next((e.span(slot.function)[0] for e in linked if slot.function in e.dynamic), None)
+        # The journal may be out of date, and lacks a slot that the program has copied to.
         old = journal.get(slot.address)
-        if (old := old if old and old == slot.unbound_value() else definition) is not None:
+        if old := old if old and old == slot.unbound_value() else _definition(linked, slot.function):
             edits.append(Edit(slot.address, value, old))
     return edits
