@@ -13,11 +13,12 @@ from collections.abc import Iterator, Sequence
 
 from tracer.engine.base import Subject
 from tracer.engine.claim import AlreadyTraced, claim
-from tracer.engine.exports import ExportsCache
+from tracer.engine.exports import SharedExports
 from tracer.engine.gate.detach import detach_gate
 from tracer.engine.gate.mapping import find_tables
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
 from tracer.target.maps import Mapping
+from tracer.target.module_files import SharedFiles
 from tracer.target.modules import Modules
 from tracer.target.process import Identity, Process
 from tracer.target.table import all_processes
@@ -42,14 +43,16 @@ def _heirs(ancestor: Identity, tables: Sequence[Mapping]) -> Iterator[Identity]:
             yield entry.identity
 
 
-def _detach(child: Identity, tables: Sequence[Mapping]) -> bool:
+def _detach(child: Identity, tables: Sequence[Mapping], files: SharedFiles) -> bool:
     """False if there was nothing to do."""
     try:
         with Process(child) as process, claim(child.pid):
             if set(tables).isdisjoint(find_tables(process)):
                 return False
             _log.info(
-                "child %d: %s", child.pid, detach_gate(Subject(process, Modules(process), ExportsCache()))
+                "child %d: %s",
+                child.pid,
+                detach_gate(Subject(process, Modules(process, files), SharedExports())),
             )
     except (NoSuchTarget, TargetGone, AlreadyTraced) as error:  # the other leaktop sees to its slots
         _log.info("child %d is left alone: %s", child.pid, error)
@@ -60,14 +63,14 @@ def _detach(child: Identity, tables: Sequence[Mapping]) -> bool:
 def detach_children(ancestor: Identity, tables: Sequence[Mapping]) -> list[str]:
     """`tables` are those that the ancestor had mapped; it may have ended since. Gives lines for the user."""
     tried: set[Identity] = set()
-    detached, warnings = 0, []
+    detached, warnings, files = 0, [], SharedFiles()
     for _ in range(_MOST_ROUNDS if tables else 0):
         if not (children := [child for child in _heirs(ancestor, tables) if child not in tried]):
             break
         tried.update(children)
         for child in children:
             try:
-                detached += _detach(child, tables)
+                detached += _detach(child, tables, files)
             except LeaktopError as error:
                 warnings.append(f"warning: {error} {error.remedy}")
     processes = "1 process that was" if detached == 1 else f"{detached} processes that were"

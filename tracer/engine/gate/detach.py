@@ -20,7 +20,7 @@ from tracer.target.loader import read_link_map
 from tracer.target.maps import PAGE, Mapping
 from tracer.target.process import Process
 from tracer.target.ptrace import CannotStop, HelperDied, write_words
-from tracer.target.table import all_processes
+from tracer.target.table import Table
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ _TRIES = 4
 _SHARING_SECONDS, _LOOK_AGAIN_SECONDS = 1.0, 0.02
 _TOKEN_AT = layout.offset_of(layout.GATE_CONTROL, "token")
 _MARK_AT = layout.offset_of(layout.GATE_STATE, "random")
+_processes = Table()  # kept, so that hundreds of children do not each have all of /proc read again
 
 
 class NotDetached(LeaktopError):
@@ -100,7 +101,8 @@ def _shares_memory(process: Process, gate: Mapping) -> bool:
     """Whether its parent or a child runs in the same memory, as after vfork. A mark shows that."""
     parent, mark = int(process.status()["PPid"]), os.urandom(8)
     process.write(gate.end + _MARK_AT, mark)
-    for entry in all_processes():
+    _processes.refresh()
+    for entry in _processes.entries.values():
         if entry.pid == parent or entry.parent == process.pid:
             with (
                 contextlib.suppress(NoSuchTarget, NotPermitted, TargetGone),
