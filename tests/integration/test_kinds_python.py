@@ -11,7 +11,7 @@ import pytest
 from tests import safety
 from tests.support import PROGRAMS, ROOT, Tracer, functions, require, sites_through, wait_until
 from tracer.engine import layout
-from tracer.engine.recording import cpython
+from tracer.target import cpython
 
 SCRIPT = PROGRAMS / "python_leaks.py"
 TOO_DEEP = 73_000

@@ -11,8 +11,8 @@ import pytest
 from tests import safety
 from tests.engines import Traced
 from tests.support import PROGRAMS, ROOT, require, wait_until
-from tracer.engine.recording.cpython import VERSIONS
 from tracer.model import Frame
+from tracer.target.cpython import VERSIONS
 
 SCRIPT = PROGRAMS / "python_objects.py"
 EVERY_CALL = 100_000  # a budget, in percent

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import iced_x86 as iced
 
-from tracer.engine.recording.cpython import Interpreter, find_symbols
 from tracer.errors import MalformedFile
+from tracer.target.cpython import Interpreter, find_symbols
 from tracer.target.process import Process
 
 _ALLOCATOR = struct.Struct("<5Q")  # PyMemAllocatorEx

@@ -27,7 +27,7 @@ from tracer.engine import layout
 from tracer.engine.budget import Budget
 from tracer.engine.gate.allocator_table import FIRST_FUNCTION_AT, Allocator, AllocatorTable, UnknownAllocator
 from tracer.engine.image import gate_image
-from tracer.engine.recording.cpython import Interpreter
+from tracer.target.cpython import Interpreter
 from tracer.target.limits import memory_room
 from tracer.target.process import Process
 from tracer.target.ptrace import CannotStop, Edit, write_words

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from tracer.blind_spots import BlindSpot, stacks
 from tracer.engine import layout
 from tracer.engine.recording.callers import Location, RawStack
-from tracer.engine.recording.cpython import VERSIONS, Interpreter, Unsupported, find_interpreter
 from tracer.engine.recording.python_lines import line_at
 from tracer.model import Frame
+from tracer.target.cpython import VERSIONS, Interpreter, Unsupported, find_interpreter
 from tracer.target.modules import Module
 from tracer.text import decode
 

@@ -1,0 +1,142 @@
+"""Finds CPython in a module, and knows where each version keeps its frames."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from tracer.errors import MalformedFile
+from tracer.target.elf import Elf
+from tracer.target.modules import Module
+from tracer.target.symbol_table import Symbol
+
+_ = NO_OFFSET = 255  # of a field that a version lacks
+VERSIONS = (9, 10, 11, 12, 13, 14)
+# The offsets of struct python, for each version. A test compares them with that version's headers.
+_OFFSETS = {
+    "first_interpreter": (32, 32, 40, 40, 632, 808),
+    "next_interpreter": (0, 0, 0, 0, 7264, 7272),
+    "first_thread": (8, 8, 16, 72, 7344, 7344),
+    "next_thread": (8, 8, 8, 8, 8, 8),
+    "pthread": (176, 176, 152, 136, 152, 152),
+    "frame": (24, 24, 56, 56, 72, 72),
+    "current_frame": (_, _, 8, 0, _, _),
+    "caller": (24, 24, 48, 8, 8, 8),
+    "code": (32, 32, 32, 0, 0, 0),
+    "instruction": (104, 96, 56, 56, 56, 56),
+    "entry": (_, _, 68, 70, 70, 74),
+    "name": (112, 112, 120, 120, 120, 120),
+    "file": (104, 104, 112, 112, 112, 112),
+    "lines": (120, 120, 136, 136, 136, 136),
+    "first_line": (40, 40, 72, 68, 68, 68),
+    "first_traceable": (_, _, 168, 176, 184, 192),
+    "bytecode": (128, 128, 184, 192, 200, 208),  # up to 3.10, only how much of a code object is read
+    "ascii_text": (48, 48, 48, 40, 40, 40),
+    "wide_text": (72, 72, 72, 56, 56, 56),
+}
+# From 3.13, _PyRuntime begins with a table for debuggers. It outranks ours: these structs are private.
+_DEBUG_OFFSETS = struct.Struct("<8s32xQ16xQQ")
+_LOOP, _RUNTIME, _CODE_TYPE = "_PyEval_EvalFrameDefault", "_PyRuntime", "PyCode_Type"
+_NEW_IN = {10: "PyIter_Send", 9: "PyCMethod_New"}  # Py_Version came in 3.11
+_OTHER_BUILDS = {"_Py_NegativeRefcount": "a debug build", "_Py_DecRefShared": "a free-threaded build"}
+_SYMBOLS = (_LOOP, _RUNTIME, _CODE_TYPE, "Py_Version", "PyEval_EvalCode", *_NEW_IN.values(), *_OTHER_BUILDS)
+_RELEASE_CANDIDATE = 0xC
+_SEARCH_TABLE = b"\x01\x1b\x03\x3b"  # the one encoding of .eh_frame_hdr that linkers use
+_JUMPS_INTO_A_PART = 8
+
+
+class Unsupported(Exception):
+    """The module is a Python whose frames cannot be read. Says which, as in "Python 3.15"."""
+
+
+class Interpreter(NamedTuple):
+    module: Module
+    version: int  # the minor one
+    offsets: dict[str, int]
+    runtime: int  # this and the next are addresses in the process
+    code_type: int
+    loop: tuple[range, ...]  # the evaluation loop's code, by address in the file
+
+
+def offsets_of(version: int) -> dict[str, int]:
+    return {name: column[VERSIONS.index(version)] for name, column in _OFFSETS.items()}
+
+
+def find_symbols(elf: Elf, names: Collection[str]) -> dict[str, Symbol]:
+    """Of an interpreter; none if the file holds none. Raises Unsupported and MalformedFile."""
+    table = elf.dynamic_symbols()
+    # A program can link Python in and export none of it.
+    if b"PyEval_EvalCode\0" not in table.strings:
+        if not elf.entry or (len(table.entries) and not elf.section(".PyRuntime")):
+            return {}
+        table = elf.static_symbols()
+        if not table.strings and elf.section(".PyRuntime"):
+            raise Unsupported("a Python without any symbols")
+    return table.defined(names)
+
+
+def _version(elf: Elf, symbols: dict[str, Symbol]) -> int:
+    if "Py_Version" in symbols:
+        release, _micro, minor, major = elf.read(symbols["Py_Version"].address, 4)
+        if major != 3 or minor not in VERSIONS:
+            raise Unsupported(f"Python {major}.{minor}")
+        if release >> 4 < _RELEASE_CANDIDATE:
+            raise Unsupported(f"a preview of Python 3.{minor}")
+    elif not (minor := next((version for version, name in _NEW_IN.items() if name in symbols), 0)):
+        raise Unsupported("a Python older than 3.9")
+    for name, build in _OTHER_BUILDS.items():
+        if name in symbols:
+            raise Unsupported(f"{build} of Python 3.{minor}")
+    if not symbols.keys() >= {_LOOP, _RUNTIME, _CODE_TYPE}:
+        raise Unsupported(f"a Python 3.{minor} that hides its symbols")
+    return minor
+
+
+def _split_off_parts(elf: Elf, function: Symbol) -> list[range]:
+    """Compilers move a function's cold code away. Stripped, that is known only by the many jumps into it."""
+    index = elf.segment("PT_GNU_EH_FRAME")
+    if not index or elf.read(index.address, 4) != _SEARCH_TABLE:
+        return []
+    table = np.frombuffer(elf.read(index.address + 12, (index.file_size - 12) // 8 * 8), "<i4")
+    starts = table[::2].astype(np.int64) + index.address
+    code = np.frombuffer(elf.read(function.address, function.size), np.uint8)
+    is_jump = (code[1:-4] == 0xE9) | ((code[:-5] == 0x0F) & (code[1:-4] >> 4 == 8))
+    operands = np.flatnonzero(is_jump) + 2
+    distances = code[operands[:, None] + np.arange(4)].view("<i4")[:, 0]
+    targets = np.unique(function.address + operands + 4 + distances)
+    parts, jumps = np.unique(np.searchsorted(starts, targets, "right"), return_counts=True)
+    chosen = parts[(jumps >= _JUMPS_INTO_A_PART) & (parts > 0) & (parts < len(starts))]
+    return [range(starts[part - 1], starts[part]) for part in chosen.tolist()]
+
+
+def address_of(name: str, module: Module, symbol: Symbol, program: Module | None) -> int:
+    """A program that uses a library's variable has its own copy, which is then the real one."""
+    if program and program is not module and (copy := program.elf.dynamic_symbols().defined([name])):
+        return program.bias + copy[name].address
+    return module.bias + symbol.address
+
+
+def find_interpreter(module: Module, program: Module | None) -> Interpreter | None:
+    """Raises Unsupported."""
+    try:
+        elf = module.elf
+        if "PyEval_EvalCode" not in (symbols := find_symbols(elf, _SYMBOLS)):
+            return None
+        offsets = offsets_of(version := _version(elf, symbols))
+        if version >= 13:
+            cookie, *own = _DEBUG_OFFSETS.unpack(elf.read(symbols[_RUNTIME].address, _DEBUG_OFFSETS.size))
+            if cookie == b"xdebugpy":
+                offsets.update(zip(("first_interpreter", "next_interpreter", "first_thread"), own))
+        runtime, code_type = (
+            address_of(name, module, symbols[name], program) for name in (_RUNTIME, _CODE_TYPE)
+        )
+        loop = symbols[_LOOP]
+        parts = _split_off_parts(elf, loop)
+    except MalformedFile:  # which its exports report
+        return None
+    return Interpreter(
+        module, version, offsets, runtime, code_type, (range(loop.address, loop.address + loop.size), *parts)
+    )
