@@ -2,10 +2,33 @@
 
 import json
 
-from tests.support import leaktop
+from tests.conftest import Lab
+from tests.support import ROOT, leaktop, require
 from tracer.heap import LiveMemory, scan_heap
 from tracer.target.modules import Modules
 from tracer.target.process import Process
+
+EAGER = "-Wl,-z,now"  # lazy binding leaves registers on the stack
+OLDEST = ROOT / "build/glibc/oldest"
+LIBRARIES = {
+    "oldest": OLDEST / "lib64",
+    "lab": Lab.directory / "root/usr/lib/x86_64-linux-gnu",
+    "newest": ROOT / "build/glibc/newest/usr/lib/x86_64-linux-gnu",
+}
+
+
+def for_any_glibc(build, source):
+    require(OLDEST.exists(), "the oldest glibc: run scripts/fetch-platforms")
+    return build(
+        source, EAGER, f"--sysroot={OLDEST}", f"-B{OLDEST}/usr/lib64", "-idirafter/usr/include", "-lrt"
+    )
+
+
+def on_glibc(name, build, source):
+    """The command that runs a test program on one of LIBRARIES."""
+    directory = LIBRARIES[name]
+    require(directory.exists(), f"{directory}: run scripts/setup")
+    return [directory / "ld-linux-x86-64.so.2", "--library-path", directory, for_any_glibc(build, source)]
 
 
 def scan(pid, *options):

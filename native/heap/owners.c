@@ -168,9 +168,9 @@ static void join(struct owners *owners, const struct holder *holder, const struc
     if (we_lead_there) {
         paths_merge(&owners->paths, theirs, ours);
     } else if (our->round == their->round && our->round == owners->round) {
-        bool ours_wins = our->is_anchored != their->is_anchored       ? our->is_anchored
-                         : (our->entries > 1) != (their->entries > 1) ? our->entries > 1
-                                                                      : ours < theirs;
+        bool ours_wins = our->is_anchored != their->is_anchored ? our->is_anchored
+                         : our->entries != their->entries       ? our->entries > their->entries
+                                                                : ours < theirs;
         paths_merge(&owners->paths, ours_wins ? theirs : ours, ours_wins ? ours : theirs);
     }
 }
@@ -189,7 +189,11 @@ static bool follow_link(struct owners *owners, const struct holder *holder, stru
         return true;
     if (sight != NOTHING)
         target = object_around(owners, number, edge.pointer);
-    if (!fields_is_link(owners->fields, &holder->object, edge, &target))
+    // A node's string may be of nearly the node's size. A node that has slack still has links of its own.
+    bool is_other_leaf = sight != NOTHING && bit(owners->picture->leaves, number) &&
+                         target.block.size != holder->object.block.size &&
+                         sizes_agree(target.block.size, holder->object.block.size);
+    if (is_other_leaf || !fields_is_link(owners->fields, &holder->object, edge, &target))
         return false;
     if (sight == OWNED)
         join(owners, holder, &target);
@@ -376,7 +380,8 @@ static void offer_root_edge(struct owners *owners, struct edge edge, struct nami
         target = object_around(owners, number, edge.pointer);
     else if (naming->as_one || !find_newborn(owners, edge.pointer, &target))
         return;
-    if (grade_in_root(owners, edge, &target, naming->is_stack) > owners->worst_allowed)
+    if (grade_in_root(owners, edge, &target, naming->is_stack) > owners->worst_allowed ||
+        (naming->anchors_only && !is_anchor(owners, edge, &target)))
         return;
     in_array |= naming->nodes_made >= MOST_ROOT_NODES;
     if (in_array && !naming->array_start)
@@ -426,21 +431,34 @@ static bool is_empty(const struct queue *queue)
     return bits_next(queue->levels[QUEUE_LEVELS - 1], 0, (queue->size >> 6 * (QUEUE_LEVELS - 1)) + 1) == NONE;
 }
 
+enum { BLOCKS_A_MICROSECOND = 8 };
+
+static void follow_all_links(struct owners *owners)
+{
+    uint64_t number, done = 0;
+    do {
+        while (owners->newborn_count)
+            expand_newborn(owners, owners->newborn[--owners->newborn_count]);
+        while ((number = queue_take(&owners->linked)) != NONE) {
+            follow_links(owners, number);
+            work_spend(owners->picture->memory->work, ++done % BLOCKS_A_MICROSECOND == 0);
+        }
+    } while (owners->newborn_count);
+}
+
+void owners_spread_links(struct owners *owners)
+{
+    follow_all_links(owners);
+    for (uint64_t number; (number = queue_take(&owners->next)) != NONE;)
+        queue_push(&owners->deferred, number);
+}
+
 void owners_spread(struct owners *owners)
 {
-    enum { BLOCKS_A_MICROSECOND = 8 };
     struct picture *picture = owners->picture;
     picture->memory->read_ahead = 0;
     for (uint64_t number, done = 0; owners->newborn_count || !is_empty(&owners->linked) || !is_empty(&owners->next);) {
-        do {
-            while (owners->newborn_count)
-                expand_newborn(owners, owners->newborn[--owners->newborn_count]);
-            while ((number = queue_take(&owners->linked)) != NONE) {
-                follow_links(owners, number);
-                work_spend(picture->memory->work, ++done % BLOCKS_A_MICROSECOND == 0);
-            }
-        } while (owners->newborn_count);
-
+        follow_all_links(owners);
         owners->round++;
         struct queue emptied = owners->current;
         owners->current = owners->next;

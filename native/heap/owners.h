@@ -63,6 +63,7 @@ static inline struct object owners_object(const struct owners *owners, struct bl
 struct naming {
     uint64_t as_one; // if not 0, the address that stands for all of them
     bool is_stack;
+    bool anchors_only;    // only the headers of lists and trees, to which their nodes point back
     uint64_t array_start; // these two start at 0, and are kept up from one page to the next
     uint64_t nodes_made;
 };
@@ -76,3 +77,5 @@ void owners_offer_again(struct owners *owners, struct block holder, uint64_t fro
 // Takes up the pointers that were deferred, as far as this grade allows, and sets it for what is offered next.
 void owners_allow(struct owners *owners, enum grade worst);
 void owners_spread(struct owners *owners);
+// Follows only links. All else that their blocks hold is deferred.
+void owners_spread_links(struct owners *owners);

@@ -53,10 +53,11 @@ static void offer_from_code(void *context, uint64_t pointer)
     owners_offer_word(offer->owners, pointer, offer->root);
 }
 
-static void offer_range(struct owners *owners, const struct root *root)
+static void offer_range(struct owners *owners, const struct root *root, bool anchors_only)
 {
     struct naming naming = {.as_one = root->flags & ROOT_AS_ONE ? root->start : 0,
-                            .is_stack = root->flags & ROOT_STACK};
+                            .is_stack = root->flags & ROOT_STACK,
+                            .anchors_only = anchors_only};
     struct edges edges;
     if (!naming.is_stack) {
         for (edges_of_range(&edges, root->start, root->end); edges_next(&edges, owners->picture);)
@@ -70,6 +71,13 @@ static void offer_range(struct owners *owners, const struct root *root)
     }
 }
 
+void roots_claim_anchored(struct owners *owners, const struct roots *roots)
+{
+    for (uint64_t i = 0; i < roots->range_count; i++)
+        offer_range(owners, &roots->ranges[i], true);
+    owners_spread_links(owners);
+}
+
 void roots_search(struct owners *owners, const struct roots *roots)
 {
     for (enum grade grade = GRADE_OWNING; grade <= GRADE_REFERRING; grade++) {
@@ -78,7 +86,7 @@ void roots_search(struct owners *owners, const struct roots *roots)
             if (root->flags & ROOT_CODE && grade == GRADE_REFERRING)
                 roots_visit_code(owners->picture, root, offer_from_code, &(struct code_offer){owners, root->start});
             if (!(root->flags & (ROOT_DEAD | ROOT_UNPLACED)))
-                offer_range(owners, root);
+                offer_range(owners, root, false);
         }
         for (uint64_t i = 0; i < roots->word_count; i++)
             owners_offer_word(owners, roots->words[i].pointer, roots->words[i].root);

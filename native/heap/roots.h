@@ -35,6 +35,8 @@ static inline enum pages pages_of(const struct root *root)
 
 // Adds their pages to the picture.
 void roots_read(struct picture *picture, const struct roots *roots);
+// Gives them the nodes of the lists and trees whose headers they have. That is proof, so it can come first.
+void roots_claim_anchored(struct owners *owners, const struct roots *roots);
 // Gives them all that they reach by usual pointers, and that has no owner yet.
 void roots_search(struct owners *owners, const struct roots *roots);
 // Visits every word of generated code, at any alignment, that leads into an area.

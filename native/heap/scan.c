@@ -78,6 +78,13 @@ EXPORTED enum failure scan_learn(struct scan *scan, uint64_t wide_labels)
     return FINE;
 }
 
+EXPORTED enum failure scan_claim_anchored(struct scan *scan, const struct roots *roots)
+{
+    WORK_BEGIN(&scan->work);
+    roots_claim_anchored(&scan->owners, roots);
+    return FINE;
+}
+
 // Once for each class of roots, those that make the most telling owners first.
 EXPORTED enum failure scan_search(struct scan *scan, const struct roots *roots)
 {

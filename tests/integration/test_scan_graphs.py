@@ -7,19 +7,11 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.conftest import Lab
-from tests.scanning import scans
-from tests.support import PATIENCE, ROOT, require, require_tool
+from tests.scanning import EAGER, LIBRARIES, for_any_glibc, on_glibc, scans
+from tests.support import PATIENCE, require_tool
 
 BLOCKS = 3000
 THREADS = 4
-EAGER = "-Wl,-z,now"  # lazy binding leaves registers on the stack
-OLDEST = ROOT / "build/glibc/oldest"
-LIBRARIES = {
-    "oldest": OLDEST / "lib64",
-    "lab": Lab.directory / "root/usr/lib/x86_64-linux-gnu",
-    "newest": ROOT / "build/glibc/newest/usr/lib/x86_64-linux-gnu",
-}
 
 pytestmark = pytest.mark.usefixtures("root")
 
@@ -32,8 +24,7 @@ class Known(NamedTuple):
 
 @pytest.fixture
 def graph(build):
-    require(OLDEST.exists(), "the oldest glibc: run scripts/fetch-platforms")
-    return build("scan_graph.c", EAGER, f"--sysroot={OLDEST}", f"-B{OLDEST}/usr/lib64")
+    return for_any_glibc(build, "scan_graph.c")
 
 
 def check(child):
@@ -97,12 +88,9 @@ def test_agrees_with_valgrind(graph, start, seed):
         "mmap_threshold=4096",
     ],
 )
-def test_every_glibc(graph, start, glibc, tunables):
-    directory = LIBRARIES[glibc]
-    require(directory.exists(), f"{directory}: run scripts/setup")
-    loader = [directory / "ld-linux-x86-64.so.2", "--library-path", directory]
+def test_every_glibc(build, start, glibc, tunables):
     environment = os.environ | {"GLIBC_TUNABLES": tunables and f"glibc.malloc.{tunables}"}
-    check(start(*loader, graph, len(glibc + tunables), BLOCKS, env=environment))
+    check(start(*on_glibc(glibc, build, "scan_graph.c"), len(glibc + tunables), BLOCKS, env=environment))
 
 
 @pytest.mark.parametrize("flags", [("-static",), ("-static-pie",), ("-no-pie",)], ids=" ".join)

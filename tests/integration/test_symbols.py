@@ -394,7 +394,7 @@ def test_the_vdso_has_names(program, watch):
 
 def test_globals_are_named(program, watch):
     module, offset = watch(program()).locate("tally")
-    assert data_symbols(module, [offset, 1 << 40]) == {offset: ("tally", 8)}
+    assert data_symbols(module.elf, [offset, 1 << 40]) == {offset: ("tally", 8)}
 
 
 @pytest.mark.parametrize("where", ["{build_id}", "build/src/call_sites.debug", "call_sites", "old/a.out"])

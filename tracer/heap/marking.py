@@ -44,7 +44,8 @@ class Marking:
         native.read_roots(roots.all)
         self._note_unread_pages()
         native.learn(wide_labels)
-        for each in (roots.globals, roots.thread_locals, roots.others, roots.stacks):
+        native.claim_anchored(roots.stacks)
+        for each in (roots.variables, roots.others, roots.stacks):
             native.search(each)
         if native.find_suspects(roots.ownerless) and not self._memory.is_still:
             self._confirm()

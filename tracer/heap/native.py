@@ -181,6 +181,9 @@ class NativeScan:
     def learn(self, wide_labels: bool) -> None:
         self.call("scan_learn", wide_labels)
 
+    def claim_anchored(self, roots: Roots) -> None:
+        self._with_roots("scan_claim_anchored", roots, 0)
+
     def search(self, roots: Roots) -> None:
         self._with_roots("scan_search", roots, 0)
 

@@ -29,10 +29,9 @@ _OBJECT = 1  # the type of a symbol for a variable
 
 
 class RootSet(NamedTuple):
-    """The first four are searched in this order, which is how well their names tell who holds a block."""
+    """The first three are searched in this order, which is how well their names tell who holds a block."""
 
-    globals: Roots
-    thread_locals: Roots
+    variables: Roots  # global and thread-local ones
     others: Roots
     stacks: Roots
     ownerless: Roots  # unused stack, and memory that is newer than the walk
@@ -40,9 +39,10 @@ class RootSet(NamedTuple):
     @property
     def all(self) -> Roots:
         """Stacks come first, as they belong with the registers that have just been read."""
-        on_stacks = sorted([*self.stacks.ranges, *self.thread_locals.ranges, *self.ownerless.ranges])
+        on_stacks = sorted([*self.stacks.ranges, *self.ownerless.ranges])
         return Roots(
-            [*on_stacks, *self.globals.ranges, *self.others.ranges], [*self.stacks.words, *self.others.words]
+            [*on_stacks, *self.variables.ranges, *self.others.ranges],
+            [*self.stacks.words, *self.others.words],
         )
 
 
@@ -156,8 +156,7 @@ class RootFinder:
             for offset in (0, _CHUNK_HEADER)
         }
         return RootSet(
-            Roots(in_modules),
-            Roots(thread_locals),
+            Roots([*in_modules, *thread_locals]),
             Roots(others, [(word % 2**64, KERNEL_ROOT) for word in self._hidden.words]),
             Roots(
                 sorted(on_stacks, reverse=True),

@@ -14,7 +14,8 @@ from tracer.blind_spots import scan as causes
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.marking import Marking
 from tracer.heap.memory.base import Memory
-from tracer.heap.naming.owners import Owners, cut_into_owners
+from tracer.heap.naming.owners import cut_into_owners
+from tracer.heap.naming.places import Owners
 from tracer.heap.naming.roots import RootNames
 from tracer.heap.naming.tree import prune
 from tracer.heap.naming.types import name_types

@@ -11,7 +11,6 @@ import numpy as np
 
 from tracer.errors import MalformedFile
 from tracer.target.elf import Elf
-from tracer.target.modules import Module
 from tracer.target.symbol_table import SymbolTable
 
 CODE = (0, 2, 10)  # untyped (from assembly), function, indirect function
@@ -82,9 +81,9 @@ def covering(
     return found
 
 
-def data_symbols(module: Module, addresses: Collection[int]) -> dict[int, tuple[str, int]]:
+def data_symbols(elf: Elf, addresses: Collection[int]) -> dict[int, tuple[str, int]]:
     """The global or vtable that each ELF address lies inside, still mangled, and how far in."""
     found: dict[int, tuple[str, int]] = {}
-    for table in symbol_tables(module.elf, lambda _: None):
+    for table in symbol_tables(elf, lambda _: None):
         found = covering(table, _DATA, addresses) | found
     return found

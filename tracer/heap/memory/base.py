@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import errno
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.blind_spots import BlindSpot
+from tracer.symbols.files import DebugFiles
 from tracer.target.maps import PAGE, Mapping
 from tracer.target.modules import Module, module_at
 from tracer.target.ptrace import Capture
@@ -39,12 +41,22 @@ class HiddenRoots(NamedTuple):
     unread: Sequence[BlindSpot]  # why there may be more
 
 
+@functools.cache
+def _host_debug_files() -> DebugFiles:
+    return DebugFiles(None, (), lambda _: None)
+
+
 class Memory(abc.ABC):
     pid: int
     modules: Sequence[Module]
     is_still: bool  # nothing changes while it is read, so one look is enough
     private_bytes: int  # about how much there is to read
     blind_spots: tuple[BlindSpot, ...] = ()
+
+    @property
+    def debug_files(self) -> DebugFiles:
+        """Where the modules' separate debug files are found."""
+        return _host_debug_files()
 
     @abc.abstractmethod
     def read(self, address: int, size: int) -> bytes:

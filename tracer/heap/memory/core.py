@@ -51,7 +51,9 @@ class CoreMemory(Memory):
             self.pid, self._path = core.pid, path
             self.private_bytes = sum(segment.end - segment.start for segment in self._segments)
             self._mappings = _mappings(core)
-            self._load_modules(directories)
+            self._debug_files = DebugFiles(None, directories, lambda _: None)
+            self._files.callback(self._debug_files.close)
+            self._load_modules()
             self._files = self._files.pop_all()
 
     def __enter__(self) -> CoreMemory:
@@ -60,17 +62,20 @@ class CoreMemory(Memory):
     def __exit__(self, *_: object) -> None:
         self._files.close()
 
-    def _load_modules(self, directories: Sequence[str]) -> None:
+    @property
+    def debug_files(self) -> DebugFiles:
+        return self._debug_files
+
+    def _load_modules(self) -> None:
         modules: list[Module] = []
         missing: list[BlindSpot] = []
-        with contextlib.closing(DebugFiles(None, directories, lambda *_: None)) as debug_files:
-            for file in self.file.files:
-                is_candidate = not file.offset and file.path != GATE_PATH and len(modules) < _MOST_MODULES
-                if is_candidate and (head := self.read(file.start, PAGE)).startswith(b"\x7fELF"):
-                    if module := self._module(file, head, debug_files):
-                        modules.append(module)
-                    elif len(missing) < _MOST_MISSING_NAMED:
-                        missing.append(causes.MODULE_NOT_FOUND(path=file.path))
+        for file in self.file.files:
+            is_candidate = not file.offset and file.path != GATE_PATH and len(modules) < _MOST_MODULES
+            if is_candidate and (head := self.read(file.start, PAGE)).startswith(b"\x7fELF"):
+                if module := self._module(file, head):
+                    modules.append(module)
+                elif len(missing) < _MOST_MISSING_NAMED:
+                    missing.append(causes.MODULE_NOT_FOUND(path=file.path))
         self.modules, self.blind_spots = modules, tuple(missing)
         dumped = [
             Range(start, start + size) for start, size in self.file.loads[["address", "file_size"]].tolist()
@@ -87,17 +92,17 @@ class CoreMemory(Memory):
                 dumped += parts
         self._segments.sort()
 
-    def _candidates(self, file: MappedFile, head: bytes, debug_files: DebugFiles) -> Iterator[Elf]:
+    def _candidates(self, file: MappedFile, head: bytes) -> Iterator[Elf]:
         if build_id := Elf(io.BytesIO(head), file.path).build_id:
-            yield from debug_files.find(Wanted(file.path, build_id))
+            yield from self._debug_files.find(Wanted(file.path, build_id))
         else:
             with Root("/").open(file.path) as stream:
                 if stream.read(PAGE) == head:
                     yield Elf(stream, file.path)
 
-    def _module(self, file: MappedFile, head: bytes, debug_files: DebugFiles) -> Module | None:
+    def _module(self, file: MappedFile, head: bytes) -> Module | None:
         with contextlib.suppress(MalformedFile, OSError, ValueError):
-            for found in self._candidates(file, head, debug_files):
+            for found in self._candidates(file, head):
                 if found.section(".symtab") and not found.section(".text"):  # only its debug information
                     continue
                 stream = self._files.enter_context(

@@ -1,0 +1,72 @@
+"""No block is called lost for being held in an odd place, and no odd place hides a loss."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.scanning import EAGER, on_glibc, scan, scans
+from tests.support import leaktop
+
+pytestmark = pytest.mark.usefixtures("root")
+
+LOST = {2008: 30}  # blocks, by usable size
+
+
+def lost(document):
+    return {group["size"]: group["blocks"] for group in document["groups"]}
+
+
+@pytest.mark.parametrize(
+    "way", ["timers", "shared", "code", "coroutine", "signal", "break", "dead-stack", "threads"]
+)
+def test_finds_the_losses_and_no_more(build, start, way):
+    document = scan(start(build("scan_hidden.c", EAGER), way).pid)
+    assert (lost(document), document["probable_bytes"], document["blind_spots"]) == (LOST, 0, [])
+
+
+def test_shared_memory_is_not_faulted_into_the_target(build, start):
+    child = start(build("scan_hidden.c", EAGER), "shared")
+    scan(child.pid)
+    assert "RssShmem:\t       0 kB" in Path(f"/proc/{child.pid}/status").read_text()
+
+
+def test_what_an_io_uring_may_hold_is_only_probably_lost(build, start):
+    document = scan(start(build("scan_hidden.c", EAGER), "io_uring").pid)
+    assert lost(document)[2008] == 30 and document["probable_bytes"] == document["lost_bytes"]
+    assert document["blind_spot_codes"] == ["io-uring-unread"]
+
+
+@pytest.mark.parametrize("glibc", ["oldest", "newest"])
+def test_the_stacks_of_exited_threads_hold_nothing(build, start, glibc):
+    """The newest glibc's have no guard mappings, and merge with their neighbours."""
+    child = start(*on_glibc(glibc, build, "scan_hidden.c"), "threads")
+    assert lost(scan(child.pid)) == LOST
+
+
+def test_mem_counts_stacks_that_have_no_guard_mappings(build, start):
+    child = start(*on_glibc("newest", build, "scan_large.c"), 1, 120, 7, 3000)
+    (process,) = json.loads(leaktop("mem", child.pid, "--format", "json").stdout)["processes"]
+    assert process["breakdown"]["stack_bytes"] == pytest.approx(7 * 3000 * 1024, rel=0.1)
+
+
+@pytest.mark.parametrize("glibc", ["lab", "newest"])
+def test_a_heap_in_several_stretches_is_read_whole(build, start, glibc):
+    """With this setting, malloc maps the main heap piece by piece even where there are no huge pages."""
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=2"}
+    child = start(*on_glibc(glibc, build, "scan_large.c"), 30, 120, 0, 0, env=environment)
+    document = scan(child.pid)
+    assert document["blind_spots"] == []
+    assert lost(document) == {120: int(child.ask("lost?").split()[0])}
+
+
+def test_a_scan_of_a_restless_program_settles_and_keeps_its_owners(build, start):
+    child = start(build("scan_restless.c", EAGER))
+    for result in scans(child.pid, 4):
+        assert result.blind_spots == ()
+        assert {group.size for group in result.lost} <= {1000, 1016} and result.lost[0].blocks >= 5
+        owners = {owner.path[0]: owner.blocks for owner in reversed(result.owners)}
+        nodes = next(group.blocks for group in result.census if group.size == 56)
+        assert owners["stack_top"] + owners["queue"] > 0.8 * nodes
+        assert owners["stack_top"] >= 20000 and owners["queue"] <= 20002
