@@ -58,6 +58,14 @@ PROBE(audit_call)
             return 0;
     tally->bypasser = caller;
     ADD(tally->bypassed, 1);
+    /* Neither the block nor its free is seen. Its site holds nothing, and only tells who asks for which size. */
+    struct block block = {.size = ARGUMENT_1(registers)};
+    u64 stack = identify_stack(caller, registers->sp + sizeof caller, registers->bp, SHAPE_MALLOC);
+    struct stack_totals *totals = element(&stacks, stack);
+    if (totals && stack != UNKNOWN_STACK) {
+        add_to_flow(&totals->removed, &block);
+        add_to_flow(&totals->added, &block);
+    }
     return 0;
 }
 

@@ -83,6 +83,19 @@ struct object_window {
     u32 shift; /* log2 of the time that it stands for, against its own length */
 };
 
+struct range {
+    u64 start;
+    u64 size;
+};
+
+/* See native/gate/split.h. */
+#define SPLIT_RANGES 4
+struct split_order {
+    s64 calls_left;
+    u64 size_classes; /* a bit for each */
+    struct range code[SPLIT_RANGES];
+};
+
 struct gate_state {
     struct gate_control control;
     u64 unused[5];
@@ -95,6 +108,7 @@ struct gate_state {
     /* Every realloc reads the first, so these keep away from the words that all threads write. */
     u64 moving_from;  /* the stack pointer of a thread that is moving a Python object into malloc's heap */
     u64 last_resized; /* the block that it last passed to realloc */
+    struct split_order split;
 };
 
 /* The gate may touch these only after it has seen that its mode is not GATE_OFF, with no call of the allocator in
@@ -105,11 +119,6 @@ struct gate_tables {
     u16 wishes[BUCKETS]; /* leaktop's choice of shift, and WISH_ flags */
     u32 filter[(1 << FILTER_BITS) / 32];
     u32 set[SET_LINES][SET_WAYS];
-};
-
-struct range {
-    u64 start;
-    u64 size;
 };
 
 /* Lives among the gate's code: read-only to the target, and kept across a fork. */

@@ -1,6 +1,7 @@
 """A simulated process as all three witnesses see it: the trace, the scans and the kernel."""
 
 from collections import Counter
+from itertools import takewhile
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -8,8 +9,10 @@ import numpy as np
 from tests.simulation import Samples, stack_of, thinned, totals_at
 from tracer.analysis.analyzer import Analyzer
 from tracer.analysis.placement import Placement
+from tracer.engine.recording.totals import Totals
 from tracer.model import Heap, Loss, Memory, Owner, Reachability
 
+DAY = 86_400
 HEADER = 8  # bytes that malloc adds to each block
 LOST = None  # in place of an owner's name
 
@@ -87,7 +90,7 @@ class Process:
         size = 10**7 + int(self._resident(moment)) // 4096 * 4096
         return Memory(size, size, size, 0, 10**10, "host")
 
-    def watch(self, times, exits=False):
+    def watch(self, times, exits=False, **options):
         """Yields the time and the verdicts of each tick."""
         of_site = [
             [samples for part, samples in zip(self._parts, self._traced) if part.function == name]
@@ -100,7 +103,7 @@ class Process:
                 heap, reachability = _scan(self._scans.pop(0), self._parts, self._traced, self._functions)
                 self.analyzer.scans.add(heap)
             self.memories.append((time, self._memory(time)))
-            options = {
+            options |= {
                 "placement": Placement(1, first, self.memories[-1][1], 0, 0),
                 "has_exited": exits and time == times[-1],
             }
@@ -129,3 +132,46 @@ def full_cache(random, seconds, life, name="cache"):
 def healthy_daemon(random, seconds, caches=8):
     """Full caches whose entries live from a second to ten minutes."""
     return [full_cache(random, seconds, 600 ** random.random(), f"cache{number}") for number in range(caches)]
+
+
+def a_healthy_week(random, scan_gap=600.0, caches=12):
+    """Yields the findings after each scan of a daemon whose load follows the day, and is lower at the
+    weekend.
+
+    It is first seen as its load falls. No test can tell the very first rise to a new height from a leak.
+    """
+    times = np.array(
+        [
+            *takewhile(lambda time: time < 12 * scan_gap, scan_times(DAY)),
+            *np.arange(12 * scan_gap, 7 * DAY, scan_gap),
+        ]
+    )
+    load = (1.5 + np.cos(2 * np.pi * times / DAY)) * np.where(
+        (times > 3.5 * DAY) & (times < 5.5 * DAY), 0.5, 1
+    )
+    lives, entries = 600 ** random.random(caches), 10 ** random.uniform(0.5, 4, caches)
+    stacks = [stack_of(f"fill{number}", "main") for number in range(caches)]
+    analyzer, first, peak = Analyzer(), None, 0
+    old, new, freed = random.poisson(entries * load[0]), np.zeros(caches, int), np.zeros(caches)
+    for time, gap, busy in zip(times, np.diff(times, prepend=0), load):
+        kept = np.exp(-gap / lives)
+        old, stayed = random.binomial(old, kept), random.binomial(new, kept)
+        freed, new = freed + new - stayed, stayed + random.poisson(entries * busy * (1 - kept))
+        owners = tuple(
+            Owner((f"cache{n}",), 200 * int(count), int(count)) for n, count in enumerate(old + new)
+        )
+        size = sum(owner.bytes for owner in owners)
+        peak = max(peak, size)  # malloc keeps what it once had
+        analyzer.scans.add(Heap(time, size, size // 200, owners, (), peak - size, 0))
+        found = {
+            n: Reachability(0, 0, 0, 200 * count, owners[n].path, owners=((owners[n].path, 200 * count),))
+            for n, count in enumerate(new.tolist())
+            if count
+        }
+        blocks, nothing, ages = new * 1.0, np.zeros(caches), np.minimum(lives, time / 2)
+        totals = Totals(
+            200 * blocks, blocks, blocks + freed, freed, nothing, nothing, blocks, ages, new >= 0, new < 0
+        )
+        memory = Memory(peak, peak, peak, 0)
+        first = first or memory
+        yield analyzer.update(time, totals, stacks, found, placement=Placement(1, first, memory)).findings

@@ -6,6 +6,7 @@
 #include "calls.h"
 #include "functions.h"
 #include "objects.h"
+#include "split.h"
 
 /* The gate is the .text section alone, so its settings lie among its code. Its first word is never 0, which tells
  * a whole gate from one that is still being mapped. */
@@ -37,6 +38,7 @@ static void report_allocation(u64 address, u64 size, enum shape shape, u32 bucke
     if (!address || !is_on() || is_nested(frame[1]) || is_moving_an_object() || switch_off_if_abandoned())
         return;
     report_release(address, RELEASE_STALE);
+    bucket = split(bucket, size, frame);
     follow(address, size, shape, bucket, choose(bucket, size), frame);
 }
 

@@ -12,6 +12,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from tests import simulation
+from tests.simulated_process import Process, a_healthy_week, healthy_daemon, scan_times
 from tests.simulation import blocks, poisson, stack_of, thinned, ticks, totals_at, watch
 from tracer.analysis.analyzer import Analyzer
 from tracer.engine.recording.totals import Totals
@@ -28,6 +29,21 @@ def alarms(options):
             raised += any(found)
             at_end += bool(found[-1])
         print(f"  mean lifetimes up to {life:g} s: {raised} of {options.runs} ({at_end} at the last tick)")
+
+
+def caches(options):
+    raised = 0
+    for seed in range(options.first_seed, options.first_seed + options.runs):
+        random = np.random.default_rng(seed)
+        process = Process(random, healthy_daemon(random, options.seconds), scan_times(options.seconds))
+        raised += any(seen.findings for _, seen in process.watch(ticks(random, options.seconds)))
+    print(f"scanned daemons with 8 full caches that raise an alarm at any tick: {raised} of {options.runs}")
+
+
+def weeks(options):
+    seeds = range(options.first_seed, options.first_seed + max(options.runs // 15, 1))
+    raised = sum(any(a_healthy_week(np.random.default_rng(seed))) for seed in seeds)
+    print(f"healthy weeks that raise an alarm: {raised} of {len(seeds)}")
 
 
 def leaks(random, seconds, regular, weight):
@@ -69,7 +85,7 @@ def time_updates(label, updates, stacks):
     analyzer, spent = Analyzer(), []
     for seconds, totals in updates():
         start = time.process_time()
-        sites, findings = analyzer.update(seconds, totals, stacks)
+        sites, findings, *_ = analyzer.update(seconds, totals, stacks)
         sites[:50], findings[:3]
         spent.append(1000 * (time.process_time() - start))
     print(f"{label:42}{np.mean(spent):8.1f}{max(spent):8.0f}", flush=True)
@@ -101,7 +117,7 @@ def cost(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (alarms, accuracy, cost)}
+    parts = {part.__name__: part for part in (alarms, caches, weeks, accuracy, cost)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--runs", type=int, default=300)

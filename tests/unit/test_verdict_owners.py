@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from tests.simulated_process import LOST, Part, Process, healthy_daemon, scan_times
+from tests.simulated_process import LOST, Part, Process, a_healthy_week, healthy_daemon, scan_times
 from tests.simulation import Samples, blocks, stack_of, ticks
 from tracer.analysis.findings import group, with_sites, with_their_descriptors
 from tracer.analysis.hoards import MAY_BE_A_CACHE, MAY_BE_A_POOL
@@ -89,6 +89,16 @@ def test_what_no_sample_caught_is_a_finding_without_a_site(owner, verdict):
     assert (finding.verdict, finding.sites, finding.frames) == (verdict, (), ())
     assert finding.bytes_per_second == approx(2000, rel=0.05) and not finding.is_unexplained
     assert (finding.sizes, finding.owner) == (((200,), None) if owner is LOST else ((), ("kept",)))
+
+
+@pytest.mark.parametrize("makers, function", [((1,), "handle"), ((1, 2), None), ((), None)])
+def test_a_loss_that_no_sample_caught_is_named_only_if_one_piece_of_code_makes_its_size(makers, function):
+    busy = [Part(name, "stack", steady(10, 200, life=1e-6)) for name in ("handle", "other")]
+    process = Process(random(), [Part("hidden", LOST, steady(5, 200), weight=0), *busy], scan_times(30))
+    *_, (_, seen) = process.watch(np.arange(1.0, 31), makers={200: makers})
+    assert named(seen.findings) == [("lost", function, None)]
+    assert seen.findings[0].bytes_per_second == approx(1000, rel=0.05)
+    assert list(seen.sites) == list(seen.findings[0].sites)
 
 
 def doubling(per_second, age, replaces):
@@ -201,8 +211,12 @@ def test_a_range_gets_the_answer_that_the_live_run_gave():
     assert again.heap == seen[END].heap
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_full_caches_raise_no_alarm(seed):
     generator = random(seed)
     process = Process(generator, healthy_daemon(generator, 60), scan_times(60))
     assert [time for time, seen in process.watch(ticks(generator, 60)) if seen.findings] == []
+
+
+def test_a_week_of_a_healthy_daemon_raises_no_alarm():
+    assert not any(a_healthy_week(random(), scan_gap=1800))

@@ -62,9 +62,13 @@ class Analyzer:
         *,
         placement: Placement | None = None,
         scan_is_near: bool = False,
+        makers: Mapping[int, Sequence[int]] = _NOTHING,
         has_exited: bool = False,
     ) -> Verdicts:
-        """`reachability` is from the last scan, and `placement` from the last reading of memory."""
+        """`reachability` is from the last scan, and `placement` from the last reading of memory.
+
+        `makers` has, for some usable sizes, the ids of all the sites that make such blocks.
+        """
         ledger = self._ledger
         now = ledger.add(seconds, totals, stacks, shown)
         if placement and not has_exited:
@@ -73,14 +77,14 @@ class Analyzer:
         tick = Tick(
             ledger.ids, ledger.stacks, now, self._judged, self._block_rates, reachability, dict(refers_to)
         )
-        conclusion = self._conclude(tick, stacks, scan_is_near)
+        conclusion = self._conclude(tick, stacks, scan_is_near, makers)
 
         findings: Sequence[Finding] = conclusion.findings
         growth = placement and self._growth(placement, now, conclusion)
         if shown:
             findings, growth = without(findings, growth, lambda site: shown(site.stack), keep_siteless=False)
         findings = self._names.keep(findings)
-        sites = self._ranked(tick, conclusion)
+        sites = self._ranked(tick, conclusion, shown)
         self._teardown.note(seconds, findings)
         if has_exited:
             sites, findings = self._teardown.restore(sites, findings)
@@ -126,7 +130,9 @@ class Analyzer:
         self._process_has_risen |= bool(self._measured and self._measured.verdict == "growing")
         self.rising = int(self._has_risen.sum()) + self._process_has_risen
 
-    def _conclude(self, tick: Tick, stacks: Sequence[Stack], scan_is_near: bool) -> Conclusion:
+    def _conclude(
+        self, tick: Tick, stacks: Sequence[Stack], scan_is_near: bool, makers: Mapping[int, Sequence[int]]
+    ) -> Conclusion:
         ledger, kept = self._ledger, self.scans.kept
         growing = np.flatnonzero(tick.judged.verdict == GROWING)
         sites = tick.sites(growing)
@@ -139,15 +145,16 @@ class Analyzer:
                 return []
             # Start-up code would make the event loop look like a minor branch.
             ids = [site.id for site in some]
-            since = min(float(ledger.first_seen[ledger.columns_of(ids)].min()) + _WARM_UP, ledger.seconds / 2)
+            first_seen = float(ledger.first_seen[ledger.columns_of(ids)].min(initial=ledger.seconds))
+            since = min(first_seen + _WARM_UP, ledger.seconds / 2)
             active = np.union1d(np.flatnonzero(ledger.last_active >= since), ids)
             return self._grouper.by_code(
                 some, Lazy(len(active), lambda part: [stacks[n] for n in active[part]])
             )
 
-        return conclude(
-            Witnesses(0, ledger.seconds, sites, ledger.history, by_code, heap, scan_is_near), self._measured
-        )
+        making = {size: [Site(site, stacks[site], 0, 0) for site in ids] for size, ids in makers.items()}
+        witnesses = Witnesses(0, ledger.seconds, sites, ledger.history, by_code, heap, scan_is_near, making)
+        return conclude(witnesses, self._measured)
 
     def _involved(self, tick: Tick, heap: Heap | None) -> Indices:
         """The columns that may be in a finding though they do not grow by themselves."""
@@ -169,13 +176,13 @@ class Analyzer:
             columns = np.append(columns, largest)
         return columns
 
-    def _ranked(self, tick: Tick, conclusion: Conclusion) -> Sequence[Site]:
+    def _ranked(
+        self, tick: Tick, conclusion: Conclusion, shown: Callable[[Stack], bool] | None
+    ) -> Sequence[Site]:
         """The sites of the findings, and then the others by size. Those are built only if they are read."""
         ledger, live = self._ledger, tick.now
         members = conclusion.members
-        first = sorted(
-            (each for each in members.values() if ledger.is_shown[ledger.column_of[each.id]]), key=suspicion
-        )
+        first = sorted((each for each in members.values() if not shown or shown(each.stack)), key=suspicion)
         listed = ledger.is_shown & (live.live_blocks > 0)
         listed[ledger.columns_of(list(members))] = False
         rest = np.flatnonzero(listed)

@@ -20,6 +20,9 @@ class Witnesses(NamedTuple):
     by_code: Callable[[Sequence[Site]], list[list[Site]]]  # sorts sites into bugs
     heap: Heap | None = None  # the last scan, judged
     scan_is_near: bool = False  # another will be done within moments
+    makers: Mapping[
+        int, Sequence[Site]
+    ] = {}  # by usable size, where known: all the sites that make such blocks
 
 
 class Claim(NamedTuple):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tracer.analysis.account import Counts, Measured
-from tracer.model import Finding, Forecast, LimitName, Memory, Snapshot
+from tracer.model import ON_HEAP, Finding, Forecast, LimitName, Memory, Snapshot
 
 _PAGE = 4096
 _COUNTS: dict[LimitName, str] = {
@@ -51,7 +51,7 @@ def _at_least(findings: Sequence[Finding]) -> Counts:
     its size or a page in the end, even if the program never touches it. Mappings may stay untouched, and may
     merge.
     """
-    on_heap = [finding for finding in findings if finding.kind in ("heap", "file")]
+    on_heap = [finding for finding in findings if finding.kind in ON_HEAP]
     touched = sum(min(each.bytes_per_second, each.blocks_per_second * _PAGE or math.inf) for each in on_heap)
     allocated = sum(finding.bytes_per_second for finding in on_heap)
     mapped = sum(

@@ -18,6 +18,7 @@ from tracer.analysis.claims import Claim, Witnesses
 from tracer.analysis.findings import MINOR_SHARE, finding_of, samples_of
 from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.analysis.scans import LOST_REPEATEDLY
+from tracer.engine.recording.totals import Quarry
 from tracer.growth import SHORTEST_SPAN
 from tracer.model import Finding, Loss, Reachability, Site
 
@@ -28,6 +29,11 @@ _PATIENCE = 10
 # pointers still hold.
 _AGREEMENT = 0.25
 _MOST_SIZES = 4  # that a finding names
+
+BY_ELIMINATION = (
+    "No sample caught one of these blocks. This is the only code that was seen to make blocks of their size; "
+    "the leak may come through other callers of it."
+)
 
 _Shape = tuple[Optional[str], int]  # a type and a usable size
 
@@ -67,8 +73,35 @@ def claim_losses(witnesses: Witnesses) -> list[Claim]:
         finding = _without_sites(untraced)
         # Beside a leak with sites, these are most likely its rarer parts, which no sample has caught yet.
         if finding.bytes_per_second > MINOR_SHARE * sum(claim.finding.bytes_per_second for claim in claims):
-            claims.append(Claim(finding, {}))
+            claims.append(_by_elimination(finding, witnesses))
     return claims
+
+
+def quarry_of(findings: Sequence[Finding]) -> Quarry | None:
+    """The blocks of the first finding that scans see and whose stack is not known."""
+    for finding in findings:
+        if not finding.sites and not finding.is_unexplained and finding.blocks_per_second > 0:
+            # Of an owner's blocks only the mean size is known.
+            mean = round(finding.bytes_per_second / finding.blocks_per_second)
+            return Quarry(finding.sizes or (mean // 2, mean, 2 * mean), finding.blocks_per_second)
+    return None
+
+
+def _by_elimination(finding: Finding, witnesses: Witnesses) -> Claim:
+    """Gives a finding without sites those that alone make blocks of its size, if they are all one bug."""
+    makers = witnesses.makers.get(finding.sizes[0], ())
+    if not makers or not finding.evidence or len(witnesses.by_code(makers)) > 1:
+        return Claim(finding, {})
+    share, seconds = 1 / len(makers), finding.evidence.seconds
+    size, blocks = (
+        round(share * seconds * rate) for rate in (finding.bytes_per_second, finding.blocks_per_second)
+    )
+    sites = [
+        Site(site.id, site.stack, size, blocks, exact=False, verdict="lost", evidence=finding.evidence)
+        for site in makers
+    ]
+    named = finding._replace(frames=finding_of(sites).frames, sites=tuple(sites), note=BY_ELIMINATION)
+    return Claim(named, dict.fromkeys((site.id for site in sites), share))
 
 
 def _is_seen_rising(found: Reachability, losses: Mapping[_Shape, Loss]) -> bool:

@@ -43,5 +43,7 @@ def command(**given: Any) -> None:
             return select(str(daemon.pid))
 
         trace(
-            start, Options(**given)._replace(scan=True), on_attached=lambda _: os.write(writing, b"start\n")
+            start,
+            Options(**given)._replace(scan=given["scan"] is not False),
+            on_attached=lambda _: os.write(writing, b"start\n"),
         )

@@ -157,7 +157,7 @@ def command(
 
     # At most a second, and a whole number of them in an interval.
     tick = max(interval / math.ceil(interval), 0.1)
-    settings = Settings(given["engine"], sizes=(smallest, largest), tick_seconds=tick)
+    settings = Settings(given["engine"], may_scan=False, sizes=(smallest, largest), tick_seconds=tick)
 
     def report_on(traced_pid: int, target: Callable[[], Selection | Launch]) -> Session:
         print_text(f"Attaching to pid {traced_pid}, Ctrl+C to quit.")

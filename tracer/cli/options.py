@@ -22,7 +22,7 @@ class Options(NamedTuple):
     engine: Literal["auto", "gate", "uprobe"] = "auto"
     budget: float | None = None
     module: str | None = None
-    scan: bool = False
+    scan: bool | None = None  # True for a last scan, and False for none at all
     follow: bool = False
     suppressions: tuple[Path, ...] = ()
     fail_on_leak: bool = False
@@ -97,7 +97,11 @@ tracing_options = _all_of(
         help="The most CPU time to add, as a share of the target's own. Default 2; uprobe has none.",
     ),
     module_option,
-    click.option("--scan", is_flag=True, help="Check reachability before the final result."),
+    click.option(
+        "--scan/--no-scan",
+        default=None,
+        help="Scan once more before the final result, or never. By default it scans from time to time.",
+    ),
     click.option("--follow", is_flag=True, help="Trace children too, and go on after an exec or a restart."),
     suppressions_option,
     click.option("--fail-on-leak", is_flag=True, help="Exit 3 on a leak, or 1 if one could be hidden."),

@@ -119,7 +119,11 @@ def command(words: tuple[str, ...], user_name: str | None, **given: Any) -> None
       sudo leaktop run --fail-on-leak -- ctest --test-dir build
     """
     program_files = (shutil.which(words[0]) or words[0], *command_line.script_of(words)[-1:])
-    options = Options(**given)._replace(scan=True, other_inputs=program_files)
+    options = Options(**given)._replace(scan=given["scan"] is not False, other_inputs=program_files)
+    if not options.scan and (options.fail_on_leak or options.fail_on_lost):
+        raise click.UsageError(
+            "run checks for leaks by scanning, which --no-scan forbids. Leave one of them out."
+        )
     format_source = click.get_current_context().get_parameter_source("format_name")
     status = _Run(words, user_name, options, has_format=format_source != ParameterSource.DEFAULT).status()
     _discard_unwritable_output()

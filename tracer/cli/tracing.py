@@ -130,11 +130,12 @@ def _settings(options: Options) -> Settings:
         options.budget,
         options.duration,
         options.module,
-        options.scan,
+        bool(options.scan),
         options.follow,
         tick_seconds=min(max(options.interval or 1, 0.1), 1),
         counts_every_loss=options.fail_on_lost,
         lists_every_site=options.format_name != "text" or options.output is not None,
+        may_scan=options.scan is not False,
     )
 
 

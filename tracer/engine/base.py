@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from tracer.blind_spots import BlindSpot, tracing
@@ -11,7 +12,7 @@ from tracer.engine.budget import Budget
 from tracer.engine.exports import ExportsCache
 from tracer.engine.prices import ProbePrices
 from tracer.engine.recording.recorder import Capacity, Recorder
-from tracer.engine.recording.totals import Totals
+from tracer.engine.recording.totals import Quarry, Totals
 from tracer.engine.room import Needs, Room
 from tracer.errors import EngineUnavailable, LeaktopError
 from tracer.target.modules import Modules
@@ -92,6 +93,13 @@ class Engine(abc.ABC):
 
     def totals(self) -> Totals:
         return self.recorder.totals(None)
+
+    def hunt(self, quarry: Quarry | None) -> None:  # noqa: B027
+        """Until the next call. An engine that records every call has nothing to hunt for."""
+
+    def makers(self) -> Mapping[int, Sequence[int]]:
+        """For the usable sizes that a hunt has searched thoroughly, all the sites that make such blocks."""
+        return {}
 
     def heaviest_sample(self) -> tuple[int, int]:
         """The weight and size of the sample that now stands for the most bytes."""

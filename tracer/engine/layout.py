@@ -77,6 +77,9 @@ PLAN = _struct(
 )
 GATE_CONTROL = _struct(mode="u4", token="u4", epoch="u4", credit="i4", debt_step="u4", unused="u4")
 OBJECT_WINDOW = _struct(calls="u4", until="u4", shift="u4")
+RANGE = _struct(start="u8", size="u8")
+SPLIT_RANGES = 4
+SPLIT_ORDER = _struct(calls_left="i8", size_classes="u8", code=(RANGE, SPLIT_RANGES))
 GATE_STATE = _struct(
     control=GATE_CONTROL,
     unused=("u8", 5),
@@ -88,6 +91,7 @@ GATE_STATE = _struct(
     unused_too=("u8", 2),
     moving_from="u8",
     last_resized="u8",
+    split=SPLIT_ORDER,
 )
 GATE_TABLES = _struct(
     counters=(COUNTER, BUCKETS),
@@ -96,7 +100,6 @@ GATE_TABLES = _struct(
     filter=("u4", (1 << FILTER_BITS) // 32),
     set=("u4", (SET_LINES, SET_WAYS)),
 )
-RANGE = _struct(start="u8", size="u8")
 GATE_CONFIG = _struct(memalign="u8", c_library=RANGE, inner=(RANGE, INNER_RANGES))
 OBJECT_CONFIG = _struct(
     current_thread="u8",

@@ -108,6 +108,7 @@ class Session:
             if self._scan_wanted and trace.running:
                 trace.start_scan()
         self._scan_wanted = False
+        traces.scan_when_due()
         if launch and traces.main and traces.main.gone and launch.is_execing():
             traces.retire_main()
             try:
@@ -197,8 +198,12 @@ class Session:
         return list(map(Block, *(column[rows].tolist() for column in columns)))
 
     def request_scan(self) -> None:
-        self._scan_wanted = True
+        if self._settings.may_scan:
+            self._scan_wanted = True
+        else:
+            self._tell("--no-scan forbids scans")
 
     def scan_progress(self) -> float | None:
-        scans = [scan.progress for trace in list(self._traces.live.values()) if (scan := trace.scan)]
+        running = (trace.scan for trace in list(self._traces.live.values()))
+        scans = [scan.progress for scan in running if scan and not scan.is_automatic]
         return min(scans, default=0.0 if self._scan_wanted else None)

@@ -33,8 +33,9 @@ class ScanResult(NamedTuple):
 
 
 class Scan:
-    def __init__(self, engine: Engine) -> None:
-        self.progress = 0.0
+    def __init__(self, engine: Engine, is_automatic: bool) -> None:
+        """One that nobody asked for never brings a page back from swap."""
+        self.progress, self.is_automatic = 0.0, is_automatic
         self._engine = engine
         self._cancelled = threading.Event()
         self._result = ScanResult(blind_spots=(session.SCAN_FAILED(),))
@@ -60,11 +61,13 @@ class Scan:
 
     def _run(self) -> None:
         from tracer.heap import LiveMemory, scan_heap
+        from tracer.session.inspection import swap_allowance
 
         engine, began_cpu = self._engine, time.thread_time()
         try:
             blocks, began = self._heap_blocks(), time.monotonic()
-            with LiveMemory(engine.process, engine.modules.loaded) as memory:
+            most_swap = 0 if self.is_automatic else swap_allowance(engine.process)
+            with LiveMemory(engine.process, engine.modules.loaded, most_swap) as memory:
                 scan = scan_heap(memory, blocks.address, self._keep_going)
         except TargetGone:
             self._result = ScanResult(blind_spots=(session.SCAN_TOO_LATE(reason="the target ended first"),))

@@ -19,3 +19,4 @@ class Settings(NamedTuple):
     tick_seconds: float = 1.0
     counts_every_loss: bool = False  # in a check: also the one-offs of the system's own code
     lists_every_site: bool = False  # in a check: also what the command itself still holds at its end
+    may_scan: bool = True  # at all; then it also does so by itself

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import operator
 import os
 import time
@@ -14,6 +15,7 @@ import numpy as np
 from tracer import __version__
 from tracer.accounting.meter import Meter
 from tracer.analysis.analyzer import Analyzer
+from tracer.analysis.losses import quarry_of
 from tracer.analysis.placement import Placement
 from tracer.blind_spots import BlindSpot, filters, session
 from tracer.blind_spots.stacks import STACKS_CUT_SHORT
@@ -27,6 +29,7 @@ from tracer.model import Snapshot, Target
 from tracer.session.emptied import emptied_sites
 from tracer.session.naming import Namer
 from tracer.session.scanning import Scan, ScanResult
+from tracer.session.schedule import ScanSchedule
 from tracer.session.settings import Settings
 from tracer.target.ending import UNKNOWN, EndingWatch
 from tracer.target.modules import Modules
@@ -54,6 +57,9 @@ class Trace:
         self.gone = False
         self.ending = UNKNOWN  # how it went, once it has
         self.scan: Scan | None = None
+        self.scan_began_at = -math.inf  # the last one
+        self.scan_is_near = False
+        self.schedule: ScanSchedule | None = None  # which is told of its scans, and of what begins to rise
         self.analyzer = Analyzer()
         self.extra_blind_spots: list[BlindSpot] = []
         self._module = settings.module
@@ -125,8 +131,34 @@ class Trace:
             _log.warning("recording of process %d ends early", self.process.pid, exc_info=True)
             self.stopped = error
 
-    def start_scan(self) -> None:
-        self.scan = self.scan or Scan(self.engine)
+    def start_scan(self, is_automatic: bool = False) -> None:
+        """Whoever asks for a scan wants to know about now, so an automatic one that is under way gives way."""
+        if not is_automatic:
+            self._drop_automatic_scan()
+        if not self.scan:
+            self.scan, self.scan_began_at = Scan(self.engine, is_automatic), time.monotonic()
+
+    def _drop_automatic_scan(self) -> None:
+        self.collect_scan()
+        if self.scan and self.scan.is_automatic:
+            self.scan.cancel()
+            self.scan = None
+
+    def collect_scan(self) -> None:
+        """Take in the result of a scan, if one has ended."""
+        if not (scan := self.scan) or not (result := scan.result()):
+            return
+        self.scan, spots = None, result.blind_spots
+        if self.schedule:
+            self.schedule.spend(result.effort, has_failed=result.heap is None)
+        if scan.is_automatic:
+            if not self.process.alive():  # it may have met a heap that was being torn down
+                return
+            # The trace saw no less than it would have without the scan.
+            spots = tuple(spot._replace(could_hide_leak=False) for spot in spots)
+        self._scanned = (result if result.checked_at else self._scanned)._replace(blind_spots=spots)
+        if result.heap:
+            self.analyzer.scans.add(result.heap._replace(seconds=result.heap.seconds - self.began))
 
     def _read_totals(self, last: bool = False) -> None:
         totals = self._resources.added_to(self.engine.totals(), last)
@@ -151,11 +183,7 @@ class Trace:
         return (*spots, *self._scanned.blind_spots)
 
     def _catch_up(self, last: bool = False) -> None:
-        if self.scan and (result := self.scan.result()):
-            self.scan = None
-            self._scanned = (
-                result if result.checked_at else self._scanned._replace(blind_spots=result.blind_spots)
-            )
+        self.collect_scan()
         if not self.stopped:  # since then, blocks have been freed unseen
             self._read_totals(last)
 
@@ -170,6 +198,7 @@ class Trace:
         with contextlib.suppress(TargetGone):
             if self.process.alive():
                 self._placement = self._meter.read(last=naming_seconds > 0)
+        rising = self.analyzer.rising
         verdicts = self.analyzer.update(
             seconds,
             totals,
@@ -178,8 +207,13 @@ class Trace:
             self._shown,
             self._resources.open_files.refers_to,
             placement=self._placement,
+            scan_is_near=self.scan_is_near,
+            makers=self.engine.makers(),
             has_exited=self.gone,
         )
+        if self.schedule and self.analyzer.rising > rising:
+            self.schedule.stir()
+        self.engine.hunt(quarry_of(verdicts.findings))
         spots, growth = self._blind_spots(), verdicts.growth
         # No figure is true of a leak in what could not be seen.
         is_blind = any(spot.could_hide_leak for spot in spots)
@@ -204,6 +238,8 @@ class Trace:
     def finish(self) -> Snapshot:
         """Leave the target first, and only then wait for names."""
         try:
+            self._drop_automatic_scan()
+            self.scan_is_near = False
             if self.scan:
                 self.scan.cancel()
             if self.running:

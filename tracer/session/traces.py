@@ -10,10 +10,12 @@ from typing import NamedTuple
 from tracer.analysis.analyzer import Analyzer
 from tracer.blind_spots import BlindSpot, session
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
+from tracer.growth import SHORTEST_SPAN
 from tracer.model import Heap, Series, Snapshot
 from tracer.pace import Pace
 from tracer.session.family import SITE_BITS, joined, renumbered
 from tracer.session.relatives import Departed, Relatives
+from tracer.session.schedule import ScanSchedule
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
 from tracer.target.ending import UNKNOWN
@@ -56,6 +58,7 @@ class Traces:
         self._untraced, self._why_untraced = 0, ""
         self._began = self._started = 0.0
         self._notes: list[BlindSpot] = []
+        self._schedule: ScanSchedule | None = None
 
     @property
     def main(self) -> Trace | None:
@@ -78,6 +81,12 @@ class Traces:
             if not self._settings.follow and self._count and not self._past[self._main].snapshot.findings:
                 del self._past[self._main]
             self._main, self._departed = self._count, None
+        if self._settings.may_scan:
+            if not self._schedule or not self.live:
+                self._schedule = ScanSchedule()
+            else:
+                self._schedule.stir()
+            trace.schedule = self._schedule
         self.live[self._count] = trace
         self._count += 1
         self.relay_notices(trace)
@@ -105,6 +114,21 @@ class Traces:
     def relay_notices(self, trace: Trace) -> None:
         while trace.engine.notices:
             self._tell(trace.engine.notices.pop(0))
+
+    def scan_when_due(self) -> None:
+        """Start an automatic scan of the process that has waited longest, if its budget allows the stops."""
+        traces, schedule = [trace for trace in self.live.values() if trace.running], self._schedule
+        if not schedule or not traces:
+            return
+        for trace in traces:
+            trace.collect_scan()
+        willing = [trace for trace in traces if trace.engine.budget.scans.in_credit]
+        if willing and not any(trace.scan for trace in traces) and schedule.is_due(len(traces)):
+            min(willing, key=lambda trace: trace.scan_began_at).start_scan(is_automatic=True)
+        for trace in traces:
+            account = trace.engine.budget.scans
+            is_affordable = account.in_credit or -account.credit < account.rate * SHORTEST_SPAN
+            trace.scan_is_near = is_affordable and schedule.is_near(len(traces))
 
     def retire(self, number: int) -> None:
         trace = self.live[number]

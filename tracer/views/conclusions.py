@@ -8,7 +8,7 @@ from itertools import takewhile
 from tracer.analysis.forecast import expected
 from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.comparison import Run
-from tracer.model import LEAKING, UNPLACED, Finding, Forecast, LimitName, Site, Snapshot, Target
+from tracer.model import LEAKING, ON_HEAP, UNPLACED, Finding, Forecast, LimitName, Site, Snapshot, Target
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
 from tracer.views.figures import HOUR, format_rate, plural
@@ -216,7 +216,7 @@ def outlook(snapshot: Snapshot, found: list[Finding]) -> list[str]:
         return sentences
     if not found:
         sentences.append(sensitivity(snapshot))
-    elif snapshot.scanned is None and any(finding.kind in ("heap", "file") for finding in found):
+    elif snapshot.scanned is None and any(finding.kind in ON_HEAP for finding in found):
         sentences.append("Reachability was not checked: only a scan (--scan) tells a leak from a cache.")
     if snapshot.growth and snapshot.growth.advice:
         sentences.append(printable(snapshot.growth.advice))

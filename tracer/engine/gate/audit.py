@@ -42,6 +42,11 @@ class Audit:
             passing = causes.LIBRARY_LOADED_LATE(module=late[0])
         return [spot for spot in (self._lasting, passing) if spot]
 
+    def hurry(self) -> None:
+        """Check again as soon as the account allows, since something is being lost unseen."""
+        if not self._guard:
+            self._began = -math.inf
+
     def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]], call_rate: float) -> int:
         """Takes the gate's calls a second. Gives the hits, which the target has paid for."""
         hits = self._check.calls().seen

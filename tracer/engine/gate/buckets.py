@@ -49,7 +49,7 @@ class Buckets:
 
     def new_calls(self, counters: NDArray[Any]) -> int:
         """How many have passed the gate since the last observation."""
-        return int((counters["calls"] - self._counts[:, 0]).sum())
+        return int((counters["calls"] - self._counts[:, 0]).astype(np.int32).sum())  # a split takes some back
 
     def observe(self, elapsed: float, tables: Any, recorder: Recorder) -> Observation:
         """`tables` is a copy of the gate's, at least up to the filter."""

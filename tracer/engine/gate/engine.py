@@ -6,6 +6,7 @@ import contextlib
 import os
 import struct
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from tracer.engine import layout
 from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, EngineStopped
 from tracer.engine.budget import QUIET_ALLOWANCE
 from tracer.engine.gate.audit import Audit
-from tracer.engine.gate.buckets import Buckets
+from tracer.engine.gate.buckets import Buckets, Observation
 from tracer.engine.gate.children import detach_children
 from tracer.engine.gate.detach import NotDetached, detach_gate
+from tracer.engine.gate.hunt import Hunt
 from tracer.engine.gate.objects import ObjectWindows
 from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
@@ -28,7 +30,7 @@ from tracer.engine.image import gate_image
 from tracer.engine.prices import GatePrices
 from tracer.engine.recording.recorder import Capacity
 from tracer.engine.recording.shared import Counts
-from tracer.engine.recording.totals import Totals
+from tracer.engine.recording.totals import Quarry, Totals
 from tracer.engine.room import Needs
 from tracer.errors import TargetGone
 from tracer.target.maps import GATE_BYTES
@@ -53,6 +55,7 @@ class GateEngine(Engine):
         self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
         self._superseded = False
+        self._hunt = Hunt(self.budget.spot_checks, self.recorder.stacks)
         self._objects: ObjectWindows | None = None
         self._sampled = 0, 0  # hits and visits
         self._patcher = patcher = Patcher(self.process, self.modules, self.exports)
@@ -156,15 +159,32 @@ class GateEngine(Engine):
         calls = self._buckets.new_calls(tables["counters"])
         elapsed = self._settle_up(state, calls, recorded)
         seen = self._buckets.observe(elapsed, tables, self.recorder)
-        orders = orders_for(seen, self._allowance(), recorded.live_samples / self.capacity.blocks)
+        hunted = self._hunt.hunted(seen)
+        orders = orders_for(seen, self._allowance(), recorded.live_samples / self.capacity.blocks, hunted)
+        self._order_splits(seen, int(state["split"]["calls_left"]))
         self._heaviest_sample = orders.heaviest_sample
         self._tables.write("wishes", orders.wishes.tobytes())
         self._look_for_bypasses(calls / elapsed, recorded.missed_frees)
         self._renew_credit(orders.samples_per_second * STEER_SECONDS)
         due = layout.offset_of(layout.COUNTER, "due")
         counts = tables["counters"]["calls"]
-        for bucket in orders.overdue.tolist():
+        overdue = np.union1d(orders.overdue, seen.buckets[hunted & self._hunt.is_splitting])
+        for bucket in overdue.tolist():
             self._tables.write("counters", counts[bucket].tobytes(), bucket * layout.COUNTER.itemsize + due)
+
+    def _order_splits(self, seen: Observation, calls_left: int) -> None:
+        place = self._state + layout.offset_of(layout.GATE_STATE, "split")
+        if self._hunt.end_round(seen, calls_left):
+            self.process.write(place, bytes(layout.SPLIT_ORDER.itemsize))
+        elif order := self._hunt.begin_round(seen):
+            self.process.write(place, order)
+            self._audit.hurry()
+
+    def hunt(self, quarry: Quarry | None) -> None:
+        self._hunt.quarry = quarry
+
+    def makers(self) -> Mapping[int, Sequence[int]]:
+        return self._hunt.makers
 
     def _settle_up(self, state: Any, calls: int, recorded: Counts) -> float:
         """Bills the budget for the time since the last steer, and gives that time."""
@@ -198,7 +218,7 @@ class GateEngine(Engine):
         self.budget.spot_checks.spend(calls * self._probe_prices.trap_seconds)
 
     def totals(self) -> Totals:
-        totals = self._overlaps.without_stale(self.recorder.totals(self._buckets.thinned))
+        totals = self._overlaps.without_stale(self.recorder.totals(self._buckets.thinned | self._hunt.parts))
         if self._objects and self._objects.has_gaps:
             totals.exact[[stack.kind == "object" for stack in self.recorder.stacks[: len(totals.exact)]]] = (
                 False

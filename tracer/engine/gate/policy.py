@@ -21,6 +21,7 @@ _LARGE_HOLDER = 0.01  # of all bytes; a larger one needs no more samples
 _LARGE_HOLDERS_SHARE = 0.1  # of the samples, that one can count on
 _LATEST_BLOCK = 0.75  # how much of a survivor is explained by its being the latest
 _PAID_RUN_SECONDS = 6
+_HUNTS_SHARE = 0.5  # of the samples, while there is a quarry
 _TYPICAL_BYTES = 64
 _MOST_FAVOUR_FOR_SIZE = 32
 
@@ -81,8 +82,13 @@ def _best_hiding_place(
     return math.ceil(weights[worst]), int(sizes[worst])
 
 
-def orders_for(seen: Observation, allowance: Allowance, fill: float) -> Orders:
-    """`fill` is that of the table of blocks, from 0 to 1."""
+def orders_for(
+    seen: Observation, allowance: Allowance, fill: float, hunted: NDArray[np.bool_] | None = None
+) -> Orders:
+    """`fill` is that of the table of blocks, from 0 to 1. `hunted` marks the buckets of a quarry's sizes."""
+    hunted = np.zeros(len(seen.buckets), bool) if hunted is None else hunted
+    for_the_hunt = _HUNTS_SHARE * allowance.samples * hunted.any()
+    allowance = allowance._replace(samples=allowance.samples - for_the_hunt)
     plans, recent, survivors = seen.plans, seen.recent_rates, seen.survivors
     proven = survivors - _LATEST_BLOCK * (seen.followed - survivors > 0.5)
     survival = (proven / np.maximum(seen.followed, 1)).clip(0, 1)
@@ -103,6 +109,8 @@ def orders_for(seen: Observation, allowance: Allowance, fill: float) -> Orders:
     discovery = fit_shifts(rates, favour, for_discovery)
     shifts = discovery.copy()
     shifts[holding] = np.minimum(shifts[holding], for_holders)
+    if for_the_hunt:
+        shifts[hunted] = np.minimum(shifts[hunted], fit_shifts(rates[hunted], favour[hunted], for_the_hunt))
 
     if fill > 0.5:  # as shift_for_crowding does in the recorder
         weights = seen.held_blocks * 2.0 ** (int((2 * fill - 1) * CROWDING_STEPS) - CROWDING_STEPS)
@@ -125,7 +133,7 @@ def orders_for(seen: Observation, allowance: Allowance, fill: float) -> Orders:
     wishes[seen.buckets] = (
         shifts
         + layout.WISH_FAVOURED * (suspect | (promoted & (proven > 0.5)))
-        + layout.WISH_HOLDER * holds
+        + layout.WISH_HOLDER * (holds | hunted)
         + layout.WISH_REPLAN * replan
         + scout_shifts * (1 << layout.WISH_SCOUT_SHIFT_AT)
     )

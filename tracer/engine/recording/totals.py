@@ -41,6 +41,13 @@ class Blocks(NamedTuple):
     age: NDArray[np.float64]
 
 
+class Quarry(NamedTuple):
+    """Blocks that scans see piling up, and whose stack the engine is to find."""
+
+    sizes: tuple[int, ...]  # usable
+    blocks_per_second: float
+
+
 def sum_by_site(
     rows: NDArray[Any], sites: NDArray[np.int64], count: int, thinned_buckets: NDArray[np.bool_] | None
 ) -> tuple[Totals, NDArray[np.float64]]:
