@@ -132,7 +132,7 @@ class Trace:
             self.stopped = error
 
     def start_scan(self, is_automatic: bool = False) -> None:
-        """Whoever asks for a scan wants to know about now, so an automatic one that is under way gives way."""
+        """Whoever asks wants to know about now, so an automatic scan that is under way gives way."""
         if not is_automatic:
             self._drop_automatic_scan()
         if not self.scan:
