@@ -173,7 +173,8 @@ INLINE void acquire_rights(u64 registers, u64 message)
 INLINE u32 flags_of_mapping(const struct arguments *call)
 {
     u64 size = call->second;
-    int like_an_arena = call->fourth == PRIVATE_ANONYMOUS && (size == 16 << 10 || size == 256 << 10 || size == 1 << 20);
+    /* pymalloc's arenas have the first size up to Python 3.9, and the second since. */
+    int like_an_arena = call->fourth == PRIVATE_ANONYMOUS && (size == 256 << 10 || size == 1 << 20);
     return CHANGE_MAPPING | (call->fourth & MAP_FIXED ? CHANGE_REPLACES : 0) |
            (like_an_arena ? SHAPE_LIKE_AN_ARENA << 16 : 0);
 }

@@ -61,3 +61,27 @@ def test_a_script_is_blamed_by_line_for_each_kind(root, start):
         ("fd", ("leak", 4), ("<module>", 11)): (6, 0),
         ("mmap", ("leak", 5), ("<module>", 11)): (3, 3 << 20),
     }
+
+
+def test_pythons_frame_stacks_are_mappings_like_any_other(root, start):
+    source = """import sys, threading
+def descend(depth):
+    return descend(depth - 1) if depth else (arrived.release(), threading.Event().wait())
+arrived = threading.Semaphore(0)
+print("ready", flush=True)
+for _ in sys.stdin:
+    threading.Thread(target=descend, args=[200], daemon=True).start()
+    print(arrived.acquire(), flush=True)
+"""
+    require(Path("/usr/bin/python3").exists(), "the distribution's Python")
+    target = start("/usr/bin/python3", "-IS", "-c", source)
+    with Traced(target, "gate", 100_000) as traced:
+        with contextlib.closing(Resources(traced.engine, from_the_start=True)) as resources:
+            assert [target.ask("") for _ in range(3)] == ["True"] * 3
+            totals = resources.added_to(traced.engine.totals(), last=True)
+        in_descend = [
+            size
+            for stack, size in zip(traced.engine.recorder.stacks, totals.live_bytes)
+            if stack.kind == "mmap" and "descend" in {getattr(each, "function", "") for each in stack.frames}
+        ]
+    assert sum(in_descend) == 3 * (16 << 10)

@@ -59,10 +59,10 @@ def test_python_objects_that_pile_up_are_said_to_be_in_its_arenas(lab, start, tm
     try:
         terminal.run(*LEAKTOP, pid)
         screen = " ".join(terminal.wait_for("is in Python's object arenas").split())
-        assert "Use tracemalloc, or memray with --trace-python-allocators" in screen
+        assert f"`leaktop scan {pid}`" in screen
         terminal.press("q")
         terminal.wait_for("\nready:")
         summary = " ".join(terminal.screen("-S", "-200").split())
-        assert "is in Python's object arenas" in summary and "tracemalloc" in summary
+        assert "is in Python's object arenas" in summary
     finally:
         terminal.close()

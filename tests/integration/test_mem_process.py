@@ -110,7 +110,7 @@ def test_python_objects_are_told_from_the_heap(root, start):
     script = "kept = [bytes(200 + n % 2) for n in range(100_000)]; print('ready'); input()"
     process = mem(start(sys.executable, "-uc", script).pid)
     assert process["breakdown"]["python_arenas_bytes"] == approx(27_000_000, rel=0.15)
-    assert "tracemalloc" in process["meaning"]
+    assert "the line that makes them" in process["meaning"]
 
 
 def test_an_exit_during_the_watch_still_gives_a_result(shapes, children):

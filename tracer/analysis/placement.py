@@ -16,8 +16,8 @@ _PYTHON = "Python's object arenas"
 _HEAP = "malloc's heap beyond the sites"
 _ANONYMOUS = "other anonymous memory"
 _ADVICE = {
-    _PYTHON: "{} of the growth is in Python's object arenas, not in malloc. Use tracemalloc, or "
-    "memray with --trace-python-allocators, to find the line that makes the objects.",
+    _PYTHON: "{} of the growth is in Python's object arenas but in no listed site. `leaktop scan {pid}` "
+    "shows which objects those are, and who holds them.",
     _HEAP: "{} of the growth is in malloc's heap but in no listed site. `leaktop mem {pid}` shows whether "
     "it is free space that malloc keeps.",
     _ANONYMOUS: "{} of the growth is outside malloc's heap, or in memory that was reserved before the "
@@ -41,8 +41,12 @@ def _between(value: int, most: int) -> int:
     return max(0, min(value, most))
 
 
-def place_growth(placement: Placement, allocated: int, mapped: int, heap_is_explained: bool) -> Growth:
+def place_growth(
+    placement: Placement, allocated: int, mapped: int, heap_is_explained: bool, objects: int = 0
+) -> Growth:
     """The sites hold `allocated` and `mapped` bytes. Scans may have explained what else the heap gained.
+
+    Of the allocated bytes, `objects` are Python's small objects, which lie in its arenas.
 
     Sites count the bytes asked for, which may be untouched or may replace older blocks. So each part explains
     no more than the growth that is left.
@@ -53,7 +57,8 @@ def place_growth(placement: Placement, allocated: int, mapped: int, heap_is_expl
     swapped = now.swap_bytes - first.swap_bytes
     left = own = anonymous + swapped - in_gate
     left -= (in_python := _between(python_growth, left))
-    left -= (in_blocks := _between(allocated, left))
+    in_python -= (in_objects := _between(objects, in_python))
+    left -= (in_blocks := _between(allocated - in_objects, left))
     left -= (in_heap := _between(heap_growth - in_blocks, left))
     arenas_listed = min(mapped, in_python)  # an arena is a mapping, and may have a site
     left -= (in_mappings := _between(mapped - arenas_listed, left))
@@ -67,10 +72,11 @@ def place_growth(placement: Placement, allocated: int, mapped: int, heap_is_expl
         "leaktop's gate": in_gate + in_tables,
         "swapped out" if swapped > 0 else "swapped in": -swapped,
     }
-    in_doubt = {_PYTHON: in_python, _HEAP: 0 if heap_is_explained else in_heap, _ANONYMOUS: left}
+    in_doubt = {} if heap_is_explained else {_PYTHON: in_python, _HEAP: in_heap}
+    in_doubt[_ANONYMOUS] = left
     return Growth(
         resident,
-        in_blocks + arenas_listed + in_mappings + in_files,
+        in_objects + in_blocks + arenas_listed + in_mappings + in_files,
         tuple((name, size) for name, size in rest.items() if size),
         advice=_advice(in_doubt, own, pid),
     )

@@ -94,8 +94,8 @@ def _parts_in_words(process: Footprint, parts: Breakdown) -> list[tuple[int, str
         ),
         (
             parts.python_arenas,
-            "{} is in Python's object arenas, which malloc never sees. If it grows, use tracemalloc, or "
-            "memray with --trace-python-allocators, to find the line that makes the objects.",
+            "{} is in Python's object arenas, which malloc never sees. If it grows, `leaktop top` "
+            "finds who holds the objects, and the line that makes them.",
         ),
         (
             parts.anonymous,
