@@ -65,7 +65,7 @@ SECTION("raw_tracepoint/sys_enter") int tap_reported(u64 *context)
     if (ring_output(&reports, &report, sizeof report, NO_WAKEUP)) {
         if (count)
             ADD(*count, 1);
-    } else if (what == TAP_PAUSE || what == TAP_LOADER) {
+    } else if (what >= TAP_PAUSE) {
         signal_thread(TAP_SIGNAL);
     }
     return 0;

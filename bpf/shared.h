@@ -429,11 +429,13 @@ enum tap_report {
     TAP_RELEASED,
     TAP_PAUSE,  /* the thread is held until the rings have been read */
     TAP_LOADER, /* it is held, as libraries have come or gone */
+    TAP_EXIT,   /* it is held, as it is about to end the process */
 };
 
 struct tap_config {
     u64 token;     /* the index of the process's settings, and below it the token in those; 0 turns the tap off */
     u64 unsampled; /* an address is reported unless its product with TAP_MULTIPLIER has one of these bits */
+    u64 exit;      /* the place in `_exit` that has the jump to the tap */
 };
 
 struct report {

@@ -122,3 +122,11 @@ __asm__(".text\n.globl tap_loader\n.protected tap_loader\ntap_loader:\n"
         "push %rax; push %rcx; push %rdx; push %rsi; push %rdi; push %r8; push %r9; push %r10; push %r11\n"
         "mov $3, %edi; call offer_to_hold\n"
         "pop %r11; pop %r10; pop %r9; pop %r8; pop %rdi; pop %rsi; pop %rdx; pop %rcx; pop %rax; ret");
+
+/* The start of `_exit` jumps here. leaktop takes that jump out during the hold, and the real function then runs, as
+ * a scan can unwind that. If the jump is still there, the tap ends the process itself. */
+_Static_assert(TAP_EXIT == 4 && __builtin_offsetof(struct tap_config, exit) == 16, "the assembly has the numbers");
+__asm__(".text\n.globl tap_exit\n.protected tap_exit\ntap_exit:\n"
+        "push %rdi; mov $4, %edi; call offer_to_hold; pop %rdi\n"
+        "mov config+16(%rip), %rax; cmpb $0xe9, (%rax); je 1f; jmp *%rax\n"
+        "1: mov $231, %eax; syscall; hlt");

@@ -62,6 +62,10 @@ def test_clean_tests_pass_even_the_strict_check(short, build):
     assert check(short, options=["--fail-on-lost"], status=0)["checked_processes"] == 1
 
 
+def test_threads_that_allocate_as_their_process_exits_do_not_spoil_its_check(short):
+    check(*in_turn(*[(short, "busy_at_exit")] * 20), status=0)
+
+
 def test_every_loss_is_found_with_its_stack_and_its_program(short, tmp_path):
     """A copy for each mode, as the same program's losses are summed."""
     for mode in LEAKING_C:

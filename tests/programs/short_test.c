@@ -69,6 +69,17 @@ static void *lose_and_return(void *unused)
     return unused;
 }
 
+static void *churn(void *unused)
+{
+    void *volatile blocks[64] = {0};
+    for (unsigned random = 0;; random = random * 1103515245 + 12345) {
+        void *old = blocks[random >> 16 & 63];
+        blocks[random >> 16 & 63] = malloc(16 + (random >> 8) % 5000);
+        free(old);
+    }
+    return unused;
+}
+
 static void *exec_again(void *arguments)
 {
     execv(*(char **)arguments, arguments);
@@ -115,6 +126,7 @@ int main(int count, char **arguments)
     MODE("held_by_a_frame") hold_and_exit();
     MODE("held_by_a_thread")
         return pipe(ready) || pthread_create(&thread, NULL, hold_and_wait, NULL) || read(ready[0], &byte, 1) != 1;
+    MODE("busy_at_exit") for (int i = 0; i < 3; i++) pthread_create(&thread, NULL, churn, NULL), usleep(3000);
     MODE("once") lose(50000000);
     MODE("local") lose_a_local();
     MODE("list") lose_a_list();

@@ -42,7 +42,7 @@ HOLD_NONE, HOLD_EXEC, HOLD_LOADER, HOLD_EXIT = range(4)
 CHECK_RING_BYTES = 16 << 20
 TAP_SIGNAL = 23
 TAP_MULTIPLIER = 0x9E3779B97F4A7C15
-TAP_ALLOCATED, TAP_RELEASED, TAP_PAUSE, TAP_LOADER = range(4)
+TAP_ALLOCATED, TAP_RELEASED, TAP_PAUSE, TAP_LOADER, TAP_EXIT = range(5)
 SHAPES = ("MALLOC", "CALLOC", "MEMALIGN", "POSIX_MEMALIGN", "REALLOC", "REALLOCARRAY", "OBJECT")
 EFFECTS = (
     *("NONE", "OPEN", "SIGNALFD", "FCNTL", "BPF", "DUP2", "PIPE", "SOCKETPAIR", "RECVMSG", "RECVMMSG"),
@@ -191,6 +191,6 @@ STACK_TOTALS = _struct(added=FLOW, removed=FLOW, born="u8", live_samples="u4", m
 STACK_RECORD = _struct(
     key="u8", depth="u2", end="u2", shape="u2", part="u2", stranger=STRANGER, frames=("u8", MAX_FRAMES)
 )
-TAP_CONFIG = _struct(token="u8", unsampled="u8")
+TAP_CONFIG = _struct(token="u8", unsampled="u8", exit="u8")
 REPORT = _struct(address="u8", size="u8", stack="u8", process="u4", what="u4")
 HOLD = _struct(namespace_device="u8", namespace_inode="u8", pid="u4", wanted="u4", reason="u4", unused="u4")

@@ -7,11 +7,16 @@ never been.
 The one subtle moment is an exit. When a process ends, each of its threads stops by itself on the way out. The
 registers of each are noted, and the last one is held while the observer looks at the memory. The others
 cannot be held too, since an exec and a core dump both wait for them to be gone.
+
+A thread that is killed inside malloc leaves a heap that cannot be read. So where the observer learns of the
+end beforehand, the other threads are first parked: each at once if it is in no such code, and else at its
+next system call.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import errno
 import os
 import signal
@@ -35,6 +40,14 @@ _STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _IGNORED_BY_DEFAULT = (signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH)
 # A thread that is killed at the wrong moment skips its stop. What waits for that stop gives up after so long.
 _PATIENCE_SECONDS = 2.0
+_PARKING_SECONDS = 0.5  # a thread may stay in the C library for good, and make no system call
+_MEMORY_CALLS = (Call.MMAP, Call.MPROTECT, Call.MUNMAP, Call.BRK, Call.MREMAP, Call.MADVISE)
+
+
+class Claim(enum.Enum):
+    NONE = enum.auto()
+    HOLD = enum.auto()
+    ENDING = enum.auto()  # a hold, of a thread that is about to end the process
 
 
 class Observer(Protocol):
@@ -46,8 +59,11 @@ class Observer(Protocol):
     def forked(self, parent: int | None, child: int, shares_memory: bool) -> None:
         """The child has not run yet. The parent is None if it was killed before it could tell."""
 
-    def claims(self, pid: int, number: int) -> bool:
-        """Whether this signal is the observer's own, and must not reach the process."""
+    def claims(self, pid: int, number: int) -> Claim:
+        """Whose this signal is. One that is the observer's does not reach the process."""
+
+    def may_allocate_at(self, pid: int, address: int) -> bool:
+        """Whether the code there could be in the middle of changing the heap."""
 
     def exiting(self, pid: int, threads: Sequence[Thread], leaver: Thread | None) -> None:
         """The memory is still whole. `leaver` is the thread that called for the end, if any did."""
@@ -70,6 +86,9 @@ class _Group:
     has_left_since: float | None = None  # when the leaver was stopped, while it waits for the others
     was_seen_off: bool = False
     held: dict[int, int] | None = None  # the signal that each stopped with, while a hold is wanted
+    ender: int | None = None  # the thread that waits for the others to be parked
+    parking_until: float = 0.0
+    parked: set[int] = field(default_factory=set)
 
 
 class Supervisor:
@@ -124,6 +143,10 @@ class Supervisor:
         for group in list(self._groups.values()):
             if group.has_left_since is not None and group.has_left_since < overdue:
                 self._see_off(group)
+            if group.ender and time.monotonic() > group.parking_until:
+                _release_ender(group)
+            elif group.parking_until and group.parking_until < overdue:  # it has not ended after all
+                _unpark(group)
 
     def _dispatch(self, tid: int, status: int) -> None:
         if not (group := self._group_of.get(tid)):
@@ -137,6 +160,8 @@ class Supervisor:
     def _on_stop(self, group: _Group, tracee: Tracee, event: int, number: int) -> None:
         if event == Event.EXIT:
             return self._on_exit(group, tracee)
+        if group.parking_until and (event == Event.STOP or number == _SYSTEM_CALL_STOP):
+            return self._park(group, tracee)
         if event == Event.STOP:
             return self._on_halt(group, tracee, number)
         delivered = 0
@@ -146,10 +171,32 @@ class Supervisor:
             self._welcome(group, tracee.event_message(), _clone_flags(group.pid, tracee))
         elif number == _SYSTEM_CALL_STOP:
             self._step(group)
-        elif not self._observer.claims(group.pid, number):
+        elif (claim := self._observer.claims(group.pid, number)) == Claim.NONE:
             delivered = number
             _undo_needless_interruption(tracee, number)
-        return tracee.resume(delivered, until_a_system_call=group.steps is not None)
+        elif claim == Claim.ENDING and len(group.running) > 1 and not group.parking_until:
+            return self._begin_parking(group, tracee)
+        return tracee.resume(delivered, until_a_system_call=bool(group.steps or group.ender))
+
+    def _begin_parking(self, group: _Group, ender: Tracee) -> None:
+        group.ender, group.parking_until = ender.tid, time.monotonic() + _PARKING_SECONDS
+        for tid in group.running - {ender.tid}:
+            with contextlib.suppress(ProcessLookupError):
+                Tracee(tid).interrupt()
+
+    def _park(self, group: _Group, tracee: Tracee) -> None:
+        """It then stays where it is, until the end of the process takes it on to its stop at the exit."""
+        registers = tracee.registers()
+        if registers.orig_rax >= 0:
+            is_at_rest = registers.orig_rax not in _MEMORY_CALLS
+        else:
+            is_at_rest = not self._observer.may_allocate_at(group.pid, registers.rip)
+        if not is_at_rest:
+            return tracee.resume(until_a_system_call=True)
+        group.parked.add(tracee.tid)
+        if group.running <= {*group.parked, group.ender}:
+            _release_ender(group)
+        return None
 
     def _step(self, group: _Group) -> None:
         if group.steps:
@@ -163,6 +210,7 @@ class Supervisor:
         if (former := tracee.event_message()) != group.pid:
             del self._group_of[former]
         group.running, group.roots = {group.pid}, []
+        group.ender, group.parking_until, group.parked = None, 0.0, set()
         group.steps = self._observer.execed(group.pid, tracee)
         self._step(group)
 
@@ -194,6 +242,7 @@ class Supervisor:
 
     def _on_exit(self, group: _Group, tracee: Tracee) -> None:
         group.running.discard(tracee.tid)
+        group.parked.discard(tracee.tid)
         registers = tracee.registers()
         call = registers.orig_rax if registers.rax == -errno.ENOSYS else None  # it is still inside that
         if call == Call.EXIT and group.running:  # only this thread ends
@@ -226,6 +275,20 @@ class Supervisor:
             self._observer.ended(tid, status)
         elif group.leaver and not group.running:
             self._see_off(group)
+
+
+def _unpark(group: _Group) -> None:
+    group.parking_until = 0.0
+    while group.parked:
+        with contextlib.suppress(ProcessLookupError):
+            Tracee(group.parked.pop()).resume()
+
+
+def _release_ender(group: _Group) -> None:
+    if ender := group.ender:
+        group.ender = None
+        with contextlib.suppress(ProcessLookupError):
+            Tracee(ender).resume()
 
 
 def _go_on(group: _Group, tracee: Tracee, number: int) -> None:

@@ -31,7 +31,8 @@ class Event(enum.IntEnum):
 class Call(enum.IntEnum):
     """The numbers of system calls on x86-64."""
 
-    MMAP, CLONE, VFORK, EXIT, ARCH_PRCTL, EXIT_GROUP, CLONE3 = 9, 56, 58, 60, 158, 231, 435
+    MMAP, MPROTECT, MUNMAP, BRK, MREMAP, MADVISE = 9, 10, 11, 12, 25, 28
+    CLONE, VFORK, EXIT, ARCH_PRCTL, EXIT_GROUP, CLONE3 = 56, 58, 60, 158, 231, 435
 
 
 class Registers(ctypes.Structure):

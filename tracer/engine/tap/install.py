@@ -8,7 +8,6 @@ patched, no pointer to the real `free` exists, and the loader's own rules decide
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import mmap
 import re
@@ -16,14 +15,12 @@ import struct
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from tracer.built import built
 from tracer.engine import layout
 from tracer.engine.exports import Exports
 from tracer.engine.image import gate_image
 from tracer.engine.x86 import direct_jump
-from tracer.errors import EngineUnavailable, MalformedFile
+from tracer.errors import EngineUnavailable
 from tracer.target.elf import Elf
 from tracer.target.maps import PAGE
 from tracer.target.process import Process
@@ -36,7 +33,7 @@ _SYSTEM_CALL_AND_RETURN = b"\x0f\x05\xc3"
 _ENDBR64 = b"\xf3\x0f\x1e\xfa"
 # endbr64; movabs rcx, the real function; movabs r8, the plain one; jmp, by this distance, to the tap
 _THUNK = struct.Struct("<6sQ2sQci3x")
-_JUMP_BYTES = 5
+_BYTES_LOOKED_AT = 16  # of a function that is diverted
 # A return, and then the no-ops or traps that pad it to the next function.
 _EMPTY_FUNCTION = re.compile(rb"\xc3(?:\x66*\x2e?\x0f\x1f[\x40\x44\x80\x84]|\x90{4}|\xcc{4})")
 _PLAIN = {"NEW": "malloc", "NEW_ALIGNED": "memalign"}
@@ -101,9 +98,15 @@ def await_libraries(tracee: Tracee) -> Iterator[None]:
         yield
 
 
+def _set(process: Process, tap: int, field: str, value: int) -> None:
+    at = _image().offsets["config"] + layout.offset_of(layout.TAP_CONFIG, field)
+    process.write(tap + at, struct.pack("<Q", value))
+
+
 def configure(process: Process, tap: int, token: int, unsampled: int) -> None:
     """A token of 0 turns it off."""
-    process.write(tap + _image().offsets["config"], np.array((token, unsampled), layout.TAP_CONFIG).tobytes())
+    _set(process, tap, "unsampled", unsampled)
+    _set(process, tap, "token", token)
 
 
 def _hooked_shapes(allocator: Exports) -> dict[int, str]:
@@ -149,16 +152,41 @@ def bind(process: Process, tap: int, allocators: Iterable[Exports]) -> None:
         process.write(at, struct.pack("<Q", value))
 
 
+class Diversion(NamedTuple):
+    """A jump to the tap at the start of a function."""
+
+    address: int
+    original: bytes
+
+    def undo(self, process: Process) -> None:
+        process.write(self.address, self.original)
+
+
+def _start_of(exports: Exports, function: str) -> tuple[int, bytes]:
+    """The address and the first bytes of its code, past the mark that indirect jumps need."""
+    address = exports.dynamic[function].address
+    code = exports.module.elf.read(address, _BYTES_LOOKED_AT)
+    skipped = len(_ENDBR64) if code.startswith(_ENDBR64) else 0
+    return exports.module.bias + address + skipped, code[skipped:]
+
+
+def _divert(process: Process, address: int, code: bytes, to: int) -> Diversion | None:
+    if not (jump := direct_jump(address, to)):
+        return None
+    process.write(address, jump)
+    return Diversion(address, code[: len(jump)])
+
+
 def hook_loader(process: Process, tap: int, loader: Exports) -> bool:
     """Makes the function that the loader calls for debuggers, at each dlopen, lead to the tap."""
-    module, address = loader.module, loader.dynamic["_dl_debug_state"].address
-    with contextlib.suppress(MalformedFile):
-        code = module.elf.read(address, 16)
-        skipped = len(_ENDBR64) if code.startswith(_ENDBR64) else 0
-        at = module.bias + address + skipped
-        if _EMPTY_FUNCTION.match(code, skipped) and (
-            jump := direct_jump(at, tap + _image().offsets["tap_loader"])
-        ):
-            process.write(at, jump[:_JUMP_BYTES])
-            return True
-    return False
+    address, code = _start_of(loader, "_dl_debug_state")
+    return bool(
+        _EMPTY_FUNCTION.match(code) and _divert(process, address, code, tap + _image().offsets["tap_loader"])
+    )
+
+
+def hook_exit(process: Process, tap: int, c_library: Exports) -> Diversion | None:
+    """Gives leaktop a moment before the process ends, while its other threads can still run."""
+    address, code = _start_of(c_library, "_exit")
+    _set(process, tap, "exit", address)
+    return _divert(process, address, code, tap + _image().offsets["tap_exit"])

@@ -37,6 +37,7 @@ class Tapped:
         self._table: ProcessTable = ProcessTable(parent._table if parent else None)
         self._program = entry_module(subject.process, subject.modules)
         self._stacks = Stacks(subject.modules, self._table, subject.exports, self._program, exchange.codes)
+        self.exit_diversion: install.Diversion | None = parent.exit_diversion if parent else None
         self._decoded: dict[int, RawStack] = {}
         self._budgeted_at = 0, 0.0  # the reports and the CPU time, when the rate was last set
         try:
@@ -70,15 +71,17 @@ class Tapped:
             self._stacks.python.publish(settings["python"], pythons, self._program, is_musl)
         self._exchange.tables.publish(self._table, settings, modules.loaded)
 
-    def takes_its_signal(self) -> bool:
-        """Whether the tap has asked for a hold. If so, this does what the hold was for."""
+    def take_hold(self, is_own_thread: bool) -> int | None:
+        """Why the tap has asked for its signal, if it has. The thread may be a vfork child's."""
         self._exchange.collect()
         if not (holds := self._place.holds):
-            return False
+            return None
+        # Several threads may be waiting, and which asked for what is not known.
         if layout.TAP_LOADER in holds and self._subject.modules.refresh():
             self.publish_modules()
-        holds.pop(0)
-        return True
+        if (why := holds.pop(0)) == layout.TAP_EXIT and is_own_thread and self.exit_diversion:
+            self.exit_diversion.undo(self._subject.process)
+        return why
 
     def keep_within(self, budget_percent: float) -> None:
         """Halves the share of addresses that are reported until their cost fits. It never rises again."""
@@ -138,4 +141,9 @@ def tap(exchange: Exchange, subject: Subject, tracee: Tracee) -> Generator[None,
         _log.warning(
             "process %d cannot be held at a dlopen, so stacks will end at later libraries", process.pid
         )
-    return Tapped(exchange, subject, address)
+    tapped = Tapped(exchange, subject, address)
+    if c_library := next(
+        (each for each in allocators if each.is_c_library and "_exit" in each.dynamic), None
+    ):
+        tapped.exit_diversion = install.hook_exit(process, address, c_library)
+    return tapped

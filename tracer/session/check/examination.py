@@ -23,6 +23,7 @@ from tracer.target.command import Command
 from tracer.target.lookup import MOST_AT_ONCE
 from tracer.target.module_files import SharedFiles
 from tracer.target.ptrace import Thread
+from tracer.target.supervisor import Claim
 from tracer.target.tracee import Tracee
 
 _log = logging.getLogger(__name__)
@@ -156,13 +157,20 @@ class Examination:
             if examinee.wants_uprobes and self._has_bpf:
                 self._begin_trace(examinee)
 
-    def claims(self, pid: int, number: int) -> bool:
+    def claims(self, pid: int, number: int) -> Claim:
         examinee = self.examinees.get(owner := self._hosts.get(pid, pid))
         if number != layout.TAP_SIGNAL or not (examinee and examinee.tapped):
-            return False
+            return Claim.NONE
         with self._concerning(owner):
-            return examinee.tapped.takes_its_signal()
-        return True
+            why = examinee.tapped.take_hold(is_own_thread=owner == pid)
+            return Claim.NONE if why is None else Claim.ENDING if why == layout.TAP_EXIT else Claim.HOLD
+        return Claim.HOLD
+
+    def may_allocate_at(self, pid: int, address: int) -> bool:
+        if not (examinee := self.examinees.get(pid)):
+            return False
+        module = examinee.subject.modules.at(address)
+        return bool(module and examinee.subject.exports[module].family not in (None, "c++"))
 
     def exiting(self, pid: int, threads: Sequence[Thread], leaver: Thread | None) -> None:
         with self._concerning(pid):
