@@ -39,6 +39,7 @@ PARTS: dict[str, tuple[list[str], list[str]]] = {
     "recorder.bpf.o": (["bpf/recorder.bpf.c"], BPF),
     "hold.bpf.o": (["bpf/hold.bpf.c"], BPF),
     "check.bpf.o": (["bpf/check.bpf.c"], BPF),
+    "threads.bpf.o": (["bpf/threads.bpf.c"], BPF),
     "gate.so": (["native/gate/*.c"], IN_THE_TARGET),
     "tap.so": (["native/tap/*.c"], [*IN_THE_TARGET, "-mgeneral-regs-only"]),
     "leaktop-ptrace": (["native/ptrace/*.c", "native/ptrace/*.S"], HOST),

@@ -10,10 +10,12 @@
 #include "clock.h"
 #include "deadline.h"
 #include "failure.h"
+#include "input.h"
 #include "memory.h"
 #include "tasks.h"
 #include "threads.h"
 
+#define MOST_LISTINGS 100 /* threads that keep exiting can cut each short */
 #define PATIENCE_ALONE (500 * MILLISECOND) /* more, as a thread that is slow to stop holds up no other */
 
 static void print_words(FILE *output, const void *data, size_t bytes)
@@ -25,27 +27,37 @@ static void print_words(FILE *output, const void *data, size_t bytes)
 
 static void print_registers(FILE *output, const struct thread *thread)
 {
+    const struct user_regs_struct *general = &thread->registers;
     uint64_t vectors[336]; /* up to the last AVX-512 register */
     struct iovec area = {vectors, sizeof vectors};
     if (ptrace(PTRACE_GETREGSET, thread->tid, NT_X86_XSTATE, &area) != 0 &&
         ptrace(PTRACE_GETREGSET, thread->tid, NT_PRFPREG, &area) != 0)
         fail(errno == ESRCH ? "gone" : "registers", errno);
-    fprintf(output, "thread %d %llu %llu", thread->tid, thread->registers.rsp, thread->registers.fs_base);
-    print_words(output, &thread->registers, sizeof thread->registers);
+    fprintf(output, "thread %d %llu %llu %llu %llu", thread->tid, general->rsp, general->fs_base, general->rip, general->rbp);
+    print_words(output, general, sizeof *general);
     print_words(output, vectors, area.iov_len);
     fputc('\n', output);
 }
 
-void capture_registers(long patience, FILE *output)
+static int compare_ids(const void *one, const void *other) { return *(const pid_t *)one - *(const pid_t *)other; }
+
+void capture_registers(int request, long patience, FILE *output)
 {
+    size_t bytes;
+    const pid_t *known = read_input(request, &bytes);
     struct listing listing = list_threads();
-    for (int tries = 0; !listing.whole && tries < 100; tries++) {
+    for (int tries = 0; !listing.whole && tries < MOST_LISTINGS; tries++) {
         free(listing.tids);
         listing = list_threads();
     }
-    for (size_t i = 0; i < listing.count; i++) {
+    for (pid_t *tid = listing.tids; tid < listing.tids + listing.count; tid++) {
+        if (bsearch(tid, known, bytes / sizeof *known, sizeof *known, compare_ids))
+            continue;
         renew_deadline();
-        if (stop_one_thread(listing.tids[i], patience + PATIENCE_ALONE))
+        stop_one_thread(*tid, patience + PATIENCE_ALONE);
+        if (threads->phase == LEFT_ASLEEP)
+            fprintf(output, "spared %d\n", *tid);
+        else if (threads->phase == STOPPED && threads->registers.rip)
             print_registers(output, threads);
         release_threads();
     }

@@ -3,5 +3,6 @@
 
 #include <stdio.h>
 
-/* Prints "thread TID STACK_POINTER THREAD_POINTER WORD..." for each. */
-void capture_registers(long patience, FILE *output);
+/* `request` is a sorted file of the ids of threads to pass over. For each other, this prints
+ * "thread TID RSP FS_BASE RIP RBP WORD...", or "spared TID" if a stop might harm it. */
+void capture_registers(int request, long patience, FILE *output);

@@ -8,20 +8,20 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/ptrace.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "facts.h"
 #include "failure.h"
+#include "input.h"
 #include "memory.h"
 #include "sandbox.h"
+#include "system_call.h"
 #include "tasks.h"
 #include "threads.h"
 #include "vacancy.h"
-#include "waits.h"
 
 /* tracer/target/inject.py has the same figures. */
 #define STUB_BYTES 640
@@ -56,21 +56,21 @@ extern const char way_out[], way_out_saved[];
 static struct request *request;
 static size_t contents_bytes;
 
-static void read_request(int file)
-{
-    struct stat about;
-    must(fstat(file, &about) == 0 && (request = malloc(about.st_size)), "input");
-    must(pread(file, request, about.st_size, 0) == about.st_size, "input");
-    contents_bytes = about.st_size - sizeof *request;
-}
-
-/* One that is in a system call is in no restartable sequence. */
+/* One that is in a system call is the best, as it is in no restartable sequence. A worker of the kernel's has no
+ * address to return to. */
 static struct thread *choose_thread(void)
 {
-    for (size_t i = 0; i < thread_count; i++)
-        if ((long)threads[i].registers.orig_rax >= 0)
-            return &threads[i];
-    return &threads[0];
+    struct thread *chosen = NULL;
+    for (struct thread *thread = threads; thread < threads + thread_count; thread++) {
+        if (thread->phase != STOPPED || !thread->registers.rip)
+            continue;
+        if ((long)thread->registers.orig_rax >= 0)
+            return thread;
+        chosen = chosen ? chosen : thread;
+    }
+    if (!chosen)
+        fail("waiting", EAGAIN);
+    return chosen;
 }
 
 static void require_permission(pid_t tid, int seccomp_mode, int number, const uint64_t arguments[6])
@@ -103,9 +103,11 @@ static void abort_rseq(struct thread *thread)
         uint64_t version_and_flags, start, length, abort_to;
     } sequence;
     uint64_t current;
-    if (ptrace(GET_RSEQ_CONFIGURATION, thread->tid, sizeof rseq, &rseq) > 0 && rseq.area &&
-        read_memory(rseq.area + 8, &current, sizeof current) && read_memory(current, &sequence, sizeof sequence) &&
-        thread->registers.rip - sequence.start < sequence.length)
+    const struct thread_facts *facts = facts_of(thread->tid);
+    if (ptrace(GET_RSEQ_CONFIGURATION, thread->tid, sizeof rseq, &rseq) <= 0 && facts) /* before Linux 5.13 */
+        rseq.area = facts->rseq_area;
+    if (rseq.area && read_memory(rseq.area + 8, &current, sizeof current) &&
+        read_memory(current, &sequence, sizeof sequence) && thread->registers.rip - sequence.start < sequence.length)
         thread->registers.rip = sequence.abort_to;
 }
 
@@ -123,7 +125,7 @@ static struct saved way_back(struct user_regs_struct r, uint64_t signal_mask)
                           r.r9,        r.r10, r.r11, r.r12, r.r13, r.rsi, r.rip};
 }
 
-static void enter_stub(const struct thread *thread, uint64_t signal_mask)
+static void enter_stub(struct thread *thread, uint64_t signal_mask)
 {
     uint64_t stub[STUB_BYTES / 8], all_signals = UINT64_MAX;
     struct saved saved = way_back(thread->registers, signal_mask);
@@ -136,11 +138,12 @@ static void enter_stub(const struct thread *thread, uint64_t signal_mask)
     struct user_regs_struct entry = thread->registers;
     entry.rip = request->padding;
     entry.orig_rax = -1;
+    thread->lent = true;
     must(ptrace(PTRACE_SETREGS, thread->tid, 0, &entry) == 0, "registers");
     must(ptrace(PTRACE_SETSIGMASK, thread->tid, sizeof all_signals, &all_signals) == 0, "mask");
 }
 
-static void leave_stub(const struct thread *thread, uint64_t signal_mask)
+static void leave_stub(struct thread *thread, uint64_t signal_mask)
 {
     pid_t tid = thread->tid;
     /* Only from this kind of stop is the kernel sure to restart the thread's own system call. */
@@ -148,6 +151,7 @@ static void leave_stub(const struct thread *thread, uint64_t signal_mask)
     must(next_stop(tid) >> 8 == PTRACE_EVENT_STOP, "resume");
     must(ptrace(PTRACE_SETSIGMASK, tid, sizeof signal_mask, &signal_mask) == 0, "mask");
     must(ptrace(PTRACE_SETREGS, tid, 0, &thread->registers) == 0, "registers");
+    thread->lent = false;
 }
 
 static void run_to_system_call_stop(pid_t tid)
@@ -207,8 +211,12 @@ static struct outcome make_calls(pid_t tid, FILE *output)
 
 void inject_calls(int request_file, long patience, FILE *output)
 {
-    read_request(request_file);
+    request = read_input(request_file, &contents_bytes);
+    contents_bytes -= sizeof *request;
+    if (target_is_frozen()) /* its thread would not run the stub until the thaw */
+        fail("frozen", EAGAIN);
     stop_threads(patience);
+    stop_at_least_one(patience);
     require_same_address_space();
     for (size_t i = 0; i < thread_count; i++)
         if (threads[i].registers.rip - request->padding < STUB_BYTES)

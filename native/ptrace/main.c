@@ -1,4 +1,4 @@
-/* leaktop-ptrace PROCESS_FD MEMORY_FD PATIENCE_MICROSECONDS OPERATION REQUEST_FD
+/* leaktop-ptrace PROCESS_FD MEMORY_FD PATIENCE_MICROSECONDS OPERATION REQUEST_FD FACTS_FD
  *
  * Does everything that needs the target stopped. The operations are `inject` (inject.h), `write` (edits.h) and
  * `registers` (capture.h). The last line printed is "paused MICROSECONDS" or "failed WHAT ERRNO".
@@ -11,9 +11,14 @@
  *     capture, edits, inject                     the operations
  *     vacancy
  *     threads                                    stopping and releasing
- *     waits                                      what a stop does to a system call
- *     deadline, memory, sandbox, tasks
- *     clock, failure */
+ *     resume                                     hiding a stop
+ *     sighting                                   whether to stop a thread now
+ *     timeouts
+ *     waits                                      the list of blocking calls
+ *     files, sleeping
+ *     deadline, facts, memory, sandbox, tasks
+ *     input
+ *     clock, failure, system_call */
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>
@@ -25,6 +30,7 @@
 #include "capture.h"
 #include "deadline.h"
 #include "edits.h"
+#include "facts.h"
 #include "failure.h"
 #include "inject.h"
 #include "memory.h"
@@ -49,7 +55,7 @@ static void shield(void)
 
 int main(int argc, char **argv)
 {
-    if (argc != 6)
+    if (argc != 7)
         fail("usage", EINVAL);
     use_process(atoi(argv[1]));
     use_memory(atoi(argv[2]));
@@ -64,13 +70,14 @@ int main(int argc, char **argv)
     must(output, "memory");
     before_failing(release_threads);
     shield();
+    read_facts(atoi(argv[6]));
 
     if (!strcmp(operation, "inject"))
         inject_calls(request, patience, output);
     else if (!strcmp(operation, "write"))
         write_words(request, patience, output);
     else if (!strcmp(operation, "registers"))
-        capture_registers(patience, output);
+        capture_registers(request, patience, output);
     else
         fail("usage", EINVAL);
 

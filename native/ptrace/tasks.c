@@ -11,6 +11,9 @@
 
 #include "failure.h"
 
+/* PF_IO_WORKER. Before Linux 5.12 the bit meant something else, so the thread's name must agree. */
+#define IO_WORKER_FLAG 0x10
+
 static int process;
 
 void use_process(int directory) { process = directory; }
@@ -35,28 +38,54 @@ const char *read_thread_file(pid_t tid, const char *name)
     int file = open_thread_file(tid, name, O_RDONLY);
     ssize_t length = file < 0 ? -1 : read(file, text, sizeof text - 1);
     /* Whatever forbids this forbids ptrace too, and is reported there. */
-    if (length < 0 && errno != ENOENT && errno != ESRCH && errno != EPERM)
+    if (length < 0 && errno != ENOENT && errno != ESRCH && errno != EPERM && errno != EACCES)
         fail(name, errno);
     close(file);
     text[length < 0 ? 0 : length] = 0;
     return text;
 }
 
-/* What follows `label` in `text`, or an empty string. */
-static const char *after(const char *text, const char *label)
+bool stat_thread_file(pid_t tid, const char *name, struct statx *about)
+{
+    int file = open_thread_file(tid, name, O_PATH);
+    bool found = file >= 0 && statx(file, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO, about) == 0;
+    close(file);
+    return found;
+}
+
+const char *text_after(const char *text, const char *label)
 {
     const char *found = strstr(text, label);
     return found ? found + strlen(label) : "";
 }
 
+/* A field of a stat file, by its number in proc(5). `name_end` is the end of the second, which can hold anything. */
+static const char *stat_field(const char *name_end, int number)
+{
+    for (int field = 2; field < number; field++)
+        name_end = text_after(name_end, " ");
+    return name_end;
+}
+
+struct task read_task(pid_t tid)
+{
+    enum { STATE = 3, FLAGS = 9, ADDRESS_SPACE = 23, CPU = 39 };
+    const char *text = read_thread_file(tid, "stat"), *name_end = strrchr(text, ')');
+    if (!name_end || !atol(stat_field(name_end, ADDRESS_SPACE))) /* an exiting thread has let go of that */
+        return (struct task){.state = EXITED};
+    return (struct task){
+        .state = *stat_field(name_end, STATE),
+        .cpu = atoi(stat_field(name_end, CPU)),
+        .is_io_worker = atol(stat_field(name_end, FLAGS)) & IO_WORKER_FLAG && strstr(text, " (iou-"),
+    };
+}
+
 struct status read_status(pid_t tid)
 {
     const char *text = read_thread_file(tid, "status");
-    /* A thread that is exiting no longer has an address space to report on. */
-    bool lives = *after(text, "\nVmSize:");
     return (struct status){
-        .state = lives ? *after(text, "\nState:\t") : EXITED,
-        .seccomp_mode = atoi(after(text, "\nSeccomp:")),
+        .seccomp_mode = atoi(text_after(text, "\nSeccomp:")),
+        .switches = atol(text_after(text, "\nvoluntary_ctxt_switches:")),
     };
 }
 

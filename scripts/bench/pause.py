@@ -67,15 +67,20 @@ def measure(pid: int, gap: Callable[[], float]) -> dict[str, list[tuple[float, f
 
         def map_tables() -> float:
             patcher.pause_seconds = 0
-            patcher.map_tables().close()
+            patcher.map_tables()
             return patcher.pause_seconds
+
+        def detach() -> float:
+            if patcher.tables:
+                patcher.tables.close()
+            return detach_gate(subject).pause_seconds
 
         patcher = Patcher(*subject)
         stops = {
             "map the gate": lambda: map_gate(process, gate_image().code, subject.modules.loaded)[1],
             "map its tables": map_tables,
             "patch slots": patch,
-            "detach": lambda: detach_gate(subject).pause_seconds,
+            "detach": detach,
             "idle": lambda: time.sleep(0.02) or 0.0,
         }
         for _ in range(ROUNDS):

@@ -19,9 +19,11 @@ from tracer.engine.gate.mapping import whole_gates
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable
-from tracer.target import ptrace
+from tracer.target import kernel_threads, ptrace
+from tracer.target.memory_file import memory_file
 from tracer.target.modules import Modules
 from tracer.target.process import Process
+from tracer.target.stop_facts import gather_facts
 
 pytestmark = pytest.mark.usefixtures("root")
 WAITS = "read recv accept poll ppoll select epoll_wait epoll_pwait sigsuspend sigtimedwait futex nanosleep"
@@ -108,7 +110,8 @@ def test_a_blow_at_each_step_of_writing_slots(build, start, subject_of, sabotage
             assert safety.slots(target.pid) != before
 
 
-def test_a_kill_at_each_step_of_reading_registers(build, start, subject_of, sabotage):
+def test_a_kill_at_each_step_of_reading_registers(build, start, subject_of, sabotage, monkeypatch):
+    monkeypatch.setattr(kernel_threads, "_reader", lambda _: None)  # so that every thread is stopped
     target = start(build("safety_watchful.c"))
     process = subject_of(target).process
     for _ in each_step(sabotage, "kill", lambda: ptrace.capture_threads(process), target):
@@ -140,11 +143,13 @@ def test_a_gate_that_the_stub_has_yet_to_unmap_is_never_used(build, start, subje
     assert doomed
 
 
-@pytest.mark.parametrize("call", [*WAITS.split(), "sandboxed_sleep", "rseq"])
+@pytest.mark.parametrize(
+    "call", [*WAITS.split(), "sandboxed_sleep", pytest.param("rseq", marks=pytest.mark.kernels)]
+)
 def test_a_wait_is_not_cut_short_and_a_signal_still_ends_it(build, start, subject_of, call):
     target = start(build("safety_waiter.c"), call)
     subject = subject_of(target)
-    for action in (map_gate, lambda _: ptrace.capture_threads(subject.process), map_gate):
+    for action in (map_gate, lambda _: ptrace.write_words(subject.process, []), map_gate):
         wait_until(lambda: call == "rseq" or safety.status(target.pid)["State"][0] in "SZ", "the wait")
         action(subject)
     wait_until(lambda: call == "rseq" or safety.status(target.pid)["State"][0] in "SZ", "the wait")
@@ -197,12 +202,13 @@ def test_an_exec_from_a_second_thread_never_deadlocks_with_the_helper(build, sta
     assert target.ask("second_thread") == "ok"
     process, mark = subject_of(target).process, tmp_path / "struck"
     files = [process.directory, process.memory_descriptor]
-    command = [built("leaktop-ptrace"), *files, 1_000_000, "write", 0]
-    edits = tmp_path / "edits"
-    edits.touch()
-    with edits.open() as no_edits:
-        saboteur = [build("safety_saboteur.c"), "wait", 3, mark]
-        helper = start(*saboteur, *command, ready=False, stdin=no_edits, pass_fds=files)
+    with memory_file("facts") as facts, memory_file("no edits") as edits:
+        facts.write(gather_facts(process))
+        facts.flush()
+        inputs = [edits.fileno(), facts.fileno()]
+        command = [built("leaktop-ptrace"), *files, 1_000_000, "write", *inputs]
+        saboteur = [build("safety_saboteur.c"), "wait", 5, mark]  # each thread takes a seize and an interrupt
+        helper = start(*saboteur, *command, ready=False, pass_fds=files + inputs)
     wait_until(mark.exists, "the first seizes")
     target.send("exec")
     wait_until(lambda: safety.status(target.pid)["State"][0] == "Z", "the exec to end the first thread")
@@ -216,6 +222,6 @@ def test_the_helper_is_out_of_reach_of_leaktops_terminal(build, start, subject_o
     wrapper.write_text(f'#!/bin/sh\ncat /proc/$$/stat >{report}\nexec {built("leaktop-ptrace")} "$@"\n')
     wrapper.chmod(0o755)
     monkeypatch.setattr(ptrace, "built", lambda _: wrapper)
-    ptrace.capture_threads(subject_of(start(build("safety_watchful.c"))).process)
+    ptrace.write_words(subject_of(start(build("safety_watchful.c"))).process, [])
     pid, _, _, _, group, session, terminal = Path(report).read_text().split()[:7]
     assert pid == group == session != str(os.getsid(0)) and terminal == "0"

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from tests.scanning import scan, scans
-from tests.support import Tracer, leaktop, sites_through, wait_until
+from tests.support import LEAKTOP, ROOT, Tracer, leaktop, sites_through, wait_until
 
 pytestmark = pytest.mark.usefixtures("root")
 
 MOVING_SCANS = int(os.environ.get("LEAKTOP_MOVING_SCANS", 25))
-PTRACE_SEIZE = 0x4206
+PTRACE_SEIZE, SYS_BPF = 0x4206, 321
 EAGER = "-Wl,-z,now"  # lazy binding leaves registers on the stack
 LOST_AT_FIRST = {
     ("shop::Receipt", 56): (5, 0),
@@ -156,9 +156,14 @@ def test_a_stopped_target_stays_stopped(objects):
     wait_until(lambda: "T (stopped)" in Path(f"/proc/{objects.pid}/status").read_text(), "the stop")
 
 
-def test_under_a_debugger_the_losses_are_only_probable(objects):
+def test_under_a_debugger_the_losses_are_certain_only_with_bpf(objects, build, start):
+    wait_until(lambda: "S (sleeping)" in Path(f"/proc/{objects.pid}/status").read_text(), "its sleep")
     assert ctypes.CDLL(None).ptrace(PTRACE_SEIZE, objects.pid, 0, 0) == 0
     document = scan(objects.pid)
+    assert lost(document) == LOST_AT_FIRST and not document["blind_spots"]
+
+    command = [*LEAKTOP, "scan", objects.pid, "--format", "json"]
+    document = json.load(start(build("platform_denying.c"), SYS_BPF, *command, ready=False, cwd=ROOT).stdout)
     assert lost(document) == LOST_AT_FIRST and document["probable_bytes"] == document["lost_bytes"]
     assert document["blind_spot_codes"] == ["registers-unread"]
     assert "being debugged" in document["blind_spots"][0]

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #define MIB (1ul << 20)
-#define ARENA_BYTES (256 * MIB)
+#define ARENA_BYTES (96 * MIB) /* fits between the loader and the stack even without randomization */
 
 static char *arena;
 void *volatile block;

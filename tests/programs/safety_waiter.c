@@ -65,8 +65,6 @@ static long wait_in(const char *call)
     sigaddset(&other, SIGUSR2);
     int pair[2], word = 0, listener = socket(AF_UNIX, SOCK_STREAM, 0);
     socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
-    setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &same, sizeof same);
-    setsockopt(listener, SOL_SOCKET, SO_RCVTIMEO, &same, sizeof same);
     if (bind(listener, &(struct sockaddr){AF_UNIX}, sizeof(sa_family_t)) || listen(listener, 1))
         exit(1);
     if (IS("sandboxed_sleep"))

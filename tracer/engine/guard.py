@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 
 from tracer.built import built
 from tracer.engine import layout
-from tracer.engine.libbpf import BpfObject
 from tracer.errors import EngineUnavailable
+from tracer.libbpf import BpfObject
 from tracer.target.cgroups import groups_of
 from tracer.target.maps import Mapping
 from tracer.target.process import Process

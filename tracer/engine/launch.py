@@ -15,8 +15,8 @@ import time
 from tracer.engine import layout
 from tracer.engine.exports import Exports
 from tracer.engine.guard import Guard, Legacy, Probe
-from tracer.engine.libbpf import BpfObject
 from tracer.errors import EngineUnavailable, LeaktopError, MalformedFile, NoSuchTarget, TargetGone
+from tracer.libbpf import BpfObject
 from tracer.target.command import Command
 from tracer.target.loader import entry_module, read_link_map
 from tracer.target.modules import Modules

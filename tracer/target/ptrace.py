@@ -10,10 +10,15 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tracer.built import built
 from tracer.errors import EngineUnavailable
+from tracer.target.kernel_threads import register, report_threads
 from tracer.target.memory_file import memory_file
 from tracer.target.process import PTRACE_REMEDY, Process, status_fields
+from tracer.target.stop_facts import gather_facts, is_frozen
 
 _HELPER = "leaktop-ptrace"
 # How long the first threads may be held while the last one stops, on each try.
@@ -21,11 +26,16 @@ _PATIENCE_SECONDS = (0.01, 0.02, 0.05, 0.05, 0.1, 0.1, 0.25, 0.25, 0.5, 1.0)
 _PATIENCE_PER_THREAD = 0.0001
 # Obstacles that are met before anything is stopped are waited out for so long.
 _WAITING_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
+_PASSING = ("busy", "occupied", "transfer", "waiting")
+# A wait with a timeout is sure to end, and daemons seldom choose more than five seconds.
+_WAITING_FOR_TIMEOUT_SECONDS = 6.0
+_LOOKS_AT_SPARED = 20
+_ADDRESS_LIMIT = 1 << 57  # with five levels of page tables
 _REQUIRE_LOW_HALF, _SWAP, _SET = range(3)
 
 
 class CannotStop(EngineUnavailable):
-    """ptrace did not work. The target is as it was."""
+    """ptrace did not work, or this was no moment for it. Of a list of edits, the first may have been made."""
 
 
 class Forbidden(CannotStop):
@@ -74,8 +84,8 @@ class Answer(NamedTuple):
 def tracer_of(process: Process) -> int:
     """The pid of whatever has one of the target's threads under ptrace, or 0."""
     for thread in process.threads():
-        with contextlib.suppress(OSError), open(f"/proc/{thread}/status", "rb") as status:
-            if tracer := int(status_fields(status.read()).get("TracerPid", 0)):
+        with contextlib.suppress(OSError):
+            if tracer := int(status_fields(process.read_thread_file(thread, "status")).get("TracerPid", 0)):
                 return tracer
     return 0
 
@@ -116,7 +126,7 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
     if what == "slow":
         return CannotStop(
             f"A thread of process {process.pid} did not stop: it waits in the kernel, or gets no CPU time.",
-            "Try again. If it is frozen, or waits for a vfork child or a dead file system, mend that first.",
+            "Try again. If it waits for a vfork child or a dead file system, mend that first.",
         )
     if what == "busy":
         return CannotStop(
@@ -127,10 +137,21 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
         return CannotStop(
             f"Process {process.pid} has not run since an earlier attach was cut short.", "Let it run first."
         )
-    if what == "writing":
+    if what == "transfer":
         return CannotStop(
-            f"A thread of process {process.pid} waits in a long write, which a stop would cut short.",
-            "Try again once the other end has read it.",
+            f"A thread of process {process.pid} is busy with long transfers, which a stop would cut short.",
+            "Try again when it is idle.",
+        )
+    if what in ("waiting", "timed"):
+        return CannotStop(
+            f"Every thread of process {process.pid} waits in a system call that a stop would disturb, "
+            "such as a long write, a socket call with a timeout or a request to a FUSE server.",
+            "Try again while it is at work.",
+        )
+    if what == "frozen":
+        return CannotStop(
+            f"Process {process.pid} is in a frozen cgroup, as a suspended job is.",
+            "Try again once it is thawed.",
         )
     if what == "died":
         return HelperDied("The ptrace helper was killed, or ran out of time.", "Try again.")
@@ -152,16 +173,15 @@ def _run_helper(arguments: Sequence[object], files: Sequence[int]) -> list[list[
 
 def ask_helper(process: Process, operation: str, request: bytes) -> Answer:
     """Run one operation of native/ptrace, and again while what hinders it may pass."""
-    patiences, waited_out = list(_PATIENCE_SECONDS), time.monotonic() + _WAITING_SECONDS
+    patiences, began = list(_PATIENCE_SECONDS), time.monotonic()
     extra = _PATIENCE_PER_THREAD * len(process.threads())
+    target = [process.directory, process.memory_descriptor]
     while True:
-        target, microseconds = (
-            [process.directory, process.memory_descriptor],
-            int((patiences[0] + extra) * 1e6),
-        )
+        microseconds = int((patiences[0] + extra) * 1e6)
         try:
-            with _as_file(request) as file:
-                *rows, last = _run_helper([*target, microseconds, operation, file], [*target, file]) or [[]]
+            with _as_file(request) as request_file, _as_file(gather_facts(process)) as facts_file:
+                files = [request_file, facts_file]
+                *rows, last = _run_helper([*target, microseconds, operation, *files], target + files) or [[]]
         except OSError as error:
             raise CannotStop(f"The ptrace helper cannot be started: {error.strerror}.") from None
         if last[:1] == ["paused"]:
@@ -169,10 +189,13 @@ def ask_helper(process: Process, operation: str, request: bytes) -> Answer:
         if not process.alive():
             raise process.gone()
         what, number = (last[1], int(last[2])) if last[:1] == ["failed"] else ("died", 0)
-        passing = what in ("busy", "occupied", "writing") or (what == "seize" and not _is_debugged(process))
+        passing = what in _PASSING or (what == "seize" and not _is_debugged(process))
+        waited = time.monotonic() - began
         if what in ("slow", "gone", "stub") and len(patiences) > 1:
             time.sleep(patiences.pop(0))
-        elif passing and time.monotonic() < waited_out:
+        elif (passing and waited < _WAITING_SECONDS) or (
+            what == "timed" and waited < _WAITING_FOR_TIMEOUT_SECONDS
+        ):
             time.sleep(_LOOK_AGAIN_SECONDS)
         else:
             raise _explain(process, what, number)
@@ -186,17 +209,74 @@ def _as_file(data: bytes) -> Iterator[int]:
         yield file.fileno()
 
 
+def _could_be_pointers(words: NDArray[np.uint64]) -> tuple[int, ...]:
+    return tuple(words[(words > 0) & (words < _ADDRESS_LIMIT)].tolist())
+
+
+def _read_resting(process: Process) -> tuple[dict[int, Thread | None], bool]:
+    """The threads that are on no CPU, with None for the kernel's workers, and whether those are all."""
+    reports = report_threads(process)
+    threads: dict[int, Thread | None] = {}
+    pointers = zip(*(register(reports, name).tolist() for name in ("sp", "ip", "bp")))
+    for report, (stack, code, frame) in zip(reports, pointers):
+        if report["resting"]:
+            words = np.concatenate([report["registers"], report["vectors"][: report["vector_bytes"] // 8]])
+            tid, local = int(report["tid"]), int(report["thread_pointer"])
+            threads[tid] = (
+                Thread(tid, stack, local, _could_be_pointers(words), True, code, frame) if code else None
+            )
+    return threads, 0 < len(threads) == len(reports)
+
+
+def _guess_at(process: Process, tid: int) -> Thread | None:
+    """What /proc tells of a thread's registers: a sleeping one's arguments and stack pointer."""
+    try:
+        words = process.read_thread_file(tid, "syscall").split()[1:]
+    except OSError:
+        words = []
+    *arguments, stack, code = [int(word, 16) for word in words] or [0, 0]
+    if (words and not code) or not process.thread_alive(tid):  # the kernel's workers have no code
+        return None
+    return Thread(tid, stack, 0, tuple(filter(None, arguments)), False, code)
+
+
 def capture_threads(process: Process) -> Capture:
-    """Stops one thread at a time. The pause is the longest of these stops."""
-    answer = ask_helper(process, "registers", b"")
-    threads = tuple(
-        Thread(tid, stack, local, tuple(words), True) for tid, stack, local, *words in answer.rows
-    )
-    return Capture(threads, answer.pause_seconds)
+    """The registers of every thread that runs the program's code.
+
+    A thread that is on no CPU is read where the kernel keeps its registers, and notices nothing. The others,
+    and all where BPF cannot be used, are stopped one at a time, unless that might harm them.
+    """
+    threads, whole = _read_resting(process)
+    pause, obstacle, spared = 0.0, None, []
+    if not whole:
+        try:
+            answer = ask_helper(process, "registers", np.array(sorted(threads), np.int32).tobytes())
+        except CannotStop as error:
+            obstacle, spared = str(error), [tid for tid in process.threads() if tid not in threads]
+        else:
+            pause, spared = answer.pause_seconds, [row[0] for row in answer.rows if len(row) == 1]
+            for tid, stack, local, code, frame, *words in (row for row in answer.rows if len(row) > 1):
+                threads[tid] = Thread(tid, stack, local, tuple(words), True, code, frame)
+    # A thread that is busy with a long transfer leaves its CPU again and again.
+    for _ in range(_LOOKS_AT_SPARED):
+        if not (spared := [tid for tid in spared if tid not in threads]):
+            break
+        threads = _read_resting(process)[0] | threads
+    threads |= {tid: _guess_at(process, tid) for tid in spared if tid not in threads}
+    found = tuple(thread for _, thread in sorted(threads.items()) if thread)
+    if all(thread.registers_known for thread in found):
+        return Capture(found, pause)
+    return Capture(found, pause, obstacle or _why_spared(process))
+
+
+def _why_spared(process: Process) -> str:
+    if is_frozen(process):
+        return str(_explain(process, "frozen", 0))
+    return f"A thread of process {process.pid} is in a system call that a stop might disturb."
 
 
 def write_words(process: Process, edits: Iterable[Edit], zero: int | None = None) -> tuple[set[int], float]:
-    """Write with every thread stopped, once the 32-bit word at `zero` is 0, and read back.
+    """Write while no thread runs, once the 32-bit word at `zero` is 0, and read back.
 
     Gives the addresses that no longer held their old value, and the pause.
     """

@@ -20,7 +20,6 @@ from tracer.blind_spots import BlindSpot, tracing
 from tracer.engine import layout
 from tracer.engine.exports import ExportsCache
 from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
-from tracer.engine.libbpf import BpfObject, BpfUnavailable
 from tracer.engine.recording import system_call_probe
 from tracer.engine.recording.callers import RawStack
 from tracer.engine.recording.cpython import Interpreter
@@ -32,6 +31,7 @@ from tracer.engine.recording.stacks import NOT_YET, Stacks, ends_in_a_new_librar
 from tracer.engine.recording.system_call_probe import Change, SystemCallProbe
 from tracer.engine.recording.tables import UnwindTables
 from tracer.engine.recording.totals import Blocks, Totals, sum_by_site
+from tracer.libbpf import BpfObject, BpfUnavailable
 from tracer.target.loader import entry_module
 from tracer.target.modules import Modules
 from tracer.target.process import Process

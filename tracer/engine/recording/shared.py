@@ -6,7 +6,7 @@ import statistics
 from typing import NamedTuple
 
 from tracer.engine import layout
-from tracer.engine.libbpf import BpfObject
+from tracer.libbpf import BpfObject
 
 NO_LIMIT = (1 << 64) - 1  # for an allowance or a deadline
 

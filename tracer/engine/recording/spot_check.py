@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tracer.engine import layout
 from tracer.engine.guard import Guard, Probe
-from tracer.engine.libbpf import BpfObject
 from tracer.engine.recording.shared import SharedMemory
+from tracer.libbpf import BpfObject
 from tracer.target.process import Process
 
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from tracer.engine import layout
 from tracer.engine.guard import ANY_PROCESS, Guard, Probe
-from tracer.engine.libbpf import BpfObject
 from tracer.engine.recording.shared import NO_LIMIT, SharedMemory
 from tracer.engine.recording.system_calls import BY_NUMBER
+from tracer.libbpf import BpfObject
 
 PROGRAM = "system_call_ended"
 BUCKETS = layout.CALL_BUCKETS  # the places from which calls are made are hashed into so many

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from tracer.blind_spots import BlindSpot, stacks
 from tracer.engine import layout
-from tracer.engine.libbpf import BpfObject
 from tracer.errors import MalformedFile
+from tracer.libbpf import BpfObject
 from tracer.target.elf import Elf
 from tracer.target.modules import Module, Modules
 from tracer.unwind.rows import ROW, compile_table

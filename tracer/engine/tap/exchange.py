@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from tracer.blind_spots import BlindSpot, check
 from tracer.engine import layout
 from tracer.engine.guard import ANY_PROCESS, Guard, Probe
-from tracer.engine.libbpf import BpfObject
 from tracer.engine.recording.python_frames import Codes
 from tracer.engine.recording.stacks import key_and_part
 from tracer.engine.tap.ledger import Entries, Ledger
 from tracer.engine.tap.spans import Spans
 from tracer.engine.tap.tables import CAPACITIES, SharedTables
 from tracer.errors import EngineUnavailable
+from tracer.libbpf import BpfObject
 from tracer.target.maps import PAGE
 
 _MOST_PROCESSES = 4096  # at one time

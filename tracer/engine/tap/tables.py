@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from tracer.blind_spots import BlindSpot, stacks
 from tracer.engine import layout
-from tracer.engine.libbpf import BpfObject
 from tracer.engine.tap.spans import Spans
 from tracer.errors import MalformedFile
+from tracer.libbpf import BpfObject
 from tracer.target.elf import Elf
 from tracer.target.module_files import MOST_SHARED_FILES
 from tracer.target.modules import Module

@@ -20,7 +20,7 @@ from tracer.target.maps import PAGE, Mapping
 from tracer.target.memory import read_memory
 from tracer.target.modules import Module
 from tracer.target.process import Process
-from tracer.target.ptrace import CannotStop, Capture, Thread, capture_threads
+from tracer.target.ptrace import Capture, Thread, capture_threads
 
 _log = logging.getLogger(__name__)
 
@@ -166,12 +166,7 @@ class LiveMemory(Memory):
     def threads(self) -> Capture:
         if self._held_threads is not None:
             return Capture(tuple(self._held_threads), 0.0)
-        try:
-            return capture_threads(self._process)
-        except CannotStop as error:
-            return Capture(
-                tuple(Thread(tid, 0, 0, (), False) for tid in self._process.threads()), 0.0, str(error)
-            )
+        return capture_threads(self._process)
 
     def _descriptors(self) -> Iterator[tuple[str, str]]:
         with os.scandir(self._process.path("fd")) as entries:

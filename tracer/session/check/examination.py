@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from tracer.blind_spots import BlindSpot, check, filters
 from tracer.blind_spots.scan import HEAP_INCONSISTENT
 from tracer.engine import layout
-from tracer.engine.libbpf import BpfUnavailable
 from tracer.engine.tap.exchange import Exchange
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
+from tracer.libbpf import BpfUnavailable
 from tracer.model import Snapshot
 from tracer.scan_result import Scan
 from tracer.session.check.examinee import Examinee

@@ -14,15 +14,15 @@ from tracer.built import built
 from tracer.engine.base import Subject
 from tracer.engine.choose import EngineChoice, start_engine
 from tracer.engine.exports import ExportsCache
-from tracer.engine.libbpf import REQUIREMENT, BpfObject
 from tracer.errors import LeaktopError, NotPermitted
+from tracer.libbpf import REQUIREMENT, BpfObject
 from tracer.session.doctor.check import BOTH, GATE, UPROBE, Check
 from tracer.symbols.resolver import Resolver
 from tracer.symbols.sandbox import Sandbox
 from tracer.target.elf import Elf
 from tracer.target.modules import Modules
 from tracer.target.process import Process, status_fields
-from tracer.target.ptrace import capture_threads
+from tracer.target.ptrace import write_words
 
 _CAPABILITIES = {"CAP_DAC_OVERRIDE": 1, "CAP_SYS_PTRACE": 19, "CAP_SYS_ADMIN": 21}
 _PR_SET_DUMPABLE = 4
@@ -117,7 +117,7 @@ def _try_bpf() -> str:
 
 def _try_ptrace() -> str:
     with _patient() as (process, _):
-        capture_threads(process)
+        write_words(process, [])  # stops it, and writes nothing
     return "Another user's process can be stopped and read."
 
 

@@ -8,7 +8,7 @@ import functools
 import logging
 import mmap
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_program__fd": (_INT, _POINTER),
     "bpf_program__set_autoload": (_INT, _POINTER, ctypes.c_bool),
     "bpf_map_lookup_batch": (_INT, _INT, *[_POINTER] * 6),
+    "bpf_program__attach_iter": (_POINTER, _POINTER, _POINTER),
+    "bpf_link__fd": (_INT, _POINTER),
+    "bpf_iter_create": (_INT, _INT),
     "ring_buffer__new": (_POINTER, _INT, _ON_RECORD, _POINTER, _POINTER),
     "ring_buffer__consume": (_INT, _POINTER),
     "ring_buffer__free": (None, _POINTER),
@@ -148,6 +151,20 @@ class BpfObject:
             all_values.append(values[: count.value * dtype.itemsize])
             if ended:
                 return np.concatenate(all_keys), np.concatenate(all_values).view(dtype)
+
+    def iterator(self, name: str) -> Callable[[], bytes]:
+        """A function that runs an iterator program and gives what it wrote. It lasts as long as leaktop."""
+        link = self._bpf.bpf_program__attach_iter(self._program(name), None)
+        if error := self._bpf.libbpf_get_error(link):
+            raise _failure(f"attach {name}", -error)
+
+        def iterate() -> bytes:
+            if (descriptor := self._bpf.bpf_iter_create(self._bpf.bpf_link__fd(link))) < 0:
+                raise _failure(f"run {name}", -descriptor)
+            with open(descriptor, "rb") as output:
+                return output.read()
+
+        return iterate
 
     def open_ring(self, name: str) -> list[bytes]:
         """The list to which `drain_rings` appends this ring's records."""

@@ -1,0 +1,22 @@
+/* Looks at a thread without disturbing it, and tells what a stop would do to it just now. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+#include "sleeping.h"
+#include "system_call.h"
+#include "waits.h"
+
+struct sighting {
+    enum {
+        NO_THREAD, /* it has exited, or is one of the kernel's workers, which never run the program's code */
+        AWAKE,     /* or stopped by a signal or a debugger */
+        ASLEEP,
+    } state;
+    enum effect effect;
+    struct system_call call; /* if asleep */
+    struct sleep sleep;      /* if asleep, and the helper will have to keep its deadline */
+};
+
+struct sighting look_at(pid_t tid, int seccomp_mode);
