@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests import sample_run as run
-from tracer.model import BlockGroup, Heap, Owner
-from tracer.views import formats, owners
+from tracer.model import BlockGroup, Heap, Owner, Reachability
+from tracer.views import evidence, formats, names, owners
 from tracer.views.exports.metrics import MOST_OWNERS, Metrics
 from tracer.views.text import render_summary, render_table
 
@@ -44,6 +44,18 @@ def test_the_summary_names_the_owner_first_and_lists_who_holds_the_heap():
     assert table[2] == "steady 20.0 MB 50,000 - daemon -> jobs: std::vector<> of 10,000 elements"
     assert "its owner holds 8.0 MB" in " ".join(lines)
     assert "growing   +3.6 MB/h  daemon -> names" in render_table(run.scanned_snapshot())
+
+
+def test_a_long_path_keeps_its_ends():
+    path = ("jobs", "[]", "+0x10", "+0x10", "[]", "Ad+0x8", "std::vector<int>", "[]", "names")
+    assert names.owner_name(path) == "jobs -> [] -> ... -> std::vector<> -> [] -> names"
+    assert "+0x10 (x2) -> [] -> Ad+0x8 -> std::vector<int>" in names.owner_name(path, short=False)
+
+
+def test_a_site_that_is_steady_by_its_owner_says_so():
+    scan = Reachability(0, 0, 0, 9, ("queue",), owners=((("queue",), 9),))
+    assert "Its owner is not growing" in evidence.meaning(run.TABLE._replace(reachability=scan))
+    assert evidence.meaning(run.TABLE) == "It is not rising now."
 
 
 def test_probable_losses_are_called_so():

@@ -35,6 +35,14 @@ def meaning(holder: Holder) -> str:
         course = "It rose at this rate and has paused" if _has_paused(holder) else "It keeps rising"
         return f"{course}, and nothing points to {which}: a leak."
     if holder.verdict == "steady":
+        # Its total counts from the attach, and so rises until its first blocks are old enough to be freed.
+        if (
+            isinstance(holder, Site)
+            and not holder.evidence
+            and holder.reachability
+            and holder.reachability.owners
+        ):
+            return "Its owner is not growing, when the blocks from before the attach are counted too."
         return "It is not rising now."
     if holder.verdict == "undecided":
         return "There is too little evidence yet."

@@ -18,6 +18,7 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _CLOSERS = {"<": ">", "(": ")", "{": "}"}
+_FIRST_STEPS, _LAST_STEPS = 2, 3  # of an owner's path, which then fit on a line beside its figures
 CUT_SHORT = "(the stack could not be followed to the thread's start)"
 
 
@@ -117,10 +118,18 @@ def type_name(name: str, short: bool = True) -> str:
     return shorten(name) if short and "<" in name else printable(without_noise(name))
 
 
-def owner_name(path: OwnerPath, short: bool = True) -> str:
+def owner_steps(path: OwnerPath, short: bool = True) -> list[str]:
     """From the root inward. A list or a tree may repeat its step."""
     runs = ((type_name(step, short), len(list(run))) for step, run in groupby(path))
-    return " -> ".join(step if count == 1 else f"{step} (x{count})" for step, count in runs)
+    return [step if count == 1 else f"{step} (x{count})" for step, count in runs]
+
+
+def owner_name(path: OwnerPath, short: bool = True) -> str:
+    """Short, a long path keeps only its ends: the root, and the container that matters."""
+    steps = owner_steps(path, short)
+    if short and len(steps) > _FIRST_STEPS + 1 + _LAST_STEPS:
+        steps[_FIRST_STEPS:-_LAST_STEPS] = ["..."]
+    return " -> ".join(steps)
 
 
 def is_named_by_owner(finding: Finding) -> bool:

@@ -9,7 +9,7 @@ from tracer.model import Finding, Frame, OwnerPath, Site, Snapshot, Stack, Verdi
 from tracer.text import printable
 from tracer.views.conclusions import suspects
 from tracer.views.figures import HOUR
-from tracer.views.names import finding_name, frame_name, module_name, owner_name
+from tracer.views.names import finding_name, frame_name, module_name, owner_steps
 
 _LONGEST_LABEL = 200
 
@@ -58,8 +58,8 @@ def label_of(finding: Finding) -> tuple[str, str]:
 
 
 def owner_label(path: OwnerPath) -> str:
-    """The end of a path says most."""
-    return owner_name(path)[-_LONGEST_LABEL:]
+    """With every step, since two owners must not share a label."""
+    return " -> ".join(owner_steps(path))[-_LONGEST_LABEL:]
 
 
 def function_and_module(frames: Sequence[Frame]) -> tuple[str, str]:

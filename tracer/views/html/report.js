@@ -91,7 +91,7 @@ function drawTreemap(boxes) {
   const colours = { group: "#e4eaf1", held: "#c5d5e6", growing: "#ffd08a", lost: "#ffa8a0" };
   const lines = (texts, width) => texts.map((text) => asText(elide(text, width))).join("<br>");
   const trace = {
-    type: "treemap", branchvalues: "total", maxdepth: 4, tiling: { pad: 2 }, pathbar: { visible: false },
+    type: "treemap", branchvalues: "total", tiling: { pad: 2 }, pathbar: { visible: false },
     ids: boxes.map((_, id) => `owner${id}`),
     parents: boxes.map(({ parent }) => (parent === null ? "" : `owner${parent}`)),
     values: boxes.map(({ bytes }) => bytes),

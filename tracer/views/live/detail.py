@@ -86,7 +86,7 @@ class Detail(NamedTuple):
         stacks = f" from {count:,} stacks" if count > 1 else ""
         amounts = f"{figures.growth_with_error(holder)}, {figures.held_by(holder)}{stacks}"
         if branch := self.row.branch:
-            amounts = figures.held_by(holder) if branch.bytes_per_second is None else amounts
+            amounts = figures.held_by(holder) if owners.growth_of(branch) == "-" else amounts
             sentences = _about_owner(branch)
         elif self.row.label is not None and count > 1:
             sentences = [_GRAVEST, *evidence.facts(holder)]
