@@ -163,6 +163,10 @@ def test_a_hoard_that_is_freed_on_the_way_out_keeps_its_finding():
     assert seen[END - 1].findings == [] and named([finding]) == [("growing", "remember", ("history",))]
     assert finding.bytes_per_second == approx(100_000, rel=0.05) and "on the way out" in finding.note
     assert list(seen[END].sites) == list(finding.sites)
+    assert (
+        next(iter(account_of(seen[END].growth))) == "findings"
+        and seen[END].heap.owners[0].verdict == "growing"
+    )
 
 
 def test_a_call_that_leaks_a_block_and_a_descriptor_is_one_finding():

@@ -75,13 +75,18 @@ def _allocator_rates(heaps: Sequence[Heap], span: float) -> tuple[float, float]:
     """Of its free space and its overhead, over about the last `span` seconds."""
     if len(heaps) < 2:
         return 0.0, 0.0
-    last = heaps[-1]
-    first = min(heaps[:-1], key=lambda heap: abs(last.seconds - span - heap.seconds))
-    free, overhead = (
-        0.0 if before is None or now is None else (now - before) / (last.seconds - first.seconds)
-        for before, now in ((first.free_bytes, last.free_bytes), (first.overhead_bytes, last.overhead_bytes))
-    )
-    return free, overhead
+    start = heaps[-1].seconds - span
+    recent = heaps[min(range(len(heaps) - 1), key=lambda index: abs(heaps[index].seconds - start)) :]
+    seconds = np.array([heap.seconds for heap in recent])
+    free, overhead = np.array([(heap.free_bytes or 0, heap.overhead_bytes or 0) for heap in recent], float).T
+    return _slope_of_the_lows(seconds, free), _slope_of_the_lows(seconds, overhead)
+
+
+def _slope_of_the_lows(seconds: Floats, levels: Floats) -> float:
+    """From the lowest of the first third to that of the last: free space swings with every burst of frees."""
+    third = max(len(levels) // 3, 1)
+    first, last = int(levels[:third].argmin()), len(levels) - third + int(levels[-third:].argmin())
+    return float((levels[last] - levels[first]) / (seconds[last] - seconds[first]))
 
 
 def shares_of(measured: Measured, findings: Sequence[Finding]) -> tuple[Share, ...]:

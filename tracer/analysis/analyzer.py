@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,23 +20,17 @@ from tracer.analysis.ledger import SiteLedger
 from tracer.analysis.placement import Placement, place_growth
 from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.analysis.scans import Scans
-from tracer.analysis.teardown import Teardown
+from tracer.analysis.teardown import Teardown, Verdicts
 from tracer.analysis.tick import Opened, Tick
 from tracer.engine.recording.totals import Totals
 from tracer.growth import GROWING, SHORTEST_SPAN, Indices, hidden_rates, is_time_to_judge, no_judgement
-from tracer.model import ON_HEAP, UNPLACED, Finding, Forecast, Growth, Heap, Reachability, Series, Site, Stack
+from tracer.model import ON_HEAP, UNPLACED, Finding, Growth, Heap, Reachability, Series, Site, Stack
 from tracer.series import Floats
 
 _NOTHING: Mapping[int, Any] = MappingProxyType({})
+# To conclude takes about a tenth of this for each site in a finding, so with very many it is done less often.
+_SECONDS_A_MEMBER = 2e-4
 _WARM_UP = 2.0  # seconds after the first leaking site appeared, in which start-up code may still have run
-
-
-class Verdicts(NamedTuple):
-    sites: Sequence[Site]  # that hold something, the most suspicious first
-    findings: Sequence[Finding]  # likewise
-    heap: Heap | None = None
-    growth: Growth | None = None
-    forecasts: tuple[Forecast, ...] = ()
 
 
 class Analyzer:
@@ -48,7 +42,8 @@ class Analyzer:
         self._judged = no_judgement(0)
         self._block_rates: Floats = np.zeros(0)
         self._measured: Measured | None = None
-        self._judged_at = -np.inf
+        self._judged_at = self._concluding_at = -np.inf
+        self._verdicts = Verdicts((), ())
         self._has_risen, self._process_has_risen = np.zeros(0, bool), False
 
     def update(
@@ -63,6 +58,7 @@ class Analyzer:
         placement: Placement | None = None,
         scan_is_near: bool = False,
         makers: Mapping[int, Sequence[int]] = _NOTHING,
+        is_last: bool = False,
         has_exited: bool = False,
     ) -> Verdicts:
         """`reachability` is from the last scan, and `placement` from the last reading of memory.
@@ -73,7 +69,9 @@ class Analyzer:
         now = ledger.add(seconds, totals, stacks, shown)
         if placement and not has_exited:
             self._gauges.add(ledger.seconds, placement.now)
-        self._judge(now)
+        if seconds < self._concluding_at and not is_last:
+            return self._verdicts
+        self._judge(now, is_last)
         tick = Tick(
             ledger.ids, ledger.stacks, now, self._judged, self._block_rates, reachability, dict(refers_to)
         )
@@ -85,11 +83,11 @@ class Analyzer:
             findings, growth = without(findings, growth, lambda site: shown(site.stack), keep_siteless=False)
         findings = self._names.keep(findings)
         sites = self._ranked(tick, conclusion, shown)
-        self._teardown.note(seconds, findings)
-        if has_exited:
-            sites, findings = self._teardown.restore(sites, findings)
         expected = forecasts(placement.now, self._measured, findings) if placement else ()
-        return Verdicts(sites, findings, conclusion.heap, growth, expected)
+        self._verdicts = Verdicts(sites, findings, conclusion.heap, growth, expected)
+        self._concluding_at = seconds + _SECONDS_A_MEMBER * len(conclusion.members)
+        self._teardown.note(seconds, self._verdicts)
+        return self._teardown.restore(self._verdicts) if has_exited else self._verdicts
 
     def history(self, site_id: int) -> Series:
         """Live bytes over time; for descriptors, their number. For any thread."""
@@ -106,7 +104,8 @@ class Analyzer:
             return None
         # Where scans speak for the heap, its sites' noise is no obstacle.
         kinds = ("mmap",) if len(kept) > 1 else ("mmap", *ON_HEAP)
-        sites = self._judged.only((self._judged.verdict != GROWING) & np.isin(self._ledger.kinds, kinds))
+        is_counted = np.isin(self._ledger.kinds[: len(self._block_rates)], kinds)
+        sites = self._judged.only((self._judged.verdict != GROWING) & is_counted)
         owners = [
             (owner.bytes_per_second or 0, owner.rate_error, owner.evidence.falls)
             for owner in (kept[-1].owners if kept else ())
@@ -117,9 +116,9 @@ class Analyzer:
         hidden = float(hidden_rates(rates, errors, falls > 0).max(initial=0))
         return max(SAMPLES_NEEDED * weight * size / seconds, hidden)
 
-    def _judge(self, now: Totals) -> None:
+    def _judge(self, now: Totals, at_once: bool) -> None:
         seconds, count = self._ledger.seconds, len(now.exact)
-        if not is_time_to_judge(seconds, seconds - self._judged_at):
+        if not at_once and not is_time_to_judge(seconds, seconds - self._judged_at):
             judged = no_judgement(count)
             judged.put(np.arange(len(self._block_rates)), self._judged)
             self._judged, self._block_rates = judged, widened(self._block_rates, count)

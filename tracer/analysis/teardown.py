@@ -3,40 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tracer.analysis.findings import DESCRIPTOR_BYTES, suspicion
-from tracer.model import Finding, Site
+from tracer.model import Finding, Forecast, Growth, Heap, Site
 from tracer.text import format_duration
 
 _LONGEST_SHUTDOWN = 90.0  # seconds; systemd kills a service that takes longer
 
 
+class Verdicts(NamedTuple):
+    """What a run concludes at one moment."""
+
+    sites: Sequence[Site]  # that hold something, the most suspicious first
+    findings: Sequence[Finding]  # likewise
+    heap: Heap | None = None
+    growth: Growth | None = None
+    forecasts: tuple[Forecast, ...] = ()
+
+
 class Teardown:
-    """Remembers the findings of the moment when they held the most, for as long as a shutdown may take."""
+    """Remembers the moment when the findings held the most, for as long as a shutdown may take."""
 
     def __init__(self) -> None:
         self._now = self._peak_time = self._peak = 0.0
-        self._at_peak: Sequence[Finding] = ()
+        self._at_peak = Verdicts((), ())
 
-    def note(self, seconds: float, findings: Sequence[Finding]) -> None:
-        held = sum(_held(finding) for finding in findings)
+    def note(self, seconds: float, verdicts: Verdicts) -> None:
+        held = sum(_held(finding) for finding in verdicts.findings)
         self._now = seconds
         if held >= self._peak or seconds - self._peak_time > _LONGEST_SHUTDOWN:
-            self._peak_time, self._peak, self._at_peak = seconds, held, findings
+            self._peak_time, self._peak, self._at_peak = seconds, held, verdicts._replace(sites=())
 
-    def restore(
-        self, sites: Sequence[Site], findings: Sequence[Finding]
-    ) -> tuple[Sequence[Site], list[Finding]]:
-        """The last sites and findings of a target that has exited, with those freed on its way out."""
-        left = {site.id: site for site in sites} if self._at_peak else {}
+    def restore(self, last: Verdicts) -> Verdicts:
+        """For a target that has exited. What it freed on the way out comes back, with its owners."""
+        left = {site.id: site for site in last.sites} if self._at_peak.findings else {}
         before = format_duration(self._now - self._peak_time)
         note = f"These are its figures {before} before the target exited. It was freed on the way out."
-        freed = [each._replace(note=note) for each in self._at_peak if _was_freed(each, left, findings)]
-        if not freed:
-            return sites, list(findings)
+        gone = (each for each in self._at_peak.findings if _was_freed(each, left, last.findings))
+        if not (freed := [finding._replace(note=note) for finding in gone]):
+            return last
         restored = {site.id: site for finding in freed for site in finding.sites}
-        others = (each for each in findings if not any(_are_one(each, earlier) for earlier in freed))
-        return sorted({**left, **restored}.values(), key=suspicion), sorted([*others, *freed], key=suspicion)
+        others = (each for each in last.findings if not any(_are_one(each, earlier) for earlier in freed))
+        return self._at_peak._replace(
+            sites=sorted({**left, **restored}.values(), key=suspicion),
+            findings=sorted([*others, *freed], key=suspicion),
+            forecasts=(),
+        )
 
 
 def _held(finding: Finding) -> int:

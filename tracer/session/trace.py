@@ -209,6 +209,7 @@ class Trace:
             placement=self._placement,
             scan_is_near=self.scan_is_near,
             makers=self.engine.makers(),
+            is_last=naming_seconds > 0,
             has_exited=self.gone,
         )
         if self.schedule and self.analyzer.rising > rising:

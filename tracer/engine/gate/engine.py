@@ -20,7 +20,7 @@ from tracer.engine.gate.audit import Audit
 from tracer.engine.gate.buckets import Buckets, Observation
 from tracer.engine.gate.children import detach_children
 from tracer.engine.gate.detach import NotDetached, detach_gate
-from tracer.engine.gate.hunt import Hunt
+from tracer.engine.gate.hunt import Allocated, Hunt
 from tracer.engine.gate.objects import ObjectWindows
 from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
@@ -219,6 +219,7 @@ class GateEngine(Engine):
 
     def totals(self) -> Totals:
         totals = self._overlaps.without_stale(self.recorder.totals(self._buckets.thinned | self._hunt.parts))
+        self._hunt.allocated = Allocated(totals.allocated_blocks, self.recorder.allocated_bytes)
         if self._objects and self._objects.has_gaps:
             totals.exact[[stack.kind == "object" for stack in self.recorder.stacks[: len(totals.exact)]]] = (
                 False

@@ -77,6 +77,7 @@ class Recorder:
         self._exports = exports
         self._program = entry_module(process, modules)
         self._extensions = Extensions()
+        self.allocated_bytes: NDArray[np.float64] = np.zeros(0)  # by site, ever, as of the last totals
         self._tables = UnwindTables(modules.loaded)
         self._known_codes = Codes()
         self._stacks = Stacks(modules, self._tables, exports, self._program, self._known_codes)
@@ -203,10 +204,10 @@ class Recorder:
         rows = self._rows[: len(sites)].view(np.uint8).copy().view(layout.STACK_TOTALS)
         if sites.min() == NOT_YET:
             rows.view(np.uint8).reshape(len(rows), -1)[sites == NOT_YET] = 0
-        totals, allocated_bytes = sum_by_site(rows, np.maximum(sites, 0), count, thinned_buckets)
+        totals, self.allocated_bytes = sum_by_site(rows, np.maximum(sites, 0), count, thinned_buckets)
         if self._shared.tallies["blocks_dropped"] or self._shared.tallies["calls_dropped"]:
             totals.exact[:] = False
-        return self._extensions.corrected(totals, allocated_bytes, self.stacks, time.monotonic())
+        return self._extensions.corrected(totals, self.allocated_bytes, self.stacks, time.monotonic())
 
     def blocks(self) -> Blocks:
         addresses, rows = np.zeros(0, np.uint64), np.zeros(0, layout.BLOCK)

@@ -1,0 +1,13 @@
+"""Leaks that hide, hoards, limits and a healthy daemon, as plain runs of a minute see them."""
+
+import pytest
+
+from tests.verdict_cases import CASES, fault_in, run_side_by_side
+
+NAMES = list(CASES)
+
+
+@pytest.mark.parametrize("names", [NAMES[::2], NAMES[1::2]], ids=["half", "other half"])
+def test_each_case_gets_its_right_result(root, names):
+    faults = [fault_in(name, document) for name, document in run_side_by_side(names).items()]
+    assert list(filter(None, faults)) == []
