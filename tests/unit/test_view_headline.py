@@ -24,7 +24,9 @@ def test_it_starts_from_the_measured_growth_and_names_the_largest_part_first():
 
 def test_growth_of_free_space_is_said_though_it_is_no_finding():
     growth = MEASURED._replace(account=(Share("free space", 990_000), Share("unexplained", 10_000)))
-    assert headline(snapshot(growth=growth), []) == "Memory grows at +3.6 GB/h: free space (+3.6 GB/h)."
+    assert headline(snapshot(growth=growth), []) == (
+        "No leak or hoard is found so far, but memory grows at +3.6 GB/h: free space (+3.6 GB/h)."
+    )
 
 
 RISEN = Evidence("scans", 5e6, 30, 2, 0, 1.0)

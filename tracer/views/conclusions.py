@@ -59,7 +59,8 @@ def headline(snapshot: Snapshot, found: list[Finding]) -> str:
     """It starts from the measured growth, and names the largest part of that first."""
     growth, parts = snapshot.growth, _parts(snapshot, found)
     if growth and growth.verdict == "growing" and growth.bytes_per_second:
-        return f"Memory grows at {format_rate(growth.bytes_per_second)}: {parts or 'all of it is hidden'}."
+        opening = "Memory grows" if found else "No leak or hoard is found so far, but memory grows"
+        return f"{opening} at {format_rate(growth.bytes_per_second)}{': ' if parts else ''}{parts}."
     if found:
         return f"{parts[0].upper()}{parts[1:]}."
     if snapshot.checked_processes is not None:
