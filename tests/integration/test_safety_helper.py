@@ -110,6 +110,28 @@ def test_a_blow_at_each_step_of_writing_slots(build, start, subject_of, sabotage
             assert safety.slots(target.pid) != before
 
 
+@pytest.mark.parametrize("struck", ["map", "unmap"])
+def test_a_kill_at_each_step_of_mapping_the_tables_and_unmapping_them(
+    build, start, subject_of, sabotage, struck
+):
+    target = start(build("safety_watchful.c"))
+    subject = subject_of(target)
+    patcher = Patcher(*subject)
+
+    def map_tables():
+        patcher.map_tables().close()
+
+    if struck == "unmap":
+        map_tables()
+    for _ in each_step(
+        sabotage, "kill", map_tables if struck == "map" else lambda: detach_gate(subject), target
+    ):
+        detach_gate(subject)
+        assert not safety.tables(target.pid)
+        if struck == "unmap":
+            map_tables()
+
+
 def test_a_kill_at_each_step_of_reading_registers(build, start, subject_of, sabotage, monkeypatch):
     monkeypatch.setattr(kernel_threads, "_reader", lambda _: None)  # so that every thread is stopped
     target = start(build("safety_watchful.c"))
