@@ -21,6 +21,15 @@ MAP(last_key, MAP_ARRAY, u32, u64, 1, 0);
 MAP(stacks, MAP_ARRAY, u32, struct stack_totals, 1, MAPPABLE);
 MAP(resizing, MAP_LRU_HASH, u32, struct resizing, 4096, 0);
 
+/* Several processes' recorders may share `blocks` and `keys`. The lowest bits of a token are its recorder's number
+ * among them, and become the top bits of its keys, which no address has. */
+#define TENANT_BITS 3
+INLINE u64 own_key(u64 word)
+{
+    struct settings *now = element(&settings, 0);
+    return word << TENANT_BITS >> TENANT_BITS | (u64)(now ? now->token : 0) << (64 - TENANT_BITS);
+}
+
 /* Older kernels have no fetch-and-add, but a count that has risen by just one was raised by no one else. */
 SEPARATE u64 try_next_key(void)
 {
@@ -55,6 +64,7 @@ SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
     if (!walk)
         return UNKNOWN_STACK;
     u64 python_frame = digest_python_frames(walk, slot, now);
+    walk->digest = own_key(walk->digest);
     u64 *key = map_lookup(&keys, &walk->digest);
     if (!key && (walk->record.key = claim_key()) && send_stack(walk, slot, python_frame)) {
         map_update(&keys, &walk->digest, &walk->record.key, INSERT_ONLY);
@@ -101,11 +111,12 @@ INLINE void account(struct tallies *tally, const struct block *block, s64 sign, 
 SEPARATE int release_block(u64 address, u32 why)
 {
     struct tallies *tally = element(&tallies, 0);
-    struct block *found = map_lookup(&blocks, &address);
+    u64 key = own_key(address);
+    struct block *found = map_lookup(&blocks, &key);
     if (!tally || !found)
         return 0;
     struct resizing old = {address, *found};
-    if (map_delete(&blocks, &address))
+    if (map_delete(&blocks, &key))
         return 0;
     account(tally, &old.block, -1, why == RELEASE_STALE);
     if (why == RELEASE_RESIZE) {
@@ -117,9 +128,10 @@ SEPARATE int release_block(u64 address, u32 why)
 
 INLINE void keep_block(struct tallies *tally, u64 address, const struct block *block)
 {
+    address = own_key(address);
     int error = map_update(&blocks, &address, block, INSERT_ONLY);
     if (error == -EEXIST) {
-        release_block(address, RELEASE_STALE);
+        release_block(address, RELEASE_STALE); /* a key is its own key */
         error = map_update(&blocks, &address, block, INSERT_ONLY);
     }
     if (error)

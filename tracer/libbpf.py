@@ -28,6 +28,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_object__find_map_by_name": (_POINTER, _POINTER, _TEXT),
     "bpf_object__find_program_by_name": (_POINTER, _POINTER, _TEXT),
     "bpf_map__set_max_entries": (_INT, _POINTER, ctypes.c_uint32),
+    "bpf_map__reuse_fd": (_INT, _POINTER, _INT),
+    "bpf_map_delete_batch": (_INT, _INT, _POINTER, _POINTER, _POINTER),
     "bpf_map__fd": (_INT, _POINTER),
     "bpf_program__fd": (_INT, _POINTER),
     "bpf_program__set_autoload": (_INT, _POINTER, ctypes.c_bool),
@@ -97,7 +99,14 @@ def _load_failure(number: int) -> BpfUnavailable:
 class BpfObject:
     """A compiled object of bpf/, loaded into the kernel."""
 
-    def __init__(self, name: str, sizes: Mapping[str, int], leave_out: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        sizes: Mapping[str, int],
+        leave_out: Collection[str] = (),
+        shared: Mapping[str, int] | None = None,
+    ) -> None:
+        """`shared` has the descriptors of existing maps, to be used in place of new ones."""
         self._bpf = bpf = _library()
         self._rings: list[Any] = []
         code = built(name).read_bytes()
@@ -106,6 +115,10 @@ class BpfObject:
             raise _failure("open the BPF programs", -error)
         for map_name, entries in sizes.items():
             bpf.bpf_map__set_max_entries(self._map(map_name), entries)
+        for map_name, descriptor in (shared or {}).items():
+            if error := bpf.bpf_map__reuse_fd(self._map(map_name), descriptor):
+                self.close()
+                raise _failure(f"share the map {map_name}", -error)
         for program in leave_out:
             bpf.bpf_program__set_autoload(self._program(program), False)
         if error := bpf.bpf_object__load(self._object):
@@ -165,6 +178,14 @@ class BpfObject:
                 return output.read()
 
         return iterate
+
+    def delete(self, name: str, keys: NDArray[np.uint64]) -> None:
+        """From a hash map that has them all."""
+        for start in range(0, len(keys), _BATCH):
+            batch = np.ascontiguousarray(keys[start : start + _BATCH])
+            count = ctypes.byref(ctypes.c_uint32(len(batch)))
+            if self._bpf.bpf_map_delete_batch(self.map_descriptor(name), batch.ctypes.data, count, None):
+                _log.warning("entries stay in the map %s: %s", name, os.strerror(ctypes.get_errno()))
 
     def open_ring(self, name: str) -> list[bytes]:
         """The list to which `drain_rings` appends this ring's records."""

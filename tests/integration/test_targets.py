@@ -1,5 +1,6 @@
 """Every command acts on the processes that its TARGET stood for, on all of them, and on no other."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import Tracer, leaktop, sites_through
+from tracer.engine.gate.engine import GateEngine
 from tracer.engine.guard import Guard
 from tracer.errors import NoSuchTarget, TargetGone
 from tracer.session import relatives
@@ -17,6 +19,8 @@ from tracer.session.relatives import Relatives
 from tracer.target.lookup import select
 from tracer.target.process import Process
 from tracer.target.tree import Tree
+
+HASH_MAP = 1
 
 
 @pytest.fixture
@@ -128,3 +132,23 @@ def test_of_a_stream_of_children_only_two_are_taken_until_it_ends(server, monkey
     assert len(list(iter(found.take_lasting, None))) == 2
     ages = {pid: age + 3 for pid, age in ages.items()}
     assert len(list(iter(found.take_lasting, None))) == 2
+
+
+def test_workers_share_the_large_tables_and_one_that_ends_takes_only_its_own(server, attach):
+    """They are forks, so the same addresses and stacks occur in each."""
+    ending, staying = int(server.ask("worker")), int(server.ask("worker"))
+    tracer = attach(server.name, "--budget", 100, "--no-scan")
+    maps = {}
+    for path in Path(f"/proc/{tracer.pid}/fdinfo").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            fields = dict(line.split(":", 1) for line in path.read_text().splitlines())
+            maps[fields.get("map_id")] = int(fields.get("max_entries", 0)), int(fields.get("map_type", 0))
+    assert list(maps.values()).count((GateEngine.capacity.blocks, HASH_MAP)) == 1
+    for worker in (ending, staying):
+        os.kill(worker, signal.SIGUSR1)
+        assert server.line() == "leaked"
+    server.ask(f"end {ending}")
+    tracer.wait_for(f"{server.name} (pid {ending}) was killed")
+    document = tracer.finish()
+    blocks = {site["pid"]: site["live_blocks"] for site in sites_through(document, "leak_in_worker")}
+    assert blocks[staying] == pytest.approx(50, abs=20) and "frees-missed" not in document["blind_spot_codes"]

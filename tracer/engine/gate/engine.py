@@ -45,7 +45,7 @@ _LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
 
 class GateEngine(Engine):
     name = "gate"
-    capacity = Capacity(blocks=1 << 18, stacks=1 << 17)
+    capacity = Capacity(blocks=1 << 18, stacks=1 << 17, may_share=True)
     needs = Needs(own_bytes=90 << 20, address_bytes=GATE_BYTES)
     unused_programs = ALLOCATOR_PROGRAMS
 
@@ -160,7 +160,7 @@ class GateEngine(Engine):
         elapsed = self._settle_up(state, calls, recorded)
         seen = self._buckets.observe(elapsed, tables, self.recorder)
         hunted = self._hunt.hunted(seen)
-        orders = orders_for(seen, self._allowance(), recorded.live_samples / self.capacity.blocks, hunted)
+        orders = orders_for(seen, self._allowance(), self.recorder.fill(), hunted)
         self._order_splits(seen, int(state["split"]["calls_left"]))
         self._heaviest_sample = orders.heaviest_sample
         self._tables.write("wishes", orders.wishes.tobytes())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import os
+import random
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -30,6 +31,7 @@ from tracer.engine.recording.spot_check import SpotCheck
 from tracer.engine.recording.stacks import NOT_YET, Stacks, ends_in_a_new_library
 from tracer.engine.recording.system_call_probe import Change, SystemCallProbe
 from tracer.engine.recording.tables import UnwindTables
+from tracer.engine.recording.tenancy import TENANT_BITS, Tables, Tenant, find_room, own_entries
 from tracer.engine.recording.totals import Blocks, Totals, sum_by_site
 from tracer.libbpf import BpfObject, BpfUnavailable
 from tracer.target.loader import entry_module
@@ -44,18 +46,23 @@ _MOST_WAITING = 100  # records of new stacks
 class Capacity(NamedTuple):
     blocks: int
     stacks: int
+    may_share: bool = False  # only if Python does the thinning, which then goes by `Recorder.fill`
 
 
-def _load(entries: dict[str, int], leave_out: Collection[str]) -> tuple[BpfObject, str | None]:
+def _load(
+    entries: dict[str, int], leave_out: Collection[str], shared: dict[str, int]
+) -> tuple[BpfObject, str | None]:
     """Also gives the reason if the program for system calls had to be left out.
 
     That one alone reads the kernel's memory, which a lockdown forbids.
     """
     try:
-        return BpfObject("recorder.bpf.o", entries, leave_out), None
+        return BpfObject("recorder.bpf.o", entries, leave_out, shared), None
     except BpfUnavailable as error:
         _log.warning("loading again, without the program for system calls", exc_info=True)
-        return BpfObject("recorder.bpf.o", entries, [*leave_out, system_call_probe.PROGRAM]), str(error)
+        return BpfObject("recorder.bpf.o", entries, [*leave_out, system_call_probe.PROGRAM], shared), str(
+            error
+        )
 
 
 class Recorder:
@@ -69,8 +76,10 @@ class Recorder:
         leave_out: Collection[str],
     ) -> None:
         self.capacity, self.sizes = capacity, sizes
+        self._tenancy = find_room(capacity) if capacity.may_share else Tables()
+        self._tenant = self._tenancy.free_number or 0
         # Tells this run's gate from that of a forked relative, which shares its probes. Never 0.
-        self.token = (int.from_bytes(os.urandom(4), "little") >> 1) + 1
+        self.token = random.SystemRandom().randrange(1, 1 << 31 - TENANT_BITS) << TENANT_BITS | self._tenant
         self._lock = threading.RLock()  # scans and views read blocks from their own threads
         self._closed = False
         self._modules = modules
@@ -85,13 +94,14 @@ class Recorder:
         self._rows: NDArray[Any] = np.zeros(0, layout.STACK_TOTALS)  # the start of the kernel's, by key
         entries = {"rows": self._tables.capacity, "blocks": capacity.blocks}
         entries["keys"] = entries["stacks"] = capacity.stacks
-        self._bpf, refusal = _load(entries, leave_out)
+        self._bpf, refusal = _load(entries, leave_out, self._tenancy.descriptors())
         self._records = self._bpf.open_ring("new_stacks")
         self._codes = self._bpf.open_ring(
             "new_codes"
         )  # drained second, so that no stack is ahead of its code
         self._changes = self._bpf.open_ring("changes")
         self._shared = SharedMemory(self._bpf)
+        self._tenancy.move_in(self._tenant, Tenant(self._bpf, self._own_fill))
         self.spot_check = SpotCheck(self._bpf, self._shared)
         self.system_calls = SystemCallProbe(self._bpf, self._shared, refusal)
         try:
@@ -114,6 +124,8 @@ class Recorder:
 
     def close(self) -> None:
         with self._lock:
+            if not self._closed:
+                self._tenancy.move_out(self._tenant)
             self._closed = True
             self._shared.let_go()
             self._rows = self._rows[:0].copy()
@@ -143,6 +155,14 @@ class Recorder:
 
     def counts(self) -> Counts:
         return self._shared.counts()
+
+    def _own_fill(self) -> tuple[float, float]:
+        blocks = int(self._shared.tallies["live_samples"])
+        return blocks / self.capacity.blocks, len(self._rows) / self.capacity.stacks  # at most twice too high
+
+    def fill(self) -> float:
+        """The share of the table of blocks that is in use, by this process and any that share it."""
+        return self._tenancy.fill()[0]
 
     def survivors(self, buckets: NDArray[np.int64]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         """The live samples of these buckets of the gate, and the blocks that they stand for."""
@@ -213,7 +233,7 @@ class Recorder:
         addresses, rows = np.zeros(0, np.uint64), np.zeros(0, layout.BLOCK)
         with self._lock:
             if not self._closed:
-                addresses, rows = self._bpf.read_all("blocks", layout.BLOCK)
+                addresses, rows = own_entries(self._tenant, *self._bpf.read_all("blocks", layout.BLOCK))
                 self._catch_up()
             sites = self._stacks.sites_of(rows["stack"])
         weights = np.uint64(1) << rows["shift"].astype(np.uint64)
