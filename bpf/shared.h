@@ -96,6 +96,15 @@ struct split_order {
     struct range code[SPLIT_RANGES];
 };
 
+/* See native/gate/trim.h. */
+enum { TRIM_BEGUN = 1, TRIM_DONE };
+struct trim_order {
+    u32 ordered; /* the thread that takes the order clears this */
+    u32 progress;
+    u64 expires; /* in nanoseconds of real time, which no namespace shifts */
+    u64 nanoseconds; /* that the trim took */
+};
+
 struct gate_state {
     struct gate_control control;
     u64 unused[5];
@@ -109,6 +118,7 @@ struct gate_state {
     u64 moving_from;  /* the stack pointer of a thread that is moving a Python object into malloc's heap */
     u64 last_resized; /* the block that it last passed to realloc */
     struct split_order split;
+    struct trim_order trim;
 };
 
 /* The gate may touch these only after it has seen that its mode is not GATE_OFF, with no call of the allocator in
@@ -126,6 +136,7 @@ struct gate_config {
     u64 memalign;
     struct range c_library;
     struct range inner[INNER_RANGES]; /* the allocator's own code, whose calls are nested ones */
+    u64 malloc_trim, clock_gettime, errno_location; /* zero unless the allocator is glibc's */
 };
 
 /* Likewise. All but the list of allocators is written only once. */

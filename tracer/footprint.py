@@ -54,6 +54,7 @@ class Footprint(NamedTuple):
     heap_free_bytes: int | None = None
     breakdown: Breakdown | None = None
     start_ticks: int = 0  # tells it from a later process with its pid
+    trimmable_bytes: int | None = None  # what `leaktop trim` would return
 
     @property
     def growing(self) -> bool:

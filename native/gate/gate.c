@@ -7,6 +7,7 @@
 #include "functions.h"
 #include "objects.h"
 #include "split.h"
+#include "trim.h"
 
 /* The gate is the .text section alone, so its settings lie among its code. Its first word is never 0, which tells
  * a whole gate from one that is still being mapped. */
@@ -14,7 +15,7 @@
 #define REAL_WORD(shape, name) LABEL(real_##name) ".quad 0\n"
 #define TEXT_OF(value) #value
 #define ZEROS(count) ".zero " TEXT_OF(count) "\n"
-#define CONFIG_BYTES 536 /* the assembler cannot take a sizeof */
+#define CONFIG_BYTES 560 /* the assembler cannot take a sizeof */
 #define OBJECT_CONFIG_BYTES 72
 _Static_assert(sizeof(struct gate_config) == CONFIG_BYTES && sizeof(struct object_config) == OBJECT_CONFIG_BYTES, "");
 __asm__(".text\n.p2align 12\n" LABEL(gate_start) ".asciz \"leaktop\"\n"
@@ -132,12 +133,20 @@ INLINE bool is_resize_due(u64 caller, u64 address, u64 size, u64 *bucket)
                      : "D"(a), "S"(b), "d"(c)); \
     return 0 /* not reached; but told so, the compiler would lay this path out as the rare one */
 
+SLOW_PATH u64 trim_first(PARAMETERS)
+{
+    take_trim_order(&config);
+    JUMP((function *)*real)(a, b, c, real, bucket);
+}
+
 /* The whole decision, for each shape. Hooks come here by a tail jump, so the caller and rsp are still theirs. */
 #define DECIDE(shape, takes_slow_path) \
     SLOW_PATH u64 decide_##shape(PARAMETERS) \
     { \
         if (unlikely(takes_slow_path)) \
             JUMP slow_##shape(a, b, c, real, bucket); \
+        if (is_trim_ordered(&config, CALLER)) \
+            JUMP trim_first(a, b, c, real, bucket); \
         if (slow_##shape == slow_NEW && mode_and_token() & 1 && a) \
             JUMP new_by_malloc(a, b, c, real, bucket); \
         JUMP((function *)*real)(a, b, c, real, 0); \

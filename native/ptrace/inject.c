@@ -40,9 +40,7 @@ struct request {
     uint64_t call_count, undo_count;
     uint64_t vacant_start, vacant_end; /* code that no thread may be in */
     uint64_t filled_call;              /* the one that gives a descriptor for `contents`, or NO_CALL */
-    struct {
-        uint64_t number, optional, arguments[6];
-    } calls[MOST_CALLS];               /* what `code` does; those that undo come last */
+    struct planned_call calls[MOST_CALLS]; /* what `code` does; those that undo come last */
     char code[STUB_BYTES - WAY_OUT_BYTES];
     char contents[];
 };
@@ -73,20 +71,13 @@ static struct thread *choose_thread(void)
     return chosen;
 }
 
-static void require_permission(pid_t tid, int seccomp_mode, int number, const uint64_t arguments[6])
-{
-    enum permission permission = ask_sandbox(tid, seccomp_mode, number, arguments);
-    if (permission != ALLOWED)
-        fail(permission == FILTERS_HIDDEN ? "filters" : "sandbox", number);
-}
-
 static void check_sandbox(pid_t tid)
 {
     int mode = read_status(tid).seccomp_mode; /* it may have gained a filter on its way to the stop */
     for (size_t i = 0; i < request->call_count + request->undo_count; i++)
-        require_permission(tid, mode, request->calls[i].number, request->calls[i].arguments);
-    const uint64_t restoring_mask[6] = {SIG_SETMASK, ANY_VALUE, 0, 8, ANY_VALUE, ANY_VALUE};
-    require_permission(tid, mode, SYS_rt_sigprocmask, restoring_mask);
+        require_allowed(tid, mode, &request->calls[i]);
+    struct planned_call restoring_mask = {SYS_rt_sigprocmask, false, {SIG_SETMASK, ANY_VALUE, 0, 8, ANY_VALUE, ANY_VALUE}};
+    require_allowed(tid, mode, &restoring_mask);
     uint64_t dispatch[4] = {0}; /* the mode comes first */
     if (ptrace(GET_SYSCALL_USER_DISPATCH_CONFIG, tid, sizeof dispatch, dispatch) == 0 && dispatch[0])
         fail("dispatch", EPERM);

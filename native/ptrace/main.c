@@ -1,14 +1,15 @@
 /* leaktop-ptrace PROCESS_FD MEMORY_FD PATIENCE_MICROSECONDS OPERATION REQUEST_FD FACTS_FD
  *
- * Does everything that needs the target stopped. The operations are `inject` (inject.h), `write` (edits.h) and
- * `registers` (capture.h). The last line printed is "paused MICROSECONDS" or "failed WHAT ERRNO".
+ * Does everything that needs the target stopped. The operations are `inject` (inject.h), `write` (edits.h),
+ * `registers` (capture.h) and `permits` (permits.h). The last
+ * line printed is "paused MICROSECONDS" or "failed WHAT ERRNO".
  *
  * The helper may be killed between any two of its system calls: the kernel then lets the threads go, and they
  * must be fit to run. Nothing here waits for leaktop, so stopping or killing that cannot strand the target.
  *
  * Each file includes only those below it:
  *     main
- *     capture, edits, inject                     the operations
+ *     capture, edits, inject, permits            the operations
  *     vacancy
  *     threads                                    stopping and releasing
  *     resume                                     hiding a stop
@@ -34,6 +35,7 @@
 #include "failure.h"
 #include "inject.h"
 #include "memory.h"
+#include "permits.h"
 #include "tasks.h"
 #include "threads.h"
 
@@ -78,6 +80,8 @@ int main(int argc, char **argv)
         write_words(request, patience, output);
     else if (!strcmp(operation, "registers"))
         capture_registers(request, patience, output);
+    else if (!strcmp(operation, "permits"))
+        require_permits(request, patience);
     else
         fail("usage", EINVAL);
 

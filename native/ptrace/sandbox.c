@@ -10,6 +10,8 @@
 #include <stddef.h>
 #include <sys/ptrace.h>
 
+#include "failure.h"
+
 /* Following both ways can take exponential time. A filter that needs more steps counts as forbidding. */
 #define MOST_STEPS 100000
 
@@ -126,4 +128,11 @@ enum permission ask_sandbox(pid_t tid, int seccomp_mode, int number, const uint6
         if (!allows((struct machine){.a = known(0), .x = known(0)}))
             return MAY_BE_FORBIDDEN;
     }
+}
+
+void require_allowed(pid_t tid, int seccomp_mode, const struct planned_call *planned)
+{
+    enum permission permission = ask_sandbox(tid, seccomp_mode, planned->number, planned->arguments);
+    if (permission != ALLOWED)
+        fail(permission == FILTERS_HIDDEN ? "filters" : "sandbox", planned->number);
 }

@@ -13,5 +13,11 @@ enum permission {
     FILTERS_HIDDEN,   /* the kernel shows them only to a CAP_SYS_ADMIN that has no filter of its own */
 };
 
-/* The thread must be stopped. */
+/* As tracer/target/inject.py packs it. */
+struct planned_call {
+    uint64_t number, optional, arguments[6];
+};
+
+/* For both, the thread must be stopped. The first fails unless the call is ALLOWED. */
+void require_allowed(pid_t tid, int seccomp_mode, const struct planned_call *call);
 enum permission ask_sandbox(pid_t tid, int seccomp_mode, int number, const uint64_t arguments[6]);

@@ -111,6 +111,8 @@ def test_the_marker_is_in_no_output_of_any_command(secretive, build, children, t
         ("mem", "--tree", os.getpid(), "--format", "json"),
         ("mem", "--tree", os.getpid()),
         ("memleak", "-c", f"{program} {MARKER}"),
+        ("trim", target.pid),
+        ("trim", target.pid, "--format", "json"),
         ("detach", target.pid),
         ("doctor", target.pid),
         ("run", *log, "--", "env", f"KEY={MARKER}", "sh", "-c", f"exec {program} {MARKER}"),

@@ -20,7 +20,20 @@ from tracer.errors import LeaktopError, NoSuchTarget
 
 _log = logging.getLogger(__name__)
 
-COMMANDS = ("top", "run", "record", "report", "diff", "scan", "mem", "memleak", "detach", "doctor", "demo")
+COMMANDS = (
+    "top",
+    "run",
+    "record",
+    "report",
+    "diff",
+    "scan",
+    "mem",
+    "trim",
+    "memleak",
+    "detach",
+    "doctor",
+    "demo",
+)
 _M_ARENA_MAX = -8  # of <malloc.h>
 
 

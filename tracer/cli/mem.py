@@ -55,7 +55,9 @@ def _watch_for(watch: Watch, duration: float | None, stop: threading.Event) -> M
 def _in_detail(target: str, duration: float | None, swap_in: bool) -> MemoryReport:
     """The processes that TARGET stands for, each with where its memory is."""
     from tracer.accounting.breakdown import break_down
+    from tracer.accounting.returnable import estimate_returnable
     from tracer.accounting.watch import Watch
+    from tracer.target.modules import Modules
     from tracer.target.table import reread
 
     with contextlib.ExitStack() as stack:
@@ -75,6 +77,11 @@ def _in_detail(target: str, duration: float | None, swap_in: bool) -> MemoryRepo
                 detailed, own = break_down(
                     opened[footprint.pid], footprint, swap_in, lambda: not stop.is_set()
                 )
+                process = opened[footprint.pid]
+                if detailed.heap_free_bytes and (
+                    found := estimate_returnable(process, Modules(process).loaded)
+                ):
+                    detailed = detailed._replace(trimmable_bytes=found.size)
             except TargetGone:
                 detailed, own = footprint, (EXITED_BEFORE_BREAKDOWN(),)
             footprints.append(detailed)

@@ -33,7 +33,8 @@ _WRAPPERS: dict[Family | None, tuple[str, ...]] = {
 _ALLOCATORS = ("jemalloc", "tcmalloc", "mimalloc")
 _CXX_RUNTIMES = ("libstdc++.so", "libc++.so", "libc++abi.so")
 _PREFIXES = ("", "je_", "_rjem_")  # jemalloc, as C and Rust programs link it in
-_OTHERS = ("strdup", "_exit", "_dl_debug_state", "la_version", "Py_Initialize")
+FOR_TRIMS = ("malloc_trim", "clock_gettime", "__errno_location")
+_OTHERS = ("strdup", "_exit", "_dl_debug_state", "la_version", "Py_Initialize", *FOR_TRIMS)
 # The known allocators' functions that make, resize or free blocks, whether leaktop hooks them or not.
 _ENTRY_POINT = re.compile(
     r"xallocx|mi_(?:heap_)?(?:\w*alloc(?:[fn]|arr|array)?(?:_small|_aligned|_aligned_at|_new|_new_n)?"

@@ -80,6 +80,8 @@ OBJECT_WINDOW = _struct(calls="u4", until="u4", shift="u4")
 RANGE = _struct(start="u8", size="u8")
 SPLIT_RANGES = 4
 SPLIT_ORDER = _struct(calls_left="i8", size_classes="u8", code=(RANGE, SPLIT_RANGES))
+TRIM_BEGUN, TRIM_DONE = 1, 2
+TRIM_ORDER = _struct(ordered="u4", progress="u4", expires="u8", nanoseconds="u8")
 GATE_STATE = _struct(
     control=GATE_CONTROL,
     unused=("u8", 5),
@@ -92,6 +94,7 @@ GATE_STATE = _struct(
     moving_from="u8",
     last_resized="u8",
     split=SPLIT_ORDER,
+    trim=TRIM_ORDER,
 )
 GATE_TABLES = _struct(
     counters=(COUNTER, BUCKETS),
@@ -100,7 +103,14 @@ GATE_TABLES = _struct(
     filter=("u4", (1 << FILTER_BITS) // 32),
     set=("u4", (SET_LINES, SET_WAYS)),
 )
-GATE_CONFIG = _struct(memalign="u8", c_library=RANGE, inner=(RANGE, INNER_RANGES))
+GATE_CONFIG = _struct(
+    memalign="u8",
+    c_library=RANGE,
+    inner=(RANGE, INNER_RANGES),
+    malloc_trim="u8",
+    clock_gettime="u8",
+    errno_location="u8",
+)
 OBJECT_CONFIG = _struct(
     current_thread="u8",
     real=("u8", 3),

@@ -24,7 +24,7 @@ STUB_BYTES = 640
 _CODE_BYTES = STUB_BYTES - 200  # the rest is the thread's way out
 _MOST_CALLS = 12
 _NO_CALL = _WORD = 2**64 - 1
-_ANY_VALUE = 0x8BADF00D8BADF00D
+ANY = 0x8BADF00D8BADF00D  # to the check of a sandbox, an argument that may have any value
 
 # x86-64's numbers for its registers.
 _RAX, _RDX, _RBX, _RSI, _RDI, _R8, _R9, _R10, _R12, _R13 = 0, 2, 3, 6, 7, 8, 9, 10, 12, 13
@@ -110,9 +110,9 @@ def _describe(calls: Sequence[Call]) -> bytes:
     """The calls as the helper puts them to the target's seccomp filters."""
     table = b""
     for call in calls:
-        known = [each & _WORD if isinstance(each, int) else _ANY_VALUE for each in call.arguments]
-        table += struct.pack("<8Q", call.number, call.optional, *known, *[_ANY_VALUE] * (6 - len(known)))
-    return table.ljust(_MOST_CALLS * struct.calcsize("<8Q"), b"\0")
+        known = [each & _WORD if isinstance(each, int) else ANY for each in call.arguments]
+        table += struct.pack("<8Q", call.number, call.optional, *known, *[ANY] * (6 - len(known)))
+    return table
 
 
 def _find_padding(modules: Sequence[Module]) -> int:
@@ -150,11 +150,17 @@ def inject(
     padding, every = _find_padding(lasting_modules), [*calls, *undo]
     filled_call, contents = fill or (_NO_CALL, b"")
     head = struct.pack("<6Q", padding, len(calls), len(undo), *vacant, filled_call)
+    table = _describe(every).ljust(_MOST_CALLS * struct.calcsize("<8Q"), b"\0")
     try:
-        answer = ask_helper(process, "inject", head + _describe(every) + _compile(every, padding) + contents)
+        answer = ask_helper(process, "inject", head + table + _compile(every, padding) + contents)
     except HelperFailed as failure:
         step, _, index = failure.step.partition("-")
         if step == "call":
             raise CallFailed(every[int(index)], failure.errno) from None
         raise
     return Injected([result for [result] in answer.rows], answer.pause_seconds)
+
+
+def require_allowed(process: Process, calls: Sequence[Call]) -> None:
+    """Raises Forbidden unless the seccomp filters of every thread allow these calls. None is made."""
+    ask_helper(process, "permits", _describe(calls))

@@ -26,7 +26,7 @@ _PATIENCE_SECONDS = (0.01, 0.02, 0.05, 0.05, 0.1, 0.1, 0.25, 0.25, 0.5, 1.0)
 _PATIENCE_PER_THREAD = 0.0001
 # Obstacles that are met before anything is stopped are waited out for so long.
 _WAITING_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
-_PASSING = ("busy", "occupied", "transfer", "waiting")
+_PASSING = ("asleep", "busy", "occupied", "transfer", "waiting")
 # A wait with a timeout is sure to end, and daemons seldom choose more than five seconds.
 _WAITING_FOR_TIMEOUT_SECONDS = 6.0
 _LOOKS_AT_SPARED = 20
@@ -146,6 +146,12 @@ def _explain(process: Process, what: str, number: int) -> CannotStop:
         return CannotStop(
             f"Every thread of process {process.pid} waits in a system call that a stop would disturb, "
             "such as a long write, a socket call with a timeout or a request to a FUSE server.",
+            "Try again while it is at work.",
+        )
+    if what == "asleep":
+        return CannotStop(
+            f"A thread of process {process.pid} has a seccomp filter, which only a stop would show, and "
+            "waits in a system call that a stop would disturb.",
             "Try again while it is at work.",
         )
     if what == "frozen":

@@ -11,6 +11,7 @@ from tracer.views.names import module_name
 
 _FILES_LISTED = 5
 _NOTABLE = 16 << 20
+_WORTH_A_TRIM = 1 << 20
 
 
 def _breakdown_document(parts: Breakdown) -> Json:
@@ -115,6 +116,10 @@ def _meaning(process: Footprint, parts: Breakdown) -> list[str]:
     both = first[0] == parts.file_bytes or second[0] > first[0] / 3
     sentences = [f"{format_bytes(parts.total)} is resident."]
     sentences += [words.format(format_bytes(size)) for size, words in [first, *[second] * both]]
+    if (trimmable := process.trimmable_bytes or 0) > max(_WORTH_A_TRIM, parts.total / 20):
+        sentences.append(
+            f"`leaktop trim {process.pid}` would return about {format_bytes(trimmable)} to the system."
+        )
     present = process.resident_bytes + process.swap_bytes
     if process.virtual_bytes > 4 * present + 16 * _NOTABLE:
         unused = format_bytes(process.virtual_bytes - present)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.engine import layout
-from tracer.engine.exports import Exports, is_operator
+from tracer.engine.exports import FOR_TRIMS, Exports, is_operator
 from tracer.engine.image import gate_image
 from tracer.errors import EngineUnavailable
 
@@ -81,6 +81,10 @@ class Hooks:
                 ranges.add(definer.span(function))
         return sorted(span for span in ranges if span[1])
 
+    @property
+    def can_trim(self) -> bool:
+        return self.allocator.family == "glibc" and all(name in self.allocator.dynamic for name in FOR_TRIMS)
+
     def config(self, gate: int) -> bytes:
         config = np.zeros(1, layout.GATE_CONFIG)
         aligned = next(
@@ -90,6 +94,9 @@ class Hooks:
         if self._libc:
             code = self._libc.module.code
             config["c_library"] = code.start, code.end - code.start
+        if self.can_trim:
+            for name in FOR_TRIMS:
+                config[name.lstrip("_")] = self.allocator.span(name)[0]
         operators = [
             definer.span(function)
             for function in self.by_function
