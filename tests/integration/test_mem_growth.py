@@ -39,7 +39,7 @@ def test_the_sites_explain_what_they_allocated(shapes, attach):
 )
 def test_growth_at_no_site_is_placed_and_advised_on(shapes, attach, requests, part):
     shapes.ask("reserve 100000")
-    tracer = attach(shapes.pid)
+    tracer = attach(shapes.pid, "--no-scan")
     for request in requests:
         shapes.ask(request)
     document = tracer.finish()
@@ -47,6 +47,13 @@ def test_growth_at_no_site_is_placed_and_advised_on(shapes, attach, requests, pa
     assert parts[part] == approx(10_200_000, rel=0.05) and parts["sites"] < 200_000
     assert parts["leaktop's gate"] > 0
     assert f"`leaktop mem {shapes.pid}`" in document["growth"]["advice"]
+
+
+def test_advice_does_not_ask_what_a_scan_has_answered(shapes, attach):
+    tracer = attach(shapes.pid, "--scan")
+    shapes.ask("blocks 10000")
+    shapes.ask("free")
+    assert f"`leaktop trim {shapes.pid}`" in tracer.finish()["growth"]["advice"]
 
 
 def test_python_objects_that_pile_up_are_said_to_be_in_its_arenas(lab, start, tmp_path):

@@ -146,12 +146,13 @@ def test_no_such_target(options):
     assert done.returncode == 1 and "No running process" in done.stderr
 
 
-def test_a_drained_queue_is_explained_as_no_leak(lab):
+def test_a_drained_queue_is_explained_as_free_space(lab):
     pid = lab.start()
     lab.load("fill", 5000)
     full = mem(pid)
-    assert full["heap_in_use_bytes"] > 7_000_000 and "no leak" not in full["meaning"]
+    assert full["heap_in_use_bytes"] > 7_000_000 and "used again" not in full["meaning"]
     lab.load("drain")
     drained = mem(pid)
     assert drained["heap_in_use_bytes"] < 3_000_000 < 6_000_000 < drained["breakdown"]["heap_free_bytes"]
-    assert "That is no leak" in " ".join(leaktop("mem", pid).stdout.split())
+    text = " ".join(leaktop("mem", pid).stdout.split())
+    assert "That part is used again" in text and "no leak" not in text

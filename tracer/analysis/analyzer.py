@@ -197,6 +197,6 @@ class Analyzer:
         kinds, held = self._ledger.kinds, np.maximum(now.live_bytes, 0) * self._ledger.is_shown
         allocated, mapped = round(held[kinds != "mmap"].sum()), round(held[kinds == "mmap"].sum())
         is_explained = any(not each.sites and not each.is_unexplained for each in conclusion.findings)
-        return with_account(
-            place_growth(placement, allocated, mapped, is_explained), conclusion, self._measured
-        )
+        objects, free = round(held[kinds == "object"].sum()), conclusion.heap and conclusion.heap.free_bytes
+        growth = place_growth(placement, allocated, mapped, is_explained, objects, free or 0)
+        return with_account(growth, conclusion, self._measured)

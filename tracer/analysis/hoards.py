@@ -118,7 +118,9 @@ def _claim(bug: Sequence[tuple[Owner, list[tuple[Site, int]]]]) -> Claim:
         )
         finding = finding_of(rated)
     block_bytes = max(finding.live_bytes, 1) / max(finding.live_blocks, 1)
-    is_pool = bool(sites) and block_bytes >= _POOL_BLOCK_BYTES and first.container is None
+    is_pool = (
+        bool(sites) and block_bytes >= _POOL_BLOCK_BYTES and not (first.container or "").startswith("std::")
+    )
     return Claim(
         finding._replace(
             bytes_per_second=rate,

@@ -6,6 +6,7 @@ import operator
 import threading
 from collections.abc import Callable, Sequence
 from itertools import compress, count
+from typing import get_args
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from tracer.analysis.families import Families
 from tracer.analysis.sites import Lives, judge_sites, slope_over
 from tracer.engine.recording.totals import Totals
 from tracer.growth import Indices, Judgement
-from tracer.model import Series, Stack
+from tracer.model import Kind, Series, Stack
 from tracer.series import Floats, History
 
 
@@ -27,7 +28,7 @@ class SiteLedger:
         self.last_active: Floats = np.zeros(0)  # by site id: when it last allocated
         self.ids = np.zeros(0, np.intp)  # this and the next four are by column
         self.stacks: list[Stack] = []
-        self.kinds = np.zeros(0, "U4")
+        self.kinds = np.zeros(0, np.array(get_args(Kind)).dtype)
         self.is_shown = np.zeros(0, bool)
         self.first_seen: Floats = np.zeros(0)
         self._lock = threading.Lock()

@@ -23,6 +23,10 @@ _ADVICE = {
     _ANONYMOUS: "{} of the growth is outside malloc's heap, or in memory that was reserved before the "
     "attach and is only now being touched. `leaktop mem {pid}` shows where.",
 }
+_KEPT_FREE = (
+    "{} of the growth is in malloc's heap, and a scan found most of that free. `leaktop trim {pid}` gives "
+    "free space back."
+)
 
 
 class Placement(NamedTuple):
@@ -42,11 +46,17 @@ def _between(value: int, most: int) -> int:
 
 
 def place_growth(
-    placement: Placement, allocated: int, mapped: int, heap_is_explained: bool, objects: int = 0
+    placement: Placement,
+    allocated: int,
+    mapped: int,
+    heap_is_explained: bool,
+    objects: int = 0,
+    free: int = 0,
 ) -> Growth:
     """The sites hold `allocated` and `mapped` bytes. Scans may have explained what else the heap gained.
 
-    Of the allocated bytes, `objects` are Python's small objects, which lie in its arenas.
+    Of the allocated bytes, `objects` are Python's small objects, which lie in its arenas. The last scan
+    found `free` bytes that malloc keeps.
 
     Sites count the bytes asked for, which may be untouched or may replace older blocks. So each part explains
     no more than the growth that is left.
@@ -78,12 +88,13 @@ def place_growth(
         resident,
         in_objects + in_blocks + arenas_listed + in_mappings + in_files,
         tuple((name, size) for name, size in rest.items() if size),
-        advice=_advice(in_doubt, own, pid),
+        advice=_advice(in_doubt, own, pid, free),
     )
 
 
-def _advice(parts: dict[str, int], growth: int, pid: int) -> str | None:
+def _advice(parts: dict[str, int], growth: int, pid: int, free: int) -> str | None:
     for name, size in parts.items():
         if size >= max(_NOTABLE_IN_PYTHON if name == _PYTHON else NOTABLE_GROWTH, growth / 2):
-            return _ADVICE[name].format(format_bytes(size), pid=pid)
+            advice = _KEPT_FREE if name == _HEAP and free > size / 2 else _ADVICE[name]
+            return advice.format(format_bytes(size), pid=pid)
     return None

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from tracer.analysis.forecast import expected
 from tracer.analysis.promises import SAMPLES_NEEDED
+from tracer.blind_spots import Cause, scan
 from tracer.comparison import Run
 from tracer.model import LEAKING, ON_HEAP, UNPLACED, Finding, Forecast, LimitName, Site, Snapshot, Target
 from tracer.text import format_bytes, format_duration, printable
@@ -22,6 +23,7 @@ from tracer.views.names import module_name, own_frames
 _FARTHEST_FORECAST = 2000
 _MINOR_SHARE = 0.1  # of the measured growth: a smaller row of the account stays out of the headline
 _LARGE_BYTES = 1 << 20  # while this much is undecided, there is no saying that nothing grows
+_SCAN_CODES = {cause.code for cause in vars(scan).values() if isinstance(cause, Cause)}
 _REACHING: dict[LimitName, str] = {
     "host": "the host's memory runs out",
     "cgroup": "the cgroup's limit is reached",
@@ -218,7 +220,11 @@ def outlook(snapshot: Snapshot, found: list[Finding]) -> list[str]:
     if not found:
         sentences.append(sensitivity(snapshot))
     elif snapshot.scanned is None and any(finding.kind in ON_HEAP for finding in found):
-        sentences.append("Reachability was not checked: only a scan (--scan) tells a leak from a cache.")
+        has_failed = any(spot.code in _SCAN_CODES for spot in snapshot.blind_spots)
+        remedy = (
+            "the blind spots say why" if has_failed else "--scan tells a leak from a cache that is filling"
+        )
+        sentences.append(f"Reachability was not checked: {remedy}.")
     if snapshot.growth and snapshot.growth.advice:
         sentences.append(printable(snapshot.growth.advice))
     return sentences

@@ -86,7 +86,7 @@ def _parts_in_words(process: Footprint, parts: Breakdown) -> list[tuple[int, str
         (
             parts.heap_free,
             f"The heap has {format_bytes(parts.heap_in_use)} in use; another {{}} has been freed, and malloc "
-            "keeps it for reuse. That is no leak: it is used again before the process grows.",
+            "keeps it for reuse. That part is used again before the process grows.",
         ),
         (
             parts.heap_in_use + parts.heap_overhead,
