@@ -19,9 +19,8 @@ LIBRARIES = {
 
 def for_any_glibc(build, source):
     require(OLDEST.exists(), "the oldest glibc: run scripts/fetch-platforms")
-    return build(
-        source, EAGER, f"--sysroot={OLDEST}", f"-B{OLDEST}/usr/lib64", "-idirafter/usr/include", "-lrt"
-    )
+    kernel_headers = ["-idirafter/usr/include", "-idirafter/usr/include/x86_64-linux-gnu"]
+    return build(source, EAGER, f"--sysroot={OLDEST}", f"-B{OLDEST}/usr/lib64", *kernel_headers, "-lrt")
 
 
 def on_glibc(name, build, source):

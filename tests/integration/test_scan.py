@@ -9,14 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.scanning import scan, scans
+from tests.scanning import EAGER, scan, scans
 from tests.support import LEAKTOP, ROOT, Tracer, leaktop, sites_through, wait_until
 
 pytestmark = pytest.mark.usefixtures("root")
 
 MOVING_SCANS = int(os.environ.get("LEAKTOP_MOVING_SCANS", 25))
 PTRACE_SEIZE, SYS_BPF = 0x4206, 321
-EAGER = "-Wl,-z,now"  # lazy binding leaves registers on the stack
 LOST_AT_FIRST = {
     ("shop::Receipt", 56): (5, 0),
     (None, 1000): (5, 5),

@@ -48,7 +48,7 @@ def test_the_stacks_of_exited_threads_hold_nothing(build, start, glibc):
 def test_mem_counts_stacks_that_have_no_guard_mappings(build, start):
     child = start(*on_glibc("newest", build, "scan_large.c"), 1, 120, 7, 3000)
     (process,) = json.loads(leaktop("mem", child.pid, "--format", "json").stdout)["processes"]
-    assert process["breakdown"]["stack_bytes"] == pytest.approx(7 * 3000 * 1024, rel=0.1)
+    assert process["breakdown"]["stacks_bytes"] == pytest.approx(7 * 3000 * 1024, rel=0.1)
 
 
 @pytest.mark.parametrize("glibc", ["lab", "newest"])

@@ -14,6 +14,7 @@ from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.mappings import anonymous_ranges, is_unnamed
 from tracer.heap.native import ONE_PIECE, Area, NativeScan, words
 from tracer.heap.ranges import Range, merged, whole_pages, within, without
+from tracer.target.maps import PAGE
 from tracer.text import format_bytes
 
 _HEADER = 16  # from a chunk to its block
@@ -116,7 +117,8 @@ class Glibc:
             top = self._memory.word(main.top_field)
             found = _search(native, "glibc_find_stretches", where, _MOST_STRETCHES, top)
             missed = main.end - main.start - _size(found)
-            if any(start <= top < end for start, end, _ in found) and (is_whole or missed <= 0):
+            # Less than a page is no stretch, but what malloc has rounded off one.
+            if any(start <= top < end for start, end, _ in found) and (is_whole or missed < PAGE):
                 break
         else:
             spots.append(causes.MAIN_HEAP_LEFT_OUT(size=format_bytes(max(missed, 0))))

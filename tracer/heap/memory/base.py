@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import errno
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -41,11 +40,6 @@ class HiddenRoots(NamedTuple):
     unread: Sequence[BlindSpot]  # why there may be more
 
 
-@functools.cache
-def _host_debug_files() -> DebugFiles:
-    return DebugFiles(None, (), lambda _: None)
-
-
 class Memory(abc.ABC):
     pid: int
     modules: Sequence[Module]
@@ -54,9 +48,9 @@ class Memory(abc.ABC):
     blind_spots: tuple[BlindSpot, ...] = ()
 
     @property
+    @abc.abstractmethod
     def debug_files(self) -> DebugFiles:
         """Where the modules' separate debug files are found."""
-        return _host_debug_files()
 
     @abc.abstractmethod
     def read(self, address: int, size: int) -> bytes:

@@ -16,6 +16,7 @@ from tracer.errors import EngineUnavailable
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.base import HiddenRoots, Memory, Segment, Source, data_segments
 from tracer.heap.memory.mappings import is_shared_and_writable, may_hold_pointers
+from tracer.symbols.files import DebugFiles
 from tracer.target.maps import PAGE, Mapping
 from tracer.target.memory import read_memory
 from tracer.target.modules import Module
@@ -60,6 +61,12 @@ class LiveMemory(Memory):
 
     def __exit__(self, *_: object) -> None:
         self._files.close()
+
+    @functools.cached_property
+    def debug_files(self) -> DebugFiles:
+        files = DebugFiles(self._process.path("root"), (), lambda spot: _log.info("%s", spot))
+        self._files.callback(files.close)
+        return files
 
     def _open(self, path: str) -> int:
         descriptor = os.open(path, os.O_RDONLY)
