@@ -129,6 +129,27 @@ def test_a_backlog_is_growing_though_it_frees_its_oldest(scans):
     assert seen[END].findings[0].bytes_per_second == approx(50_000, rel=0.05)
 
 
+def test_a_hoard_is_found_by_the_growth_of_the_process_where_scans_disagree_on_its_owner():
+    process = Process(random(), [POOL, QUEUE], scan_times(END))
+    add, swings = process.analyzer.scans.add, random()
+
+    def add_with_a_part_misplaced(heap):
+        moved, (queue, pool) = int(swings.integers(10**7)), heap.owners
+        add(
+            heap._replace(
+                owners=(
+                    queue._replace(bytes=queue.bytes + moved, blocks=queue.blocks + moved // 560),
+                    pool._replace(bytes=pool.bytes - moved, blocks=pool.blocks - moved // 560),
+                )
+            )
+        )
+
+    process.analyzer.scans.add = add_with_a_part_misplaced
+    *_, (_, seen) = process.watch(np.arange(1.0, END))
+    (finding,) = seen.findings
+    assert (finding.frames[0].function, finding.bytes_per_second) == ("intern", approx(56_000, rel=0.05))
+
+
 def test_growth_that_nothing_explains_comes_first_and_makes_the_forecast():
     _, seen = watch([Part("small", LOST, steady(10, 32, start=0))], resident=lambda t: 1e6 * t)
     large, small = seen[END].findings

@@ -11,7 +11,8 @@ import numpy as np
 from tracer.analysis.account import Gauges, Measured
 from tracer.analysis.claims import Witnesses
 from tracer.analysis.columns import widened
-from tracer.analysis.conclusion import Conclusion, conclude, may_account_for_growth, with_account
+from tracer.analysis.conclusion import Conclusion, conclude, with_account
+from tracer.analysis.culprits import may_account_for_growth
 from tracer.analysis.findings import Grouper, Names, suspicion, without
 from tracer.analysis.forecast import forecasts
 from tracer.analysis.hoards import borne_out

@@ -6,20 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from tracer.analysis.account import SMALLEST_GROWTH, Measured, shares_of
+from tracer.analysis import culprits
+from tracer.analysis.account import Measured, shares_of
 from tracer.analysis.claims import Claim, Witnesses
 from tracer.analysis.findings import rates_by_module, suspicion, with_their_descriptors
 from tracer.analysis.hoards import borne_out, claim_owners, claim_unseen, is_seen
 from tracer.analysis.losses import claim_losses
 from tracer.analysis.placement import NOTABLE_GROWTH
-from tracer.growth import rises_and_falls
-from tracer.model import LEAKING, UNPLACED, Finding, Growth, Heap, Owner, OwnerPath, Share, Site, Verdict
-
-# A holder accounts for measured growth if it gained this share of it. One that doubles has gained about half
-# just before its next step.
-_ACCOUNTS_FOR = 1 / 3
+from tracer.model import LEAKING, Finding, Growth, Heap, OwnerPath, Share, Site, Verdict
 
 
 class Conclusion(NamedTuple):
@@ -39,23 +33,12 @@ class Conclusion(NamedTuple):
         return site._replace(verdict="undecided") if site.verdict in LEAKING else site
 
 
-def may_account_for_growth(owner: Owner) -> bool:
-    """Whether it has risen in steps, or amid noise, so that the growth of the process may be its doing."""
-    scans = owner.evidence
-    if not scans or owner.path == UNPLACED or owner.verdict == "growing":
-        return False
-    return (
-        scans.gain > SMALLEST_GROWTH and scans.rises > 1 and (owner.verdict == "undecided" or not scans.falls)
-    )
-
-
 def conclude(witnesses: Witnesses, measured: Measured | None) -> Conclusion:
     if witnesses.heap:
         witnesses = witnesses._replace(heap=borne_out(witnesses.heap, witnesses.sites))
     claims = _claims(witnesses)
     if measured and _is_mostly_unexplained(measured, claims):
-        witnesses = _with_a_culprit(witnesses, measured, _unexplained(measured, claims), claims)
-        claims = _claims(witnesses)
+        witnesses, claims = _with_a_culprit(witnesses, measured, claims)
 
     members = _members(claims)
     findings = [
@@ -117,54 +100,18 @@ def _is_mostly_unexplained(measured: Measured, claims: Sequence[Claim]) -> bool:
 
 
 def _with_a_culprit(
-    witnesses: Witnesses, measured: Measured, rate: float, claims: Sequence[Claim]
-) -> Witnesses:
-    """The process grows at `rate` beyond its findings. If one holder has gained about that, it is growing.
-
-    This finds a pool or a buffer that doubles. It takes few steps, but the pages in it are touched evenly.
-    """
-    heap = witnesses.heap
-    owners = [owner for owner in heap.owners if may_account_for_growth(owner)] if heap else []
-    if (
-        heap
-        and (owner := max(owners, key=_mean_rate, default=None))
-        and _mean_rate(owner) >= _ACCOUNTS_FOR * rate
-    ):
-        grown = owner._replace(
-            verdict="growing",
-            bytes_per_second=min(rate, 2 * _mean_rate(owner)),
-            rate_error=measured.error,
-        )
-        owners = [grown if each is owner else each for each in heap.owners]
-        return witnesses._replace(heap=heap._replace(owners=tuple(owners)))
-
+    witnesses: Witnesses, measured: Measured, claims: list[Claim]
+) -> tuple[Witnesses, list[Claim]]:
+    rate = _unexplained(measured, claims)
     taken = {site.id for finding, _ in claims for site in finding.sites}
-    unseen = (site for site in witnesses.sites if site.id not in taken and not is_seen(site, heap))
-    if site := max(unseen, key=lambda site: site.live_bytes, default=None):
-        levels = np.asarray(witnesses.history(site.id).values)
-        (rises,), (falls,) = rises_and_falls(levels[:, None])
-        mean = float(levels[-1] - levels[0]) / (witnesses.seconds - witnesses.start)
-        # A site's total is gross, so one that has gained far more than the process is a cache.
-        if (
-            rises > 1
-            and (site.verdict == "undecided" or not falls)
-            and _ACCOUNTS_FOR < mean / rate < 1 / _ACCOUNTS_FOR
-        ):
-            grown_site = site._replace(
-                verdict="growing",
-                bytes_per_second=rate,
-                rate_error=measured.error,
-                evidence=measured.evidence,
-            )
-            return witnesses._replace(
-                sites=[grown_site if each is site else each for each in witnesses.sites]
-            )
-    return witnesses
-
-
-def _mean_rate(owner: Owner) -> float:
-    whole_run = owner.evidence.gain / owner.evidence.seconds if owner.evidence else 0
-    return max(whole_run, owner.bytes_per_second or 0) if owner.verdict == "undecided" else whole_run
+    free = [site for site in witnesses.sites if site.id not in taken]
+    if claim := culprits.matching_sites(witnesses, rate, free):
+        return witnesses, [*claims, claim]
+    if heap := witnesses.heap and culprits.with_a_growing_owner(witnesses.heap, rate, measured):
+        witnesses = witnesses._replace(heap=heap)
+    else:
+        witnesses = witnesses._replace(sites=culprits.with_a_growing_site(witnesses, rate, measured, free))
+    return witnesses, _claims(witnesses)
 
 
 def _as_a_finding(measured: Measured, rate: float) -> list[Finding]:

@@ -1,0 +1,107 @@
+"""Looks for what accounts for measured growth that the findings leave unexplained.
+
+The kernel's count has proved that something grows, and how fast. So a holder that has gained just about that
+needs little evidence of its own. This finds a pool or a buffer that doubles: it takes few steps, but its
+pages are touched evenly. It also finds a hoard amid so much churn that scans cannot follow it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracer.analysis.account import SMALLEST_GROWTH, Measured
+from tracer.analysis.claims import Claim, Witnesses
+from tracer.analysis.findings import finding_of
+from tracer.analysis.hoards import is_seen
+from tracer.growth import rises_and_falls
+from tracer.model import UNPLACED, Heap, Owner, Site
+
+# A holder accounts for the growth if it has gained within this factor of it. One that doubles has gained half
+# of it just before a step, and twice just after.
+_ABOUT = 3
+_JUST = 1.25  # for a rate that is well measured; the allocator adds less than this to small blocks
+_SIGMAS = 3
+
+OWNER_UNCLEAR = "It grows as fast as the process does. Scans do not agree on who holds its blocks."
+
+
+def may_account_for_growth(owner: Owner) -> bool:
+    """Whether it has risen in steps, or amid noise, so that the growth of the process may be its doing."""
+    scans = owner.evidence
+    if not scans or owner.path == UNPLACED or owner.verdict == "growing":
+        return False
+    return (
+        scans.gain > SMALLEST_GROWTH and scans.rises > 1 and (owner.verdict == "undecided" or not scans.falls)
+    )
+
+
+def matching_sites(witnesses: Witnesses, rate: float, free: Sequence[Site]) -> Claim | None:
+    """The one bug of the `free` sites that grows at just that rate, if its owners cannot deny it."""
+    if not (heap := witnesses.heap):
+        return None
+    owners = {owner.path: owner for owner in heap.owners}
+
+    def is_denied(site: Site) -> bool:
+        owner = owners.get(site.reachability.holder) if site.reachability else None
+        most = (owner.bytes_per_second or 0) + _SIGMAS * owner.rate_error if owner else np.inf
+        return most < site.bytes_per_second / 2
+
+    growing = [
+        site for site in free if site.verdict == "growing" and is_seen(site, heap) and not is_denied(site)
+    ]
+    matches = [
+        finding
+        for finding in map(finding_of, witnesses.by_code(growing))
+        if 1 / _JUST < finding.bytes_per_second / rate < _JUST
+    ]
+    if len(matches) != 1:
+        return None
+    holder = matches[0].sites[0].reachability
+    owner = owners.get(holder.holder) if holder else None
+    is_clear = owner and owner.evidence and owner.evidence.gain > 0 and not owner.evidence.falls
+    found = (
+        matches[0]._replace(owner=owner.path)
+        if owner and is_clear
+        else matches[0]._replace(note=OWNER_UNCLEAR)
+    )
+    return Claim(found, {})
+
+
+def with_a_growing_owner(heap: Heap, rate: float, measured: Measured) -> Heap | None:
+    """The heap, with the owner growing that has gained most nearly `rate`."""
+    owners = [
+        owner
+        for owner in heap.owners
+        if may_account_for_growth(owner) and 1 / _ABOUT <= _mean_rate(owner) / rate <= _ABOUT
+    ]
+    if not owners:
+        return None
+    owner = min(owners, key=lambda owner: abs(np.log(_mean_rate(owner) / rate)))
+    grown = owner._replace(
+        verdict="growing", bytes_per_second=min(rate, 2 * _mean_rate(owner)), rate_error=measured.error
+    )
+    return heap._replace(owners=tuple(grown if each is owner else each for each in heap.owners))
+
+
+def _mean_rate(owner: Owner) -> float:
+    return owner.evidence.gain / owner.evidence.seconds if owner.evidence else 0
+
+
+def with_a_growing_site(
+    witnesses: Witnesses, rate: float, measured: Measured, free: Sequence[Site]
+) -> Sequence[Site]:
+    """All the sites, with the largest `free` one that no scan has seen growing, if it has gained that."""
+    unseen = (site for site in free if not is_seen(site, witnesses.heap))
+    if not (site := max(unseen, key=lambda site: site.live_bytes, default=None)):
+        return witnesses.sites
+    levels = np.asarray(witnesses.history(site.id).values)
+    (rises,), (falls,) = rises_and_falls(levels[:, None])
+    mean = float(levels[-1] - levels[0]) / (witnesses.seconds - witnesses.start)
+    if rises < 2 or (falls and site.verdict != "undecided") or not 1 / _ABOUT < mean / rate < _ABOUT:
+        return witnesses.sites
+    grown = site._replace(
+        verdict="growing", bytes_per_second=rate, rate_error=measured.error, evidence=measured.evidence
+    )
+    return [grown if each is site else each for each in witnesses.sites]
