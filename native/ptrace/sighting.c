@@ -3,20 +3,32 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <unistd.h>
 
 #include "facts.h"
 #include "tasks.h"
 #include "timeouts.h"
 
 /* False if the thread is running. */
-static bool read_call(pid_t tid, struct system_call *call)
+static bool parse_call(const char *text, struct system_call *call)
 {
     uint64_t *words = call->arguments;
-    int count = sscanf(read_thread_file(tid, "syscall"), "%ld %lx %lx %lx %lx %lx %lx %lx %lx", &call->number, &words[0],
-                       &words[1], &words[2], &words[3], &words[4], &words[5], &call->stack_pointer, &call->return_address);
+    int count = sscanf(text, "%ld %lx %lx %lx %lx %lx %lx %lx %lx", &call->number, &words[0], &words[1], &words[2],
+                       &words[3], &words[4], &words[5], &call->stack_pointer, &call->return_address);
     if (count == 3) /* it sleeps outside any call, as in a page fault */
         *call = (struct system_call){-1, .stack_pointer = words[0], .return_address = words[1]};
     return count >= 3;
+}
+
+static bool read_call(pid_t tid, struct system_call *call) { return parse_call(read_thread_file(tid, "syscall"), call); }
+
+bool is_as_harmless(const struct sighting *before, int call_file)
+{
+    char text[256] = {0}; /* nine numbers */
+    struct system_call call;
+    return before->state == ASLEEP && before->effect == NONE && !before->sleep.since &&
+           pread(call_file, text, sizeof text - 1, 0) > 0 && parse_call(text, &call) &&
+           memcmp(&call, &before->call, sizeof call) == 0;
 }
 
 /* A running thread shows nothing. If it was in a long transfer a moment ago, it probably is in one now. */

@@ -20,3 +20,6 @@ struct sighting {
 };
 
 struct sighting look_at(pid_t tid, int seccomp_mode);
+/* A quicker look: whether a thread that could be stopped at no cost sleeps in just such a call now. `call_file` is
+ * its open /proc/PID/task/TID/syscall. */
+bool is_as_harmless(const struct sighting *before, int call_file);

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -13,6 +14,7 @@
 
 /* PF_IO_WORKER. Before Linux 5.12 the bit meant something else, so the thread's name must agree. */
 #define IO_WORKER_FLAG 0x10
+#define SPARE_DESCRIPTORS 16 /* more than the helper has open at once for all else */
 
 static int process;
 
@@ -27,9 +29,23 @@ int open_thread_file(pid_t tid, const char *name, int flags)
 
 bool belongs_to_target(pid_t tid)
 {
-    int directory = open_thread_file(tid, ".", O_PATH);
-    close(directory);
-    return directory >= 0;
+    char path[32];
+    snprintf(path, sizeof path, "task/%d", tid);
+    return faccessat(process, path, F_OK, 0) == 0;
+}
+
+int keep_thread_file(pid_t tid, const char *name)
+{
+    static struct rlimit limit;
+    if (!limit.rlim_cur && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+    int file = open_thread_file(tid, name, O_RDONLY);
+    if (file + SPARE_DESCRIPTORS < (long)limit.rlim_cur)
+        return file;
+    close(file);
+    return -1;
 }
 
 const char *read_thread_file(pid_t tid, const char *name)

@@ -16,6 +16,8 @@ struct listing {
 };
 struct listing list_threads(void);
 bool belongs_to_target(pid_t tid);
+/* A file of the thread's, to be read again and again. -1 if descriptors are scarce. */
+int keep_thread_file(pid_t tid, const char *name);
 
 /* Empty if the thread is gone, and valid until the next call. */
 const char *read_thread_file(pid_t tid, const char *name);

@@ -51,8 +51,8 @@ static void add_thread(pid_t tid)
     struct thread *grown = realloc(threads, (thread_count + 1) * sizeof *threads);
     must(grown, "memory");
     threads = grown;
-    int seccomp_mode = read_status(tid).seccomp_mode;
-    threads[thread_count++] = (struct thread){.tid = tid, .seccomp_mode = seccomp_mode};
+    int seccomp_mode = read_status(tid).seccomp_mode, call_file = keep_thread_file(tid, "syscall");
+    threads[thread_count++] = (struct thread){.tid = tid, .seccomp_mode = seccomp_mode, .call_file = call_file};
 }
 
 /* Whether the known threads were all that there are. */
@@ -77,31 +77,38 @@ struct thread *first_stopped(void)
 
 /* ---- Asking a thread to stop ---- */
 
-static volatile sig_atomic_t seizing;
+static volatile sig_atomic_t seizing; /* the id of the thread, or 0 */
 
-/* An exec waits for us to reap the threads that it has killed, and makes PTRACE_SEIZE wait for it. */
+/* An exec waits for us to reap the threads that it has killed, and makes PTRACE_SEIZE wait for it. So a timer ticks,
+ * and two ticks within one seize end the helper. */
 static void give_way(int signal)
 {
+    static pid_t at_last_tick;
     (void)signal;
-    if (seizing) {
-        seizing = false;
+    if (seizing && seizing == at_last_tick) {
+        seizing = 0;
         fail("slow", ETIMEDOUT);
     }
+    at_last_tick = seizing;
 }
 
-static void set_alarm(long time)
+static void start_ticking(void)
 {
-    signal(SIGALRM, give_way);
-    setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {time / SECOND, time % SECOND}}, NULL);
+    static bool started;
+    struct timeval tick = {.tv_usec = LONGEST_SEIZE / 2};
+    if (!started) {
+        signal(SIGALRM, give_way);
+        started = setitimer(ITIMER_REAL, &(struct itimerval){tick, tick}, NULL) == 0;
+    }
 }
 
 static void interrupt(struct thread *thread)
 {
-    set_alarm(LONGEST_SEIZE);
-    seizing = true;
+    start_ticking();
+    seizing = thread->tid;
     /* Without TRACESYSGOOD, our death at a system call stop would deliver a SIGTRAP. */
     int error = ptrace(PTRACE_SEIZE, thread->tid, 0, PTRACE_O_TRACESYSGOOD) == 0 ? 0 : errno;
-    seizing = false;
+    seizing = 0;
     if (error && read_task(thread->tid).state != EXITED)
         fail("seize", error);
     thread->phase = GONE;
@@ -121,6 +128,8 @@ static bool should_stop(struct thread *thread)
 {
     bool was_transferring = thread->sighting.effect == CUTS_SHORT;
     struct sighting *sighting = &thread->sighting;
+    if (is_as_harmless(sighting, thread->call_file))
+        return true;
     *sighting = look_at(thread->tid, thread->seccomp_mode);
     if (sighting->state == AWAKE && was_transferring)
         sighting->effect = CUTS_SHORT; /* it may only have been woken to move the next part */
@@ -300,6 +309,7 @@ void stop_one_thread(pid_t tid, long patience)
         await_stops(patience);
         paused_at = now(); /* until now it has only waited for a CPU */
     }
+    close(threads->call_file);
 }
 
 /* ---- Letting go ---- */

@@ -14,6 +14,7 @@
 struct thread {
     pid_t tid;
     int seccomp_mode;
+    int call_file; /* opened before the pause, for is_as_harmless */
     enum { UNTOUCHED, LEFT_ASLEEP, INTERRUPTED, STOPPED, GONE } phase;
     struct sighting sighting;          /* the last one before the stop */
     struct user_regs_struct registers; /* of one that is left asleep, only what the sighting tells */
