@@ -32,6 +32,15 @@ class Fates(NamedTuple):
     owner: NDArray[np.int64]  # an index into the scan's `owners`; -1 unless the block is held
     type: NDArray[np.int64]  # an index into `type_names`
     type_names: tuple[str | None, ...]
+    python_types: frozenset[int] = frozenset()  # the indices of those that are types of Python objects
+
+
+class Surplus(NamedTuple):
+    """A Python object that is held, and has many more references than there are pointers to it."""
+
+    type: str | None
+    address: int
+    references: int  # beyond the pointers
 
 
 class Effort(NamedTuple):
@@ -57,6 +66,8 @@ class Scan(NamedTuple):
     traced: Fates | None = None  # of the addresses that the scan was given, in their order
     lost_blocks: Fates | None = None  # of every lost block, if the scan was asked for that
     contents: Mapping[BlockGroup, bytes] = {}  # the start of one block of each lost group, likewise
+    small_object_bytes: int | None = None  # in use in Python's arenas; None if there is no Python to read
+    surpluses: tuple[Surplus, ...] = ()  # the largest few
 
     @property
     def checked(self) -> bool:

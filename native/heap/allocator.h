@@ -32,4 +32,6 @@ struct allocator {
 
     // Optional. Whether a block that nothing points to may be a cached one that `find_cached` has missed.
     bool (*may_be_cached)(struct allocator *allocator, uint64_t start, uint64_t size);
+
+    bool is_pythons; // its blocks are Python's, even those that are no objects
 };

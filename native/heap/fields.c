@@ -164,8 +164,12 @@ static bool is_common_among_targets(const struct study *study, const struct fiel
     return share * estimated_targets(study, field) >= target->tally.blocks;
 }
 
-static unsigned link_flags(const struct field *field)
+// pymalloc links its free blocks by their first words, and those that are only partly filled keep the links.
+static unsigned link_flags(const struct study *study, const struct field *field)
 {
+    struct blocks *blocks = &study->fields->picture->blocks;
+    if (blocks_area_at(blocks, blocks_get(blocks, study->kind->samples[0]).address)->allocator->is_pythons)
+        return 0;
     if (USUAL_SHARE * field->any_size_chains >= field->holders)
         return LINK | LINK_ANY_SIZE;
     return USUAL_SHARE * field->same_size_chains >= field->holders ? LINK : 0;
@@ -177,10 +181,11 @@ static unsigned judge(const struct study *study, const struct field *field)
     bool is_habit = field->targets >= FEWEST_FOR_HABIT,
          among_targets = is_habit && is_common_among_targets(study, field);
     if (!field->target_offset)
-        return among_targets || USUAL_SHARE * field->holders >= samples ? USUAL | link_flags(field) : 0;
+        return among_targets || USUAL_SHARE * field->holders >= samples ? USUAL | link_flags(study, field) : 0;
     if (field->target_offset < HIGHEST_ADDRESS)
-        return among_targets || (is_habit && MAJORITY_SHARE * field->holders >= samples) ? USUAL | link_flags(field)
-                                                                                         : 0;
+        return among_targets || (is_habit && MAJORITY_SHARE * field->holders >= samples)
+                   ? USUAL | link_flags(study, field)
+                   : 0;
     // A stale pointer often hits the start of some small block. But then others at its offset lead astray.
     if (among_targets || (is_habit && field->holders > 2 * study->strays[field->offset / 8]))
         return USUAL;
@@ -250,7 +255,8 @@ void fields_learn(struct fields *fields, struct picture *picture, struct kinds *
     work_release(picture->memory->work, picture->beginnings);
     picture->beginnings = NULL;
     for (uint64_t i = 0; i < kinds->count; i++)
-        if (kinds->all[i].tally.size <= LARGEST_WITH_FIELDS)
+        if (kinds->all[i].tally.size <= LARGEST_WITH_FIELDS &&
+            !(picture->types.all[kinds->all[i].tally.type].flags & HAS_EXACT_FIELDS))
             study_kind(fields, &kinds->all[i]);
 }
 

@@ -164,7 +164,9 @@ static void add_what_they_hold(struct owners *owners, uint64_t *set)
 
 static void claim_as_unplaced(struct owners *owners, uint64_t number)
 {
-    owners_offer_word(owners, blocks_get(&owners->picture->blocks, number).address, UNPLACED_ROOT);
+    struct object object = object_of(owners, number);
+    uint64_t offset = owners->picture->types.all[object.type].object_offset;
+    owners_offer_word(owners, object.block.address + offset, UNPLACED_ROOT);
 }
 
 // Gives an owner to all that is held after all: by the unusual pointers if possible, since those name a path.

@@ -1,6 +1,7 @@
 #include "owners.h"
 
 #include "arrays.h"
+#include "python_fields.h"
 
 enum {
     MOST_WIDE_LABELS = 1 << 19, // a node takes 96 bytes; a large Python service needs about 200,000
@@ -16,12 +17,6 @@ enum {
 };
 
 struct newborn {
-    struct object object;
-    uint32_t node;
-};
-
-// An owned block, or a newborn one, whose pointers are being followed.
-struct holder {
     struct object object;
     uint32_t node;
 };
@@ -56,6 +51,24 @@ static uint32_t node_of(struct owners *owners, uint64_t number)
     return paths_resolve(&owners->paths, owners_label(owners, number));
 }
 
+static void label(struct owners *owners, struct block block, uint32_t node)
+{
+    bit_clear(owners->unowned, block.number);
+    owners->unowned_count--;
+    if (owners->wide_labels)
+        owners->wide_labels[block.number] = node;
+    else
+        owners->narrow_labels[block.number] = node;
+    owners->paths.nodes[node].blocks++;
+    owners->paths.nodes[node].bytes += block.size;
+}
+
+void owners_give(struct owners *owners, uint64_t number, uint64_t root)
+{
+    uint32_t node = paths_root(&owners->paths, root, owners_type(owners, number));
+    label(owners, blocks_get(&owners->picture->blocks, number), node);
+}
+
 static void claim(struct owners *owners, const struct object *object, uint32_t node)
 {
     uint64_t number = object->block.number;
@@ -66,14 +79,7 @@ static void claim(struct owners *owners, const struct object *object, uint32_t n
         owners->newborn[owners->newborn_count++] = (struct newborn){*object, node};
         return;
     }
-    bit_clear(owners->unowned, number);
-    owners->unowned_count--;
-    if (owners->wide_labels)
-        owners->wide_labels[number] = node;
-    else
-        owners->narrow_labels[number] = node;
-    owners->paths.nodes[node].blocks++;
-    owners->paths.nodes[node].bytes += object->block.size;
+    label(owners, object->block, node);
     if (!bit(owners->picture->leaves, number))
         queue_push(has_links(object) ? &owners->linked : &owners->next, number);
 }
@@ -284,13 +290,18 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
     }
     if (sight == UNOWNED)
         target = object_around(owners, number, edge.pointer);
-    else if (!fields_is_pointer(owners->fields, object, edge.location) && owners->paths.nodes[holder->node].blocks > 1)
+    else if (!(type_of(owners, object->type)->flags & HAS_EXACT_FIELDS) &&
+             !fields_is_pointer(owners->fields, object, edge.location) && owners->paths.nodes[holder->node].blocks > 1)
         return; // most pointers into free space are stale, and are not worth a system call
     else if (!find_newborn(owners, edge.pointer, &target) ||
              (offset_in(owners->fields, &target, edge.pointer) && !has_links(&target)))
         return;
 
-    enum grade grade = sight == UNOWNED ? grade_of(owners, object, edge, &target, in_array) : GRADE_OWNING;
+    if (is_before_object(owners, &target, edge.pointer) && !(type_of(owners, object->type)->flags & HAS_EXACT_FIELDS))
+        return;
+    enum grade grade = GRADE_OWNING;
+    if (sight == UNOWNED && !python_grade(owners, holder, edge, &target, &grade))
+        grade = MAX(grade, grade_of(owners, object, edge, &target, in_array));
     if (grade > owners->worst_allowed) {
         if (object->block.number != NONE)
             queue_push(&owners->deferred, object->block.number);
@@ -302,6 +313,8 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
         return;
     bool is_small_leaf = sight == UNOWNED && bit(owners->picture->leaves, number) && target.block.size < SMALLEST_OWNER;
     uint64_t step = in_array ? STEP_ELEMENT : is_small_leaf && !has_links(&target) ? STEP_LEAF : offset;
+    if (type_of(owners, object->type)->flags & IS_OPAQUE)
+        step = STEP_DEEPER;
     uint32_t node = paths_child(&owners->paths, holder->node, step, target.type);
     enter(owners, node, object->block.address, edge, &target);
     claim(owners, &target, node);
@@ -326,7 +339,7 @@ static void find_arrays(struct owners *owners, const struct edges *edges, uint64
 static void follow_fields(struct owners *owners, const struct holder *holder, const struct edges *edges, bool and_links)
 {
     uint8_t in_array[PAGE_WORDS];
-    bool may_be_array = edges->count >= ARRAY_IN_A_BLOCK;
+    bool may_be_array = edges->count >= ARRAY_IN_A_BLOCK && !has_named_fields(owners, holder);
     if (may_be_array)
         find_arrays(owners, edges, ARRAY_IN_A_BLOCK, in_array);
     for (uint64_t i = 0; i < edges->count; i++)
@@ -380,7 +393,8 @@ static void offer_root_edge(struct owners *owners, struct edge edge, struct nami
         target = object_around(owners, number, edge.pointer);
     else if (naming->as_one || !find_newborn(owners, edge.pointer, &target))
         return;
-    if (grade_in_root(owners, edge, &target, naming->is_stack) > owners->worst_allowed ||
+    if (is_before_object(owners, &target, edge.pointer) ||
+        grade_in_root(owners, edge, &target, naming->is_stack) > owners->worst_allowed ||
         (naming->anchors_only && !is_anchor(owners, edge, &target)))
         return;
     in_array |= naming->nodes_made >= MOST_ROOT_NODES;

@@ -44,6 +44,12 @@ struct owners {
     uint64_t newborn_count;
 };
 
+// An owned block, or a newborn one, whose pointers are being followed.
+struct holder {
+    struct object object;
+    uint32_t node;
+};
+
 // It takes over the picture's `type_of`.
 void owners_init(struct owners *owners, struct picture *picture, struct fields *fields, bool wide_labels);
 
@@ -52,10 +58,15 @@ static inline uint32_t owners_label(const struct owners *owners, uint64_t number
     return owners->wide_labels ? owners->wide_labels[number] : owners->narrow_labels[number];
 }
 
+static inline uint32_t owners_type(const struct owners *owners, uint64_t number)
+{
+    uint32_t label = owners_label(owners, number);
+    return label < owners->paths.type_count ? label : owners->paths.nodes[label].type;
+}
+
 static inline struct object owners_object(const struct owners *owners, struct block block)
 {
-    uint32_t label = owners_label(owners, block.number);
-    uint32_t type = label < owners->paths.type_count ? label : owners->paths.nodes[label].type;
+    uint32_t type = owners_type(owners, block.number);
     return (struct object){block, type, kinds_find(owners->fields->kinds, type, block.size)};
 }
 
@@ -71,6 +82,8 @@ struct naming {
 // These offer pointers to the search. What the blocks hold in turn is left to `owners_spread`.
 void owners_offer_root(struct owners *owners, const struct edges *edges, struct naming *naming);
 void owners_offer_word(struct owners *owners, uint64_t pointer, uint64_t root);
+// Gives the root this one unowned block, and nothing that it holds.
+void owners_give(struct owners *owners, uint64_t number, uint64_t root);
 // For an owned block whose pointers in [from, to) have changed.
 void owners_offer_again(struct owners *owners, struct block holder, uint64_t from, uint64_t to);
 

@@ -44,7 +44,9 @@ static void add_piece(void *context, uint64_t start, uint64_t end, enum use use)
         return;
     if (end > area->end) // the area has grown since it was measured, and what lies beyond is not in the picture
         use = use == PIECE_BLOCK ? PIECE_INTERNAL : use, end = area->end;
-    uint64_t number = blocks_add(&picture->blocks, area, start, use);
+    bool is_typed = picture->type_of && use == PIECE_BLOCK;
+    uint32_t type = is_typed ? types_recognise(&picture->types, start, end - start) : UNTYPED;
+    uint64_t number = blocks_add(&picture->blocks, area, start, type == TYPE_DEAD ? PIECE_FREE : use);
     bool is_repeated = start < sweep->listed;
     sweep->listed = MAX(sweep->listed, end);
     if (!picture->type_of)
@@ -53,7 +55,7 @@ static void add_piece(void *context, uint64_t start, uint64_t end, enum use use)
         uint64_t beginning = picture_beginning(picture, start);
         picture->beginnings[number] =
             beginning < FIRST_OTHER_BEGINNING ? beginning : MAX(beginning >> 56, FIRST_OTHER_BEGINNING);
-        picture->type_of[number] = types_recognise(&picture->types, start, end - start);
+        picture->type_of[number] = type;
     }
     bit_put(picture->leaves, number, !sweep_to(sweep, end) && !is_repeated);
 }
@@ -98,7 +100,7 @@ uint64_t picture_take(struct picture *picture, struct memory *memory, const stru
 {
     picture->memory = memory;
     uint64_t most_pieces = blocks_init(&picture->blocks, memory->work, setup->areas, setup->area_count);
-    types_init(&picture->types, memory, setup->modules, setup->module_count);
+    types_init(&picture->types, memory, &picture->blocks, setup->modules, setup->module_count, setup->python);
     if (setup->pointer_allowance) {
         pointers_init(&picture->pointers, memory, &picture->blocks, setup->pointer_allowance);
         picture->type_of = work_allocate(memory->work, most_pieces, sizeof *picture->type_of);
@@ -116,6 +118,8 @@ uint64_t picture_take(struct picture *picture, struct memory *memory, const stru
     }
     blocks_finish(&picture->blocks);
     picture->types.is_closed = true;
+    if (picture->types.python)
+        python_types_finish(&picture->types);
     picture_find_cached(picture, make_free, &picture->blocks);
     return 0;
 }

@@ -22,6 +22,7 @@ struct picture_setup {
     const struct range *modules;
     uint64_t module_count;
     uint64_t pointer_allowance; // bytes; 0 for the blocks alone, with no types and no pointers
+    const struct python_setup *python; // NULL if the process has none
 };
 
 // Returns 0, or the address at which an allocator's layout made no sense.

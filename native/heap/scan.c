@@ -5,9 +5,10 @@
 //   picture    blocks, types and pointers       kinds        the census
 //   fields     which pointers are real          owners       the search, and its tree of paths
 //   suspects   what has no owner                confirm      passes that try to clear them
-//   losses     the final word on those
+//   python_counts  garbage and one-offs         losses       the final word on the rest
 #include "confirm.h"
 #include "losses.h"
+#include "python_counts.h"
 #include "usage.h"
 
 struct scan {
@@ -93,11 +94,26 @@ EXPORTED enum failure scan_search(struct scan *scan, const struct roots *roots)
     return FINE;
 }
 
+// Each slot is the address of one pointer that the picture has already, and is a root of its own. Pointers that
+// may be stale are left to the next search.
+EXPORTED enum failure scan_search_variables(struct scan *scan, const uint64_t *slots, uint64_t count)
+{
+    WORK_BEGIN(&scan->work);
+    struct edges edges;
+    owners_allow(&scan->owners, GRADE_OWNING);
+    for (uint64_t i = 0; i < count; i++)
+        for (edges_of_range(&edges, slots[i], slots[i] + 8); edges_next(&edges, &scan->picture);)
+            owners_offer_root(&scan->owners, &edges, &(struct naming){0});
+    owners_spread(&scan->owners);
+    return FINE;
+}
+
 EXPORTED enum failure scan_find_suspects(struct scan *scan, const struct roots *roots, uint64_t *count)
 {
     WORK_BEGIN(&scan->work);
     confirm_begin(&scan->confirmation, &scan->suspects, roots);
-    *count = scan->confirmation.suspects_left;
+    python_claim_unheld(&scan->suspects);
+    *count = scan->confirmation.suspects_left = suspects_update(&scan->suspects);
     return FINE;
 }
 
@@ -129,6 +145,8 @@ EXPORTED enum failure scan_settle(struct scan *scan)
 {
     WORK_BEGIN(&scan->work);
     suspects_update(&scan->suspects);
+    python_claim_unheld(&scan->suspects);
+    python_count_pointers(&scan->owners);
     losses_settle(&scan->losses, &scan->suspects);
     paths_finish(&scan->owners.paths);
     return FINE;
@@ -145,6 +163,15 @@ EXPORTED enum failure scan_results(struct scan *scan, struct array results[3])
     results[0] = (struct array){scan->picture.types.all, scan->picture.types.count, sizeof(struct type)};
     results[1] = (struct array){scan->kinds.all, scan->kinds.count, sizeof(struct kind)};
     results[2] = (struct array){scan->owners.paths.nodes, scan->owners.paths.count, sizeof(struct node)};
+    return FINE;
+}
+
+// Only for a picture that was taken with a Python.
+EXPORTED enum failure scan_python_results(struct scan *scan, struct array results[2])
+{
+    const struct python_types *python = scan->picture.types.python;
+    results[0] = (struct array){python->modules, python->module_count, sizeof *python->modules};
+    results[1] = (struct array){python->popular, python->popular_count, sizeof *python->popular};
     return FINE;
 }
 

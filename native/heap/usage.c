@@ -26,6 +26,8 @@ static void add_piece(void *context, struct block piece)
         return;
     adding->usage.blocks += used;
     *(used ? &adding->usage.used_bytes : &adding->usage.free_bytes) += piece.size;
+    if (used && picture->types.python && blocks_area_at(&picture->blocks, piece.address)->allocator->is_pythons)
+        adding->usage.small_object_bytes += piece.size;
     if (!adding->residence)
         return;
     picture->memory->read_ahead = blocks_area_at(&picture->blocks, piece.address)->end;

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tracer.accounting.arenas import python_arena_bytes, runs_python
+from tracer.accounting.arenas import python_arenas, runs_python
 from tracer.blind_spots import BlindSpot, memory, scan
 from tracer.footprint import Breakdown, Footprint
 from tracer.heap import LiveMemory
@@ -67,7 +67,8 @@ def _breakdown(process: Process, target: LiveMemory, heap: _Heap | None, status:
         heap_pages = heap.pages if heap else []
         in_heap = sum(pagemap.anonymous_bytes(start, end) for start, end, _ in heap_pages)
         if runs_python(mappings):
-            python = python_arena_bytes(pagemap, without(anonymous_ranges(mappings), [*heap_pages, *stacks]))
+            arenas = python_arenas(target, [*heap_pages, *stacks])
+            python = sum(pagemap.anonymous_bytes(start, end) for start, end, _ in arenas)
     # The process runs on between the readings, so each part takes no more than is left.
     left = status["VmRSS"] - sum(files.values()) - shared - in_stacks
     in_heap = max(0, min(in_heap, left))

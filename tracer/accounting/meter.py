@@ -5,20 +5,17 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
-import numpy as np
-
-from tracer.accounting.arenas import LARGEST_WALKED, python_arena_bytes, runs_python
+from tracer.accounting.arenas import python_arenas, runs_python
 from tracer.analysis.placement import Placement
 from tracer.blind_spots import BlindSpot, session
 from tracer.errors import LeaktopError
 from tracer.heap import LiveMemory
 from tracer.heap.allocators.glibc_state import Malloc, find_malloc
-from tracer.heap.memory.mappings import anonymous_ranges, gate_ranges
-from tracer.heap.ranges import Range, without
+from tracer.heap.memory.mappings import gate_ranges
 from tracer.model import LimitName
 from tracer.pace import Pace
 from tracer.target.limits import growth_rooms, most_mappings
-from tracer.target.maps import PAGE, TABLES_PATH, Mapping
+from tracer.target.maps import TABLES_PATH, Mapping
 from tracer.target.memory import read_memory
 from tracer.target.modules import Modules
 from tracer.target.pagemap import Pagemap
@@ -31,18 +28,6 @@ _SHARE_OF_A_CORE, _SHARE_WHEN_STALE, _STALE = 0.0004, 0.02, 0.1
 # Counting the mappings is dear if there are many. The test of growth still needs about this many counts of a
 # run.
 _FEWEST_COUNTS = 30
-
-
-def _resident_ranges(pagemap: Pagemap, mappings: Sequence[Mapping]) -> list[Range]:
-    ranges = []
-    for whole in anonymous_ranges(mappings):
-        if whole.end - whole.start > LARGEST_WALKED:
-            ranges.append(whole)
-            continue
-        for pages in filter(len, pagemap.anonymous_pages(whole.start, whole.end)):
-            runs = np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1)
-            ranges += [Range(int(run[0]) * PAGE, (int(run[-1]) + 1) * PAGE) for run in runs]
-    return ranges
 
 
 def _gate_bytes(pagemap: Pagemap, mappings: Sequence[Mapping]) -> int:
@@ -62,7 +47,7 @@ class Meter:
         self._placement = Placement(process.pid, first, first)
         self._malloc: Malloc | None = None
         self._first_heap_bytes = self._first_gate_bytes = self._first_table_bytes = 0
-        self._old_pages: list[Range] = []
+        self._first_arena_bytes = 0
         self._examined_at = first.resident_bytes
         self._pace, self._pace_when_stale = Pace(_SHARE_OF_A_CORE), Pace(_SHARE_WHEN_STALE)
         self._counting = Pace(_SHARE_OF_A_CORE, longest=lambda age: age / _FEWEST_COUNTS)
@@ -79,8 +64,13 @@ class Meter:
             self._first_heap_bytes = self._heap_bytes()
             self._first_gate_bytes = _gate_bytes(pagemap, mappings := self._process.maps())
             self._first_table_bytes = _table_bytes(mappings)
-            if runs_python(mappings):
-                self._old_pages = _resident_ranges(pagemap, mappings)
+            self._first_arena_bytes = self._arena_bytes(mappings)
+
+    def _arena_bytes(self, mappings: Sequence[Mapping]) -> int:
+        if not runs_python(mappings):
+            return 0
+        with LiveMemory(self._process, []) as memory:
+            return sum(end - start for start, end, _ in python_arenas(memory))
 
     def _heap_bytes(self) -> int:
         # A command that has only just started has no C library yet.
@@ -94,14 +84,11 @@ class Meter:
             return malloc.arena_bytes() + malloc.mapped()[1] if malloc else 0
 
     def _examined(self, placement: Placement) -> Placement:
-        mappings, python_growth = self._process.maps(), 0
+        mappings = self._process.maps()
         with Pagemap(self._process) as pagemap:
-            if runs_python(mappings):
-                mapped = anonymous_ranges([each for each in mappings if each.path != "[heap]"])
-                python_growth = python_arena_bytes(pagemap, without(mapped, self._old_pages))
             return placement._replace(
                 heap_growth=self._heap_bytes() - self._first_heap_bytes,
-                python_growth=python_growth,
+                python_growth=self._arena_bytes(mappings) - self._first_arena_bytes,
                 gate_growth=_gate_bytes(pagemap, mappings) - self._first_gate_bytes,
                 table_growth=_table_bytes(mappings) - self._first_table_bytes,
             )

@@ -55,6 +55,18 @@ SECOND_MALLOC = Cause(
     "Reachability was not checked for the blocks of {module}, which has a malloc of its own.",
     "",
 )
+PYTHON_OBJECTS_UNREAD = Cause(
+    "python-objects-unread",
+    "{module} is {build}, so its objects were not checked.",
+    "They can be read in ordinary builds of CPython 3.{oldest} to 3.{newest}.",
+    could_hide_leak=True,
+)
+PYTHON_OBJECTS_ELSEWHERE = Cause(
+    "python-objects-elsewhere",
+    "Python's objects were not recognised, as happens under its debug hooks and with mimalloc.",
+    "Run the program without -X dev and PYTHONMALLOC.",
+    could_hide_leak=True,
+)
 MAPPED_BLOCKS_LEFT_OUT = Cause(
     "mapped-blocks-left-out",
     "{size} of mmapped blocks could not be told from other mappings, and was left out.",

@@ -36,6 +36,7 @@ class Marking:
     ) -> None:
         """`check` raises if the scan is to end."""
         self._memory, self._native, self._roots, self._check = memory, heap.native, roots, check
+        self._python = heap.python
         self.passes = 0
         self.unread: list[BlindSpot] = []  # why the losses are only probable
 
@@ -45,6 +46,10 @@ class Marking:
         self._note_unread_pages()
         native.learn(wide_labels)
         native.claim_anchored(roots.stacks)
+        if self._python:
+            for slots in self._python.variables.in_order:
+                native.search_variables(slots)
+            native.search(Roots())
         for each in (roots.variables, roots.others, roots.stacks):
             native.search(each)
         if native.find_suspects(roots.ownerless) and not self._memory.is_still:

@@ -27,8 +27,11 @@ _CANCELLED, _OUT_OF_MEMORY = 1, 2  # of `enum failure`; the third is that the ta
 
 ONE_PIECE = 63  # as the `granule_bits` of an area that is a single block
 UNTYPED, TYPE_FILE = 0, 1
+IS_PYTHON = 1  # among the flags of a type
 # The roots that have no address. The first is named in native/heap/losses.h.
 UNPLACED_ROOT, REGISTERS_ROOT, KERNEL_ROOT = 1, 2, 3
+WAITING_ROOT, STRAY_ROOT = 4, 5  # from native/heap/python_counts.h
+SMALL_VARIABLES_ROOT = 6
 # Steps that are no offset, and the parent of a root; from native/heap/paths.h.
 STEP_ELEMENT, STEP_LEAF, STEP_DEEPER = (2**64 - 1 - n for n in (1, 2, 3))
 NO_NODE = 2**32 - 1
@@ -68,6 +71,7 @@ class Usage(NamedTuple):
     free_bytes: int
     used_resident_bytes: int
     free_resident_bytes: int
+    small_object_bytes: int  # of those in use: the ones in Python's arenas
 
 
 class Unread(NamedTuple):
@@ -89,7 +93,7 @@ def _record(**names_by_format: str) -> list[tuple[str, str]]:
 
 
 # The first members of `struct type`, `struct kind` and `struct node`, and all of `struct fate`.
-_TYPE = _record(u8="tag")
+_TYPE = _record(u8="tag ignored_words object_offset flags")
 _TALLY = _record(u8="type size blocks direct indirect probable lost_example")
 _NODE = _record(
     u8="step blocks bytes location holder address size",
@@ -164,9 +168,15 @@ class NativeScan:
         described = words([ranges.ctypes.data, len(ranges), pointers.ctypes.data, len(pointers)])
         return self.ask(name, answers, described, *arguments)
 
-    def take_picture(self, areas: Sequence[Area], modules: Sequence[Range], pointer_allowance: int) -> int:
-        """Returns the address at which an allocator's layout made no sense, or 0."""
+    def take_picture(
+        self, areas: Sequence[Area], modules: Sequence[Range], pointer_allowance: int, python: Sequence[int]
+    ) -> int:
+        """Returns the address at which an allocator's layout made no sense, or 0.
+
+        `python` is a `struct python_setup`, or empty.
+        """
         setup = [*self.lend(areas), *self.lend(each[:2] for each in modules), pointer_allowance]
+        setup.append(self.lend(python)[0] if python else 0)
         return self.ask("scan_take_picture", 1, words(setup))[0]
 
     def take_unread(self) -> Unread:
@@ -187,6 +197,9 @@ class NativeScan:
     def search(self, roots: Roots) -> None:
         self._with_roots("scan_search", roots, 0)
 
+    def search_variables(self, slots: Words) -> None:
+        self.call("scan_search_variables", slots, len(slots))
+
     def find_suspects(self, roots: Roots) -> int:
         return self._with_roots("scan_find_suspects", roots, 1)[0]
 
@@ -205,6 +218,14 @@ class NativeScan:
         arrays = self.ask("scan_results", 3 * len(Results._fields))
         places = zip(arrays[::3], arrays[1::3], arrays[2::3], (_TYPE, _TALLY, _NODE))
         return Results(*(_copied(at, count, stride, members) for at, count, stride, members in places))
+
+    def python_modules(self) -> list[int]:
+        at, count, stride = self.ask("scan_python_results", 6)[:3]
+        return [int(each) for each in _copied(at, count, stride, _record(u8="address"))["address"]]
+
+    def popular_objects(self) -> NDArray[Any]:
+        at, count, stride = self.ask("scan_python_results", 6)[3:]
+        return _copied(at, count, stride, _record(u8="address type references pointers"))
 
     def look_up(self, addresses: Words) -> NDArray[Any]:
         fates = np.zeros(len(addresses), _FATE)

@@ -19,6 +19,7 @@ from tracer.heap.naming.places import Owners
 from tracer.heap.naming.roots import RootNames
 from tracer.heap.naming.tree import prune
 from tracer.heap.naming.types import name_types
+from tracer.heap.native import IS_PYTHON, words
 from tracer.heap.roots import RootFinder
 from tracer.heap.walk import WalkedHeap, walked
 from tracer.model import BlockGroup
@@ -73,10 +74,12 @@ def _contents(
     }
 
 
-def _fates(rows: NDArray[Any], owners: Owners | None, names: tuple[str | None, ...]) -> Fates:
+def _fates(
+    rows: NDArray[Any], owners: Owners | None, names: tuple[str | None, ...], python_types: frozenset[int]
+) -> Fates:
     fate, size, type_index, node = (rows[name].astype(np.int64) for name in ("fate", "size", "type", "node"))
     owner = np.where(fate == Fate.HELD, owners.owner_of_node[node], -1) if owners else np.full(len(rows), -1)
-    return Fates(rows["address"].copy(), fate, size, owner, type_index, names)
+    return Fates(rows["address"].copy(), fate, size, owner, type_index, names, python_types)
 
 
 class _Scanner:
@@ -88,7 +91,7 @@ class _Scanner:
         self.marking = Marking(memory, heap, self.roots, check)
 
     def scan(self, traced: NDArray[np.uint64] | None, list_lost: bool, contents: bool) -> Scan:
-        memory, native = self._memory, self._heap.native
+        memory, native, python = self._memory, self._heap.native, self._heap.python
         usage = native.usage(residence=False)
         room = max(_MODEST_BYTES, _SHARE_FOR_WIDE_LABELS * memory.private_bytes)
         spots = (*memory.blind_spots, *self._heap.blind_spots)
@@ -100,7 +103,7 @@ class _Scanner:
                 raise
             failure = error.spot
         types, tallies, nodes = native.results()
-        names = name_types(memory, types["tag"].tolist())
+        names = name_types(memory, types, python)
         census = Scan(
             (failure, *spots) if failure else spots,
             census=_largest_first(
@@ -110,22 +113,26 @@ class _Scanner:
             overhead_bytes=sum(area.end - area.start for area in self._heap.areas)
             - usage.used_bytes
             - usage.free_bytes,
+            small_object_bytes=usage.small_object_bytes if python else None,
         )
         if failure:
             return census
 
         lost, owners = _lost_groups(tallies, names, all_probable=bool(self.marking.unread)), None
         if self._name_owners:
-            owners = cut_into_owners(memory, prune(nodes, len(types)), RootNames(memory, self.roots), names)
+            tree = prune(nodes, len(types), python.variables.all if python else words(()))
+            owners = cut_into_owners(memory, tree, RootNames(memory, self.roots), names, types, python)
+        of_objects = frozenset(np.flatnonzero(types["flags"] & IS_PYTHON).tolist())
         return census._replace(
             blind_spots=(*spots, *(self.marking.unread if lost else ())),
             lost=lost,
             owners=owners.owners if owners else None,
-            traced=None if traced is None else _fates(native.look_up(traced), owners, names),
-            lost_blocks=_fates(native.list_lost(sum(group.blocks for group in lost)), None, names)
+            traced=None if traced is None else _fates(native.look_up(traced), owners, names, of_objects),
+            lost_blocks=_fates(native.list_lost(sum(group.blocks for group in lost)), None, names, of_objects)
             if list_lost
             else None,
             contents=_contents(memory, tallies, names, lost) if contents else {},
+            surpluses=python.surpluses(names) if python else (),
         )
 
 

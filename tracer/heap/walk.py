@@ -12,6 +12,7 @@ from tracer.heap.allocators.finding import Allocators, find_allocators
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.base import Memory
 from tracer.heap.native import Area, NativeScan
+from tracer.heap.python.heap import PythonHeap
 from tracer.heap.ranges import Range, merged, whole_pages
 from tracer.target.maps import Mapping
 
@@ -25,6 +26,7 @@ class WalkedHeap(NamedTuple):
     mappings: Sequence[Mapping]  # from just before the walk
     foreign: Sequence[str]  # modules with a malloc that cannot be read
     blind_spots: tuple[BlindSpot, ...]
+    python: PythonHeap | None
 
     @property
     def pages(self) -> list[Range]:
@@ -56,20 +58,23 @@ def _walk_once(
         spots += layout.blind_spots
     areas = _kept_apart(areas)
     modules = merged(Range(*span) for module in memory.modules for span in module.spans)
-    if broken_at := native.take_picture(areas, modules, allowance):
+    runtime = allocators.python
+    if broken_at := native.take_picture(areas, modules, allowance, runtime.setup if runtime else ()):
         raise HeapUnreadable(causes.HEAP_INCONSISTENT(address=broken_at))
     if not all([allocator.was_laid_out_well(native) for allocator in allocators.readable]):  # noqa: C419
         return None
-    return WalkedHeap(native, areas, private, mappings, allocators.foreign, tuple(spots))
+    python = PythonHeap(memory, runtime, native) if runtime else None
+    spots += python.blind_spots if python else ()
+    return WalkedHeap(native, areas, private, mappings, allocators.foreign, tuple(spots), python)
 
 
 @contextlib.contextmanager
 def walked(
     memory: Memory, keep_going: Callable[[int], bool] = lambda _: True, pointer_allowance: int = 0
 ) -> Iterator[WalkedHeap]:
-    """Without an allowance of bytes for the pointers, only the blocks are listed. Raises HeapUnreadable."""
+    """With no allowance of bytes for pointers, only malloc's blocks are listed. Raises HeapUnreadable."""
     memory.source()  # its complaint is the more telling one
-    allocators = find_allocators(memory)
+    allocators = find_allocators(memory, only_malloc=not pointer_allowance)
     failures = 0
     while True:
         with NativeScan(memory, keep_going) as native:

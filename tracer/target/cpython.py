@@ -1,4 +1,4 @@
-"""Finds CPython in a module, and knows where each version keeps its frames."""
+"""Finds CPython in a module, and knows where each version keeps its frames and objects."""
 
 from __future__ import annotations
 
@@ -37,6 +37,22 @@ _OFFSETS = {
     "ascii_text": (48, 48, 48, 40, 40, 40),
     "wide_text": (72, 72, 72, 56, 56, 56),
 }
+# What only a scan needs. tests/programs/object_offsets.c gets these from the headers.
+_OBJECT_OFFSETS = {
+    "preheader_flags": (0, 0, 16, 24, 24, 24),  # of a type whose objects have 16 more bytes before them
+    "inline_values_flag": (0, 0, 0, 0, 4, 4),
+    "shared_keys": (864, 872, 872, 880, 880, 880),
+    "values": (0, 0, 0, 0, 8, 8),
+    "tuple_items": (24, 24, 24, 24, 24, 32),
+    "function_code": (16, 48, 48, 48, 48, 48),
+    "function_closure": (48, 72, 72, 72, 72, 72),
+    "generator_frame": (_, _, 80, 72, 72, 72),
+    "locals": (360, 352, 72, 72, 72, 80),
+    "globals": (48, 48, 8, 24, 24, 24),
+    "local_names": (72, 72, 96, 96, 96, 96),
+    "cell_names": (88, 88, _, _, _, _),
+    "free_names": (80, 80, _, _, _, _),
+}
 # From 3.13, _PyRuntime begins with a table for debuggers. It outranks ours: these structs are private.
 _DEBUG_OFFSETS = struct.Struct("<8s32xQ16xQQ")
 _LOOP, _RUNTIME, _CODE_TYPE = "_PyEval_EvalFrameDefault", "_PyRuntime", "PyCode_Type"
@@ -63,6 +79,10 @@ class Interpreter(NamedTuple):
 
 def offsets_of(version: int) -> dict[str, int]:
     return {name: column[VERSIONS.index(version)] for name, column in _OFFSETS.items()}
+
+
+def object_offsets_of(version: int) -> dict[str, int]:
+    return {name: column[VERSIONS.index(version)] for name, column in _OBJECT_OFFSETS.items()}
 
 
 def find_symbols(elf: Elf, names: Collection[str]) -> dict[str, Symbol]:

@@ -173,7 +173,7 @@ EXPORTED enum failure glibc_open(struct memory *memory, const struct glibc_setup
 {
     WORK_BEGIN(memory->work);
     struct glibc *glibc = work_allocate(memory->work, 1, sizeof *glibc);
-    glibc->allocator = (struct allocator){list, find_cached, may_be_cached};
+    glibc->allocator = (struct allocator){.list = list, .find_cached = find_cached, .may_be_cached = may_be_cached};
     glibc->caches = (struct caches){
         .memory = memory,
         .runs = setup->runs,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracer.blind_spots import BlindSpot
@@ -12,19 +13,24 @@ from tracer.errors import MalformedFile
 from tracer.heap.allocators.base import Allocator
 from tracer.heap.allocators.glibc import Glibc
 from tracer.heap.allocators.glibc_state import GLIBC_MODULES, find_malloc, has_malloc
+from tracer.heap.allocators.pymalloc import Pymalloc
 from tracer.heap.caching import per_file
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.base import Memory
+from tracer.heap.python.runtime import Runtime, find_runtime
 from tracer.target.elf import Elf
 
 
 class Allocators(NamedTuple):
     readable: list[Allocator]
     foreign: list[str]  # the modules that have a malloc which cannot be read
+    python: Runtime | None = None
+    unread_pythons: Sequence[BlindSpot] = ()
 
     @property
     def blind_spots(self) -> list[BlindSpot]:
-        return [causes.SECOND_MALLOC(module=" and ".join(self.foreign))] if self.foreign else []
+        second = [causes.SECOND_MALLOC(module=" and ".join(self.foreign))] if self.foreign else []
+        return [*second, *self.unread_pythons]
 
 
 @per_file
@@ -34,7 +40,7 @@ def _exports_malloc(elf: Elf) -> bool:
     return False
 
 
-def find_allocators(memory: Memory) -> Allocators:
+def find_allocators(memory: Memory, only_malloc: bool) -> Allocators:
     """Raises HeapUnreadable unless the heap that matters can be read. A program may have no heap at all."""
     malloc = find_malloc(memory)
     foreign = [
@@ -44,7 +50,8 @@ def find_allocators(memory: Memory) -> Allocators:
         and _exports_malloc(module.elf)
     ]
     if malloc and (malloc.arena_bytes() or malloc.mapped()[0]):
-        return Allocators([Glibc(malloc)], foreign)
+        python, unread = (None, []) if only_malloc else find_runtime(memory)
+        return Allocators([Glibc(malloc), *([Pymalloc(memory)] if python else [])], foreign, python, unread)
     if foreign:
         raise HeapUnreadable(causes.FOREIGN_MALLOC(module=" and ".join(foreign)))
     if not malloc:

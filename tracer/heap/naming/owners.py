@@ -8,20 +8,31 @@ Whatever is small counts with what holds it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from tracer.heap.memory.base import Memory
 from tracer.heap.naming.containers import Container, Pointer, recognise
 from tracer.heap.naming.members import name_members
-from tracer.heap.naming.places import ARRAY, LINKED, Hop, Owners, Place, as_owners, without_the_small
-from tracer.heap.naming.roots import RootName, RootNames
-from tracer.heap.naming.tree import Branch, Tree
+from tracer.heap.naming.places import (
+    ARRAY,
+    FEWEST_NESTED_ELEMENTS,
+    LINKED,
+    Hop,
+    Owners,
+    Place,
+    as_owners,
+    without_the_small,
+)
+from tracer.heap.naming.python import PythonCutter
+from tracer.heap.naming.roots import SMALL_VARIABLES, RootName, RootNames
+from tracer.heap.naming.tree import Branch, Tree, with_descendants
 from tracer.heap.native import STEP_ELEMENT
+from tracer.heap.python.heap import PythonHeap
 from tracer.model import OwnerPath
 
-# A container within an element is an owner if it has this many elements, and more than there are containers
-# like it. The attributes of each job in a queue are not; the history of each of ten sessions is.
-_FEWEST_NESTED_ELEMENTS = 128
 _SMALLEST_NESTED_BUFFER = 64 << 10
 # Blocks of one type and size that come so often on one path are the levels of a recursive structure.
 _REPEATS_OF_RECURSION = 3
@@ -37,12 +48,6 @@ def _is_recursive(branch: Branch, head: Branch | None = None, count: int = 0) ->
     return count >= _REPEATS_OF_RECURSION or any(_is_recursive(child, head, count) for child in below)
 
 
-def _with_descendants(branch: Branch) -> Iterator[Branch]:
-    yield branch
-    for child in branch.children:
-        yield from _with_descendants(child)
-
-
 def _is_about(count: int, nodes: int) -> bool:
     """The list may have changed since the walk, and elements may hold blocks that pass for nodes."""
     return nodes / 4 <= count <= 2 * nodes
@@ -56,6 +61,7 @@ class _Cutter:
     def __init__(self, memory: Memory, type_names: Sequence[str | None]) -> None:
         self._memory, self._type_names = memory, type_names
         self.places: dict[tuple[OwnerPath, tuple[Hop, ...]], Place] = {}
+        self.python: PythonCutter | None = None
 
     def place(self, place: Place) -> Place:
         return self.places.setdefault((place.start, place.hops), place)
@@ -80,6 +86,9 @@ class _Cutter:
         return Hop(self._type_names[holder.type], offset)
 
     def enter(self, branch: Branch, place: Place, container: Container | None) -> None:
+        if self.python and self.python.is_object(branch) and branch.blocks == 1:
+            self.python.enter_from_native(branch, place)
+            return
         place.branches.append(branch)
         if container:
             place.containers.setdefault(container.start, container)
@@ -102,8 +111,8 @@ class _Cutter:
         elements = max(
             [branch.blocks, *(each.blocks for each in branch.children if each.step == STEP_ELEMENT)]
         )
-        is_long = elements >= instances * max(instances, _FEWEST_NESTED_ELEMENTS)
-        is_large = branch.blocks <= _FEWEST_NESTED_ELEMENTS and branch.size >= _SMALLEST_NESTED_BUFFER
+        is_long = elements >= instances * max(instances, FEWEST_NESTED_ELEMENTS)
+        is_large = branch.blocks <= FEWEST_NESTED_ELEMENTS and branch.size >= _SMALLEST_NESTED_BUFFER
         if branch.step == STEP_ELEMENT or not (is_long or is_large):
             return None
         known = recognise(self._memory, _pointer(branch))
@@ -147,9 +156,9 @@ class _Cutter:
         for root in sorted(roots, key=lambda root: -root.total_bytes):
             name = names[root.step]
             if name.offset is None:  # the pointers of such a root have nothing in common
-                self._root_place(name, root.step, None).branches += _with_descendants(root)
+                self._root_place(name, root.step, None).branches += with_descendants(root)
             elif root.step in headers and not root.is_array:
-                headers[root.step].branches += _with_descendants(root)
+                headers[root.step].branches += with_descendants(root)
             elif name.is_variable and (_variable_of(root, names), root.type, root.size) in arrays:
                 # The first pointer of a sparse array changes as it fills, so its place is no part of the
                 # name.
@@ -171,10 +180,20 @@ def _variable_of(root: Branch, names: Mapping[int, RootName]) -> int | None:
 
 
 def cut_into_owners(
-    memory: Memory, tree: Tree, root_names: RootNames, type_names: Sequence[str | None]
+    memory: Memory,
+    tree: Tree,
+    root_names: RootNames,
+    type_names: Sequence[str | None],
+    types: NDArray[Any],
+    python: PythonHeap | None,
 ) -> Owners:
     cutter = _Cutter(memory, type_names)
-    cutter.enter_roots(tree.roots, root_names.of({root.step for root in tree.roots}), tree.smallest_owner)
+    roots = tree.roots
+    if python:
+        cutter.python = PythonCutter(python.objects, types, cutter)
+        rest = cutter.place(Place((SMALL_VARIABLES,)))
+        roots = cutter.python.enter_variables(roots, python.variables, rest)
+    cutter.enter_roots(roots, root_names.of({root.step for root in roots}), tree.smallest_owner)
     places = without_the_small(list(cutter.places.values()), tree.smallest_owner)
     name_members(memory, places)
     return as_owners(places, tree, type_names)

@@ -17,6 +17,9 @@ from tracer.target.modules import Module
 
 ELEMENT = "[]"  # the step into any element of a container
 ARRAY, LINKED = "array", "linked structure"  # the containers that are not libstdc++'s
+# A container within an element is an owner if it has this many elements, and more than there are containers
+# like it. The attributes of each job in a queue are not; the history of each of ten sessions is.
+FEWEST_NESTED_ELEMENTS = 128
 _TYPES_SHOWN = 5
 _MOST_OWNERS = 1000
 _THE_REST = ("other small owners",)

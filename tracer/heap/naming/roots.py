@@ -12,17 +12,28 @@ from tracer.errors import MalformedFile
 from tracer.heap.memory.base import Memory
 from tracer.heap.memory.mappings import is_unnamed
 from tracer.heap.naming.symbols import readable, symbols_at
-from tracer.heap.native import KERNEL_ROOT, REGISTERS_ROOT, UNPLACED_ROOT
+from tracer.heap.native import (
+    KERNEL_ROOT,
+    REGISTERS_ROOT,
+    SMALL_VARIABLES_ROOT,
+    STRAY_ROOT,
+    UNPLACED_ROOT,
+    WAITING_ROOT,
+)
 from tracer.heap.roots import RootFinder, thread_local_bytes
 from tracer.heap.stacks import Stack
 from tracer.model import UNPLACED
 from tracer.symbols.tables import THREAD_LOCAL, covering, symbol_tables
 from tracer.target.modules import Module
 
+SMALL_VARIABLES = "small variables of Python code"
 _WITHOUT_ADDRESS = {
     UNPLACED_ROOT: UNPLACED[0],
     REGISTERS_ROOT: "the threads' registers",
     KERNEL_ROOT: "the kernel, for epoll or a timer",
+    WAITING_ROOT: "cycles that wait for Python's collector",
+    STRAY_ROOT: "stray Python objects",
+    SMALL_VARIABLES_ROOT: SMALL_VARIABLES,
 }
 
 

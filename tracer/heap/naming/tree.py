@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.heap.native import NO_NODE, STEP_DEEPER, STEP_LEAF, UNPLACED_ROOT
+from tracer.heap.native import NO_NODE, SMALL_VARIABLES_ROOT, STEP_DEEPER, STEP_LEAF, UNPLACED_ROOT
 
 SMALLEST_OWNER = 8192  # as in native/heap/owners.c. Anything smaller counts with what holds it.
 _MOST_BRANCHES = 1 << 14  # in a huge heap, the smallest owner is larger
@@ -40,6 +41,12 @@ class Tree(NamedTuple):
     smallest_owner: int
 
 
+def with_descendants(branch: Branch) -> Iterator[Branch]:
+    yield branch
+    for child in branch.children:
+        yield from with_descendants(child)
+
+
 def _totals(parents: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.int64]:
     """Adds each node's size to all its ancestors, one generation at a time."""
     totals, at = sizes.copy(), np.flatnonzero(sizes)
@@ -52,7 +59,8 @@ def _totals(parents: NDArray[np.int64], sizes: NDArray[np.int64]) -> NDArray[np.
     return totals
 
 
-def prune(nodes: NDArray[Any], type_count: int) -> Tree:
+def prune(nodes: NDArray[Any], type_count: int, variables: NDArray[np.uint64]) -> Tree:
+    """`variables` are Python's roots. There are tens of thousands, so the small ones become one branch."""
     parents, sizes = nodes["parent"].astype(np.int64), nodes["bytes"].astype(np.int64)
     totals, numbers = _totals(parents, sizes), np.arange(len(nodes))
     # A power of two, so that it does not change from one scan to the next.
@@ -61,6 +69,8 @@ def prune(nodes: NDArray[Any], type_count: int) -> Tree:
     is_path = (nodes["step"] != STEP_LEAF) & (nodes["step"] != STEP_DEEPER)
     is_kept = (is_root & (totals > 0)) | (is_path & (totals >= smallest))
     keeper = np.where(is_kept | is_root, numbers, parents)
+    small = np.flatnonzero(is_kept & is_root & (totals < smallest) & np.isin(nodes["step"], variables))
+    keeper[small], is_kept[small[1:]] = small[:1], False
     while not np.array_equal(further := keeper[keeper], keeper):
         keeper = further
 
@@ -72,6 +82,8 @@ def prune(nodes: NDArray[Any], type_count: int) -> Tree:
     branches = [Branch(*row) for row in zip(*columns, totals[kept].tolist())]
     index = np.full(len(nodes), -1)
     index[kept] = np.arange(len(kept))
+    if len(small):
+        branches[index[small[0]]].step = SMALL_VARIABLES_ROOT
     roots: list[Branch] = []
     for number, branch, parent in zip(kept.tolist(), branches, parents[kept].tolist()):
         if number < type_count:  # the tree had no room for these

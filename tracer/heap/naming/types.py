@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from tracer.heap.memory.base import Memory
 from tracer.heap.naming.symbols import readable, symbols_at
-from tracer.heap.native import TYPE_FILE
+from tracer.heap.native import IS_PYTHON, TYPE_FILE
+from tracer.heap.python.heap import PythonHeap
 
 _VTABLE_HEADER = 16  # the offset to the whole object, and its type_info
 _LONGEST_NAME = 2048
@@ -32,16 +35,20 @@ def _class_symbol(memory: Memory, vtable: int) -> str | None:
     return None
 
 
-def name_types(memory: Memory, tags: Sequence[int]) -> tuple[str | None, ...]:
+def name_types(memory: Memory, types: NDArray[Any], python: PythonHeap | None) -> tuple[str | None, ...]:
     """By the tags of native/heap/types.h. None for a type that has no name."""
-    vtables = [tag for tag in tags if tag]
+    tags = types["tag"].tolist()
+    of_objects = set(types["tag"][types["flags"] & IS_PYTHON > 0].tolist())
+    vtables = [tag for tag in tags if tag and tag not in of_objects]
     symbols = {tag: symbol for tag in vtables if (symbol := _class_symbol(memory, tag))}
     without_rtti = [tag for tag in vtables if not memory.word(tag - 8)]
     for tag, (symbol, offset) in symbols_at(memory, without_rtti).items():
         if symbol.startswith("_ZTV") and offset >= _VTABLE_HEADER:
             symbols[tag] = symbol
-    names = readable(symbols.values())
-    return tuple(
-        "FILE" if index == TYPE_FILE else _PREFIX.sub("", names[symbols[tag]]) if tag in symbols else None
-        for index, tag in enumerate(tags)
-    )
+    readable_symbols = readable(symbols.values())
+    names: dict[int, str | None] = {
+        tag: _PREFIX.sub("", readable_symbols[symbol]) for tag, symbol in symbols.items()
+    }
+    if python:
+        names |= {tag: python.objects.type_name(tag) for tag in of_objects}
+    return tuple("FILE" if index == TYPE_FILE else names.get(tag) for index, tag in enumerate(tags))

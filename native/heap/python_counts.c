@@ -1,0 +1,215 @@
+// Among the blocks that have no owner, this tells garbage from leaks as Python's collector does. If an object's
+// count is higher than the number of pointers to it from such blocks, someone has taken a reference and
+// forgotten it. That object is lost, with all that hangs from it. In a cycle that merely waits, every count is
+// explained, and the collector will find that too.
+//
+// Every interpreter and many an extension forget some objects as they start. So a type's forgotten objects
+// count as lost only if they are many or large. Until then they have an owner of their own, whose growth shows.
+#include "python_counts.h"
+
+enum {
+    // Of one type, in blocks that nothing points to and in the bytes that hang from those. Importing numpy,
+    // pandas and Django leaves less than half of either.
+    FEWEST_LEAKED = 200,
+    SMALLEST_LEAK = 256 << 10,
+};
+
+struct reckoning {
+    struct suspects *suspects;
+    struct owners *owners;
+    struct picture *picture;
+    struct queue pending;
+    // By piece.
+    uint32_t *pointers;  // to the object, from blocks without an owner
+    uint64_t *forgotten; // the blocks at which a loss begins
+};
+
+static struct object object_of(struct reckoning *reckoning, uint64_t number)
+{
+    return owners_object(reckoning->owners, blocks_get(&reckoning->picture->blocks, number));
+}
+
+static const struct type *type_of(const struct reckoning *reckoning, const struct object *object)
+{
+    return &reckoning->picture->types.all[object->type];
+}
+
+static uint64_t start_of(const struct reckoning *reckoning, const struct object *object)
+{
+    return object->block.address + type_of(reckoning, object)->object_offset;
+}
+
+// Adds the block to the set, with all unowned ones that it leads to. Returns the bytes that it has added.
+static uint64_t flood(struct reckoning *reckoning, uint64_t *set, uint64_t first)
+{
+    struct picture *picture = reckoning->picture;
+    struct edges edges;
+    uint64_t bytes = 0;
+    if (bit(set, first))
+        return 0;
+    bit_set(set, first);
+    for (uint64_t number = first; number != NONE; number = queue_take(&reckoning->pending)) {
+        struct object holder = object_of(reckoning, number);
+        bytes += holder.block.size;
+        work_spend(picture->memory->work, number % 8 == 0);
+        if (bit(picture->leaves, number))
+            continue;
+        for (edges_of_block(&edges, picture, holder.block, holder.type); edges_next(&edges, picture);) {
+            for (uint64_t i = 0; i < edges.count; i++) {
+                uint64_t target = blocks_number_at(&picture->blocks, edges.all[i].pointer);
+                if (target != NONE && bit(reckoning->owners->unowned, target) && !bit(set, target)) {
+                    bit_set(set, target);
+                    queue_push(&reckoning->pending, target);
+                }
+            }
+        }
+    }
+    return bytes;
+}
+
+static void count_pointers_from(struct reckoning *reckoning, const struct object *holder)
+{
+    enum { REFERENCE_TAG = 1 }; // from 3.14, in a frame
+    struct picture *picture = reckoning->picture;
+    struct edges edges;
+    for (edges_of_block(&edges, picture, holder->block, holder->type); edges_next(&edges, picture);) {
+        for (uint64_t i = 0; i < edges.count; i++) {
+            uint64_t number = blocks_number_at(&picture->blocks, edges.all[i].pointer);
+            if (number == NONE || !bit(reckoning->owners->unowned, number))
+                continue;
+            struct object target = object_of(reckoning, number);
+            reckoning->pointers[number] += (edges.all[i].pointer & ~REFERENCE_TAG) == start_of(reckoning, &target);
+        }
+    }
+}
+
+static bool is_forgotten(struct reckoning *reckoning, const struct object *object)
+{
+    struct memory *memory = reckoning->picture->memory;
+    uint64_t start = start_of(reckoning, object);
+    return python_count_in(memory_word(memory, start)) > reckoning->pointers[object->block.number] &&
+           memory_word(memory, start + 8) == type_of(reckoning, object)->tag;
+}
+
+// A block that is no object has no count. It is forgotten unless it hangs from an object.
+static void find_forgotten(struct reckoning *reckoning)
+{
+    struct picture *picture = reckoning->picture;
+    uint64_t *unowned = reckoning->owners->unowned, count = picture->blocks.count;
+    uint64_t *below_objects = bits_new(picture->memory->work, count);
+    FOR_EACH_BIT (number, unowned, count) {
+        struct object object = object_of(reckoning, number);
+        if (!bit(picture->leaves, number))
+            count_pointers_from(reckoning, &object);
+        if (type_of(reckoning, &object)->flags & IS_PYTHON)
+            flood(reckoning, below_objects, number);
+    }
+    memory_forget(picture->memory);
+    FOR_EACH_BIT (number, unowned, count) {
+        struct object object = object_of(reckoning, number);
+        bool is_object = type_of(reckoning, &object)->flags & IS_PYTHON;
+        bit_put(reckoning->forgotten, number,
+                is_object ? is_forgotten(reckoning, &object) : !bit(below_objects, number));
+    }
+    work_release(picture->memory->work, below_objects);
+}
+
+// Objects go together by their type, and pymalloc's other blocks by their size. 0 for a block of malloc's.
+static uint64_t group_of(struct reckoning *reckoning, const struct object *object)
+{
+    const struct type *type = type_of(reckoning, object);
+    if (type->flags & IS_PYTHON)
+        return type->tag;
+    return blocks_area_at(&reckoning->picture->blocks, object->block.address)->allocator->is_pythons
+               ? object->block.size
+               : 0;
+}
+
+// Fills the set with all that hangs from a forgotten block, and returns the part of it that is no stray's.
+static uint64_t *find_leaks(struct reckoning *reckoning, uint64_t *below_forgotten)
+{
+    struct work *work = reckoning->picture->memory->work;
+    uint64_t count = reckoning->picture->blocks.count, *leaks = bits_new(work, count);
+    struct table blocks = {0}, bytes = {0};
+    // What some word still leads to is left to the phases that judge such words.
+    FOR_EACH_BIT (number, reckoning->forgotten, count)
+        if (!is_suspect(reckoning->suspects, number))
+            flood(reckoning, below_forgotten, number), flood(reckoning, leaks, number);
+    FOR_EACH_BIT (number, reckoning->forgotten, count) {
+        struct object object = object_of(reckoning, number);
+        uint64_t group = group_of(reckoning, &object), size = flood(reckoning, below_forgotten, number);
+        if (group && is_suspect(reckoning->suspects, number)) {
+            ++*table_put(&blocks, work, group);
+            *table_put(&bytes, work, group) += size;
+        }
+    }
+    FOR_EACH_BIT (number, reckoning->forgotten, count) {
+        struct object object = object_of(reckoning, number);
+        uint64_t group = group_of(reckoning, &object);
+        if (!group || table_get(&blocks, group) >= FEWEST_LEAKED || table_get(&bytes, group) >= SMALLEST_LEAK)
+            flood(reckoning, leaks, number);
+    }
+    work_release(work, blocks.entries);
+    work_release(work, bytes.entries);
+    return leaks;
+}
+
+void python_claim_unheld(struct suspects *suspects)
+{
+    struct owners *owners = suspects->owners;
+    struct picture *picture = owners->picture;
+    struct work *work = picture->memory->work;
+    if (!picture->types.python)
+        return;
+    uint64_t count = picture->blocks.count, *below_forgotten = bits_new(work, count);
+    struct reckoning reckoning = {.suspects = suspects, .owners = owners, .picture = picture};
+    reckoning.pointers = work_allocate(work, count + 1, sizeof *reckoning.pointers);
+    reckoning.forgotten = bits_new(work, count);
+    queue_init(&reckoning.pending, work, count);
+    find_forgotten(&reckoning);
+    uint64_t *leaks = find_leaks(&reckoning, below_forgotten);
+    FOR_EACH_BIT (number, owners->unowned, count)
+        if (!bit(leaks, number))
+            owners_give(owners, number, bit(below_forgotten, number) ? STRAY_ROOT : WAITING_ROOT);
+    work_release(work, reckoning.pointers);
+    work_release(work, reckoning.forgotten);
+    work_release(work, below_forgotten);
+    work_release(work, leaks);
+}
+
+// ---- References that no pointer stands for ----
+
+struct poll {
+    struct owners *owners;
+    struct table by_address; // 1 + the index among the popular objects
+    struct edges edges;
+};
+
+static void poll_piece(void *context, struct block piece)
+{
+    struct poll *poll = context;
+    struct picture *picture = poll->owners->picture;
+    if (!bit(picture->blocks.used, piece.number) || bit(picture->leaves, piece.number))
+        return;
+    struct edges *edges = &poll->edges;
+    for (edges_of_block(edges, picture, piece, owners_type(poll->owners, piece.number)); edges_next(edges, picture);) {
+        for (uint64_t i = 0; i < edges->count; i++) {
+            uint64_t known = table_get(&poll->by_address, edges->all[i].pointer);
+            if (known)
+                picture->types.python->popular[known - 1].pointers++;
+        }
+    }
+}
+
+void python_count_pointers(struct owners *owners)
+{
+    struct python_types *python = owners->picture->types.python;
+    struct work *work = owners->picture->memory->work;
+    if (!python || !python->popular_count)
+        return;
+    struct poll poll = {.owners = owners};
+    for (uint64_t i = 0; i < python->popular_count; i++)
+        *table_put(&poll.by_address, work, python->popular[i].address) = 1 + i;
+    blocks_visit_all(&owners->picture->blocks, poll_piece, &poll);
+    work_release(work, poll.by_address.entries);
+}

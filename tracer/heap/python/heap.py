@@ -1,0 +1,43 @@
+"""The Python part of one scan, once the heap has been walked."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import scan as causes
+from tracer.heap.memory.base import Memory
+from tracer.heap.native import NativeScan
+from tracer.heap.python.objects import Objects
+from tracer.heap.python.runtime import Runtime
+from tracer.heap.python.variables import Variables
+from tracer.scan_result import Surplus
+
+# Stacks and the variables of extensions have references too, and their pointers are not counted.
+_SMALLEST_SURPLUS = 200
+_MOST_SURPLUSES = 20
+
+
+class PythonHeap:
+    def __init__(self, memory: Memory, runtime: Runtime, native: NativeScan) -> None:
+        self._runtime, self._native = runtime, native
+        self._modules = native.python_modules()
+        self.objects = Objects(memory, runtime)
+
+    @property
+    def blind_spots(self) -> list[BlindSpot]:
+        """Every interpreter has modules. If none was recognised, its objects are not where they belong."""
+        return [] if self._modules else [causes.PYTHON_OBJECTS_ELSEWHERE()]
+
+    @functools.cached_property
+    def variables(self) -> Variables:
+        return Variables(self.objects, self._runtime, self._modules)
+
+    def surpluses(self, type_names: Sequence[str | None]) -> tuple[Surplus, ...]:
+        found = {
+            address: Surplus(type_names[type_index], address, references - pointers)
+            for address, type_index, references, pointers in self._native.popular_objects().tolist()
+            if references - pointers >= _SMALLEST_SURPLUS
+        }
+        return tuple(sorted(found.values(), key=lambda each: -each.references)[:_MOST_SURPLUSES])
