@@ -97,11 +97,9 @@ def test_a_rare_line_is_sampled_beside_churn_of_the_same_objects(service, monkey
     target = service(version)
     with Traced(target, "gate", 2) as traced:
         hooked(traced, target.ask("allocators"))
-        for _ in range(5):
-            do(target, "rare_beside_churn 200000")
-            traced.engine.steer()
-        # Of 50. In one bucket with the million others, hardly one would be picked.
-        assert held(traced, "live_samples")["object", "rare_beside_churn", "kept.append(Event())"] >= 15
+        line = "object", "rare_beside_churn", "kept.append(Event())"
+        traced.until(lambda: held(traced, "live_samples")[line] >= 15, "rare_beside_churn 200000")
+        # In one bucket with the churn, that would take 300,000 samples.
         assert traced.engine.recorder.counts().hits < 10_000
 
 

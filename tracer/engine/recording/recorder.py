@@ -23,7 +23,6 @@ from tracer.engine.exports import ExportsCache
 from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
 from tracer.engine.recording import system_call_probe
 from tracer.engine.recording.callers import RawStack
-from tracer.engine.recording.cpython import Interpreter
 from tracer.engine.recording.extensions import Extensions
 from tracer.engine.recording.python_frames import Codes
 from tracer.engine.recording.shared import NO_LIMIT, Counts, SharedMemory
@@ -34,6 +33,7 @@ from tracer.engine.recording.tables import UnwindTables
 from tracer.engine.recording.tenancy import TENANT_BITS, Tables, Tenant, find_room, own_entries
 from tracer.engine.recording.totals import Blocks, Totals, sum_by_site
 from tracer.libbpf import BpfObject, BpfUnavailable
+from tracer.target.cpython import Interpreter
 from tracer.target.loader import entry_module
 from tracer.target.modules import Modules
 from tracer.target.process import Process
