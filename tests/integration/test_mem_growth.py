@@ -64,7 +64,7 @@ def test_python_objects_that_pile_up_are_said_to_be_in_its_arenas(lab, start, tm
     script.line()
     terminal = Terminal(tmp_path)
     try:
-        terminal.run(*LEAKTOP, pid)
+        terminal.run(*LEAKTOP, pid, "--no-scan")
         screen = " ".join(terminal.wait_for("is in Python's object arenas").split())
         assert f"`leaktop scan {pid}`" in screen
         terminal.press("q")

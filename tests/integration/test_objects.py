@@ -10,8 +10,10 @@ import pytest
 
 from tests import safety
 from tests.engines import Traced
-from tests.support import PROGRAMS, ROOT, require, wait_until
+from tests.support import PROGRAMS, ROOT, require, sites_through, wait_until
+from tracer.engine import layout
 from tracer.model import Frame
+from tracer.session.python_heap import PythonHeap
 from tracer.target.cpython import VERSIONS
 
 SCRIPT = PROGRAMS / "python_objects.py"
@@ -163,6 +165,28 @@ def test_a_busy_python_is_sampled_in_windows_that_stand_for_the_whole(service, m
             exact and stack.kind == "object"
             for stack, exact in zip(traced.engine.recorder.stacks, totals.exact)
         )
+
+
+def test_a_run_traces_lines_once_its_scans_show_that_pythons_heap_grows(service, attach):
+    target = service()
+    before, tracer = target.ask("allocators"), attach(target.pid)
+    window = safety.gates(target.pid)[0].end + layout.offset_of(layout.GATE_STATE, "window")
+
+    def calls_in_windows():
+        do(target, "keep 20")
+        return int.from_bytes(safety.read(target.pid, window, 4), "little")
+
+    wait_until(lambda: calls_in_windows() > 2000, "the gate to stand in the table for a while")
+    result = tracer.finish()
+    assert result["scanned_at_seconds"] is not None
+    assert "object" in {site["kind"] for site in sites_through(result, "keep")}
+    assert target.ask("allocators") == before
+
+
+@pytest.mark.parametrize("levels", [[None] * 30, [5000] * 30, [5000, 5400] * 15, [1000, *[5000] * 29]])
+def test_a_heap_that_does_not_grow_is_not_hooked(levels):
+    heap = PythonHeap()
+    assert not any(heap.seems_to_grow(1.5 * scan, level) for scan, level in enumerate(levels))
 
 
 def test_debug_hooks_are_declined(service):

@@ -30,6 +30,7 @@ class ScanResult(NamedTuple):
     checked_at: float | None = None  # time.monotonic(); None if reachability was not checked
     heap: Heap | None = None  # dated by the same clock
     effort: Effort = Effort()
+    small_object_bytes: int | None = None  # in use in Python's arenas
 
 
 class Scan:
@@ -83,6 +84,7 @@ class Scan:
             began if scan.checked else None,
             scan.as_heap(scan.walked_at),
             effort,
+            scan.small_object_bytes,
         )
 
     def result(self, wait: float = 0) -> ScanResult | None:

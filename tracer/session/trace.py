@@ -28,6 +28,7 @@ from tracer.errors import LeaktopError, TargetGone
 from tracer.model import Snapshot, Target
 from tracer.session.emptied import emptied_sites
 from tracer.session.naming import Namer
+from tracer.session.python_heap import PythonHeap
 from tracer.session.scanning import Scan, ScanResult
 from tracer.session.schedule import ScanSchedule
 from tracer.session.settings import Settings
@@ -65,6 +66,7 @@ class Trace:
         self._module = settings.module
         self._shown = operator.methodcaller("passes_through", settings.module) if settings.module else None
         self._scanned = ScanResult()
+        self._python_heap = PythonHeap()
         self._placement: Placement | None = None
         with contextlib.ExitStack() as undo:
             self.process = process = undo.enter_context(Process(target))
@@ -159,6 +161,8 @@ class Trace:
         self._scanned = (result if result.checked_at else self._scanned)._replace(blind_spots=spots)
         if result.heap:
             self.analyzer.scans.add(result.heap._replace(seconds=result.heap.seconds - self.began))
+            if self._python_heap.seems_to_grow(result.heap.seconds - self.began, result.small_object_bytes):
+                self.engine.trace_objects()
 
     def _read_totals(self, last: bool = False) -> None:
         totals = self._resources.added_to(self.engine.totals(), last)
