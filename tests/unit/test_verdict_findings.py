@@ -1,7 +1,7 @@
 import pytest
 
 from tests.simulation import stack_of
-from tracer.analysis.findings import group
+from tracer.analysis.findings import Names, finding_of, group
 from tracer.model import Frame, Site
 
 LOOP = ("dispatch", "loop", "main")
@@ -94,3 +94,28 @@ def test_a_stack_joined_from_afar_does_not_rename_a_finding_after_the_event_loop
     most = [stack_of(f"copy{index}", "remember", *deep, *LOOP) for index in range(12)]
     (finding,) = grouped(*most, stack_of("copy3", "elsewhere", *LOOP))
     assert finding.frames[0].function == "remember"
+
+
+def test_a_finding_keeps_its_name_as_it_gains_sites_but_not_when_it_falls_apart():
+    def name(*functions):
+        rates = {"copy": 100, "parse": 1}
+        sites = [
+            Site(
+                ord(each[0]),
+                stack_of(each, "request", *LOOP),
+                9,
+                9,
+                verdict="lost",
+                bytes_per_second=rates.get(each, 100),
+            )
+            for each in functions
+        ]
+        return names.keep([finding_of(sites)])[0].frames[0].function
+
+    names = Names()
+    assert [name("copy"), name("copy", "parse")] == ["copy", "copy"]
+    assert [name("copy", "make", "load"), name("copy", "make"), name("copy")] == [
+        "request",
+        "request",
+        "copy",
+    ]

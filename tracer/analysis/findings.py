@@ -129,16 +129,20 @@ class Names:
     """Lets a finding keep its name as it gains and loses sites, for as long as that name is true of it."""
 
     def __init__(self) -> None:
-        self._frames: dict[int, Frame] = {}  # that name a finding, by the id of its leading site at the time
+        # The frame that names a finding and the ids of its sites, by the id of the leading one at the time.
+        self._given: dict[int, tuple[Frame, set[int]]] = {}
 
     def keep(self, findings: Sequence[Finding]) -> list[Finding]:
         return [self._named(finding) if finding.frames else finding for finding in findings]
 
     def _named(self, finding: Finding) -> Finding:
-        namer = next((site for site in finding.sites if site.id in self._frames), None)
-        if namer and (frames := _frames_from(self._frames[namer.id], namer, finding)):
-            return finding._replace(frames=frames)
-        self._frames[(namer or finding.sites[0]).id] = finding.frames[0]
+        ids = {site.id for site in finding.sites}
+        if namer := next((site for site in finding.sites if site.id in self._given), None):
+            name, named_ids = self._given[namer.id]
+            # A finding that has lost most of those sites is another, and their name is too wide for it.
+            if 2 * len(named_ids & ids) > len(named_ids) and (frames := _frames_from(name, namer, finding)):
+                return finding._replace(frames=frames)
+        self._given[(namer or finding.sites[0]).id] = finding.frames[0], ids
         return finding
 
 
