@@ -18,6 +18,7 @@ class Breakdown(NamedTuple):
     stacks: int
     shared: int
     files: tuple[tuple[str, int], ...]  # by path, the largest first
+    gate: int = 0  # leaktop's own: its code, which stays after a trace, and during one its tables
 
     @property
     def file_bytes(self) -> int:
@@ -26,7 +27,8 @@ class Breakdown(NamedTuple):
     @property
     def total(self) -> int:
         heap = self.heap_in_use + self.heap_free + self.heap_overhead
-        return heap + self.python_arenas + self.anonymous + self.stacks + self.shared + self.file_bytes
+        mapped = self.shared + self.file_bytes + self.gate
+        return heap + self.python_arenas + self.anonymous + self.stacks + mapped
 
 
 class Trend(NamedTuple):

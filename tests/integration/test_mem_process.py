@@ -36,6 +36,14 @@ def kernel(pid, name):
     return sizes(Path(f"/proc/{pid}/{name}").read_bytes())
 
 
+def test_the_gate_is_shown_as_leaktops_own(shapes, attach):
+    assert mem(shapes.pid)["breakdown"]["gate_bytes"] == 0
+    attach(shapes.pid, "--no-scan")
+    traced = mem(shapes.pid)
+    assert traced["breakdown"]["gate_bytes"] > MIB and traced["breakdown"]["shared_bytes"] == 0
+    assert not [each for each in traced["files"] if "leaktop" in each["path"].rpartition("/")[2]]
+
+
 def test_each_kind_of_memory_is_found_where_it_was_put(shapes, tmp_path):
     (data := tmp_path / "data").write_bytes(b"x" * 5 * MIB)
     for request in ("private 7168", "shared 3072", "zeros 65536", f"file 5120 {data}", "threads 4"):

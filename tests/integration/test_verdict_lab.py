@@ -70,7 +70,7 @@ def test_the_schedds_leaks_are_told_from_its_caches_and_its_queue(lab, attach, t
     first, *others = lost(document)
     assert first == document["findings"][0]
     assert all(passes(site, "QmgmtHandleSetJobFactory") for site in sites_of(document, first))
-    assert first["live_bytes"] == pytest.approx(400 * 5264, rel=0.4)
+    assert first["live_bytes"] == pytest.approx(400 * 5264, rel=0.15)
     # Spawning the cron job leaks too.
     assert all(passes(site, "CreateProcessForkit") for each in others for site in sites_of(document, each))
     assert sites_through(document, "KeyCacheEntry")

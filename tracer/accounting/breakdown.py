@@ -18,7 +18,7 @@ from tracer.heap.native import Usage
 from tracer.heap.ranges import Range, merged, whole_pages, within, without
 from tracer.heap.stacks import find_control_blocks
 from tracer.heap.walk import walked
-from tracer.target.maps import Mapping
+from tracer.target.maps import GATE_PATH, TABLES_PATH, Mapping
 from tracer.target.memory import sizes
 from tracer.target.modules import Modules
 from tracer.target.pagemap import Pagemap
@@ -55,10 +55,12 @@ def _stacks(target: LiveMemory, mappings: Sequence[Mapping], heap: _Heap | None)
 def _breakdown(process: Process, target: LiveMemory, heap: _Heap | None, status: dict[str, int]) -> Breakdown:
     mappings = process.maps()
     files: Counter[str] = Counter()
-    shared = python = 0
+    shared = python = gate = 0
     with Pagemap(process) as pagemap:
         for mapping in mappings:
-            if mapping.permissions[3] == "s" and _SHARED_MEMORY.match(mapping.path):
+            if mapping.path in (GATE_PATH, TABLES_PATH):
+                gate += pagemap.resident_bytes(mapping)
+            elif mapping.permissions[3] == "s" and _SHARED_MEMORY.match(mapping.path):
                 shared += pagemap.resident_bytes(mapping)
             elif mapping.inode and not is_anonymous(mapping):
                 files[mapping.path] += pagemap.resident_bytes(mapping)
@@ -70,14 +72,14 @@ def _breakdown(process: Process, target: LiveMemory, heap: _Heap | None, status:
             arenas = python_arenas(target, [*heap_pages, *stacks])
             python = sum(pagemap.anonymous_bytes(start, end) for start, end, _ in arenas)
     # The process runs on between the readings, so each part takes no more than is left.
-    left = status["VmRSS"] - sum(files.values()) - shared - in_stacks
+    left = status["VmRSS"] - sum(files.values()) - shared - gate - in_stacks
     in_heap = max(0, min(in_heap, left))
     python = max(0, min(python, left - in_heap))
     used = min(heap.usage.used_resident_bytes, in_heap) if heap else 0
     free = min(heap.usage.free_resident_bytes, in_heap - used) if heap else 0
     anonymous = max(0, left - in_heap - python)
     by_size = tuple((path, size) for path, size in files.most_common() if size)
-    return Breakdown(used, free, in_heap - used - free, python, anonymous, in_stacks, shared, by_size)
+    return Breakdown(used, free, in_heap - used - free, python, anonymous, in_stacks, shared, by_size, gate)
 
 
 def break_down(

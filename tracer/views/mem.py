@@ -68,6 +68,7 @@ def _table(process: Footprint, parts: Breakdown) -> list[str]:
         (parts.anonymous, "other anonymous mappings" if walked else "heap and other anonymous mappings"),
         (parts.stacks, "stacks"),
         (parts.shared, "shared memory"),
+        *[(parts.gate, "leaktop's gate")] * bool(parts.gate),
         (parts.file_bytes, "files"),
     ]
     lines = [f"{'RESIDENT':>8} {'SHARE':>6}"]
