@@ -6,7 +6,10 @@ _NOT_CHECKED = "Reachability was not checked: "
 
 # With one of these, the scan has no answer.
 SCAN_INTERRUPTED = Cause(
-    "scan-interrupted", _NOT_CHECKED + "the scan was interrupted.", "", could_hide_leak=True
+    "scan-interrupted",
+    _NOT_CHECKED + "the scan was interrupted.",
+    "Scan again, and let it finish.",
+    could_hide_leak=True,
 )
 MEMORY_OUT_OF_REACH = Cause(
     "memory-out-of-reach", _NOT_CHECKED + "{reason}", "{remedy}", could_hide_leak=True
@@ -53,7 +56,7 @@ SCAN_UNSETTLED = Cause(
 SECOND_MALLOC = Cause(
     "second-malloc",
     "Reachability was not checked for the blocks of {module}, which has a malloc of its own.",
-    "",
+    "A trace shows what grows there.",
 )
 PYTHON_OBJECTS_UNREAD = Cause(
     "python-objects-unread",
@@ -70,17 +73,19 @@ PYTHON_OBJECTS_ELSEWHERE = Cause(
 MAPPED_BLOCKS_LEFT_OUT = Cause(
     "mapped-blocks-left-out",
     "{size} of mmapped blocks could not be told from other mappings, and was left out.",
-    "",
+    "A trace shows whether large blocks pile up.",
     could_hide_leak=True,
 )
 MAIN_HEAP_LEFT_OUT = Cause(
     "main-heap-left-out",
     "malloc's main heap is in several stretches, and {size} of it was not found and was left out.",
-    "",
+    "A trace shows what grows there.",
     could_hide_leak=True,
 )
 FILE_LIST_UNKNOWN = Cause(
-    "file-list-unknown", "glibc's list of FILEs was not found, so the newest lost FILE counts as held.", ""
+    "file-list-unknown",
+    "glibc's list of FILEs was not found, so the newest lost FILE counts as held.",
+    "Count one more lost FILE than is shown, at most.",
 )
 
 # With one of these, something that may hold blocks could not be read. They are given only if there are
@@ -89,7 +94,7 @@ _PROBABLE = " So the losses are only probable."
 REGISTERS_UNREAD = Cause(
     "registers-unread",
     "A register can hold the only pointer to a block, and some could not be read. {reason}" + _PROBABLE,
-    "",
+    "A loss that rises under `leaktop scan --duration` is more likely real.",
 )
 IO_URING_UNREAD = Cause(
     "io-uring-unread",
@@ -97,17 +102,19 @@ IO_URING_UNREAD = Cause(
     "A real leak keeps growing: `leaktop scan --duration 1m` tells.",
 )
 KERNEL_ROOTS_UNREAD = Cause(
-    "kernel-roots-unread", "The {what} can hold blocks, and could not be read ({reason})." + _PROBABLE, ""
+    "kernel-roots-unread",
+    "The {what} can hold blocks, and could not be read ({reason})." + _PROBABLE,
+    "A loss that rises under `leaktop scan --duration` is more likely real.",
 )
 CORE_LACKS_ROOTS = Cause(
     "core-lacks-roots",
     "A core lacks the pointers that the kernel kept for the process, as for epoll and timers." + _PROBABLE,
-    "",
+    "Scan the live process to be certain.",
 )
 SHARED_MAPPING_UNREAD = Cause(
     "shared-mapping-unread",
     "Of the shared mapping {path}, only the pages that the target has in use were read." + _PROBABLE,
-    "",
+    "A loss that rises under `leaktop scan --duration` is more likely real.",
 )
 PAGES_IN_SWAP = Cause(
     "pages-in-swap",
@@ -115,7 +122,9 @@ PAGES_IN_SWAP = Cause(
     "`leaktop scan --swap-in` reads it.",
 )
 PAGES_UNREADABLE = Cause(
-    "pages-unreadable", "{size} of the target's memory could not be read, as at {address:#x}." + _PROBABLE, ""
+    "pages-unreadable",
+    "{size} of the target's memory could not be read, as at {address:#x}." + _PROBABLE,
+    "A loss that rises under `leaktop scan --duration` is more likely real.",
 )
 
 MODULE_NOT_FOUND = Cause(
@@ -125,8 +134,12 @@ MODULE_NOT_FOUND = Cause(
 )
 
 ENDED_BETWEEN_SCANS = Cause(
-    "ended-between-scans", "The target ended before the time was up. The figures are from its last scan.", ""
+    "ended-between-scans",
+    "The target ended before the time was up. The figures are from its last scan.",
+    "Give a shorter --duration.",
 )
 LAST_SCAN_FAILED = Cause(
-    "last-scan-failed", "The figures are from an earlier scan, since the last one failed. {reason}", ""
+    "last-scan-failed",
+    "The figures are from an earlier scan, since the last one failed. {reason}",
+    "Scan again for fresh ones.",
 )
