@@ -6,8 +6,10 @@ import shutil
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 
 from tests.support import Child, Tracer, leaktop, require_tool, wait_until
+from tracer.cli import leaktop as commands
 from tracer.errors import LeaktopError
 from tracer.store.recording import open_recording
 
@@ -60,10 +62,11 @@ def runs(root, build, tmp_path_factory):
         for name, (command, options) in plans.items():
             started.append(target := Child(command))
             assert target.line() == "ready"
-            options = ["--scan", "--format", "json", *options, "-o", directory / name]
+            options = ["--format", "json", *options, "-o", directory / name]
             started.append(tracer := Tracer("record", target.pid, *options))
-            tracer.wait_for("attached")
             tracers[name] = tracer
+        for tracer in tracers.values():
+            tracer.wait_for("attached")
         leaks = {"leaky": 2, "lighter": 2, "mended": 1, "stripped": 2, "stripped-added": 2}
         wait_until(
             lambda: all(leaks_with_stacks(directory / name) == leaks[name] for name in leaks), "findings"
@@ -80,14 +83,17 @@ def runs(root, build, tmp_path_factory):
 
 def diff(runs, old, new, *options):
     """The exit status, and each difference by its function or else by the size of its blocks."""
-    done = leaktop("diff", runs / old, runs / new, "--format", "json", "--fail-on-leak", *options)
+    words = ("diff", runs / old, runs / new, "--format", "json", "--fail-on-leak", *options)
+    done = CliRunner().invoke(
+        commands, list(map(str, words))
+    )  # Starting leaktop would take most of the time.
     differences = {}
     for each in json.loads(done.stdout)["differences"]:
         side = "old" if each["old"]["leaked_share"] else "new"
         if each["frames"]:
             size = each[side]["live_bytes"] // each[side]["live_blocks"]
             differences[each["frames"][0]["function"] or (side, size)] = each
-    return done.returncode, differences
+    return done.exit_code, differences
 
 
 def changes(*arguments):
