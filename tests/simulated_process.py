@@ -59,7 +59,11 @@ def _scan(moment, parts, traced, functions):
             path = (part.owner,)
             held[path] += int(part.calls.size[alive].sum())
             blocks[path] += int(alive.sum())
-            found = found._replace(held_bytes=size, holder=path, owners=((path, size),))
+            found = found._replace(
+                held_bytes=found.held_bytes + size,
+                holder=found.holder or path,
+                owners=(*found.owners, (path, size)),
+            )
         if count:
             reachability[site] = found
     owners = tuple(Owner(path, size, blocks[path]) for path, size in held.most_common() if size)

@@ -31,11 +31,15 @@ static u32 split(u32 bucket, u64 size, const u64 *frame)
     counter->due = counter->calls--;
 
     u64 hash = (bucket + 1) * GOLDEN;
-    const u64 *word = frame + 2; /* past the allocator's own return address */
-    /* The stack may end with this page. */
-    for (int seen = 0, callers = 0; seen < SPLIT_WORDS && callers < SPLIT_CALLERS && (u64)word % PAGE_BYTES; seen++, word++)
-        if (points_into_code(*word))
-            hash = (hash ^ *word) * GOLDEN, callers++;
+    /* The words past the allocator's own return address, as far as its page goes: the stack may end there. */
+    u64 page_end = ((u64)&frame[1] | (PAGE_BYTES - 1)) + 1;
+    const u64 *word = &frame[2], *end = word + SPLIT_WORDS;
+    for (int callers = 0; word < end && (u64)(word + 1) <= page_end && callers < SPLIT_CALLERS; word++) {
+        if (points_into_code(*word)) {
+            hash = (hash ^ *word) * GOLDEN;
+            callers++;
+        }
+    }
     u32 part = hash >> (64 - BUCKET_BITS);
     count_call(part);
     return part;

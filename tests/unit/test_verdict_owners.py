@@ -59,6 +59,14 @@ def test_the_hoard_is_the_only_finding_beside_a_full_queue_that_gains_more():
     assert account_of(seen[END].growth)["findings"] == approx(seen[END].growth.bytes_per_second, rel=0.05)
 
 
+def test_a_site_that_mostly_fills_a_steady_owner_is_no_part_of_the_hoard():
+    _, seen = watch([POOL, QUEUE, Part("submit", POOL.owner, steady(1, 560))], seconds=30)
+    (finding,) = seen[30].findings
+    assert list(by_function(finding.sites)) == ["intern"] and finding.live_bytes == approx(
+        30 * 56_000, rel=0.05
+    )
+
+
 def test_two_scans_of_a_large_heap_are_enough_beside_the_trace():
     _, seen = watch([POOL, QUEUE], scans=[5, 30])
     assert {finding.note for finding in seen[25].findings} == {MAY_BE_A_CACHE}

@@ -69,7 +69,7 @@ def _bears_out(owner: Owner, sites: Sequence[tuple[Site, int]]) -> bool:
         return False
     rate = error = blocks = 0.0
     for site, size in sites:
-        share = size / max(site.reachability.held_bytes if site.reachability else 0, 1)
+        share = _part(site, size)
         rate += share * site.bytes_per_second
         blocks += share * site.blocks_per_second * scans.seconds
         error += share * site.rate_error * math.sqrt((site.evidence or scans).seconds / scans.seconds)
@@ -92,22 +92,34 @@ def claim_owners(witnesses: Witnesses) -> list[Claim]:
     return [_claim(bug) for bug in bugs.values()]
 
 
+def _part(site: Site, size: int) -> float:
+    """The share that so many bytes are of all that the last scan found of a site."""
+    found = site.reachability
+    return size / max(found.held_bytes + found.direct_bytes + found.indirect_bytes if found else 0, 1)
+
+
 def _feeders(sites: Sequence[tuple[Site, int]]) -> list[tuple[Site, int]]:
-    """The largest first. A site that has come to rest is left out, unless it made much of the owner."""
+    """The largest first. One that is at rest, or mostly fills others, must have made much of it."""
     whole = sum(size for _, size in sites)
-    busy = (each for each in sites if each[0].verdict != "steady" or each[1] >= MINOR_SHARE * whole)
-    return sorted(busy, key=lambda each: -each[1])
+    feeders = (
+        (site, size)
+        for site, size in sites
+        if size >= MINOR_SHARE * whole or (site.verdict != "steady" and _part(site, size) >= 1 / 2)
+    )
+    return sorted(feeders, key=lambda each: -each[1])
 
 
 def _claim(bug: Sequence[tuple[Owner, list[tuple[Site, int]]]]) -> Claim:
     owners, first = [owner for owner, _ in bug], bug[0][0]
     rate = sum(owner.bytes_per_second or 0 for owner in owners)
     sites: dict[int, Site] = {}
-    shares: dict[int, float] = defaultdict(float)
+    shares: dict[int, float] = defaultdict(float)  # of the finding's rate
+    parts: dict[int, float] = defaultdict(float)  # of each site's own total
     for owner, feeders in bug:
         whole = sum(size for _, size in feeders) or 1
         for site, size in feeders:
             sites[site.id] = site
+            parts[site.id] += _part(site, size)
             shares[site.id] += size / whole * (owner.bytes_per_second or 0) / rate
     piled, blocks = sum(owner.bytes for owner in owners), sum(owner.blocks for owner in owners)
     finding = Finding((), (), "heap", "growing", piled, blocks, rate, 0, 0)
@@ -116,7 +128,10 @@ def _claim(bug: Sequence[tuple[Owner, list[tuple[Site, int]]]]) -> Claim:
             each._replace(verdict="growing", bytes_per_second=shares[each.id] * rate)
             for each in sites.values()
         )
-        finding = finding_of(rated)
+        finding = finding_of(rated)._replace(
+            live_bytes=round(sum(site.live_bytes * parts[site.id] for site in sites.values())),
+            live_blocks=round(sum(site.live_blocks * parts[site.id] for site in sites.values())),
+        )
     block_bytes = max(finding.live_bytes, 1) / max(finding.live_blocks, 1)
     is_pool = (
         bool(sites) and block_bytes >= _POOL_BLOCK_BYTES and not (first.container or "").startswith("std::")

@@ -162,6 +162,8 @@ class Session:
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = max(next_tick + tick, now + tick / 2)
                     on_snapshot(self._publish())
+            if self._launch and self._traces.main:
+                self._traces.main.is_exiting = self._launch.held() == layout.HOLD_EXIT
             if self._settings.scan:
                 self._final_scan()
             for number in list(self._traces.live):

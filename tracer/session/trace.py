@@ -56,6 +56,7 @@ class Trace:
         """`own_engine` makes one that needs no start, in place of that of the settings."""
         self.stopped: EngineStopped | None = None
         self.gone = False
+        self.is_exiting = False  # it is held at its exit, and has freed all that it will
         self.ending = UNKNOWN  # how it went, once it has
         self.scan: Scan | None = None
         self.scan_began_at = -math.inf  # the last one
@@ -214,7 +215,7 @@ class Trace:
             scan_is_near=self.scan_is_near,
             makers=self.engine.makers(),
             is_last=naming_seconds > 0,
-            has_exited=self.gone,
+            has_exited=self.gone or self.is_exiting,
         )
         if self.schedule and self.analyzer.rising > rising:
             self.schedule.stir()
