@@ -5,6 +5,7 @@
  * its kernel stack, the rest beside its task. This is an iterator: it runs in leaktop, once for each task of
  * the host, when leaktop reads from it. */
 #include "core.h"
+#include "thread_report.h"
 
 char licence[] SECTION("license") = "Dual MIT/GPL";
 
@@ -35,25 +36,17 @@ struct fpu___with_state { union fpregs_state state; } RELOCATED;
 struct thread_struct___with_fpu { struct fpu fpu; } RELOCATED;
 
 /* x86-64's XSAVE area: how much of it is in use depends on the highest part that its header names. */
-enum { XSAVE_HEADER = 512, UP_TO_SSE = 416, UP_TO_AVX = 832, UP_TO_AVX512 = 2688 };
+enum { XSAVE_HEADER = 512, UP_TO_SSE = 448, UP_TO_AVX = 832 };
 enum { AVX_PART = 1 << 2, AVX512_PARTS = 7 << 5 };
 enum { KERNEL_STACK_BYTES = 16 << 10, FRED_PADDING = 16, USER_CODE_SEGMENT = 0x33, USER_STACK_SEGMENT = 0x2b };
 enum { FILE_TYPE = 0170000, SOCKET = 0140000 };
 
-/* tracer/target/kernel_threads.py mirrors this. */
-struct thread_report {
-    u64 tid;
-    u64 resting; /* it was on no CPU while it was read; if not, the registers are those of its last entry */
-    u64 thread_pointer, rseq_area;
-    /* If the first argument of its system call is a socket: */
-    u64 socket_inode, socket_type, receive_timeout, send_timeout, low_water;
-    struct pt_regs registers;
-    u64 vector_bytes;
-    u64 vectors[UP_TO_AVX512 / 8];
+/* The processes that leaktop is asking about, each at its pid modulo this. */
+#define PLACES 64
+struct wanted {
+    u64 pids[PLACES];
 };
-
-MAP(wanted_pid, MAP_ARRAY, u32, u64, 1, MAPPABLE);
-MAP(scratch, MAP_ARRAY, u32, struct thread_report, 1, 0);
+MAP(wanted_pids, MAP_ARRAY, u32, struct wanted, 1, MAPPABLE);
 
 static u64 (*const current_task)(void) = (void *)35;
 static long (*const write_out)(void *file, const void *data, u32 size) = (void *)127;
@@ -83,17 +76,23 @@ INLINE u64 vector_area(u64 task)
     return HAS(fpu, fpstate) ? ADDRESS(fpstate, FIELD(fpu, fpu, fpstate), regs) : ADDRESS(fpu___with_state, fpu, state);
 }
 
-INLINE int read_vectors(struct thread_report *report, u64 task)
+/* In pieces, as the stack is small and several readers may run at once. Gives whether all could be read. */
+INLINE int write_vectors(void *output, u64 task)
 {
-    u64 area = vector_area(task), parts = kernel_number(area + XSAVE_HEADER, 8);
-    u32 bytes = parts & AVX512_PARTS ? UP_TO_AVX512 : parts & AVX_PART ? UP_TO_AVX : UP_TO_SSE;
-    report->vector_bytes = bytes;
-    return read_kernel(report->vectors, bytes, area) == 0;
+    u64 area = vector_area(task), parts = kernel_number(area + XSAVE_HEADER, 8), piece[8];
+    u32 in_use = parts & AVX512_PARTS ? VECTOR_BYTES : parts & AVX_PART ? UP_TO_AVX : UP_TO_SSE;
+    long errors = 0;
+    for (u32 at = 0; at < VECTOR_BYTES; at += sizeof piece) {
+        __builtin_memset(piece, 0, sizeof piece);
+        if (at < in_use)
+            errors |= read_kernel(piece, sizeof piece, area + at);
+        write_out(output, piece, sizeof piece);
+    }
+    return !errors;
 }
 
-INLINE void read_socket(struct thread_report *report, u64 task, u32 descriptor)
+INLINE void read_socket(struct thread_summary *summary, u64 task, u32 descriptor)
 {
-    report->socket_inode = 0;
     u64 table = FIELD(files_struct, FIELD(task_struct, task, files), fdt);
     if (descriptor >= FIELD(fdtable, table, max_fds))
         return;
@@ -101,11 +100,11 @@ INLINE void read_socket(struct thread_report *report, u64 task, u32 descriptor)
     if ((FIELD(inode, inode, i_mode) & FILE_TYPE) != SOCKET)
         return;
     u64 socket = FIELD(file, file, private_data), sock = FIELD(socket, socket, sk);
-    report->socket_inode = FIELD(inode, inode, i_ino);
-    report->socket_type = FIELD(socket, socket, type);
-    report->receive_timeout = FIELD(sock, sock, sk_rcvtimeo);
-    report->send_timeout = FIELD(sock, sock, sk_sndtimeo);
-    report->low_water = FIELD(sock, sock, sk_rcvlowat);
+    summary->socket_inode = FIELD(inode, inode, i_ino);
+    summary->socket_type = FIELD(socket, socket, type);
+    summary->receive_timeout = FIELD(sock, sock, sk_rcvtimeo);
+    summary->send_timeout = FIELD(sock, sock, sk_sndtimeo);
+    summary->low_water = FIELD(sock, sock, sk_rcvlowat);
 }
 
 struct visit {
@@ -117,28 +116,31 @@ struct visit {
 
 SECTION("iter/task") int visit_task(struct visit *visit)
 {
-    u64 task = visit->task, *wanted = element(&wanted_pid, 0);
-    struct thread_report *report = element(&scratch, 0);
-    if (!task || !wanted || !report)
+    u64 task = visit->task;
+    struct wanted *wanted = element(&wanted_pids, 0);
+    if (!task || !wanted)
         return 0;
     /* From here on it is a plain number, which the verifier lets us add to. */
     u64 typed = task;
     read_kernel(&task, sizeof task, (u64)&typed);
-    if (id_of(FIELD(task_struct, task, group_leader)) != *wanted || !FIELD(task_struct, task, mm))
+    u64 pid = id_of(FIELD(task_struct, task, group_leader));
+    if (!pid || wanted->pids[pid & (PLACES - 1)] != pid || !FIELD(task_struct, task, mm))
         return 0;
 
     u64 switches = switches_of(task), was_running = FIELD(task_struct, task, on_cpu);
+    int has_vectors = write_vectors(visit->iterator->output, task);
+    struct thread_summary summary = {.pid = pid, .tid = id_of(task)};
+    struct pt_regs *registers = (struct pt_regs *)summary.registers;
     u64 top = FIELD(task_struct, task, stack) + KERNEL_STACK_BYTES;
-    int found = read_registers(&report->registers, top) || read_registers(&report->registers, top - FRED_PADDING);
+    int found = read_registers(registers, top) || read_registers(registers, top - FRED_PADDING);
     if (!found)
-        report->registers.orig_ax = -1;
-    int whole = read_vectors(report, task) && found;
-    report->tid = id_of(task);
-    report->thread_pointer = FIELD(task_struct, task, thread.fsbase);
-    report->rseq_area =
-        HAS(task_struct___with_rseq_pointer, rseq) ? FIELD(task_struct___with_rseq_pointer, task, rseq) : 0;
-    read_socket(report, task, report->registers.di);
-    report->resting = whole && !was_running && !FIELD(task_struct, task, on_cpu) && switches_of(task) == switches;
-    write_out(visit->iterator->output, report, sizeof *report);
+        registers->orig_ax = -1;
+    summary.thread_pointer = FIELD(task_struct, task, thread.fsbase);
+    if (HAS(task_struct___with_rseq_pointer, rseq))
+        summary.rseq_area = FIELD(task_struct___with_rseq_pointer, task, rseq);
+    read_socket(&summary, task, registers->di);
+    int has_run = was_running || FIELD(task_struct, task, on_cpu) || switches_of(task) != switches;
+    summary.resting = has_vectors && found && !has_run;
+    write_out(visit->iterator->output, &summary, sizeof summary);
     return 0;
 }

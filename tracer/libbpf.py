@@ -8,7 +8,7 @@ import functools
 import logging
 import mmap
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -165,19 +165,19 @@ class BpfObject:
             if ended:
                 return np.concatenate(all_keys), np.concatenate(all_values).view(dtype)
 
-    def iterator(self, name: str) -> Callable[[], bytes]:
-        """A function that runs an iterator program and gives what it wrote. It lasts as long as leaktop."""
+    def attach_iterator(self, name: str) -> int:
+        """The descriptor of its link, for `iterate`. It lasts as long as leaktop."""
         link = self._bpf.bpf_program__attach_iter(self._program(name), None)
         if error := self._bpf.libbpf_get_error(link):
             raise _failure(f"attach {name}", -error)
+        return int(self._bpf.bpf_link__fd(link))
 
-        def iterate() -> bytes:
-            if (descriptor := self._bpf.bpf_iter_create(self._bpf.bpf_link__fd(link))) < 0:
-                raise _failure(f"run {name}", -descriptor)
-            with open(descriptor, "rb") as output:
-                return output.read()
-
-        return iterate
+    def iterate(self, link: int) -> bytes:
+        """Runs an iterator program, and gives what it wrote."""
+        if (descriptor := self._bpf.bpf_iter_create(link)) < 0:
+            raise _failure("run an iterator", -descriptor)
+        with open(descriptor, "rb") as output:
+            return output.read()
 
     def delete(self, name: str, keys: NDArray[np.uint64]) -> None:
         """From a hash map that has them all."""

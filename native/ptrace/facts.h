@@ -1,4 +1,4 @@
-/* What leaktop found out about the target just before it started the helper. tracer/target/stop_facts.py writes it. */
+/* What /proc cannot tell cheaply or at all. It comes from tracer/target/stop_facts.py, and from BPF. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,7 +10,8 @@
 enum { STREAM = 1, RECEIVE_TIMEOUT = 2, SEND_TIMEOUT = 4, LOW_WATER_MARK = 8 };
 
 struct thread_facts {
-    uint64_t tid, rseq_area;
+    pid_t tid;
+    uint64_t rseq_area;
     uint64_t socket_inode, socket_traits; /* of the socket that last_call is on, if any */
     struct system_call last_call;
 };
@@ -20,3 +21,6 @@ bool target_is_frozen(void);
 bool is_in_c_library(uint64_t code);
 /* NULL for a new thread, and for all where BPF cannot be used. */
 const struct thread_facts *facts_of(pid_t tid);
+/* Asks BPF again, which takes a look at every task of the host. It spoils what facts_of has given. */
+#define ALL_THREADS 0
+void refresh_facts(pid_t tid);

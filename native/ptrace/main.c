@@ -17,7 +17,7 @@
  *     timeouts
  *     waits                                      the list of blocking calls
  *     files, sleeping
- *     deadline, facts, memory, sandbox, tasks
+ *     cpus, deadline, facts, memory, sandbox, tasks
  *     input
  *     clock, failure, system_call */
 #include <errno.h>

@@ -5,6 +5,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "cpus.h"
 #include "facts.h"
 #include "tasks.h"
 #include "timeouts.h"
@@ -31,9 +32,16 @@ bool is_as_harmless(const struct sighting *before, int call_file)
            memcmp(&call, &before->call, sizeof call) == 0;
 }
 
-/* A running thread shows nothing. If it was in a long transfer a moment ago, it probably is in one now. */
-static enum effect effect_on_running(pid_t tid)
+/* /proc shows nothing of a running thread, but BPF shows the call that it is in, or that it made last. That is out
+ * of date at once, unless the thread is kept from running. So for a close look the helper takes its CPU. The
+ * thread then stays where it was seen until the helper sleeps, which is after it has been told to stop. */
+static enum effect effect_on_running(pid_t tid, struct task task, bool closely)
 {
+    if (closely && facts_of(tid)) {
+        if (!task.is_real_time && hold_to_cpu(task.cpu))
+            allow_all_cpus();
+        refresh_facts(tid);
+    }
     const struct thread_facts *facts = facts_of(tid);
     return facts && effect_on(tid, &facts->last_call) == CUTS_SHORT ? CUTS_SHORT : NONE;
 }
@@ -52,7 +60,7 @@ static void consider_timeout(struct sighting *sighting, pid_t tid, int cpu, int 
         sighting->effect = RESTARTS_TIMEOUT;
 }
 
-struct sighting look_at(pid_t tid, int seccomp_mode)
+struct sighting look_at(pid_t tid, int seccomp_mode, bool closely)
 {
     struct sighting sighting = {.state = AWAKE};
     struct task task = read_task(tid);
@@ -61,7 +69,7 @@ struct sighting look_at(pid_t tid, int seccomp_mode)
     if (task.state == 'T' || task.state == 't')
         return sighting;
     if (!read_call(tid, &sighting.call))
-        return (struct sighting){.state = AWAKE, .effect = effect_on_running(tid)};
+        return (struct sighting){.state = AWAKE, .effect = effect_on_running(tid, task, closely)};
     if (!sighting.call.return_address)
         return (struct sighting){.state = NO_THREAD};
     sighting.state = ASLEEP;

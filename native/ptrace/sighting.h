@@ -19,7 +19,8 @@ struct sighting {
     struct sleep sleep;      /* if asleep, and the helper will have to keep its deadline */
 };
 
-struct sighting look_at(pid_t tid, int seccomp_mode);
+/* Looking `closely` at a running thread takes up to milliseconds, and is worth it only right before the stop. */
+struct sighting look_at(pid_t tid, int seccomp_mode, bool closely);
 /* A quicker look: whether a thread that could be stopped at no cost sleeps in just such a call now. `call_file` is
  * its open /proc/PID/task/TID/syscall. */
 bool is_as_harmless(const struct sighting *before, int call_file);

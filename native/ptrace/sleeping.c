@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "clock.h"
+#include "cpus.h"
 #include "tasks.h"
 
 /* The kernel prints it in milliseconds. Gives 0 for text that lacks it. */
@@ -29,25 +30,25 @@ static long own_note(void)
     return got ? last_ran(text) : 0;
 }
 
-/* Gives whether it could be measured: the helper's cpuset may forbid that CPU. */
+/* Gives whether it could be measured. */
 static bool measure_lag(int cpu, long *lag)
 {
-    cpu_set_t before, there;
-    CPU_ZERO(&there);
-    CPU_SET(cpu, &there);
-    if (sched_getaffinity(0, sizeof before, &before) != 0 || sched_setaffinity(0, sizeof there, &there) != 0)
+    if (!hold_to_cpu(cpu))
         return false;
     long note = own_note();
     *lag = now() - note;
-    sched_setaffinity(0, sizeof before, &before);
-    return note != 0;
+    bool stayed = sched_getcpu() == cpu;
+    allow_all_cpus();
+    return note && stayed;
 }
 
 struct sleep read_sleep(pid_t tid, int cpu)
 {
     static long lags[CPU_SETSIZE];
-    static bool measured[CPU_SETSIZE];
-    if (cpu >= CPU_SETSIZE || !(measured[cpu] = measured[cpu] || measure_lag(cpu, &lags[cpu])))
+    static enum { UNTRIED, MEASURED, OUT_OF_REACH } visits[CPU_SETSIZE];
+    if (cpu < CPU_SETSIZE && visits[cpu] == UNTRIED)
+        visits[cpu] = measure_lag(cpu, &lags[cpu]) ? MEASURED : OUT_OF_REACH;
+    if (cpu >= CPU_SETSIZE || visits[cpu] != MEASURED)
         return (struct sleep){0};
     const char *text = read_thread_file(tid, "sched");
     long note = last_ran(text), switches = atol(text_after(text_after(text, "\nnr_voluntary_switches"), ":"));

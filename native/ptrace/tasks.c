@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -85,13 +86,15 @@ static const char *stat_field(const char *name_end, int number)
 
 struct task read_task(pid_t tid)
 {
-    enum { STATE = 3, FLAGS = 9, ADDRESS_SPACE = 23, CPU = 39 };
+    enum { STATE = 3, FLAGS = 9, ADDRESS_SPACE = 23, CPU = 39, POLICY = 41 };
     const char *text = read_thread_file(tid, "stat"), *name_end = strrchr(text, ')');
     if (!name_end || !atol(stat_field(name_end, ADDRESS_SPACE))) /* an exiting thread has let go of that */
         return (struct task){.state = EXITED};
+    int policy = atoi(stat_field(name_end, POLICY));
     return (struct task){
         .state = *stat_field(name_end, STATE),
         .cpu = atoi(stat_field(name_end, CPU)),
+        .is_real_time = policy != SCHED_OTHER && policy != SCHED_BATCH && policy != SCHED_IDLE,
         .is_io_worker = atol(stat_field(name_end, FLAGS)) & IO_WORKER_FLAG && strstr(text, " (iou-"),
     };
 }

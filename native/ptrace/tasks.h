@@ -32,7 +32,7 @@ const char *text_after(const char *text, const char *label);
 struct task {
     char state; /* the letter that ps shows, or EXITED */
     int cpu;    /* the one that it last ran on */
-    bool is_io_worker;
+    bool is_io_worker, is_real_time;
 };
 struct task read_task(pid_t tid);
 

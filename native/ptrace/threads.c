@@ -19,6 +19,8 @@
 #define CLONE3 435
 /* A seize takes microseconds, unless the target is in an exec. */
 #define LONGEST_SEIZE (20 * MILLISECOND)
+/* Close looks at running threads add to the pause. Those that come after so much go by an older look. */
+#define LONGEST_CLOSE_LOOKS (3 * MILLISECOND)
 /* While more threads than this have yet to stop, being woken by each would take the CPU from the rest. */
 #define CROWD 16
 #define CROWD_NAP 200
@@ -124,13 +126,13 @@ static void interrupt(struct thread *thread)
 }
 
 /* Looks at the thread again, and gives whether to stop it. If not, its phase says why. */
-static bool should_stop(struct thread *thread)
+static bool should_stop(struct thread *thread, bool closely)
 {
     bool was_transferring = thread->sighting.effect == CUTS_SHORT;
     struct sighting *sighting = &thread->sighting;
     if (is_as_harmless(sighting, thread->call_file))
         return true;
-    *sighting = look_at(thread->tid, thread->seccomp_mode);
+    *sighting = look_at(thread->tid, thread->seccomp_mode, closely);
     if (sighting->state == AWAKE && was_transferring)
         sighting->effect = CUTS_SHORT; /* it may only have been woken to move the next part */
     if (sighting->state == NO_THREAD) {
@@ -228,10 +230,14 @@ static void await_stops(long patience)
 static bool interrupt_all(int phase)
 {
     bool any = false;
+    long spent_on_running = 0;
     EACH(thread) {
         if ((int)thread->phase != phase)
             continue;
-        if (should_stop(thread)) {
+        long began = now();
+        bool stopping = should_stop(thread, spent_on_running < LONGEST_CLOSE_LOOKS);
+        spent_on_running += thread->sighting.state == AWAKE ? now() - began : 0;
+        if (stopping) {
             interrupt(thread);
             any = true;
         }
@@ -248,7 +254,7 @@ void stop_threads(long patience)
             fail("slow", ETIMEDOUT);
         bool first_round = !paused_at;
         EACH(thread) { /* spares the target a vain pause, and does the slow first look outside it */
-            if (first_round && thread->phase == UNTOUCHED && !should_stop(thread)) {
+            if (first_round && thread->phase == UNTOUCHED && !should_stop(thread, false)) {
                 require_rest(thread);
                 thread->phase = UNTOUCHED;
             }
@@ -292,7 +298,7 @@ void stop_at_least_one(long patience)
     for (long end = now() + LONGEST_WATCH; read_status(timed->tid).switches == switches; usleep(WATCH_INTERVAL))
         if (now() > end)
             fail("timed", EAGAIN);
-    if (should_stop(timed) || timed->sighting.effect == RESTARTS_TIMEOUT)
+    if (should_stop(timed, true) || timed->sighting.effect == RESTARTS_TIMEOUT)
         interrupt(timed);
     await_stops(patience);
     stop_threads(patience);
@@ -304,7 +310,7 @@ void stop_at_least_one(long patience)
 void stop_one_thread(pid_t tid, long patience)
 {
     add_thread(tid);
-    if (should_stop(threads)) {
+    if (should_stop(threads, true)) {
         interrupt(threads);
         await_stops(patience);
         paused_at = now(); /* until now it has only waited for a CPU */

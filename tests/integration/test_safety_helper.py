@@ -225,7 +225,7 @@ def test_an_exec_from_a_second_thread_never_deadlocks_with_the_helper(build, sta
     process, mark = subject_of(target).process, tmp_path / "struck"
     files = [process.directory, process.memory_descriptor]
     with memory_file("facts") as facts, memory_file("no edits") as edits:
-        facts.write(gather_facts(process))
+        facts.write(gather_facts(process, None))
         facts.flush()
         inputs = [edits.fileno(), facts.fileno()]
         command = [built("leaktop-ptrace"), *files, 1_000_000, "write", *inputs]

@@ -2,6 +2,7 @@
  *   computing  its only thread is hardly ever in a system call
  *   sqpoll     the same, and a kernel worker polls its io_uring
  *   streaming  a thread writes long pieces to a pipe without rest
+ *   bursting   the same, but it computes between the pieces, and their reader is quick
  *   receiving  its only thread waits on a socket with a short timeout, over and over
  *   vector     it sleeps with the word MARK in a vector register alone, and MARK + 1 in rbx alone
  *   sandboxed COMMAND...   runs the command under a seccomp filter that allows everything */
@@ -24,7 +25,7 @@
 
 static const char *volatile complaint;
 static char piece[PIECE_BYTES];
-static int ends[2];
+static int ends[2], bursting;
 
 static void answer_if_asked(int milliseconds)
 {
@@ -39,9 +40,12 @@ static void answer_if_asked(int milliseconds)
 
 static void *stream(void *unused)
 {
-    while (write(ends[1], piece, PIECE_BYTES) == PIECE_BYTES) {
+    for (int short_writes = 0;;) {
+        if (write(ends[1], piece, PIECE_BYTES) != PIECE_BYTES)
+            complaint = ++short_writes > 2 ? "many writes were short" : "a write was short";
+        for (volatile int spins = bursting ? 3000000 : 0; spins; spins--) {
+        }
     }
-    complaint = "a write was short";
     return NULL;
 }
 
@@ -52,7 +56,8 @@ static void start_streaming(void)
     if (!fork()) {
         close(ends[1]);
         while (read(ends[0], piece, PIECE_BYTES) > 0)
-            usleep(100);
+            if (!bursting)
+                usleep(100);
         _exit(0);
     }
     pthread_create(&(pthread_t){0}, NULL, stream, NULL);
@@ -74,7 +79,9 @@ int main(int argc, char **argv)
     struct io_uring_params ring = {.flags = IORING_SETUP_SQPOLL, .sq_thread_idle = 3600000};
     if (!strcmp(kind, "sqpoll") && syscall(SYS_io_uring_setup, 1, &ring) < 0)
         return 1;
-    if (!strcmp(kind, "streaming"))
+    bursting = !strcmp(kind, "bursting");
+    int streams = bursting || !strcmp(kind, "streaming");
+    if (streams)
         start_streaming();
     if (!strcmp(kind, "receiving")) {
         socketpair(AF_UNIX, SOCK_STREAM, 0, ends);
@@ -89,6 +96,6 @@ int main(int argc, char **argv)
             complaint = "a receive did not time out";
         for (volatile int spins = computes ? 1000000 : 0; spins; spins--) {
         }
-        answer_if_asked(strcmp(kind, "streaming") ? 0 : -1);
+        answer_if_asked(streams ? -1 : 0);
     }
 }

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,29 +20,34 @@ _log = logging.getLogger(__name__)
 # The kernel's struct pt_regs on x86-64.
 REGISTERS = "r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp ss".split()  # noqa: SIM905
 _VECTOR_WORDS = 336
-# struct thread_report of bpf/threads.bpf.c, which explains the fields.
+_PLACES = 64  # as in bpf/threads.bpf.c
+# struct thread_report of bpf/thread_report.h, which explains the fields.
 REPORT = np.dtype(
     [
-        *((name, "u8") for name in ("tid", "resting", "thread_pointer", "rseq_area", "socket_inode")),
+        ("vectors", "u8", _VECTOR_WORDS),
+        *((name, "u8") for name in ("pid", "tid", "resting", "thread_pointer", "rseq_area", "socket_inode")),
         *((name, "u8") for name in ("socket_type", "receive_timeout", "send_timeout", "low_water")),
         ("registers", "u8", len(REGISTERS)),
-        ("vector_bytes", "u8"),
-        ("vectors", "u8", _VECTOR_WORDS),
     ]
 )
 
 
 class _Reader:
     def __init__(self) -> None:
-        self._bpf = BpfObject("threads.bpf.o", {})
-        self._wanted_pid = self._bpf.view("wanted_pid", np.dtype("u8"))
-        self._iterate = self._bpf.iterator("visit_task")
-        self._in_use = threading.Lock()
+        self.bpf = BpfObject("threads.bpf.o", {})
+        self.link = self.bpf.attach_iterator("visit_task")
+        self._wanted_pids = self.bpf.view("wanted_pids", np.dtype("u8"), _PLACES)
+        self._in_use = [threading.Lock() for _ in range(_PLACES)]
 
-    def read(self, pid: int) -> NDArray[np.void]:
-        with self._in_use:
-            self._wanted_pid[0] = pid
-            return np.frombuffer(self._iterate(), REPORT)
+    @contextlib.contextmanager
+    def asking_about(self, pid: int) -> Iterator[None]:
+        """Meanwhile the iterator reports on this process, beside any that other threads ask about."""
+        with self._in_use[place := pid % _PLACES]:
+            self._wanted_pids[place] = pid
+            try:
+                yield
+            finally:
+                self._wanted_pids[place] = 0
 
 
 @functools.cache
@@ -57,9 +64,21 @@ def report_threads(process: Process) -> NDArray[np.void]:
     """A REPORT for each thread, by id. Empty where BPF cannot be used, or the kernel has no BTF."""
     if not (reader := _reader(os.getpid())):
         return np.empty(0, REPORT)
-    reports = reader.read(process.pid)
+    with reader.asking_about(process.pid):
+        reports = np.frombuffer(reader.bpf.iterate(reader.link), REPORT)
+    reports = reports[reports["pid"] == process.pid]
     process.live_thread()  # the kernel went by the pid, so make sure that it is still the target's
-    return reports[np.argsort(reports["tid"])]
+    return np.take(reports, np.argsort(reports["tid"]))
+
+
+@contextlib.contextmanager
+def iterator_for(process: Process) -> Iterator[int | None]:
+    """A descriptor through which a helper can get the same reports, or None."""
+    if not (reader := _reader(os.getpid())):
+        yield None
+        return
+    with reader.asking_about(process.pid):
+        yield reader.link
 
 
 def register(reports: NDArray[np.void], name: str) -> NDArray[np.uint64]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tracer.built import built
 from tracer.errors import EngineUnavailable
-from tracer.target.kernel_threads import register, report_threads
+from tracer.target.kernel_threads import iterator_for, register, report_threads
 from tracer.target.memory_file import memory_file
 from tracer.target.process import PTRACE_REMEDY, Process, status_fields
 from tracer.target.stop_facts import gather_facts, is_frozen
@@ -185,9 +185,14 @@ def ask_helper(process: Process, operation: str, request: bytes) -> Answer:
     while True:
         microseconds = int((patiences[0] + extra) * 1e6)
         try:
-            with _as_file(request) as request_file, _as_file(gather_facts(process)) as facts_file:
+            with (
+                iterator_for(process) as iterator,
+                _as_file(request) as request_file,
+                _as_file(gather_facts(process, iterator)) as facts_file,
+            ):
                 files = [request_file, facts_file]
-                *rows, last = _run_helper([*target, microseconds, operation, *files], target + files) or [[]]
+                inherited = target + files + ([iterator] if iterator else [])
+                *rows, last = _run_helper([*target, microseconds, operation, *files], inherited) or [[]]
         except OSError as error:
             raise CannotStop(f"The ptrace helper cannot be started: {error.strerror}.") from None
         if last[:1] == ["paused"]:
@@ -226,7 +231,7 @@ def _read_resting(process: Process) -> tuple[dict[int, Thread | None], bool]:
     pointers = zip(*(register(reports, name).tolist() for name in ("sp", "ip", "bp")))
     for report, (stack, code, frame) in zip(reports, pointers):
         if report["resting"]:
-            words = np.concatenate([report["registers"], report["vectors"][: report["vector_bytes"] // 8]])
+            words = np.concatenate([report["registers"], report["vectors"]])
             tid, local = int(report["tid"]), int(report["thread_pointer"])
             threads[tid] = (
                 Thread(tid, stack, local, _could_be_pointers(words), True, code, frame) if code else None
