@@ -109,6 +109,17 @@ def test_a_loss_that_no_sample_caught_is_named_only_if_one_piece_of_code_makes_i
     assert list(seen.sites) == list(seen.findings[0].sites)
 
 
+@pytest.mark.parametrize("weight", [0, 1])
+def test_a_finding_of_probable_losses_says_so(weight):
+    process = Process(random(), [Part("drop", LOST, steady(5, 200), weight)], scan_times(22))
+    add = process.analyzer.scans.add
+    process.analyzer.scans.add = lambda heap: add(
+        heap._replace(losses=tuple(loss._replace(probable_blocks=loss.blocks) for loss in heap.losses))
+    )
+    *_, (_, seen) = process.watch(np.arange(1.0, 23))
+    assert "only probable" in seen.findings[0].note
+
+
 def doubling(per_second, age, replaces):
     """A pool keeps its earlier blocks, and a buffer replaces them. It has filled for `age` seconds."""
     moves = 2.0 ** np.arange(-6, 9) * age

@@ -34,6 +34,7 @@ BY_ELIMINATION = (
     "No sample caught one of these blocks. This is the only code that was seen to make blocks of their size; "
     "the leak may come through other callers of it."
 )
+ONLY_PROBABLE = "These losses are only probable: a stale pointer or an unreadable root may yet hold them."
 
 _Shape = tuple[Optional[str], int]  # a type and a usable size
 
@@ -100,7 +101,11 @@ def _by_elimination(finding: Finding, witnesses: Witnesses) -> Claim:
         Site(site.id, site.stack, size, blocks, exact=False, verdict="lost", evidence=finding.evidence)
         for site in makers
     ]
-    named = finding._replace(frames=finding_of(sites).frames, sites=tuple(sites), note=BY_ELIMINATION)
+    named = finding._replace(
+        frames=finding_of(sites).frames,
+        sites=tuple(sites),
+        note=" ".join(filter(None, (BY_ELIMINATION, finding.note))),
+    )
     return Claim(named, dict.fromkeys((site.id for site in sites), share))
 
 
@@ -180,6 +185,7 @@ def _claim(
     parts = [(losses[shape], blocks / traced[shape]) for shape, blocks in own.items() if shape in losses]
     finding = finding._replace(
         sizes=_sizes([loss for loss, _ in parts]),
+        note=_doubt([loss for loss, _ in parts]),
         piled_bytes=round(sum(loss.bytes * share for loss, share in parts)) if parts else None,
     )
     rising = [(loss, share) for loss, share in parts if loss.verdict == "lost"]
@@ -208,6 +214,11 @@ def _claim(
     )
 
 
+def _doubt(losses: Sequence[Loss]) -> str | None:
+    probable = sum(loss.probable_blocks * loss.size for loss in losses)
+    return ONLY_PROBABLE if 2 * probable > sum(loss.bytes for loss in losses) else None
+
+
 def _sizes(losses: Sequence[Loss]) -> tuple[int, ...]:
     largest_first = sorted(losses, key=lambda loss: -loss.bytes)
     return tuple(dict.fromkeys(loss.size for loss in largest_first))[:_MOST_SIZES]
@@ -229,4 +240,5 @@ def _without_sites(losses: Sequence[Loss]) -> Finding:
         sizes=_sizes(losses),
         piled_bytes=sum(loss.bytes for loss in losses),
         evidence=fastest.evidence,
+        note=_doubt(losses),
     )
