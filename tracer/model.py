@@ -162,6 +162,16 @@ class Loss(NamedTuple):
         return self.size * self.blocks
 
 
+class Surplus(NamedTuple):
+    """A Python object that is held, and has many more references than there are pointers to it."""
+
+    what: str  # such as "one dict" or "the class Event"
+    address: int  # by which it is known from scan to scan
+    references: int  # beyond the pointers
+    verdict: Verdict = "undecided"
+    per_second: float | None = None
+
+
 class Heap(NamedTuple):
     """What is kept of one scan. Its rates and verdicts come from comparing it with the scans before it."""
 
@@ -175,6 +185,7 @@ class Heap(NamedTuple):
     verdict: Verdict = "undecided"  # of all the blocks in use
     bytes_per_second: float | None = None
     scans: int = 1  # how many were compared
+    surpluses: tuple[Surplus, ...] = ()  # the largest few
 
     @property
     def lost_bytes(self) -> int:

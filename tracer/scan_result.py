@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.blind_spots import BlindSpot
-from tracer.model import BlockGroup, Heap, Loss, Owner
+from tracer.model import BlockGroup, Heap, Loss, Owner, Surplus
 
 
 class Fate(enum.IntEnum):
@@ -33,14 +33,6 @@ class Fates(NamedTuple):
     type: NDArray[np.int64]  # an index into `type_names`
     type_names: tuple[str | None, ...]
     python_types: frozenset[int] = frozenset()  # the indices of those that are types of Python objects
-
-
-class Surplus(NamedTuple):
-    """A Python object that is held, and has many more references than there are pointers to it."""
-
-    type: str | None
-    address: int
-    references: int  # beyond the pointers
 
 
 class Effort(NamedTuple):
@@ -90,4 +82,12 @@ class Scan(NamedTuple):
             for group in self.lost
         )
         sizes = self.live_bytes, self.live_blocks
-        return Heap(seconds, *sizes, self.owners, losses, self.free_bytes, self.overhead_bytes)
+        return Heap(
+            seconds,
+            *sizes,
+            self.owners,
+            losses,
+            self.free_bytes,
+            self.overhead_bytes,
+            surpluses=self.surpluses,
+        )

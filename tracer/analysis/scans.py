@@ -17,7 +17,7 @@ from tracer.growth import (
     ratio,
     rises_and_falls,
 )
-from tracer.model import UNPLACED, Evidence, Heap, Loss, Owner
+from tracer.model import UNPLACED, Evidence, Heap, Loss, Owner, Surplus
 from tracer.series import Floats, surplus
 
 LOST_REPEATEDLY = 3  # blocks. One or two may be lost once, as even `sort` does.
@@ -63,6 +63,7 @@ def judge_scans(heaps: Sequence[Heap]) -> Heap:
     return last._replace(
         owners=_judge_owners(seconds, heaps),
         losses=_judge_losses(seconds, heaps),
+        surpluses=_judge_surpluses(seconds, heaps),
         verdict=VERDICTS[whole.verdict[0]],
         bytes_per_second=float(whole.rate[0]),
         scans=len(heaps),
@@ -167,6 +168,17 @@ def _judge_losses(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Loss, ...]:
     evidence = _evidence(seconds, levels, judged)
     rated = (_judged(loss, judged, column, evidence[column]) for column, loss in enumerate(losses))
     return tuple(loss._replace(verdict="lost") if loss.verdict == "growing" else loss for loss in rated)
+
+
+def _judge_surpluses(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Surplus, ...]:
+    """A scan that does not list an object has only found its surplus small, so it is passed over."""
+    scans = [{each.address: each.references for each in heap.surpluses} for heap in heaps]
+    surpluses = []
+    for each in heaps[-1].surpluses:
+        rows = [row for row, scan in enumerate(scans) if each.address in scan]
+        judged = judge(seconds[rows], np.array([[scans[row][each.address]] for row in rows], float))
+        surpluses.append(each._replace(verdict=VERDICTS[judged.verdict[0]], per_second=float(judged.rate[0])))
+    return tuple(surpluses)
 
 
 def _evidence(seconds: Floats, levels: Floats, judged: Judgement) -> list[Evidence]:

@@ -132,7 +132,7 @@ class _Scanner:
             if list_lost
             else None,
             contents=_contents(memory, tallies, names, lost) if contents else {},
-            surpluses=python.surpluses(names) if python else (),
+            surpluses=python.surpluses() if python else (),
         )
 
 

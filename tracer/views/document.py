@@ -30,6 +30,7 @@ from tracer.model import (
 )
 from tracer.views.filters import filters_document
 from tracer.views.names import finding_name
+from tracer.views.references import rising
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -239,7 +240,15 @@ def _heap(heap: Heap) -> Json:
         "overhead_bytes": heap.overhead_bytes,
         "verdict": heap.verdict,
         "losses": list(map(_loss, heap.losses)),
+        "rising_counts": rising_counts_document(heap),
     }
+
+
+def rising_counts_document(heap: Heap | None) -> list[Json]:
+    return [
+        {"object": each.what, "references": each.references, "per_second": finite(each.per_second)}
+        for each in rising(heap)
+    ]
 
 
 def _forecast(forecast: Forecast, snapshot: Snapshot) -> Json:

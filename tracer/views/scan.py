@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from tracer.model import LEAKING, BlockGroup, Heap, Loss, Snapshot
 from tracer.scan_result import Scan
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views.document import Json, document, finite
+from tracer.views.document import Json, document, finite, rising_counts_document
 from tracer.views.figures import format_rate, plural
-from tracer.views.layout import paragraphs, shortened, wrapped
+from tracer.views.layout import paragraphs, section, shortened, wrapped
 from tracer.views.names import finding_name
 from tracer.views.owners import owner_table
+from tracer.views.references import rising_counts
 
 _TYPE_WIDTH = 64
 _CENSUS_ROWS = 5  # the owners tell more
@@ -73,6 +74,7 @@ def scan_document(snapshot: Snapshot, scan: Scan) -> Json:
         "findings": of_a_run["findings"],
         "owners": of_a_run["owners"],
         "groups": [_lost_document(group, losses[group.type, group.size], scan) for group in lost or ()],
+        "rising_counts": rising_counts_document(heap),
         "census": [_group_document(group) for group in live or ()],
     }
 
@@ -188,6 +190,7 @@ def render_scan(snapshot: Snapshot, scan: Scan, rows: int) -> str:
         [printable(line) for line in _growth_headline(snapshot, heap)] if heap and times else [],
         [_loss_headline(snapshot, scan), *_lost_table(scan, heap, rows)],
         _caveat(scan.lost or ()),
+        section(*rising_counts(heap)),
         [line for spot in snapshot.blind_spots for line in wrapped(f"Blind spot: {printable(spot.text)}")],
         [*in_use, *map(printable, owner_table(heap.owners, rows) if heap else ())],
         _census_table(scan.census or (), min(rows, _CENSUS_ROWS) if heap else rows),

@@ -9,6 +9,7 @@ from tracer.symbols.runtimes import in_runtime
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, evidence, figures, losses, names, owners, piled
 from tracer.views.layout import WIDTH, bulleted, paragraphs, section, wrapped
+from tracer.views.references import rising_counts
 
 _SUMMARY_FINDINGS = 3
 _SUMMARY_FRAMES = 12
@@ -205,6 +206,7 @@ def _closing(snapshot: Snapshot, found: list[Finding], shown: list[Finding]) -> 
     return [
         section(*losses.one_offs(losses.lost_once(snapshot, found), 5)),
         section(*losses.lost_earlier(snapshot, 5)),
+        section(*rising_counts(snapshot.heap)),
         section("Blind spots", bulleted(spot.text for spot in snapshot.blind_spots)),
         section("Suppressed", conclusions.suppressions(snapshot)),
         section("Run", run),

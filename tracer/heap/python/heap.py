@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import scan as causes
@@ -12,7 +11,7 @@ from tracer.heap.native import NativeScan
 from tracer.heap.python.objects import Objects
 from tracer.heap.python.runtime import Runtime
 from tracer.heap.python.variables import Variables
-from tracer.scan_result import Surplus
+from tracer.model import Surplus
 
 # Stacks and the variables of extensions have references too, and their pointers are not counted.
 _SMALLEST_SURPLUS = 200
@@ -34,10 +33,11 @@ class PythonHeap:
     def variables(self) -> Variables:
         return Variables(self.objects, self._runtime, self._modules)
 
-    def surpluses(self, type_names: Sequence[str | None]) -> tuple[Surplus, ...]:
-        found = {
-            address: Surplus(type_names[type_index], address, references - pointers)
-            for address, type_index, references, pointers in self._native.popular_objects().tolist()
-            if references - pointers >= _SMALLEST_SURPLUS
-        }
-        return tuple(sorted(found.values(), key=lambda each: -each.references)[:_MOST_SURPLUSES])
+    def surpluses(self) -> tuple[Surplus, ...]:
+        rows = self._native.popular_objects().tolist()
+        largest = sorted({(count - pointers, address) for address, _, count, pointers in rows}, reverse=True)
+        return tuple(
+            Surplus(self.objects.describe(address), address, surplus)
+            for surplus, address in largest[:_MOST_SURPLUSES]
+            if surplus >= _SMALLEST_SURPLUS
+        )

@@ -137,6 +137,14 @@ class Objects:
         is_module = "module" in self.class_of(address).lineage
         return self.namespace_name(self.entries(self.word(address + MODULE_DICT))) if is_module else None
 
+    def describe(self, address: int) -> str:
+        kind = self.class_of(address)
+        return (
+            f"the class {self.type_name(address)}"
+            if "type" in kind.lineage
+            else f"one {kind.name or 'object'}"
+        )
+
     def is_generator(self, address: int) -> bool:
         return self.class_of(address).name in _GENERATORS
 

@@ -21,6 +21,7 @@ from tracer.views.html.page import (
     table,
     tag,
 )
+from tracer.views.references import rising_counts
 
 _MOST_FINDINGS = 30
 _MOST_STACKS = 8
@@ -37,6 +38,7 @@ def render_html(source: Source) -> str:
         *bullets(*piled.account(snapshot), "facts"),
         *bullets(*losses.one_offs(losses.lost_once(snapshot, found), 15), "facts"),
         *bullets(*losses.lost_earlier(snapshot, 15), "facts"),
+        *bullets(*rising_counts(snapshot.heap), "facts"),
         *(owner_section(snapshot.heap) if snapshot.heap else ()),
         *chart_sections(),
         *_sites(snapshot),

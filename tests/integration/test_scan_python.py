@@ -1,0 +1,167 @@
+"""The scan on each version of CPython: its census, its losses, and the names of its owners."""
+
+import json
+import os
+import subprocess
+from collections import Counter
+
+import pytest
+from pytest import approx
+
+from tests.scanning import scans
+from tests.support import ROOT, leaktop, require
+from tracer.analysis.scans import Scans
+from tracer.target import cpython
+from tracer.views.document import rising_counts_document
+from tracer.views.references import rising_counts
+
+pytestmark = pytest.mark.usefixtures("root")
+each_version = pytest.mark.parametrize("minor", cpython.VERSIONS)
+HOLDERS, LOSSES = (ROOT / "tests" / "programs" / f"python_{name}.py" for name in ("holders", "losses"))
+WAITING, STRAY = "cycles that wait for Python's collector", "stray Python objects"
+
+
+def prefix(minor):
+    folder = ROOT / "build" / "python" / ("oldest" if minor == 9 else f"3.{minor}")
+    require((folder / "bin" / "python").exists(), f"Python 3.{minor}: run scripts/setup --tests")
+    return folder
+
+
+def python(minor):
+    return prefix(minor) / "bin" / "python"
+
+
+def scan_of(child, **options):
+    (scan,) = scans(child.pid, **options)
+    return scan
+
+
+def by_type(groups):
+    counts = Counter()
+    for group in groups:
+        counts[group.type] += group.blocks
+    return counts
+
+
+def held_by(scan, name):
+    return by_type(share for owner in scan.owners if owner.path == (name,) for share in owner.types)
+
+
+@each_version
+def test_offsets_are_those_of_the_headers(build, minor):
+    headers = prefix(minor) / "include" / f"python3.{minor}"
+    program = build("object_offsets.c", "-isystem", headers, "-isystem", headers / "internal")
+    said = dict(map(str.split, subprocess.check_output(program, text=True).splitlines()))
+    ours = cpython.object_offsets_of(minor).items()
+    assert said == {name: str(offset) for name, offset in ours if offset != cpython.NO_OFFSET}
+
+
+@each_version
+def test_owners_have_the_names_that_the_code_uses(start, minor):
+    scan = scan_of(start(python(minor), HOLDERS))
+    expected = {
+        "__main__.Tracker.registry": ("list", 1001),
+        "__main__.tracker.seen": ("dict", 1002),
+        "__main__.tracker.recent": ("collections.deque", 1003),
+        "__main__.slotted.kept": ("set", 1004),
+        "__main__.counter.history": ("list", 1005),
+        "__main__.lookup": ("dict", 1006),
+        "__main__.produce().backlog": ("list", 1007),
+        "__main__.consume().pending": ("list", 1008),
+        "__main__.errors": ("list", 1009),
+        "__main__.tenants[].kept": ("list", 1010),
+        "__main__.opened.log": ("list", 1011),
+        "__main__.main().sessions": ("list", 1012),
+        "__main__.disguised": ("list", 1013),
+    }
+    found = {" ".join(owner.path): (owner.container, owner.elements) for owner in scan.owners}
+    assert {name: found.get(name) for name in expected} == expected
+    for name, (_, elements) in expected.items():
+        kind = "ValueError" if name.endswith("errors") else "Item"
+        assert held_by(scan, name)[kind] == approx(elements, rel=0.1), name
+    assert not [name for name in found if "secret" in name]
+    assert (scan.lost, scan.blind_spots) == ((), ())
+    assert sum(owner.bytes for owner in scan.owners) == scan.live_bytes
+
+
+@each_version
+def test_the_census_agrees_with_the_interpreter(start, minor):
+    child = start(python(minor), LOSSES)
+    told = json.loads(child.ask("generated 3"))
+    scan = scan_of(child, name_owners=False)
+    counted = by_type(scan.census)
+    assert {name: count for name, count in counted.items() if name and name.startswith("Made")} == told[
+        "made"
+    ]
+    assert counted["function"] == told["functions"]
+    # The interpreter also counts what is on its free lists, and not what it has from malloc directly.
+    assert scan.live_blocks == approx(told["blocks"], rel=0.1)
+
+
+@each_version
+def test_forgotten_objects_are_lost_and_garbage_is_not(start, minor):
+    child = start(python(minor), LOSSES)
+    for kind in ("garbage", "leaves", "trees", "watched", "cycles", "buffers"):
+        child.ask(f"{kind} 1000")
+    child.ask("large 12")
+    scan = scan_of(child, list_lost=True)
+    lost = by_type(scan.lost)
+    for name in ("bytes", "Session", "bytearray", "Watched", "Tangle"):
+        assert lost[name] == approx(1000, rel=0.05), name
+    assert by_type(group for group in scan.lost if group.size == 400)[None] == approx(1000, rel=0.05)
+    # A block so large is easily hit by a stale pointer.
+    assert by_type(group for group in scan.lost if group.size > 1 << 20)["bytes"] >= 8
+    assert all(
+        group.indirect_blocks > 0.95 * group.blocks for group in scan.lost if group.type == "bytearray"
+    )
+    assert lost["Knot"] < 10  # a stale pointer in a lost block may lead to one
+    assert held_by(scan, WAITING)["Knot"] == approx(1000, rel=0.1)  # stale pointers hold the rest
+    fates = scan.lost_blocks
+    assert {fates.type_names[index] for index in fates.python_types} >= {"bytes", "Session"}
+
+
+def test_one_offs_do_not_fail_a_check_and_a_leak_does(start):
+    child = start(python(12), LOSSES)
+    child.ask("trees 50")
+    child.ask("garbage 1000")
+    assert held_by(scan_of(child), STRAY)["Session"] >= 40
+    assert leaktop("scan", child.pid, "--fail-on-leak").returncode == 0
+    child.ask("trees 500")
+    done = leaktop("scan", child.pid, "--fail-on-leak")
+    assert done.returncode == 3 and "Session" in done.stdout
+
+
+def test_objects_in_mallocs_heap_are_known_too(start):
+    child = start(python(11), LOSSES, env=os.environ | {"PYTHONMALLOC": "malloc"})
+    child.ask("trees 1000")
+    scan = scan_of(child)
+    assert by_type(scan.lost)["Session"] == approx(1000, rel=0.05)
+    assert (scan.small_object_bytes, scan.blind_spots) == (0, ())
+
+
+@pytest.mark.parametrize(
+    ("minor", "allocator", "code"),
+    [
+        (8, "pymalloc", "python-objects-unread"),
+        ("14t", "mimalloc", "python-objects-unread"),
+        (12, "debug", "python-objects-elsewhere"),
+        (13, "mimalloc", "python-objects-elsewhere"),
+    ],
+)
+def test_objects_that_cannot_be_read_are_a_blind_spot(start, minor, allocator, code):
+    child = start(python(minor), LOSSES, env=os.environ | {"PYTHONMALLOC": allocator})
+    child.ask("garbage 1000")
+    scan = scan_of(child)
+    assert [(spot.code, spot.could_hide_leak) for spot in scan.blind_spots] == [(code, True)]
+    assert sum(group.blocks for group in scan.lost) < 10
+
+
+def test_a_count_that_keeps_rising_is_reported(start):
+    child, compared = start(python(13), LOSSES), Scans()
+    for second in range(0, 60, 5):
+        child.ask("references 300")
+        child.ask("watched 30")  # the count of their class rises too, and so do the pointers to it
+        heap = compared.add(scan_of(child).as_heap(second))
+    (found,) = rising_counts_document(heap)
+    assert found == {"object": "one Settings", "references": approx(3600, abs=10), "per_second": approx(60)}
+    assert rising_counts(heap)[1][0].endswith("references more than pointers, +216,000 an hour")

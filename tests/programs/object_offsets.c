@@ -1,0 +1,84 @@
+/* Prints what an interpreter's own headers say of the fields that a scan reads. */
+#define Py_BUILD_CORE 1
+#include <Python.h>
+#include <frameobject.h>
+#include <stddef.h>
+#include <structmember.h>
+#if PY_MINOR_VERSION >= 14
+#include <internal/pycore_interpframe_structs.h>
+#endif
+#if PY_MINOR_VERSION >= 11
+#include <internal/pycore_frame.h>
+#include <internal/pycore_dict.h>
+#endif
+
+#define SAY(name, value) printf(#name " %zu\n", (size_t)(value))
+#define FIELD(name, type, member) SAY(name, offsetof(type, member))
+#define SAME(type, member, offset) _Static_assert(offsetof(type, member) == offset, #member " has moved")
+
+/* These have never moved, so the scan has them as constants. */
+SAME(PyTypeObject, tp_name, 24);
+SAME(PyTypeObject, tp_basicsize, 32);
+SAME(PyTypeObject, tp_itemsize, 40);
+SAME(PyTypeObject, tp_flags, 168);
+SAME(PyTypeObject, tp_weaklistoffset, 208);
+SAME(PyTypeObject, tp_members, 240);
+SAME(PyTypeObject, tp_base, 256);
+SAME(PyTypeObject, tp_dictoffset, 288);
+SAME(PyWeakReference, wr_object, 16);
+SAME(PyWeakReference, wr_prev, 40);
+SAME(PyWeakReference, wr_next, 48);
+SAME(PyDictObject, ma_used, 16);
+SAME(PyDictObject, ma_keys, 32);
+SAME(PyDictObject, ma_values, 40);
+SAME(PyListObject, ob_item, 24);
+SAME(PySetObject, used, 24);
+SAME(PyCellObject, ob_ref, 16);
+SAME(PyASCIIObject, state, 32);
+SAME(PyMemberDef, offset, 16);
+_Static_assert(sizeof(PyMemberDef) == 40, "a member's size");
+#if PY_MINOR_VERSION >= 11
+SAME(PyDictKeysObject, dk_log2_index_bytes, 9);
+SAME(PyDictKeysObject, dk_kind, 10);
+SAME(PyDictKeysObject, dk_nentries, 24);
+SAME(PyDictKeysObject, dk_indices, 32);
+SAME(PyFrameObject, f_frame, 24);
+#else
+SAME(PyGenObject, gi_frame, 16);
+#endif
+
+_Static_assert(Py_TPFLAGS_HEAPTYPE == 1 << 9 && Py_TPFLAGS_READY == 1 << 12 && Py_TPFLAGS_HAVE_GC == 1 << 14, "flags");
+
+int main(void)
+{
+    FIELD(tuple_items, PyTupleObject, ob_item);
+    FIELD(shared_keys, PyHeapTypeObject, ht_cached_keys);
+    FIELD(function_code, PyFunctionObject, func_code);
+    FIELD(function_closure, PyFunctionObject, func_closure);
+#if PY_MINOR_VERSION <= 10
+    SAY(values, 0); /* a plain array */
+    FIELD(locals, PyFrameObject, f_localsplus);
+    FIELD(globals, PyFrameObject, f_globals);
+    FIELD(local_names, PyCodeObject, co_varnames);
+    FIELD(cell_names, PyCodeObject, co_cellvars);
+    FIELD(free_names, PyCodeObject, co_freevars);
+#else
+    FIELD(locals, _PyInterpreterFrame, localsplus);
+    FIELD(globals, _PyInterpreterFrame, f_globals);
+    FIELD(local_names, PyCodeObject, co_localsplusnames);
+    FIELD(generator_frame, PyGenObject, gi_iframe);
+    FIELD(values, PyDictValues, values);
+#endif
+#ifdef Py_TPFLAGS_MANAGED_WEAKREF
+    SAY(preheader_flags, Py_TPFLAGS_PREHEADER);
+#elif defined Py_TPFLAGS_MANAGED_DICT
+    SAY(preheader_flags, Py_TPFLAGS_MANAGED_DICT);
+#else
+    SAY(preheader_flags, 0);
+#endif
+#ifdef Py_TPFLAGS_INLINE_VALUES
+    SAY(inline_values_flag, Py_TPFLAGS_INLINE_VALUES);
+#else
+    SAY(inline_values_flag, 0);
+#endif
+}
