@@ -192,11 +192,25 @@ class Heap(NamedTuple):
         return sum(loss.bytes for loss in self.losses)
 
 
+class Job(NamedTuple):
+    """An HTCondor job, as its starter knows it."""
+
+    id: str | None  # such as "123.0"
+    slot: str | None  # such as "slot1_2"
+    owner: str | None  # who submitted it, whatever account it runs as
+
+    def __str__(self) -> str:
+        """Such as "job 123.0 of alice in slot1_2"."""
+        parts = ("job", self.id, self.owner and f"of {self.owner}", self.slot and f"in {self.slot}")
+        return " ".join(filter(None, parts))
+
+
 class Target(NamedTuple):
     pid: int
     command: str
     host: str = ""
     versions: tuple[tuple[str, str], ...] = ()  # such as ("kernel", "6.1.0"), ("leaktop", "0.1.0")
+    job: Job | None = None
 
 
 LimitName = Literal["host", "cgroup", "memory.high", "address space", "data", "mappings", "descriptors"]

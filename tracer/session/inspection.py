@@ -21,6 +21,7 @@ from tracer.heap.memory.base import Memory
 from tracer.heap.memory.core import CoreMemory
 from tracer.model import Heap, Series, Snapshot, Target
 from tracer.scan_result import Scan
+from tracer.target.jobs import job_of
 from tracer.target.limits import memory_room
 from tracer.target.modules import Modules
 from tracer.target.process import Process
@@ -97,7 +98,8 @@ def of_process(process: Process, swap_in: bool) -> Inspection:
         return LiveMemory(process, modules.loaded, swap_allowance(process, swap_in))
 
     versions = (("leaktop", __version__), ("kernel", os.uname().release))
-    return Inspection(Target(process.pid, process.command, os.uname().nodename, versions), open_memory)
+    target = Target(process.pid, process.command, os.uname().nodename, versions, job_of(process.identity))
+    return Inspection(target, open_memory)
 
 
 def of_core(core: CoreMemory) -> Inspection:

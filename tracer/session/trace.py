@@ -33,6 +33,7 @@ from tracer.session.scanning import Scan, ScanResult
 from tracer.session.schedule import ScanSchedule
 from tracer.session.settings import Settings
 from tracer.target.ending import UNKNOWN, EndingWatch
+from tracer.target.jobs import job_of
 from tracer.target.modules import Modules
 from tracer.target.process import Identity, Process
 from tracer.target.table import age_of, read_entry
@@ -102,7 +103,7 @@ class Trace:
             self._undo = undo.pop_all()
         self._steer_at, self._stirred_at = self.began + _FIRST_STEER_SECONDS, self.began
         versions = (("leaktop", __version__), ("kernel", os.uname().release))
-        self._target = Target(pid, process.command, os.uname().nodename, versions)
+        self._target = Target(pid, process.command, os.uname().nodename, versions, job_of(process.identity))
 
     @property
     def running(self) -> bool:

@@ -76,13 +76,19 @@ def groups_of(process: Process | None, controller: str) -> list[Group]:
     return find_groups(os.fsdecode(membership), _mounts(), controller)
 
 
-@functools.lru_cache(64)
-def find_groups(membership: str, mountinfo: str, controller: str) -> list[Group]:
+def paths_by_version(membership: str, controller: str) -> dict[int, PurePosixPath]:
+    """From the text of /proc/PID/cgroup."""
     paths = {}
     for line in membership.split("\n"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if path and (not controllers or controller in controllers.split(",")):
             paths[1 if controllers else 2] = PurePosixPath(path)
+    return paths
+
+
+@functools.lru_cache(64)
+def find_groups(membership: str, mountinfo: str, controller: str) -> list[Group]:
+    paths = paths_by_version(membership, controller)
     return [
         Group(Path(mount_point, level), version)
         for version, root, mount_point in _hierarchies(mountinfo, controller)

@@ -9,9 +9,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from tracer import command_line
+from tracer.target.cgroups import paths_by_version
 from tracer.target.maps import PAGE
 from tracer.target.process import Identity, stat_fields
 from tracer.text import decode
@@ -57,12 +59,12 @@ class Entry(NamedTuple):
         except OSError:
             return b""
 
-    def _words(self) -> list[bytes]:
+    def arguments(self) -> list[bytes]:
         return read_file(self.pid, "cmdline").rstrip(b"\0").split(b"\0")
 
     def aliases(self) -> list[bytes]:
         """What it calls itself besides its comm: its argv[0], and the script that it was started as."""
-        first, *others = self._words()[:3]  # the kernel puts a script after its interpreter and one option
+        first, *others = self.arguments()[:3]  # the kernel puts a script after its interpreter and one option
         scripts = [word for word in others if os.path.basename(word)[:COMM_LENGTH] == self.comm]
         return [name for name in (first, *scripts) if name]
 
@@ -82,6 +84,11 @@ class Entry(NamedTuple):
         """Its path in each hierarchy, as a list of parts."""
         lines = decode(read_file(self.pid, "cgroup")).splitlines()
         return [line.split(":", 2)[-1].split("/") for line in lines]
+
+    def memory_group(self) -> PurePosixPath | None:
+        """The control group that its memory is charged to. None once it has exited."""
+        paths = paths_by_version(os.fsdecode(read_file(self.pid, "cgroup")), "memory")
+        return paths.get(1) or paths.get(2)
 
     def is_in_unit(self, unit: str) -> bool:
         return any(unit in path for path in self.control_groups())
