@@ -73,27 +73,18 @@ def document(snapshot: Snapshot) -> Json:
 
 
 def write_json(content: Json, stream: IO[str]) -> None:
-    """One list item a line, so that a large document is never in memory as text."""
-    encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
-    frame_texts: dict[int, str] = {}
+    """Writes a line for each key, and for each item of a list, so that a result can be read and searched.
 
-    def encode_item(item: Any) -> str:
-        """Frames are most of a document, and few of them differ."""
-        if not (isinstance(item, dict) and len(item) > 1 and item.get("frames")):
-            return encode(item)
-        rest = dict(item)
-        frames = [
-            frame_texts.get(id(frame)) or frame_texts.setdefault(id(frame), encode(frame))
-            for frame in rest.pop("frames")
-        ]
-        return f'{encode(rest)[:-1]}, "frames": [{", ".join(frames)}]}}'
-
+    `json.dump` with an indent would do that too, but it encodes in Python and not in C. It takes six times as
+    long: half a minute for 100,000 sites.
+    """
+    encode = json.JSONEncoder(allow_nan=False).encode
     stream.write("{")
     for position, (key, value) in enumerate(content.items()):
         stream.write(f"{',' if position else ''}\n  {encode(key)}: ")
         if isinstance(value, list) and value:
             for index, item in enumerate(value):
-                stream.write(f"{',' if index else '['}\n    {encode_item(item)}")
+                stream.write(f"{',' if index else '['}\n    {encode(item)}")
             stream.write("\n  ]")
         else:
             stream.write(encode(value))
