@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import copy
 import os
 import select
 import sys
-import time
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from textual._xterm_parser import XTermParser
 from textual.drivers.linux_driver import LinuxDriver
 
-_AFTER_A_KEY_SECONDS = 0.05  # a lone Escape is told from the start of a sequence by what does not follow
-_IDLE_SECONDS = 0.5
+_EXIT_SECONDS = 0.1  # how soon the relay notices that the view is closing; Textual's reader takes as long
+_READ_BYTES = 4096  # what a terminal buffers
 
 
 class _Output:
@@ -49,18 +49,31 @@ class Driver(LinuxDriver):
             super()._sigcont_application()
 
     def run_input_thread(self) -> None:
-        """Textual's wakes ten times a second, dies of a key that is not UTF-8, and spins at a hangup."""
-        parser, decode = XTermParser(), codecs.getincrementaldecoder("utf-8")("ignore").decode
-        typing_until = 0.0
-        with contextlib.suppress(OSError, EOFError):
-            while not self.exit_event.is_set():
-                wait = _AFTER_A_KEY_SECONDS if time.monotonic() < typing_until else _IDLE_SECONDS
-                text = ""
-                if select.select([self.fileno], [], [], wait)[0]:
-                    if not (data := os.read(self.fileno, 4096)):
-                        raise EOFError
-                    text, typing_until = decode(data), time.monotonic() + 1
-                for event in (*(parser.feed(text) if text else ()), *parser.tick()):
-                    self.process_message(event)
-            return
-        self._app.call_later(self._app.exit)
+        """Textual's reader dies of a key that is not UTF-8, and spins once the terminal has hung up.
+
+        So it reads from a pipe instead, and this thread passes on to it what the terminal sends.
+        """
+        reading, writing = os.pipe()
+        on_the_pipe = copy.copy(self)
+        on_the_pipe.fileno = reading
+        on_the_pipe.process_message = self.process_message  # type: ignore[method-assign]
+        try:
+            with ThreadPoolExecutor(1, "keys") as pool:
+                reader = pool.submit(LinuxDriver.run_input_thread, on_the_pipe)
+                with contextlib.suppress(OSError):
+                    self._relay(writing, reader)
+                if not self.exit_event.is_set():
+                    self._app.call_later(self._app.exit)
+            reader.result()
+        finally:
+            os.close(reading)
+            os.close(writing)
+
+    def _relay(self, pipe: int, reader: Future[None]) -> None:
+        """Until the view closes, the terminal hangs up or the reader fails."""
+        decode = codecs.getincrementaldecoder("utf-8")("ignore").decode
+        while not (self.exit_event.is_set() or reader.done()):
+            if select.select([self.fileno], [], [], _EXIT_SECONDS)[0]:
+                if not (data := os.read(self.fileno, _READ_BYTES)):
+                    return
+                os.write(pipe, decode(data).encode())
