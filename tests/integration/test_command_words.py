@@ -1,5 +1,9 @@
 """What the commands say of recordings and of slips, without tracing anything."""
 
+import shutil
+
+import pytest
+
 from tests import sample_run as run
 from tests.support import leaktop
 from tracer.model import Target
@@ -25,9 +29,34 @@ def test_the_page_of_a_diff_leaves_out_what_is_suppressed_and_says_so(tmp_path):
     assert "1 leak (" not in page and "leak:Digest::load: 2 sites" in page
 
 
-def test_a_mistyped_command_is_recognised(root):
-    assert "did you mean `leaktop doctor`?" in leaktop("docter").stderr
-    assert "did you mean" not in leaktop("top", "docter").stderr
+@pytest.mark.parametrize(
+    ("words", "meant", "status"),
+    [
+        ("reprot x", "report", 2),
+        ("reprot --help", "report", 2),
+        ("-v rnu -- true", "run", 2),
+        ("docter", "doctor", 1),
+        ("--verison", "--version", 2),
+    ],
+)
+def test_a_mistyped_command_is_recognised(words, meant, status):
+    done = leaktop(*words.split())
+    assert f"Did you mean `leaktop {meant}`?" in done.stderr and done.returncode == status
+
+
+def test_a_target_or_an_option_that_resembles_a_command_is_no_slip(start, tmp_path):
+    assert "mean" not in leaktop("top", "docter").stderr
+    assert "Show this message" in leaktop("--scan", "--help").stdout
+    start(shutil.copy(shutil.which("cat"), tmp_path / "memleakd"), ready=False)
+    assert "Usage: leaktop top" in leaktop("memleakd", "--help").stdout
+
+
+def test_a_shared_option_is_described_for_each_command():
+    top, run_help, record_help = (
+        " ".join(leaktop(name, "-h").stdout.split()) for name in ("top", "run", "record")
+    )
+    assert "live view" in top and "live view" not in record_help
+    assert "Check every process that the command starts" in run_help and "the command" not in top
 
 
 def test_the_list_of_commands_is_not_cut_short():

@@ -15,8 +15,9 @@ from tracer import __version__
 from tracer.cli.arguments import add_arguments_option
 from tracer.cli.completion import complete_target
 from tracer.cli.log import add_log_options, split_log_options
+from tracer.cli.mistyped import refuse_a_mistyped_command
 from tracer.cli.printing import show_error
-from tracer.errors import LeaktopError, NoSuchTarget
+from tracer.errors import LeaktopError
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ class _Commands(click.Group):
         if rest and rest[0] in COMMANDS:
             args = [rest[0], *log_options, *rest[1:]]
         elif (args[0] not in own) if args else not ctx.resilient_parsing:
+            if rest and not ctx.resilient_parsing:
+                refuse_a_mistyped_command(rest, own)
             args = ["top", *args]
         return super().parse_args(ctx, args)
 
@@ -75,16 +78,6 @@ def leaktop() -> None:
     """
 
 
-def _likely_command() -> str | None:
-    """A mistyped command is taken for a TARGET."""
-    from difflib import get_close_matches
-
-    matches = (
-        get_close_matches(sys.argv[1], (*COMMANDS, "--help", "--version"), 1, 0.75) if sys.argv[1:] else []
-    )
-    return matches[0] if matches and matches[0] != sys.argv[1] else None
-
-
 def _stay_small() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for every core
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # what one thread has freed, the others can use
@@ -98,8 +91,6 @@ def main() -> None:
         leaktop(prog_name="leaktop")
     except LeaktopError as error:
         show_error(error)
-        if isinstance(error, NoSuchTarget) and (command := _likely_command()):
-            click.echo(f"  Or did you mean `leaktop {command}`?", err=True)
         sys.exit(1)
     except Exception:
         _log.error("this is a fault in leaktop", exc_info=True)

@@ -51,9 +51,25 @@ def _all_of(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
     return decorate
 
 
+def own_help(**texts: str | None) -> Callable[[click.Command], click.Command]:
+    """Rewords shared options, by their names, for what they do in one command. None hides one."""
+
+    def reword(command: click.Command) -> click.Command:
+        options = {each.name: each for each in command.params if isinstance(each, click.Option)}
+        for name, text in texts.items():
+            options[name].help, options[name].hidden = text, text is None
+        return command
+
+    return reword
+
+
 def format_option(*names: str) -> Callable[[Function], Function]:
     return click.option(
-        "--format", "format_name", type=click.Choice(["text", *names]), default="text", help="Default: text."
+        "--format",
+        "format_name",
+        type=click.Choice(["text", *names]),
+        default="text",
+        help="Of the result. Default text.",
     )
 
 

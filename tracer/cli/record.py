@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from tracer.cli.completion import complete_target
-from tracer.cli.options import Options, tracing_options
+from tracer.cli.options import Options, own_help, tracing_options
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.tracing import trace
 from tracer.cli.values import SIZE
@@ -20,6 +20,7 @@ from tracer.target.process import Identity
 from tracer.target.table import Entry, age_of, reread
 from tracer.target.tree import Tree, read_counters
 from tracer.text import format_bytes, printable
+from tracer.views.formats import FORMATS
 
 _LOOK_AGAIN_SECONDS = 0.5
 
@@ -70,12 +71,15 @@ def _once_above(target: str, size: float) -> Selection:
     raise click.exceptions.Exit
 
 
+@own_help(format_name=f"Of the result that is printed at the end: {', '.join(FORMATS)}.")
 @click.command("record", short_help="Trace without a view, for hours or weeks.")
 @click.argument("target", shell_complete=complete_target)
 @click.option("--when-above", type=SIZE, help="Wait, unattached, until resident memory and swap reach SIZE.")
 @tracing_options
 def command(target: str, when_above: float | None, **given: Any) -> None:
     """Trace without a view, for hours or weeks, into the file given by -o.
+
+    `leaktop report` reads that file, during the run too. Ctrl-C or SIGTERM ends the run in order.
 
     \b
     Example:

@@ -15,7 +15,7 @@ from click.core import ParameterSource
 
 from tracer import command_line
 from tracer.cli.launching import see_to_its_end, streams_beside
-from tracer.cli.options import Options, tracing_options, view_options
+from tracer.cli.options import Options, own_help, tracing_options, view_options
 from tracer.cli.printing import show_error, tell
 from tracer.cli.signals import interrupts
 from tracer.cli.status import FAILED, LEAK_FOUND
@@ -98,6 +98,13 @@ def _discard_unwritable_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+@own_help(
+    duration="End the command, by SIGTERM, after this long: 90s, 15m, 12h, 7d.",
+    budget="The most CPU time to add, as a share of the command's own. Default 2; a check has none.",
+    scan="Scan from time to time and at the command's end, as by default, or never.",
+    follow="Trace the command's children too, and go on after an exec. A check always does.",
+    fail_on_leak="Check every process that the command starts. Exit 3 on a leak, or 1 if one is unchecked.",
+)
 @click.command(
     "run",
     short_help="Run a command, traced from its first allocation.",
@@ -109,7 +116,7 @@ def _discard_unwritable_output() -> None:
 @click.option("--fail-on-lost", is_flag=True, help="As --fail-on-leak, and the system's tools count too.")
 @click.option("--user", "user_name", metavar="NAME", help="Run the command as this user, not as root.")
 def command(words: tuple[str, ...], user_name: str | None, **given: Any) -> None:
-    """Run a command, traced from its first allocation, and check reachability at its end.
+    """Run a command, traced from its first allocation, and list what it has lost by its end.
 
     The command keeps its standard streams, and its exit status becomes leaktop's. With --fail-on-leak, every
     process that it starts is scanned at its exit, and any lost block fails the run.
