@@ -1,4 +1,4 @@
-// A small daemon with two leaks, among three things that only look like leaks.
+// A small daemon with two losses and a hoard, among three things that only look like leaks.
 // It prints "ready" once it runs, and ends when its standard input closes.
 
 #include "query.h"
@@ -22,7 +22,7 @@ enum {
     CONFIGURATION_BYTES = 2 << 20,
 };
 
-// Not a leak: it grows for three seconds, then drops an entry for each one it takes.
+// A full cache, and no leak: it grows for three seconds, then drops an entry for each one it takes.
 class SessionCache {
 public:
     SEPARATE void remember(unsigned id)
@@ -40,7 +40,7 @@ private:
     Session *sessions[CACHED_SESSIONS] = {};
 };
 
-// Leak: every poll wraps the same descriptor in a new FILE, and none is ever closed.
+// A loss: every poll wraps the same descriptor in a new FILE, and none is ever closed.
 class LogReader {
 public:
     explicit LogReader(int descriptor) : descriptor(descriptor) {}
@@ -63,7 +63,25 @@ private:
     long polls = 0;
 };
 
+// A hoard: every record can still be reached, but none is ever dropped.
+class JobHistory {
+public:
+    SEPARATE void append(unsigned id)
+    {
+        newest = new Record{newest, {}};
+        snprintf(newest->summary, sizeof newest->summary, "job %u.0 completed", id);
+    }
+
+private:
+    struct Record {
+        Record *older;
+        char summary[240];
+    };
+    Record *newest = nullptr;
+};
+
 SessionCache sessionCache;
+JobHistory jobHistory;
 char *configuration;
 // In .data: without one, valgrind 3.19 may not read the symbols.
 char logPath[] = "/dev/null";
@@ -78,8 +96,10 @@ public:
             for (unsigned request = 0; request < REQUESTS_PER_TICK; request++)
                 handleRequest(request);
             sessionCache.remember(tick);
-            if (tick % TICKS_PER_QUERY == 0)
+            if (tick % TICKS_PER_QUERY == 0) {
                 running += queue.query(tick);
+                jobHistory.append(tick);
+            }
             if (tick % TICKS_PER_POLL == 0)
                 reader.poll();
         }

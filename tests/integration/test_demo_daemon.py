@@ -13,7 +13,7 @@ def test_it_imports_its_allocator_and_ends_with_its_input(start):
     assert daemon.wait(PATIENCE) == 0
 
 
-def test_valgrind_finds_its_two_leaks_and_no_other(start):
+def test_valgrind_finds_its_two_losses_and_no_other(start):
     require_tool("valgrind")
     # It reads at most 256 bytes a tick, so this input lasts for 20 ticks.
     command = ["valgrind", "--leak-check=full", "--show-leak-kinds=all", built("leaktop-demo")]
@@ -24,4 +24,5 @@ def test_valgrind_finds_its_two_leaks_and_no_other(start):
     assert lost and all("QueueClient::query" in record for record in lost)
     assert any("indirectly lost" in record and "QueueClient::fetchAd" in record for record in records)
     assert any("fdopen" in record and "LogReader::reopen" in record for record in records)
+    assert any("still reachable" in record and "JobHistory::append" in record for record in records)
     assert not any("handleRequest" in record for record in records)

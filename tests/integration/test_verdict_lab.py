@@ -44,7 +44,7 @@ def is_growing(path, function):
     return any(function in (frame.function or "") for finding in findings for frame in finding.frames)
 
 
-def test_the_demo_has_two_leaks_a_cache_and_a_one_off(root, children):
+def test_the_demo_has_two_losses_a_hoard_a_cache_and_a_one_off(root, children):
     children.append(
         tracer := Tracer("demo", "--duration", 25, "--scan", "--format", "json", "--fail-on-leak")
     )
@@ -53,7 +53,9 @@ def test_the_demo_has_two_leaks_a_cache_and_a_one_off(root, children):
     assert [(verdict, kind, name.partition("(")[0]) for verdict, kind, name in found] == [
         ("lost", "heap", "QueueClient::query"),
         ("lost", "file", "LogReader::reopen"),
+        ("growing", "heap", "JobHistory::append"),
     ]
+    assert document["findings"][-1]["owner"][0] == "jobHistory"
     assert verdicts(document, "SessionCache::") == verdicts(document, "loadConfiguration") == {"steady"}
 
 

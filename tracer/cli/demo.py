@@ -10,19 +10,24 @@ from typing import Any
 import click
 
 from tracer.built import built
-from tracer.cli.options import Options, tracing_options, view_options
+from tracer.cli.options import Options, own_help, tracing_options, view_options
 from tracer.cli.tracing import trace
 from tracer.errors import LeaktopError
 from tracer.target.lookup import Selection, select
 
 
+@own_help(
+    scan="Scan from time to time and before the final result, as by default, or never.",
+    follow=None,  # the daemon has no children
+)
 @click.command("demo")
 @view_options
 @tracing_options
 def command(**given: Any) -> None:
     """Start a small leaking daemon, and attach to it.
 
-    Beside heavy churn, a bounded cache and a one-off, it leaks a FILE at every poll and objects in a library.
+    It loses objects in a library and a FILE at every poll, and hoards a history that it never prunes. Its
+    full cache, its one large block and its heavy churn only look like leaks.
 
     \b
     Example:
