@@ -60,6 +60,8 @@ class Scan(NamedTuple):
     contents: Mapping[BlockGroup, bytes] = {}  # the start of one block of each lost group, likewise
     small_object_bytes: int | None = None  # in use in Python's arenas; None if there is no Python to read
     surpluses: tuple[Surplus, ...] = ()  # the largest few
+    python_version: int | None = None  # the minor one
+    python_types: frozenset[str] = frozenset()  # the names of those types that are Python's
 
     @property
     def checked(self) -> bool:

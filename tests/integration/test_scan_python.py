@@ -106,8 +106,9 @@ def test_forgotten_objects_are_lost_and_garbage_is_not(start, minor):
     child.ask("large 12")
     scan = scan_of(child, list_lost=True)
     lost = by_type(scan.lost)
-    for name in ("bytes", "Session", "bytearray", "Watched", "Tangle"):
+    for name in ("Session", "bytearray", "Watched", "Tangle"):
         assert lost[name] == approx(1000, rel=0.05), name
+    assert by_type(group for group in scan.lost if group.size == 128)["bytes"] == approx(1000, rel=0.05)
     assert by_type(group for group in scan.lost if group.size == 400)[None] == approx(1000, rel=0.05)
     # A block so large is easily hit by a stale pointer.
     assert by_type(group for group in scan.lost if group.size > 1 << 20)["bytes"] >= 8
@@ -127,8 +128,11 @@ def test_one_offs_do_not_fail_a_check_and_a_leak_does(start):
     assert held_by(scan_of(child), STRAY)["Session"] >= 40
     assert leaktop("scan", child.pid, "--fail-on-leak").returncode == 0
     child.ask("trees 500")
-    done = leaktop("scan", child.pid, "--fail-on-leak")
-    assert done.returncode == 3 and "Session" in done.stdout
+    done = leaktop("scan", child.pid, "--fail-on-leak", "--format", "json")
+    assert done.returncode == 3
+    assert ("Session", "python") in {
+        (each["type"], each["language"]) for each in json.loads(done.stdout)["groups"]
+    }
 
 
 def test_objects_in_mallocs_heap_are_known_too(start):

@@ -104,6 +104,7 @@ class _Scanner:
             failure = error.spot
         types, tallies, nodes = native.results()
         names = name_types(memory, types, python)
+        of_objects = frozenset(np.flatnonzero(types["flags"] & IS_PYTHON).tolist())
         census = Scan(
             (failure, *spots) if failure else spots,
             census=_largest_first(
@@ -114,6 +115,8 @@ class _Scanner:
             - usage.used_bytes
             - usage.free_bytes,
             small_object_bytes=usage.small_object_bytes if python else None,
+            python_version=python.version if python else None,
+            python_types=frozenset(filter(None, (names[index] for index in of_objects))),
         )
         if failure:
             return census
@@ -122,7 +125,6 @@ class _Scanner:
         if self._name_owners:
             tree = prune(nodes, len(types), python.variables.all if python else words(()))
             owners = cut_into_owners(memory, tree, RootNames(memory, self.roots), names, types, python)
-        of_objects = frozenset(np.flatnonzero(types["flags"] & IS_PYTHON).tolist())
         return census._replace(
             blind_spots=(*spots, *(self.marking.unread if lost else ())),
             lost=lost,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracer.analysis import fates
+from tracer.analysis import fates, objects
 from tracer.blind_spots import BlindSpot, session
 from tracer.engine.base import Engine
 from tracer.engine.recording.totals import Blocks
@@ -74,6 +74,8 @@ class Scan:
             self._result = ScanResult(blind_spots=(session.SCAN_TOO_LATE(reason="the target ended first"),))
             return
         engine.budget.bill_stop(engine.budget.scans, scan.effort.paused_seconds)
+        of_objects = [site for site, stack in enumerate(engine.recorder.stacks) if stack.kind == "object"]
+        scan = objects.as_if_pooled(scan, blocks.size, np.isin(blocks.site, of_objects))
         by_site = fates.by_site(scan, self._if_lasting(blocks, began))
         effort = scan.effort._replace(cpu_seconds=time.thread_time() - began_cpu)
         _log.info("scanned process %d: %s", engine.process.pid, effort)

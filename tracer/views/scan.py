@@ -39,13 +39,19 @@ def _losses(heap: Heap | None) -> Mapping[tuple[str | None, int], Loss]:
     return {(loss.type, loss.size): loss for loss in heap.losses} if heap else {}
 
 
-def _group_document(group: BlockGroup) -> Json:
-    return {"type": group.type, "size": group.size, "bytes": group.bytes, "blocks": group.blocks}
+def _group_document(group: BlockGroup, scan: Scan) -> Json:
+    return {
+        "type": group.type,
+        "language": group.type and ("python" if group.type in scan.python_types else "native"),
+        "size": group.size,
+        "bytes": group.bytes,
+        "blocks": group.blocks,
+    }
 
 
 def _lost_document(group: BlockGroup, loss: Loss, scan: Scan) -> Json:
     return {
-        **_group_document(group),
+        **_group_document(group, scan),
         "indirect_blocks": group.indirect_blocks,
         "probable_blocks": group.probable_blocks,
         "verdict": loss.verdict,
@@ -75,7 +81,7 @@ def scan_document(snapshot: Snapshot, scan: Scan) -> Json:
         "owners": of_a_run["owners"],
         "groups": [_lost_document(group, losses[group.type, group.size], scan) for group in lost or ()],
         "rising_counts": rising_counts_document(heap),
-        "census": [_group_document(group) for group in live or ()],
+        "census": [_group_document(group, scan) for group in live or ()],
     }
 
 

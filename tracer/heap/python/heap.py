@@ -23,6 +23,7 @@ class PythonHeap:
         self._runtime, self._native = runtime, native
         self._modules = native.python_modules()
         self.objects = Objects(memory, runtime)
+        self.version = runtime.version
 
     @property
     def blind_spots(self) -> list[BlindSpot]:
