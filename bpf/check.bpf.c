@@ -70,3 +70,10 @@ SECTION("raw_tracepoint/sys_enter") int tap_reported(u64 *context)
     }
     return 0;
 }
+
+/* Holds the thread at a function that the tap cannot stand in for. */
+SECTION("kprobe/hold_here") int hold_here(void)
+{
+    signal_thread(TAP_SIGNAL);
+    return 0;
+}

@@ -139,6 +139,33 @@ def test_a_call_through_ctypes_is_the_scripts_own():
     assert (site["live_bytes"], lines) == (100_000, [2])
 
 
+LOSING_OBJECTS = """
+import ctypes, time
+class Ticket: pass
+def lose(thing): ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+for _ in range({times}):
+    for _ in range(500): lose(Ticket())
+    time.sleep({pause})
+"""
+
+
+def test_python_objects_that_are_lost_once_are_listed_and_fail_only_the_strict_check():
+    document = check(sys.executable, "-c", LOSING_OBJECTS.format(times=1, pause=0), status=0)
+    assert sum(group["blocks"] for group in document["lost_earlier"] if "Ticket" in str(group["type"])) > 450
+    strict = check(sys.executable, "-c", LOSING_OBJECTS.format(times=1, pause=0), options=["--fail-on-lost"])
+    assert any("Ticket" in str(finding["type"]) for finding in strict["findings"])
+
+
+def test_python_objects_that_keep_being_lost_fail(children):
+    command = sys.executable, "-c", LOSING_OBJECTS.format(times=10**6, pause=0.05)
+    children.append(tracer := Tracer("run", "-v", "--fail-on-leak", "--format", "json", "--", *command))
+    readings = 0
+    while readings < 6:
+        readings += "lost objects in process" in tracer.wait_for("")
+    tracer.send_signal(signal.SIGINT)
+    assert any("Ticket" in str(finding["type"]) for finding in tracer.result(3)["findings"])
+
+
 def test_suppressed_losses_pass(short, tmp_path):
     (tmp_path / "rules").write_text("leak:^lose$\n")
     check(short, "leak", options=["--fail-on-leak", "--suppressions", tmp_path / "rules"], status=0)

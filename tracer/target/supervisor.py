@@ -59,7 +59,7 @@ class Observer(Protocol):
     def forked(self, parent: int | None, child: int, shares_memory: bool) -> None:
         """The child has not run yet. The parent is None if it was killed before it could tell."""
 
-    def claims(self, pid: int, number: int) -> Claim:
+    def claims(self, pid: int, tracee: Tracee, number: int) -> Claim:
         """Whose this signal is. One that is the observer's does not reach the process."""
 
     def may_allocate_at(self, pid: int, address: int) -> bool:
@@ -171,7 +171,7 @@ class Supervisor:
             self._welcome(group, tracee.event_message(), _clone_flags(group.pid, tracee))
         elif number == _SYSTEM_CALL_STOP:
             self._step(group)
-        elif (claim := self._observer.claims(group.pid, number)) == Claim.NONE:
+        elif (claim := self._observer.claims(group.pid, tracee, number)) == Claim.NONE:
             delivered = number
             _undo_needless_interruption(tracee, number)
         elif claim == Claim.ENDING and len(group.running) > 1 and not group.parking_until:

@@ -59,4 +59,6 @@ def lost_earlier(snapshot: Snapshot, most: int) -> tuple[str, list[str]]:
     total = format_bytes(sum(group.bytes for group in groups))
     probable = sum(group.probable_blocks * group.size for group in groups)
     doubt = f" ({format_bytes(probable)} only probably)" if probable else ""
+    if snapshot.checked_processes is not None:
+        return f"{total} of Python objects lost{doubt}", lines
     return f"{total} lost before the attach, or untraced{doubt}", lines

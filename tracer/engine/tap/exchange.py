@@ -23,6 +23,7 @@ from tracer.engine.tap.tables import CAPACITIES, SharedTables
 from tracer.errors import EngineUnavailable
 from tracer.libbpf import BpfObject
 from tracer.target.maps import PAGE
+from tracer.target.process import Process
 
 _MOST_PROCESSES = 4096  # at one time
 _LEAST_RECORD_BYTES = 64 << 20  # the stacks' records are weeded when they have grown by this, or have doubled
@@ -93,6 +94,10 @@ class Exchange:
     def blind_spots(self) -> list[BlindSpot]:
         spots = [check.REPORTS_DROPPED(count=int(self._dropped[0]))] if self._dropped[0] else []
         return spots + [check.REPORTS_CUT_OFF()] * bool(self._guard.gave_up()) + list(self.tables.blind_spots)
+
+    def hold_at(self, process: Process, path: str, offset: int) -> Guard:
+        """Its main thread gets the tap's signal whenever it comes to this place in a file."""
+        return Guard(self._bpf, [Probe("hold_here", path, offset)], process)
 
     def open_place(self, parent: Place | None) -> Place:
         """A forked child begins with its parent's blocks and settings."""

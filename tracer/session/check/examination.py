@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from tracer.blind_spots import BlindSpot, check, filters
@@ -13,9 +14,11 @@ from tracer.engine.tap.exchange import Exchange
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
 from tracer.libbpf import BpfUnavailable
 from tracer.model import Snapshot
+from tracer.pace import Pace
 from tracer.scan_result import Scan
 from tracer.session.check.examinee import Examinee
 from tracer.session.check.losses import Losses
+from tracer.session.check.objects import ObjectWatch
 from tracer.session.check.sorting import Sorter
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
@@ -29,6 +32,8 @@ from tracer.target.tracee import Tracee
 _log = logging.getLogger(__name__)
 
 _MOST_OF_A_KIND = 5  # blind spots; a suite may meet the same one in every test
+_OBJECT_SCAN_SECONDS = 0.5  # between two of one process, at least
+_OBJECT_SCAN_SHARE = 0.2  # of a core, for all
 _GONE = (NoSuchTarget, TargetGone, ProcessLookupError, FileNotFoundError)
 
 
@@ -56,6 +61,8 @@ class Examination:
         self._spots: dict[str | None, dict[BlindSpot, None]] = {}  # by code
         self._has_announced = self._has_seen_the_module = False
         self._trace_count = 0
+        self._scanning = Pace(_OBJECT_SCAN_SHARE)
+        self._scanned: ObjectWatch | None = None  # whose scan is under way
         self._exchange: Exchange | None = None
         self._has_bpf = True
         try:
@@ -140,6 +147,8 @@ class Examination:
             yield from examinee.start_after_exec(tracee, self._exchange)
             if examinee.wants_uprobes and self._has_bpf:
                 self._begin_trace(examinee)
+            elif self._exchange and (interpreter := examinee.interpreter):
+                examinee.objects.await_shutdown(self._exchange, interpreter)
             if not self._has_announced:
                 self._has_announced = True
                 self._tell(
@@ -157,12 +166,14 @@ class Examination:
             if examinee.wants_uprobes and self._has_bpf:
                 self._begin_trace(examinee)
 
-    def claims(self, pid: int, number: int) -> Claim:
+    def claims(self, pid: int, tracee: Tracee, number: int) -> Claim:
         examinee = self.examinees.get(owner := self._hosts.get(pid, pid))
         if number != layout.TAP_SIGNAL or not (examinee and examinee.tapped):
             return Claim.NONE
         with self._concerning(owner):
             why = examinee.tapped.take_hold(is_own_thread=owner == pid)
+            if why is None and examinee.objects.takes_hold_at(tracee.registers().rip):
+                return Claim.HOLD
             return Claim.NONE if why is None else Claim.ENDING if why == layout.TAP_EXIT else Claim.HOLD
         return Claim.HOLD
 
@@ -225,6 +236,22 @@ class Examination:
                     examinee.trace.attend()
         if self._exchange and must_weed:
             self._exchange.weed()
+        self._watch_objects()
+
+    def _watch_objects(self) -> None:
+        """Scans one Python process at a time, the one that has waited longest."""
+        if self._scanned and not self._scanned.is_scanning:
+            self._scanning.spend(self._scanned.cpu_seconds)
+            self._scanned = None
+        if self._scanned or not self._scanning.due:
+            return
+        due_since = time.monotonic() - _OBJECT_SCAN_SECONDS
+        waiting = [
+            each for each in self.examinees.values() if each.scanned_at < due_since and each.interpreter
+        ]
+        if examinee := min(waiting, key=lambda each: each.scanned_at, default=None):
+            examinee.scanned_at, self._scanned = time.monotonic(), examinee.objects
+            examinee.objects.start_scan()
 
     def look_for_growth(self) -> dict[int, Snapshot]:
         """About once a second. Gives what the traces see, by their numbers."""

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,19 +25,20 @@ from tracer.errors import EngineUnavailable, LeaktopError
 from tracer.heap import LiveMemory, scan_heap
 from tracer.scan_result import Scan
 from tracer.session.check.last_frames import clear_last_frames
+from tracer.session.check.objects import ObjectWatch
 from tracer.session.check.system import System
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
 from tracer.target.loader import entry_module, require_x86_64
 from tracer.target.module_files import SharedFiles
-from tracer.target.modules import Modules
+from tracer.target.modules import Module, Modules
 from tracer.target.process import Process
 from tracer.target.ptrace import Thread
 from tracer.target.tracee import Tracee
 
 _log = logging.getLogger(__name__)
 
-_RISES_TO_SUSPECT = 3  # new highs, at different looks; start-up makes one or two
+_RISES_TO_SUSPECT = 5  # new highs, at looks a second apart; start-up makes fewer
 _UNRECORDED = 1 << 63  # in the identity of a block that has no serial
 _FAMILY_SHIFT = 47  # above an address
 _RUNS_COMMANDS = re.compile(r"(ba|da|a|z|k|tc)?sh$|busybox|perl|ruby|node|make|xargs")
@@ -69,11 +71,13 @@ class Examinee:
             raise
         self.tapped: Tapped | None = None
         self.trace: Trace | None = None
+        self.objects = ObjectWatch(process, modules)
+        self.scanned_at = time.monotonic()  # for its objects; at first, when it began
         self.has_started = False  # until then only the loader has run, and nothing can be lost
         self.wants_uprobes = False
         self.was_suspected = False  # of growth
         self._family = next(_families)
-        self._is_a_fork, self._first_own_serial = False, 0
+        self.is_a_fork, self._first_own_serial = False, 0
         self._highs, self._rises = np.zeros(3), np.zeros(3)
 
     @property
@@ -81,6 +85,7 @@ class Examinee:
         return f"{self.process.command} (pid {self.process.pid})"
 
     def close(self) -> None:
+        self.objects.close()
         if self.trace:
             self.trace.close()
         if self.tapped:
@@ -101,7 +106,7 @@ class Examinee:
         self.has_started, self.wants_uprobes = True, not self.tapped
 
     def start_after_fork(self, parent: Examinee | None, exchange: Exchange | None) -> None:
-        self.has_started = self._is_a_fork = True
+        self.has_started = self.is_a_fork = True
         if parent:
             self._family, self.wants_uprobes = parent._family, parent.wants_uprobes
         if parent and parent.tapped and exchange:
@@ -114,6 +119,13 @@ class Examinee:
             self.trace = Trace(self.process.identity, settings, lambda subject: TapEngine(subject, tapped))
         else:
             self.trace = Trace(self.process.identity, settings._replace(engine="uprobe"))
+
+    @property
+    def interpreter(self) -> Module | None:
+        """The module that has Python in it."""
+        _, modules, exports = self.subject
+        found = (each for each in modules.loaded if "Py_Initialize" in exports[each].dynamic)
+        return next(found, None) if self.has_started else None
 
     def keeps_growing(self) -> bool:
         """Takes a look at its heap, its descriptors and its address space."""
@@ -131,7 +143,7 @@ class Examinee:
         self, identities: NDArray[np.uint64], are_recorded: NDArray[np.bool_]
     ) -> NDArray[np.bool_]:
         """Uprobes begin anew in a forked child, so there a block that they did not see is its parent's."""
-        return (identities < np.uint64(self._first_own_serial)) | (~are_recorded & self._is_a_fork)
+        return (identities < np.uint64(self._first_own_serial)) | (~are_recorded & self.is_a_fork)
 
     def recorded(self) -> Recorded:
         if self.tapped:
@@ -165,6 +177,7 @@ class Examinee:
 
     def scan(self, threads: Sequence[Thread], leaver: Thread | None, keep_going: Callable[[], bool]) -> Scan:
         process, modules, exports = self.subject
+        self.objects.close()
         modules.refresh()
         if leaver:
             c_libraries = (module for module in modules.loaded if exports[module].is_c_library)

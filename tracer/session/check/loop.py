@@ -17,7 +17,7 @@ from concurrent.futures import Future
 from tracer import __version__
 from tracer.blind_spots import check
 from tracer.errors import LeaktopError
-from tracer.model import Block, Heap, Series, Snapshot, Target
+from tracer.model import Block, BlockGroup, Heap, Series, Snapshot, Target
 from tracer.pace import Pace
 from tracer.session.check.examination import Examination
 from tracer.session.family import SITE_BITS, joined, renumbered
@@ -169,7 +169,14 @@ class Check:
         growth = self._snapshot(self._examination.past)
         sites, findings = self._examination.losses.conclude(self._settings.module)
         self._tell_what_was_let_pass()
-        losses = growth._replace(sites=sites, findings=findings, blind_spots=(), forecasts=())
+        sorter = self._examination.sorter
+        losses = growth._replace(
+            sites=sites,
+            findings=[*findings, *sorter.object_findings],
+            lost_earlier=tuple(BlockGroup(*shape, count) for shape, count in sorter.lost_objects.items()),
+            blind_spots=(),
+            forecasts=(),
+        )
         whole = joined(growth, [losses])
         spots = (*self._examination.blind_spots(), *whole.blind_spots)
         return whole._replace(blind_spots=spots, scanned=whole.seconds, ended=reason)

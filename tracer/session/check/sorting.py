@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.analysis.scans import LOST_REPEATEDLY
 from tracer.engine.recording.callers import NO_STACK, RawStack
-from tracer.model import LEAKING, Finding, Site, Snapshot
+from tracer.model import LEAKING, Finding, Frame, Site, Snapshot
 from tracer.scan_result import Fate, Fates, Scan
 from tracer.session.check.examinee import Examinee, Recorded
 from tracer.session.check.losses import Blocks, Losses, Origin
+from tracer.session.check.objects import object_groups
 from tracer.session.check.system import System
 from tracer.session.settings import Settings
 
@@ -23,13 +25,17 @@ class _Source(NamedTuple):
     stack: RawStack
     type: str | None
     lost_bytes: int
-    has_losses: bool
     allocations: int
+    lost_blocks: int
+    are_objects: bool  # its lost blocks are Python's
+    are_indirect: bool  # they all hang from other lost blocks
 
 
 class Sorter:
     def __init__(self, losses: Losses, settings: Settings) -> None:
         self.let_pass: Counter[str] = Counter()  # the bytes that the system's code lost once, by process name
+        self.lost_objects: Counter[tuple[str | None, int]] = Counter()  # that are let pass, by type and size
+        self.object_findings: list[Finding] = []
         self._losses, self._settings = losses, settings
 
     def sort(self, examinee: Examinee, scan: Scan, has_exited: bool, is_main: bool) -> Snapshot | None:
@@ -46,8 +52,9 @@ class Sorter:
             self.let_pass[examinee.process.name] += int(scan.lost_blocks.size.sum())
         else:
             blocks, sources = _join(examinee, recorded, scan.lost_blocks, lists_all)
-            self._add(examinee, system, blocks, sources, rising, lists_all)
-            losing = {source.stack for source in sources if source.has_losses}
+            counted = self._add(examinee, system, blocks, sources, rising, lists_all)
+            self._note_objects(examinee, scan.lost_blocks, counted[: len(scan.lost_blocks.address)])
+            losing = {source.stack for source in sources if source.lost_blocks}
         if not snapshot:
             return None
 
@@ -63,7 +70,8 @@ class Sorter:
         note = f"In {examinee.process.command}."
         findings = [each._replace(note=each.note or note) for each in snapshot.findings if still_counts(each)]
         sites = list({site.id: site for found in findings for site in found.sites}.values())
-        result = snapshot._replace(findings=findings, sites=sites, lost_earlier=())
+        spots = tuple(spot for spot in snapshot.blind_spots if findings or spot.could_hide_leak)
+        result = snapshot._replace(findings=findings, sites=sites, lost_earlier=(), blind_spots=spots)
         return result if findings or is_main else None
 
     def _add(
@@ -74,17 +82,50 @@ class Sorter:
         sources: list[_Source],
         rising: dict[RawStack, Site],
         lists_all: bool,
-    ) -> None:
-        origins, is_kept = [], np.zeros(len(sources), bool)
-        for index, (stack, type_name, lost_bytes, _, allocations) in enumerate(sources):
-            counts = self._settings.counts_every_loss or stack in rising or not system.has(stack)
-            self.let_pass[examinee.process.name] += 0 if counts else lost_bytes
-            if counts or lists_all:
-                is_kept[index] = True
-                origins.append(Origin(stack, type_name, allocations, counts, rising.get(stack)))
+    ) -> NDArray[np.bool_]:
+        """Gives whether each of the blocks is from a source that fails the check."""
+        origins, counted = [], np.zeros(len(sources), bool)
+        for index, source in enumerate(sources):
+            stack = source.stack
+            counts = self._settings.counts_every_loss or stack in rising or _is_the_tests(source, system)
+            counted[index] = counts
+            if not counts and not source.are_objects:
+                self.let_pass[examinee.process.name] += source.lost_bytes
+            if counts or (lists_all and stack.frames):
+                origins.append(
+                    (index, Origin(stack, source.type, source.allocations, counts, rising.get(stack)))
+                )
+        is_kept = np.isin(np.arange(len(sources)), [index for index, _ in origins])
         renumbered = blocks._replace(origin=(np.cumsum(is_kept) - 1)[blocks.origin])
         kept = renumbered.only(is_kept[blocks.origin])
-        self._losses.add(examinee.process.pid, examinee.process.command, kept, origins)
+        self._losses.add(examinee.process.pid, examinee.process.command, kept, [each for _, each in origins])
+        return counted[blocks.origin]
+
+    def _note_objects(self, examinee: Examinee, lost: Fates, counted: NDArray[np.bool_]) -> None:
+        named = {group.type for group in object_groups(lost, counted)}  # these have a finding with a stack
+        findings = examinee.objects.findings(even_once=self._settings.counts_every_loss)
+        self.object_findings += [each for each in findings if each.type not in named]
+        passing: Counter[tuple[str | None, int]] = Counter()
+        # The scan at the exit has objects only if the interpreter was never shut down.
+        for group in object_groups(lost, ~counted) or examinee.objects.lost:
+            passing[group.type, group.size] += group.blocks
+        # Most of a fork's are its parent's too.
+        self.lost_objects = self.lost_objects | passing if examinee.is_a_fork else self.lost_objects + passing
+
+
+def _is_the_tests(source: _Source, system: System) -> bool:
+    """Whether its losses fail the check, though they were not seen to keep rising.
+
+    A lost Python object counts only if its code lost several. An interpreter leaves behind objects that were
+    made at an import, with all that hangs from them.
+    """
+    if system.has(source.stack):
+        return False
+    files = (frame.file or "" for frame in source.stack.frames if isinstance(frame, Frame))
+    is_at_an_import = any(file.startswith("<frozen importlib") for file in files)
+    if source.are_objects:
+        return bool(source.stack.frames) and source.lost_blocks >= LOST_REPEATEDLY and not is_at_an_import
+    return not (source.are_indirect and is_at_an_import)
 
 
 def _last_snapshot(examinee: Examinee) -> tuple[Snapshot | None, list[RawStack]]:
@@ -122,12 +163,24 @@ def _join(
         size=np.append(sizes, recorded.size[is_held].astype(np.int64)),
         origin=origins,
     )
-    lost_bytes = np.bincount(origins[: len(sizes)], sizes, len(firsts)).tolist()
+    weights = sizes, None, lost.fate == Fate.DIRECTLY_LOST
+    sums = (
+        np.bincount(origins[: len(sizes)], each, len(firsts)).astype(np.int64).tolist() for each in weights
+    )
     sources = []
-    for first, key, size in zip(firsts.tolist(), keys[firsts].tolist(), lost_bytes):
-        stack, has_losses = recorded.stack_of(key) if key else NO_STACK, first < len(sizes)
-        type_name = lost.type_names[lost.type[first]] if has_losses else None
-        sources.append(_Source(stack, type_name, int(size), has_losses, recorded.allocations.get(key, 0)))
+    for first, key, size, count, direct in zip(firsts.tolist(), keys[firsts].tolist(), *sums):
+        type_index = int(lost.type[first]) if count else -1  # the lost blocks come first
+        sources.append(
+            _Source(
+                stack=recorded.stack_of(key) if key else NO_STACK,
+                type=lost.type_names[type_index] if count else None,
+                lost_bytes=size,
+                allocations=recorded.allocations.get(key, 0),
+                lost_blocks=count,
+                are_objects=type_index in lost.python_types,
+                are_indirect=not direct,
+            )
+        )
     return blocks, sources
 
 
