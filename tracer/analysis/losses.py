@@ -188,7 +188,11 @@ def _claim(
         note=_doubt([loss for loss, _ in parts]),
         piled_bytes=round(sum(loss.bytes * share for loss, share in parts)) if parts else None,
     )
-    rising = [(loss, share) for loss, share in parts if loss.verdict == "lost"]
+    # A trace with gaps is no measure of the rate, so then the scans need no verdict of their own.
+    is_sampled = not all(loser.site.exact for loser in bug)
+    rising = [
+        (loss, share) for loss, share in parts if loss.verdict == "lost" or (is_sampled and _rises(loss))
+    ]
     if 2 * sum(loss.size * own[loss.type, loss.size] for loss, _ in rising) <= sum(
         size * blocks for (_, size), blocks in own.items()
     ):
@@ -212,6 +216,10 @@ def _claim(
         ),
         shares,
     )
+
+
+def _rises(loss: Loss) -> bool:
+    return bool(loss.evidence and loss.evidence.rises > 1 and (loss.bytes_per_second or 0) > 0)
 
 
 def _doubt(losses: Sequence[Loss]) -> str | None:
