@@ -313,6 +313,29 @@ class Filters(NamedTuple):
     suppressions: tuple[str, ...] = ()  # the files' names
 
 
+SITE_BITS = 20  # in a run of several processes, a site's id has its process's number above these
+
+
+class Part(NamedTuple):
+    """What is one process's own, in a run of several. Fields that a snapshot has too mean the same."""
+
+    number: int
+    target: Target
+    engine: str
+    began: float  # seconds after the run did
+    seconds: float
+    ended: str | None = None  # why, if its trace ended before the run
+    blind_spots: tuple[BlindSpot, ...] = ()
+    memory: Memory | None = None
+    growth: Growth | None = None
+    cost: Cost | None = None
+    smallest_leak: float | None = None
+    scanned: float | None = None
+    forecasts: tuple[Forecast, ...] = ()
+    heap: Heap | None = None  # a recording keeps only the main process's
+    earlier_findings: tuple[Finding, ...] = ()  # with no site, of the programs that it ran before an exec
+
+
 class Snapshot(NamedTuple):
     target: Target
     engine: str
@@ -335,6 +358,7 @@ class Snapshot(NamedTuple):
     # Sites that allocated and hold nothing, which show what code ran. Only a run's last snapshot has them.
     emptied: Sequence[Site] | None = None
     checked_processes: int | None = None  # how many a check has scanned; None for any other run
+    parts: tuple[Part, ...] = ()  # of a run that takes in several processes; the main one first
 
 
 class Series(NamedTuple):

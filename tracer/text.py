@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import re
+
+_LONGEST_FILE_WORD = 64
+
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a target cannot drive a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def file_word(text: str) -> str:
+    """A target's name, made fit for part of a file's name: no dot, slash or dash, and nothing for a shell."""
+    return re.sub(r"[^A-Za-z0-9_]", "_", text)[:_LONGEST_FILE_WORD] or "_"
 
 
 def decode(raw: bytes) -> str:

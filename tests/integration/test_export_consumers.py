@@ -14,6 +14,8 @@ from tests.leaktop_cron import ad_path, cron_settings, shown_in_pool
 from tests.support import PATIENCE, ROOT, require_tool, wait_until
 from tracer.blind_spots import BlindSpot
 from tracer.views.exports import classad, pprof, prometheus
+from tracer.views.exports.collectors import Collectors
+from tracer.views.exports.standings import board_of
 
 CONTRIB = ROOT / "contrib"
 RULES = CONTRIB / "prometheus" / "leaktop.rules.yml"
@@ -90,8 +92,8 @@ def test_the_alerts_fire_on_a_leak_and_not_on_a_stale_file(tmp_path):
 
 def test_prometheus_scrapes_the_exporter(tmp_path, start):
     require_tool("prometheus")
-    exporter = prometheus.Exporter(listen="0")
-    exporter.add(sample_run.snapshot())
+    exporter = Collectors(None, "0", None)
+    exporter.offer(lambda: board_of(sample_run.snapshot()))
     job = {
         "job_name": "leaktop",
         "static_configs": [{"targets": [urllib.parse.urlparse(exporter.url).netloc]}],

@@ -113,6 +113,7 @@ def test_the_marker_is_in_no_output_of_any_command(secretive, build, children, t
         ("memleak", "-c", f"{program} {MARKER}"),
         ("trim", target.pid),
         ("trim", target.pid, "--format", "json"),
+        ("watch", target.pid, "-d", "1", "-o", tmp_path / "watch", "--format", "json", *status_files),
         ("detach", target.pid),
         ("doctor", target.pid),
         ("run", *log, "--", "env", f"KEY={MARKER}", "sh", "-c", f"exec {program} {MARKER}"),

@@ -12,7 +12,8 @@ from tracer.blind_spots import BlindSpot
 from tracer.errors import LeaktopError
 from tracer.views import formats
 from tracer.views.exports import classad, memleak, metrics, prometheus
-from tracer.views.exports.status_file import StatusFile
+from tracer.views.exports.collectors import Collectors
+from tracer.views.exports.standings import board_of
 
 EMPTY = sample_run.snapshot(sites=(), findings=(), memory=None, growth=None, cost=None, smallest_leak=None)
 FRAMELESS = sample_run.CACHE._replace(stack=sample_run.CACHE.stack._replace(frames=(), complete=False))
@@ -121,7 +122,7 @@ def test_site_labels_are_bounded_and_outlast_a_change_of_rank():
     exported = metrics.Metrics()
 
     def functions(ranked):
-        families = exported.of(EMPTY._replace(sites=ranked))
+        families = exported.of(board_of(EMPTY._replace(sites=ranked)))
         (rates,) = (family for family in families if family.name == "leaktop_site_leak_bytes_per_second")
         assert sum(sample.value for sample in rates.samples) == len(ranked)
         return {sample.labels["function"] for sample in rates.samples}
@@ -134,9 +135,13 @@ def test_site_labels_are_bounded_and_outlast_a_change_of_rank():
     assert len(functions(sites[300:])) <= metrics.MOST_SUSPECTS + metrics.MOST_HOLDERS + 1
 
 
+def sample_board():
+    return board_of(sample_run.snapshot())
+
+
 def test_the_textfile_is_public_and_says_when_the_run_has_ended(tmp_path):
-    exporter = prometheus.Exporter(textfile=(path := tmp_path / "queue.prom"))
-    exporter.add(sample_run.snapshot())
+    exporter = Collectors(path := tmp_path / "queue.prom", None, None)
+    exporter.offer(sample_board)
     assert series(path.read_text(), "leaktop_attached") == [({"process": "queued", "textfile": "queue"}, 1)]
     exporter.close()
     assert series(path.read_text(), "leaktop_attached")[0][1] == 0
@@ -147,22 +152,22 @@ def test_a_status_file_fails_early_or_not_at_all(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     for name in ("fifo", "missing/file"):
         with pytest.raises(LeaktopError, match=name):
-            StatusFile(tmp_path / name, classad.render)
+            Collectors(None, None, tmp_path / name)
     (directory := tmp_path / "comes and goes").mkdir()
-    file = StatusFile(directory / "ad", classad.render)
+    file = Collectors(None, None, directory / "ad")
     directory.rmdir()
-    file.add(sample_run.snapshot())
-    assert "No such file" in file.problem
+    file.offer(sample_board)
+    assert "No such file" in str(file.problems)
     directory.mkdir()
     file.close()
-    assert file.problem is None and "LeaktopAttached = false" in (directory / "ad").read_text()
+    assert not file.problems and "LeaktopAttached = false" in (directory / "ad").read_text()
 
 
 def test_it_listens_on_loopback_unless_told_otherwise():
-    exporter = prometheus.Exporter(listen="0")
+    exporter = Collectors(None, "0", None)
     try:
         assert exporter.url.startswith("http://127.0.0.1:")
-        exporter.add(sample_run.snapshot())
+        exporter.offer(sample_board)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(exporter.url) as answer:
             assert series(answer.read().decode(), "leaktop_resident_bytes")[0][1] == 40_000_000
     finally:
@@ -176,4 +181,4 @@ def test_addresses():
         with pytest.raises(LeaktopError, match="is not"):
             prometheus.parse_address(wrong)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(LeaktopError, match="in use"):
-        prometheus.Exporter(listen=str(taken.getsockname()[1]))
+        prometheus.Server(str(taken.getsockname()[1]))

@@ -12,6 +12,7 @@ from tests import sample_run as run
 from tracer.model import BlockGroup, Heap, Owner, Reachability
 from tracer.views import evidence, formats, names, owners
 from tracer.views.exports.metrics import MOST_OWNERS, Metrics
+from tracer.views.exports.standings import board_of
 from tracer.views.text import render_summary, render_table
 
 
@@ -107,7 +108,7 @@ def test_the_metrics_have_owners_and_the_date_of_the_limit():
 
 def test_owners_have_few_labels_and_one_that_starts_to_grow_gets_one():
     def sizes(heap):
-        families = metrics.of(run.snapshot(heap=heap))
+        families = metrics.of(board_of(run.snapshot(heap=heap)))
         [family] = (family for family in families if family.name == "leaktop_owner_bytes")
         return {sample.labels["owner"]: sample.value for sample in family.samples}
 

@@ -23,7 +23,10 @@ _COUNTS: dict[LimitName, str] = {
 def forecasts(memory: Memory, measured: Measured | None, findings: Sequence[Finding]) -> tuple[Forecast, ...]:
     """The soonest first. A count that is seen to rise gives its own rate."""
     seen = measured.rising if measured else Counts(0, 0, 0, 0, 0)
-    rates = Counts._make(rate or least for rate, least in zip(seen, _at_least(findings)))
+    return forecasts_at(memory, Counts._make(rate or least for rate, least in zip(seen, _at_least(findings))))
+
+
+def forecasts_at(memory: Memory, rates: Counts) -> tuple[Forecast, ...]:
     made = (Forecast(limit, max(room, 0), getattr(rates, _COUNTS[limit])) for limit, room in _rooms(memory))
     return tuple(sorted((each for each in made if each.per_second > 0), key=lambda each: each.seconds))
 

@@ -25,6 +25,7 @@ COMMANDS = (
     "top",
     "run",
     "record",
+    "watch",
     "report",
     "diff",
     "scan",

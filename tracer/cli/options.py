@@ -98,6 +98,12 @@ debug_option = click.option(
 )
 force_option = click.option("--force", is_flag=True, help="Let -o replace a recording.")
 
+collector_options = _all_of(
+    click.option("--textfile", type=FILE, help="Keep Prometheus metrics in this file, for node_exporter."),
+    click.option("--listen", metavar="[HOST:]PORT", help="Serve Prometheus metrics; on loopback by default."),
+    click.option("--classad", type=FILE, help="Keep a ClassAd in this file, for an HTCondor cron job."),
+)
+
 tracing_options = _all_of(
     click.option("-d", "--duration", type=DURATION, help="Stop after this long: 90s, 15m, 12h, 7d."),
     click.option(
@@ -131,9 +137,7 @@ tracing_options = _all_of(
     ),
     click.option("-o", "--output", type=FILE, help="Write a recording, for `report` and `diff`."),
     click.option("--force", is_flag=True, help="Let -o replace a file."),
-    click.option("--textfile", type=FILE, help="Keep Prometheus metrics in this file, for node_exporter."),
-    click.option("--listen", metavar="[HOST:]PORT", help="Serve Prometheus metrics; on loopback by default."),
-    click.option("--classad", type=FILE, help="Keep a ClassAd in this file, for an HTCondor cron job."),
+    collector_options,
 )
 
 view_options = _all_of(

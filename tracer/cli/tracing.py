@@ -153,6 +153,7 @@ def trace(
     find_target: Callable[[], Selection | Launch | Command],
     options: Options,
     on_attached: Callable[[Session | Check], object] = lambda _: None,
+    on_opened: Callable[[Sinks], object] = lambda _: None,
 ) -> None:
     """`find_target` is called only once everything else is known to be in order.
 
@@ -164,6 +165,7 @@ def trace(
     refine = _refiner(options)
     hangup = None
     with contextlib.closing(Sinks(options, tell)) as sinks:
+        on_opened(sinks)
         target = find_target()
         with attached(lambda: _begin(target, options, refine)) as session:
             on_attached(session)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracer.analysis.findings import suspicion
-from tracer.model import Forecast, LimitName, Site, Snapshot
-
-SITE_BITS = 20  # a joined site's id has its trace's number above these
+from tracer.model import SITE_BITS, Forecast, LimitName, Part, Site, Snapshot
 
 
 def renumbered(snapshot: Snapshot, number: int) -> Snapshot:
@@ -43,6 +41,14 @@ def joined(main: Snapshot, others: Sequence[Snapshot]) -> Snapshot:
         smallest_leak=max(filter(None, (part.smallest_leak for part in parts)), default=None),
         forecasts=_soonest(parts),
     )
+
+
+def part_of(snapshot: Snapshot, number: int, began: float, earlier: Sequence[Snapshot]) -> Part:
+    """`earlier` are the traces that ended before it began."""
+    shared = {name: value for name, value in snapshot._asdict().items() if name in Part._fields}
+    before_an_exec = (each for each in earlier if each.target.pid == snapshot.target.pid)
+    findings = tuple(finding for each in before_an_exec for finding in each.findings if not finding.sites)
+    return Part(**shared, number=number, began=began, earlier_findings=findings)
 
 
 def _soonest(parts: Sequence[Snapshot]) -> tuple[Forecast, ...]:

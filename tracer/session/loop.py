@@ -13,9 +13,8 @@ from tracer.engine import layout
 from tracer.engine.launch import Launch
 from tracer.engine.recording.totals import Blocks
 from tracer.errors import LeaktopError
-from tracer.model import Block, Heap, Series, Snapshot
+from tracer.model import SITE_BITS, Block, Heap, Series, Snapshot
 from tracer.series import History
-from tracer.session.family import SITE_BITS
 from tracer.session.settings import Settings
 from tracer.session.traces import Traces
 from tracer.session.versions import Versions, package_of, system_of

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tracer.analysis.analyzer import Analyzer
 from tracer.blind_spots import BlindSpot, session
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
 from tracer.growth import SHORTEST_SPAN
-from tracer.model import Heap, Series, Snapshot
+from tracer.model import SITE_BITS, Heap, Part, Series, Snapshot
 from tracer.pace import Pace
-from tracer.session.family import SITE_BITS, joined, renumbered
+from tracer.session.family import joined, part_of, renumbered
 from tracer.session.relatives import Departed, Relatives
 from tracer.session.schedule import ScanSchedule
 from tracer.session.settings import Settings
@@ -37,6 +37,8 @@ class _Past(NamedTuple):
     snapshot: Snapshot
     analyzer: Analyzer
     began: float
+    ended: str | None  # why, unless it was traced to the end of the run
+    was_killed: bool
 
 
 def _has_execed(identity: Identity) -> bool:
@@ -133,7 +135,10 @@ class Traces:
     def retire(self, number: int) -> None:
         trace = self.live[number]
         try:
-            self._past[number] = _Past(trace.finish(), trace.analyzer, trace.began)
+            snapshot = trace.finish()
+            early = f"the target {trace.ending.words}" if trace.gone else "recording had to end"
+            ended = None if trace.running else early
+            self._past[number] = _Past(snapshot, trace.analyzer, trace.began, ended, trace.ending.was_killed)
         finally:
             del self.live[number]
             self.relay_notices(trace)
@@ -217,12 +222,38 @@ class Traces:
         parts.update((number, trace.snapshot()) for number, trace in self.live.items())
         if self._count == 1 and not self._settings.follow:
             return parts[0]._replace(blind_spots=(*parts[0].blind_spots, *self._blind_spots()))
-        seconds = max(part.started - self._started + part.seconds for part in parts.values())
+        seconds = max(self._delay_of(number) + part.seconds for number, part in parts.items())
         parts = {number: renumbered(part, number) for number, part in parts.items()}
+        listed = self._listed(parts)
         snapshot = joined(parts.pop(self._main), list(parts.values()))
         spots = [*snapshot.blind_spots, *self._blind_spots()]
         heap = snapshot.heap and self._in_run_time(snapshot.heap)
-        return snapshot._replace(started=self._started, seconds=seconds, blind_spots=tuple(spots), heap=heap)
+        return snapshot._replace(
+            started=self._started, seconds=seconds, blind_spots=tuple(spots), heap=heap, parts=listed
+        )
+
+    def _delay_of(self, number: int) -> float:
+        return (self.live.get(number) or self._past[number]).began - self._began
+
+    def _listed(self, snapshots: Mapping[int, Snapshot]) -> tuple[Part, ...]:
+        """The main process, those that run, and the last few that leaked or were killed and have no heir."""
+        ended = {number: past for number, past in self._past.items() if past.ended}
+        running = sorted(snapshots.keys() - ended.keys())
+        programs = {snapshots[number].target.command for number in running}
+        missed = [
+            number
+            for number, past in reversed(ended.items())
+            if (past.was_killed or past.snapshot.findings) and past.snapshot.target.command not in programs
+        ]
+        return tuple(
+            part_of(
+                snapshots[number]._replace(ended=ended[number].ended if number in ended else None),
+                number,
+                self._delay_of(number),
+                [snapshots[other] for other in ended if other < number],
+            )
+            for number in dict.fromkeys([self._main, *running, *missed[:MOST_AT_ONCE]])
+        )
 
     def _in_run_time(self, heap: Heap) -> Heap:
         """A scan is dated from its own process's attach, which after a restart is not the run's."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tracer import command_line
-from tracer.model import Snapshot, Source, Verdict
+from tracer.model import Snapshot, Source, Target, Verdict
 from tracer.series import surplus
 from tracer.store import codec, limits
 
@@ -115,6 +115,7 @@ def unpack_sites(
 
 
 def _pack_summary(snapshot: Snapshot) -> str:
+    snapshot = snapshot._replace(parts=tuple(part._replace(heap=None) for part in snapshot.parts))
     fields = {
         name: codec.plain(value) for name, value in snapshot._asdict().items() if name not in _ELSEWHERE
     }
@@ -122,6 +123,10 @@ def _pack_summary(snapshot: Snapshot) -> str:
     fields["has_emptied"] = snapshot.emptied is not None
     fields["arguments"] = command_line.shows_arguments()
     return codec.dumps(fields)
+
+
+def _without_arguments(target: Target) -> Target:
+    return target._replace(command=command_line.without_arguments(target.command))
 
 
 def unpack_summary(text: str) -> Summary:
@@ -132,6 +137,6 @@ def unpack_summary(text: str) -> Summary:
     ]
     snapshot: Snapshot = codec.reader("Snapshot")(fields | {"sites": []})
     if fields.get("arguments", True) and not command_line.shows_arguments():  # Format 1 always has them.
-        command = command_line.without_arguments(snapshot.target.command)
-        snapshot = snapshot._replace(target=snapshot.target._replace(command=command))
+        parts = tuple(part._replace(target=_without_arguments(part.target)) for part in snapshot.parts)
+        snapshot = snapshot._replace(target=_without_arguments(snapshot.target), parts=parts)
     return Summary(snapshot, fields.get("heap_seconds"), bool(fields.get("has_emptied")))

@@ -46,13 +46,16 @@ def status_fields(status: bytes) -> dict[str, str]:
     return {name: value.strip() for name, _, value in pairs}
 
 
-def _count_entries(directory: str) -> int:
+def count_entries(directory: str) -> int:
     return os.stat(directory).st_size or len(os.listdir(directory))  # the size is 0 before Linux 6.2
 
 
 class Process:
-    def __init__(self, target: Identity | int) -> None:
-        """A bare pid is for a child that has not been waited for, whose pid no other process can get."""
+    def __init__(self, target: Identity | int, from_outside: bool = False) -> None:
+        """A bare pid is for a child that has not been waited for, whose pid no other process can get.
+
+        `from_outside` is for counts and limits: its memory is not even opened.
+        """
         self.pid = self._thread = pid = target if isinstance(target, int) else target.pid
         self.directory = self._memory = self._sizes = -1
         self._thread_directories: list[tuple[int, int]] = []
@@ -72,7 +75,8 @@ class Process:
             name, executable = decode(self._read("comm").rstrip(b"\n")), self._executable()
             self.name = command_line.name_of_process(name, executable)
             self.command = command_line.of_process(self.read_file("cmdline"), name, executable)
-            self._open_memory()
+            if not from_outside:
+                self._open_memory()
         except BaseException as error:
             self.close()
             if isinstance(error, (FileNotFoundError, ProcessLookupError)):
@@ -188,10 +192,10 @@ class Process:
 
     def descriptor_count(self) -> int:
         with contextlib.suppress(OSError):  # finding a live thread costs more than the count
-            if count := _count_entries(f"/proc/self/fd/{self.directory}/fd"):
+            if count := count_entries(f"/proc/self/fd/{self.directory}/fd"):
                 return count
         with self._while_alive():
-            return _count_entries(self.path("fd"))
+            return count_entries(self.path("fd"))
 
     def read_file(self, name: str) -> bytes:
         """The contents of a file of /proc/PID."""

@@ -17,10 +17,10 @@ from concurrent.futures import Future
 from tracer import __version__
 from tracer.blind_spots import check
 from tracer.errors import LeaktopError
-from tracer.model import Block, BlockGroup, Heap, Series, Snapshot, Target
+from tracer.model import SITE_BITS, Block, BlockGroup, Heap, Series, Snapshot, Target
 from tracer.pace import Pace
 from tracer.session.check.examination import Examination
-from tracer.session.family import SITE_BITS, joined, renumbered
+from tracer.session.family import joined, renumbered
 from tracer.session.settings import Settings
 from tracer.target.command import Command
 from tracer.target.supervisor import Supervisor

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tracer import command_line
 from tracer.model import Finding, Frame, OwnerPath, Site, Snapshot, Stack, Verdict
+from tracer.standing import Standing
 from tracer.text import printable
 from tracer.views.conclusions import suspects
 from tracer.views.figures import HOUR
@@ -37,17 +38,30 @@ def descriptors(site: Site) -> int:
 def overall_verdict(snapshot: Snapshot, found: Sequence[Finding]) -> Verdict:
     if found:
         return found[0].verdict
+    if any(spot.could_hide_leak for spot in snapshot.blind_spots):
+        return "undecided"
     is_steady = snapshot.heap and snapshot.heap.verdict == "steady"
     return "steady" if is_steady or any(site.verdict == "steady" for site in snapshot.sites) else "undecided"
 
 
-def process_name(snapshot: Snapshot) -> str:
+def leak_rates(standing: Standing) -> dict[Verdict, float]:
+    """Bytes a second of what is lost, and of what is growing. One that is not known is left out."""
+    result = standing.result
+    found = suspects(result) if result else []
+    if not found and standing.verdict != "steady":
+        return {}
+    rates: dict[Verdict, float] = {"lost": 0.0} if result and result.scanned is not None else {}
+    rates["growing"] = 0.0
+    for finding in found:
+        rates[finding.verdict] = rates.get(finding.verdict, 0.0) + finding.bytes_per_second
+    return rates
+
+
+def process_name(command: str) -> str:
     """Without its arguments, which may hold secrets and differ from host to host."""
-    command = snapshot.target.command
-    program = (command_line.without_arguments(command) if command_line.shows_arguments() else command).split(
-        " "
-    )[0]
-    return printable(program.rpartition("/")[2])[:_LONGEST_LABEL]
+    if command_line.shows_arguments():
+        command = command_line.without_arguments(command)
+    return printable(command.split(" ")[0].rpartition("/")[2])[:_LONGEST_LABEL]
 
 
 def label_of(finding: Finding) -> tuple[str, str]:

@@ -1,18 +1,19 @@
-"""The Prometheus metrics of a snapshot, with few and lasting site labels."""
+"""The Prometheus metrics of each process, with few and lasting site labels."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Optional
 
 from prometheus_client.core import GaugeMetricFamily
 
-from tracer.analysis.forecast import expected
 from tracer.model import LEAKING, Finding, Frame, Heap, Snapshot
+from tracer.standing import Board, Standing
 from tracer.text import printable
 from tracer.views.conclusions import suspects
-from tracer.views.exports.common import function_and_module, label_of, owner_label, process_name
+from tracer.views.exports.common import function_and_module, label_of, leak_rates, owner_label
 from tracer.views.names import own_frames
 from tracer.views.owners import rank
 
@@ -24,33 +25,56 @@ _LARGEST = 3
 Place = tuple[str, str, str]  # kind, function, module: no address or id, so the same on every host
 _PLACE = ("kind", "function", "module")
 _Values = Mapping[tuple[str, ...], float]
+_Gauge = tuple[str, str, Sequence[str], _Values]  # name, meaning, the names of its own labels, and values
+_Figure = tuple[str, str, Optional[float]]  # a gauge with no labels of its own; None if it is not known
 
 
 class Metrics:
-    """Remembers which places have labels of their own. All others are summed under "[other]"."""
+    """Remembers, for each process, which of its sites and owners have labels."""
 
     def __init__(self, **labels: str) -> None:
         self._labels = labels
+        self._places: dict[int | None, _Places] = {}  # by pid, so a successor starts clean
+
+    def of(self, board: Board) -> list[GaugeMetricFamily]:
+        families: dict[str, GaugeMetricFamily] = {}
+
+        def add(common: Mapping[str, str], gauge: _Gauge) -> None:
+            name, meaning, labels, values = gauge
+            name = f"leaktop_{name}"
+            for key, value in values.items():
+                if name not in families:
+                    families[name] = GaugeMetricFamily(name, meaning)
+                families[name].add_sample(name, {**common, **self._labels, **dict(zip(labels, key))}, value)
+
+        self._places = {each.pid: self._places.get(each.pid) or _Places() for each in board.standings}
+        for standing in board.standings:
+            common = _labels_of(standing)
+            for gauge in _gauges(standing, board.is_running, self._places[standing.pid]):
+                add(common, gauge)
+        counts: _Values = {(verdict,): count for verdict, count in board.counts}
+        add({}, ("processes", "All that are watched, with or without series.", ("verdict",), counts))
+        return list(families.values())
+
+
+def _labels_of(standing: Standing) -> dict[str, str]:
+    """Prometheus keeps the label `job` for itself, and `owner` is that of a heap."""
+    labels = {"process": standing.name}
+    if not standing.is_first_of_name:
+        labels["pid"] = str(standing.pid)
+    named = zip(("job_id", "slot", "job_owner"), standing.job or ())
+    return labels | {name: printable(value) for name, value in named if value}
+
+
+class _Places:
+    """The places and owners of one process that have labels of their own. Others are summed as "[other]"."""
+
+    def __init__(self) -> None:
         self._suspects: list[Place] = []
         self._holders: list[Place] = []
         self._owner_labels: list[str] = []
 
-    def of(self, snapshot: Snapshot) -> list[GaugeMetricFamily]:
-        common = {"process": process_name(snapshot), **self._labels}
-        found = suspects(snapshot)
-        families = []
-        owners = self._owners(snapshot.heap) if snapshot.heap else ()
-        for name, meaning, labels, values in (*_run(snapshot, found), *self._sites(snapshot, found), *owners):
-            families.append(
-                family := GaugeMetricFamily(f"leaktop_{name}", meaning, labels=[*common, *labels])
-            )
-            for key, value in values.items():
-                family.add_metric([*common.values(), *key], value)
-        return [family for family in families if family.samples]
-
-    def _sites(
-        self, snapshot: Snapshot, found: Sequence[Finding]
-    ) -> Iterator[tuple[str, str, Sequence[str], _Values]]:
+    def sites(self, snapshot: Snapshot, found: Sequence[Finding], has_every_site: bool) -> Iterator[_Gauge]:
         places = [(finding.kind, *label_of(finding)) for finding in found]
         of_finding = {site.id: place for finding, place in zip(found, places) for site in finding.sites}
         sizes: Counter[Place] = Counter()
@@ -74,11 +98,12 @@ class Metrics:
         rates.update({(*place, verdict): 0.0 for place in self._suspects for verdict in LEAKING})
         for finding, place in zip(found, places):
             rates[(*label(place), finding.verdict)] += finding.bytes_per_second
-        yield "site_live_bytes", "Bytes allocated since the attach and not freed.", _PLACE, summed(sizes)
-        yield "site_live_blocks", "Blocks, FILEs, mappings or descriptors held.", _PLACE, summed(blocks)
+        if has_every_site:
+            yield "site_live_bytes", "Bytes allocated since the attach and not freed.", _PLACE, summed(sizes)
+            yield "site_live_blocks", "Blocks, FILEs, mappings or descriptors held.", _PLACE, summed(blocks)
         yield "site_leak_bytes_per_second", "Growth of what keeps rising.", (*_PLACE, "verdict"), rates
 
-    def _owners(self, heap: Heap) -> Iterator[tuple[str, str, Sequence[str], _Values]]:
+    def owners(self, heap: Heap) -> Iterator[_Gauge]:
         """Those that grow get a label first, then those that have one, and then the largest."""
         ranked = [(owner_label(owner.path), owner) for owner in sorted(heap.owners, key=rank)]
         growing = [label for label, owner in ranked if owner.verdict in LEAKING]
@@ -118,47 +143,70 @@ def _place(kind: str, frames: tuple[Frame, ...]) -> Place:
     return (kind, *function_and_module(frames))
 
 
-def _run(snapshot: Snapshot, found: Sequence[Finding]) -> Iterator[tuple[str, str, Sequence[str], _Values]]:
-    memory, cost, heap, growth = snapshot.memory, snapshot.cost, snapshot.heap, snapshot.growth
-    now = snapshot.started + snapshot.seconds
-    identity = (str(snapshot.target.pid), printable(snapshot.engine))
-    yield "target_info", "The traced process.", ("pid", "engine"), {identity: 1}
-    rates: _Values = {
-        (verdict,): sum(f.bytes_per_second for f in found if f.verdict == verdict) for verdict in LEAKING
-    }
+def _gauges(standing: Standing, is_running: bool, places: _Places) -> Iterator[_Gauge]:
+    result = standing.result
+    figures = _process_figures(standing, is_running)
+    if standing.pid is not None:
+        engine = printable(result.engine) if result else ""
+        yield "target_info", "The process.", ("pid", "engine"), {(str(standing.pid), engine): 1}
+    yield "state", "What leaktop is doing with the process.", ("state",), {(standing.state,): 1}
+    yield "verdict", "That of its most suspicious finding or count.", ("verdict",), {(standing.verdict,): 1}
+    rates: _Values = {(verdict,): rate for verdict, rate in leak_rates(standing).items()}
     yield "leak_bytes_per_second", "Growth of all that keeps rising.", ("verdict",), rates
-    verdicts = Counter(site.verdict for site in snapshot.sites)
-    counts: _Values = {(verdict,): verdicts[verdict] for verdict in (*LEAKING, "steady", "undecided")}
-    yield "sites", "Call stacks that hold something.", ("verdict",), counts
-    dates: _Values = {(forecast.limit,): now + forecast.seconds for forecast in expected(snapshot)}
-    yield (
-        "limit_time_seconds",
-        "Unix time at which a limit is reached, at the present rate.",
-        ("limit",),
-        dates,
-    )
-    unexplained = growth and growth.unexplained_bytes_per_second
-    descriptor_rate = sum(finding.blocks_per_second for finding in found if finding.kind == "fd")
-    suppressed = sum(rule.live_bytes for rule in snapshot.suppressed)
-    for name, meaning, value in (
-        ("attached", "1 while the run goes on, 0 once it has ended.", snapshot.ended is None),
-        ("start_time_seconds", "Unix time of the attach.", snapshot.started),
-        ("update_time_seconds", "Unix time of these figures.", now),
-        ("blind_spots", "Things that the run cannot see or had to drop.", len(snapshot.blind_spots)),
-        ("smallest_leak_bytes_per_second", "The slowest leak that would show.", snapshot.smallest_leak),
-        ("leak_descriptors_per_second", "Growth of descriptors that keep rising.", descriptor_rate),
-        ("suppressed_bytes", "Live bytes hidden by suppressions.", suppressed),
+    dates: _Values = {(each.limit,): standing.updated + each.seconds for each in standing.forecasts}
+    yield "limit_time_seconds", "Unix time at which a limit is reached, at this rate.", ("limit",), dates
+    if result:
+        found = suspects(result)
+        figures += _result_figures(result, standing.updated - standing.result_age)
+        if rates:
+            descriptors = sum(finding.blocks_per_second for finding in found if finding.kind == "fd")
+            figures += [
+                ("leak_descriptors_per_second", "Growth of descriptors that keep rising.", descriptors)
+            ]
+        if standing.has_every_site:
+            verdicts = Counter(site.verdict for site in result.sites)
+            counts: _Values = {(verdict,): verdicts[verdict] for verdict in (*LEAKING, "steady", "undecided")}
+            yield "sites", "Call stacks that hold something.", ("verdict",), counts
+        yield from places.sites(result, found, standing.has_every_site)
+        yield from places.owners(result.heap) if result.heap else ()
+    for name, meaning, value in figures:
+        if value is not None:
+            yield name, meaning, (), {(): float(value)}
+
+
+def _process_figures(standing: Standing, is_running: bool) -> list[_Figure]:
+    memory, is_attached = standing.memory, is_running and standing.state in ("tracing", "investigating")
+    return [
+        ("attached", "1 while the process is traced or investigated.", is_attached),
+        ("running", "1 while leaktop goes on, 0 once it has ended in order.", is_running),
+        ("target_up", "0 if the process has ended, or has not yet appeared.", standing.is_up),
+        ("update_time_seconds", "Unix time of these figures.", standing.updated),
+        ("growth_bytes_per_second", "Measured growth of its own memory.", standing.growth_rate),
         ("resident_bytes", "The target's resident memory.", memory and memory.resident_bytes),
-        ("growth_bytes_per_second", "Measured growth of its own memory.", growth and growth.bytes_per_second),
-        ("unexplained_bytes_per_second", "The part of that which nothing accounts for.", unexplained),
-        ("heap_live_bytes", "Heap blocks in use, the lost ones included.", heap and heap.live_bytes),
-        ("heap_lost_bytes", "Heap blocks to which nothing points.", heap and heap.lost_bytes),
-        ("heap_free_bytes", "Free space that the allocator keeps.", heap and heap.free_bytes),
-        ("scan_time_seconds", "Unix time of the last scan.", heap and snapshot.started + heap.seconds),
         ("swap_bytes", "The target's swapped-out memory.", memory and memory.swap_bytes),
         ("headroom_bytes", "Left until the cgroup's or the host's limit.", memory and memory.headroom_bytes),
         ("descriptors", "The target's open descriptors.", memory and memory.descriptors),
         ("descriptor_limit", "The most descriptors it may open.", memory and memory.descriptor_limit),
+    ]
+
+
+def _result_figures(result: Snapshot, ended_at: float) -> list[_Figure]:
+    heap, cost = result.heap, result.cost
+    unexplained = result.growth and result.growth.unexplained_bytes_per_second
+    suppressed = sum(rule.live_bytes for rule in result.suppressed)
+    return [
+        ("start_time_seconds", "Unix time of the attach.", result.started),
+        ("blind_spots", "Things that the run cannot see or had to drop.", len(result.blind_spots)),
+        ("smallest_leak_bytes_per_second", "The slowest leak that would show.", result.smallest_leak),
+        ("suppressed_bytes", "Live bytes hidden by suppressions.", suppressed),
+        ("unexplained_bytes_per_second", "The part of the growth that nothing accounts for.", unexplained),
+        ("heap_live_bytes", "Heap blocks in use, the lost ones included.", heap and heap.live_bytes),
+        ("heap_lost_bytes", "Heap blocks to which nothing points.", heap and heap.lost_bytes),
+        ("heap_free_bytes", "Free space that the allocator keeps.", heap and heap.free_bytes),
+        (
+            "scan_time_seconds",
+            "Unix time of the last scan.",
+            heap and ended_at - result.seconds + heap.seconds,
+        ),
         ("added_cpu_ratio", "CPU seconds a second that tracing adds to the target.", cost and cost.added),
-    ):
-        yield name, meaning, (), {} if value is None else {(): float(value)}
+    ]

@@ -76,7 +76,7 @@ class _Profile:
 
     def _list_program_first(self, snapshot: Snapshot) -> None:
         """pprof titles a profile with its first mapping."""
-        name = process_name(snapshot)
+        name = process_name(snapshot.target.command)
         for frame in (frame for site in snapshot.sites for frame in site.stack.frames[-1:]):
             if frame.module and module_name(frame.module) == name:
                 _id(self._mappings, (frame.module, frame.build_id))

@@ -1,49 +1,39 @@
-"""A small file that is kept up to date for another program to read."""
+"""Small files that are kept up to date for another program to read."""
 
 from __future__ import annotations
 
-import math
-import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 
 from tracer.files import writing
 from tracer.files.places import CannotWrite
-from tracer.model import Snapshot
-
-_INTERVAL = 5.0
 
 
-class StatusFile:
-    """Readable by all, and replaced whole, so a reader never sees half. `problem` says why it is stale."""
+def check(path: Path) -> None:
+    """Refuse at the start a place that could never be written."""
+    with writing.writing_to(path) as place:
+        writing.require_regular_file(place, path)
+    writing.check(path)
 
-    def __init__(self, path: str | os.PathLike[str], render: Callable[[Snapshot], bytes]) -> None:
-        self.problem: str | None = None
-        self._path = Path(path)
-        self._render = render
-        self._latest: Snapshot | None = None
-        self._written = -math.inf
-        with writing.writing_to(path) as place:
-            writing.require_regular_file(place, path)
-        writing.check(path)
 
-    def add(self, snapshot: Snapshot) -> None:
-        self._latest = snapshot
-        if snapshot.seconds - self._written >= _INTERVAL:
-            self._write(snapshot)
+class StatusFiles:
+    """Readable by all, and each replaced whole, so a reader never sees half."""
 
-    def close(self) -> None:
-        """The file stays, with the last figures and the news that the run has ended."""
-        if self._latest:
-            self._write(self._latest._replace(ended=self._latest.ended or "closed"))
+    def __init__(self) -> None:
+        self.problems: set[str] = set()  # why some are stale
+        self._written: set[Path] = set()
 
-    def _write(self, snapshot: Snapshot) -> None:
-        self._written = snapshot.seconds
-        try:
-            with writing.writing_to(self._path) as place:  # A pipe put there since would stall the run.
-                writing.require_regular_file(place, self._path)
-            writing.write(self._path, self._render(snapshot), public=True)
-        except CannotWrite as error:
-            self.problem = str(error)
-        else:
-            self.problem = None
+    def replace(self, contents: Mapping[Path, bytes]) -> None:
+        """A file that was written before, and is not among these, is removed."""
+        self.problems = set()
+        for path in [*contents, *(self._written - contents.keys())]:
+            try:
+                with writing.writing_to(path) as place:  # A pipe put there since would stall the run.
+                    writing.require_regular_file(place, path)
+                    if path not in contents:
+                        place.remove()
+                if path in contents:
+                    writing.write(path, contents[path], public=True)
+            except CannotWrite as error:
+                self.problems.add(str(error))
+        self._written = set(contents)

@@ -1,0 +1,160 @@
+"""The first stage: reads /proc, and knows which processes grow. It touches none.
+
+A sweep reads every process, and comes as often as its share of a core allows: every two seconds for a dozen,
+and every minute or so for a thousand. Those that have just gained are also read in between, so that a fast
+leak in a crowd is seen about as soon as on its own.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from tracer.growth import SHORTEST_SPAN, VERDICTS
+from tracer.pace import Pace
+from tracer.standing import Board, Standing
+from tracer.target.process import Identity
+from tracer.views.exports.standings import with_firsts_of_names
+from tracer.watching.member import Member
+from tracer.watching.roster import Roster
+from tracer.watching.trends import STILL, Trend, Trends
+
+# Shares of a core. With those of the service they stay within the 0.2% that is promised.
+_SWEEP_SHARE, _BETWEEN_SHARE, _JUDGING_SHARE = 0.0007, 0.0003, 0.0004
+_SHORTEST_GAP = 1.0  # seconds; this fills the windows of the shortest span
+_LONGEST_SWEEP_GAP = 120.0  # well within the five minutes after which Prometheus takes figures for stale
+_READINGS_PER_PATIENCE, _JUDGEMENTS_PER_PATIENCE = 15, 6  # at least, of a process that has just gained
+_LIMITS_SECONDS = 600.0  # between two readings of the limits of a process that does not grow
+MOST_LISTED = 50  # processes with series and an ad of their own
+# For how long a process that has ended is still listed, unless another takes its name.
+_DAEMON_MISSED_SECONDS, _SUSPECT_MISSED_SECONDS = 86400.0, 3600.0
+_UNKNOWN = Trend()
+
+
+class Census:
+    def __init__(self, roster: Roster, trends: Trends, patience: float, clock: Callable[[], float]) -> None:
+        self.members: dict[Identity, Member] = {}
+        self.trends, self._roster, self._patience, self._clock = trends, roster, patience, clock
+        self._missed: list[Member] = []
+        self._stirring: list[Member] = []
+        self._sweeping = Pace(_SWEEP_SHARE, 2 * _SHORTEST_GAP, _LONGEST_SWEEP_GAP, clock)
+        self._between = Pace(_BETWEEN_SHARE, _SHORTEST_GAP, max(patience / _READINGS_PER_PATIENCE, 1), clock)
+        self._judging = Pace(
+            _JUDGING_SHARE, _SHORTEST_GAP, max(patience / _JUDGEMENTS_PER_PATIENCE, 1), clock
+        )
+
+    @property
+    def seconds_until_due(self) -> float:
+        paces = (self._sweeping, self._between) if self._stirring else (self._sweeping,)
+        return min(pace.seconds_until_due for pace in paces)
+
+    def attend(self) -> tuple[list[Member], list[Member], bool]:
+        """Gives those that have come, those that have gone, and whether the trends are new."""
+        come: list[Member] = []
+        if self._sweeping.due:
+            is_first = not self.members
+            with self._sweeping.working():
+                come, gone = self._admit()
+                gone += self._read(self.members.values())
+            if is_first:  # getting to know a crowd costs many sweeps, which must not put off the second
+                self._sweeping.hurry(within=2 * _SHORTEST_GAP if come else math.inf)
+            self._stirring = [
+                each
+                for each in self.members.values()
+                if each.has_just_gained or each.growth.verdict == "growing"
+            ]
+        elif self._stirring and self._between.due:
+            with self._between.working():
+                gone = self._read(each for each in self._stirring if each.ended_at is None)
+        else:
+            return [], [], False
+        if is_judged := self._judging.due:
+            with self._judging.working():
+                self._judge()
+        return [each for each in come if each.ended_at is None], gone, is_judged
+
+    def _admit(self) -> tuple[list[Member], list[Member]]:
+        admitted = self._roster.refresh()
+        gone = [self._retire(each) for each in list(self.members.values()) if each.identity not in admitted]
+        come = [Member(admission) for identity, admission in admitted.items() if identity not in self.members]
+        self.members.update((each.identity, each) for each in come)
+        for identity in self.trends.since.keys() - admitted.keys():  # it ended while no service ran
+            self.trends.forget(identity)
+        return come, gone
+
+    def _read(self, members: Iterable[Member]) -> list[Member]:
+        readings, gone = {}, []
+        for member in list(members):
+            if member.read():
+                readings[member.identity] = member.levels
+            else:
+                gone.append(self._retire(member))
+        self.trends.add(self._clock(), readings)
+        return gone
+
+    def _retire(self, member: Member) -> Member:
+        member.ended_at = self._clock()
+        del self.members[member.identity]
+        self.trends.forget(member.identity)
+        self._roster.forget(member.identity)
+        if member.counters and (member.is_expected or member.verdict in ("lost", "growing")):
+            self._missed = [member, *self._missed[: MOST_LISTED - 1]]
+        return member
+
+    def start_afresh(self, member: Member) -> None:
+        """After a trim its earlier size must not hide new growth."""
+        self.trends.forget(member.identity)
+
+    def _judge(self) -> None:
+        now, since = self._clock(), self.trends.since
+        trends = self.trends.judge(self._patience)
+        spurts = self.trends.judge(SHORTEST_SPAN, [each.identity for each in self._stirring])
+        for identity, member in self.members.items():
+            is_old_enough = now - since.get(identity, now) >= self._patience
+            member.trend = trends.get(identity, STILL) if is_old_enough else _UNKNOWN
+            member.spurt = spurts.get(identity, _UNKNOWN)
+            if "growing" in (member.trend.verdict, member.spurt.verdict):
+                member.read_limits(now)
+
+    def board(self, investigated: Identity | None) -> Board:
+        """Suspects come first, then daemons, then the oldest of each name, and then jobs."""
+        now, unix_now = self._clock(), time.time()
+        by_age = sorted(self.members.values(), key=lambda each: (not each.is_expected, each.identity[::-1]))
+        oldest: dict[str, Member] = {}
+        for member in by_age:
+            if member.may_touch and not member.job:
+                oldest.setdefault(member.name, member)
+        self._missed = [each for each in self._missed if self._is_missed(each, now, oldest)]
+        everyone = sorted(
+            [*by_age, *self._missed],
+            key=lambda each: (
+                VERDICTS.index(each.verdict) if each.verdict in ("lost", "growing") else len(VERDICTS),
+                not each.is_expected,
+                oldest.get(each.name) is not each,
+                not each.job,
+            ),
+        )
+        standings = []
+        for member in everyone[:MOST_LISTED]:
+            if member.ended_at is None and now - member.limits_read_at >= _LIMITS_SECONDS:
+                member.read_limits(now)
+            is_first = oldest.get(member.name) is member or (member.is_expected and member.name not in oldest)
+            standing = member.standing(now, unix_now, member.identity == investigated)
+            standings.append(standing._replace(is_first_of_name=is_first))
+        names = {each.name for each in standings}
+        standings += [
+            Standing(name, None, "absent", unix_now) for name in self._roster.absent if name not in names
+        ]
+        counts = Counter(each.verdict for each in by_age)
+        return Board(with_firsts_of_names(standings), counts=tuple((each, counts[each]) for each in VERDICTS))
+
+    @staticmethod
+    def _is_missed(member: Member, now: float, running: dict[str, Member]) -> bool:
+        assert member.ended_at is not None
+        if member.is_expected:
+            heir = running.get(member.name)
+            is_replaced = heir is not None and heir.identity.start_ticks >= member.identity.start_ticks
+            return not is_replaced and now - member.ended_at < _DAEMON_MISSED_SECONDS
+        return now - member.ended_at < _SUSPECT_MISSED_SECONDS

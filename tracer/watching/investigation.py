@@ -1,0 +1,219 @@
+"""Finds out why one process grows: scans first, then a trace if that adds a stack.
+
+The recording and the summary are on disk from the first scan on, and are replaced as more becomes known. So
+whenever the process or this worker is killed, the best result so far stands.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from tracer.analysis.account import SMALLEST_GROWTH
+from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
+from tracer.files import writing
+from tracer.growth import SHORTEST_SPAN
+from tracer.model import Finding, Snapshot
+from tracer.session.inspection import of_process
+from tracer.session.loop import Session
+from tracer.session.schedule import ScanSchedule
+from tracer.session.settings import Settings
+from tracer.store.writer import Writer
+from tracer.target.lookup import Selection
+from tracer.target.memory import read_memory
+from tracer.target.process import Process
+from tracer.text import format_bytes, format_duration, printable
+from tracer.views.conclusions import suspects
+from tracer.views.layout import wrapped
+from tracer.views.text import render_summary
+from tracer.watching.case import Case, boot_seconds, brief, is_alike, strength
+from tracer.watching.folder import SCANS, SUMMARY, TRACE, Folder
+
+_LOOK_AGAIN_SECONDS = 0.2
+_SAVE_SECONDS = 10.0  # between two summaries, unless the verdict has changed
+# In units of the time that the scans may take. A trace goes on after its first stack, to steady the rates.
+_SHORTEST_TRACE, _LONGEST_TRACE = 0.5, 3
+_FEWEST_SCANS = 8  # the test of growth proves nothing with fewer
+_MINOR_SHARE = 0.1  # of all the growth found: a smaller hoard is not worth a trace of its own
+_EXPLAINED_SHARE = 0.5  # of the measured growth: if scans account for less, a trace may find the rest
+
+
+def _notable(found: list[Finding]) -> list[Finding]:
+    least = _MINOR_SHARE * sum(finding.bytes_per_second for finding in found)
+    return [each for each in found if each.verdict == "lost" or each.bytes_per_second >= least]
+
+
+def _lack_a_stack(found: list[Finding]) -> bool:
+    return any(not finding.frames for finding in _notable(found))
+
+
+def _with_the_past(snapshot: Snapshot, earlier: Case | None) -> Snapshot:
+    """Findings that were traced before get the code that was found then.
+
+    A leak that comes in bursts may be at rest just now. It is then measured from the last investigation.
+    """
+    if not earlier or not earlier.result:
+        return snapshot
+    note = f"Its stack is in the earlier {earlier.stacks_in or earlier.name}{SUMMARY}."
+    findings = []
+    for finding in snapshot.findings:
+        known = next((each for each in earlier.findings if each.frames and is_alike(each, finding)), None)
+        findings.append(finding._replace(frames=known.frames, note=note) if known else finding)
+    leak = next((each for each in earlier.findings if each.verdict == "lost"), None)
+    then, now = earlier.result.heap, snapshot.heap
+    if leak and then and now and not any(each.verdict == "lost" for each in findings):
+        more, seconds = now.lost_bytes - then.lost_bytes, boot_seconds() - earlier.updated
+        if more > min(_MINOR_SHARE * then.lost_bytes, SMALLEST_GROWTH):  # beyond what two scans differ by
+            since = (
+                f"{format_bytes(more)} more was lost in the {format_duration(seconds)} since the last look."
+            )
+            blocks, words = (
+                sum(loss.blocks for loss in now.losses),
+                f"{since} {note}" if leak.frames else since,
+            )
+            again = Finding(
+                leak.frames, (), leak.kind, "lost", now.lost_bytes, blocks, more / seconds, 0.0, 0.0
+            )
+            findings.insert(0, again._replace(type=leak.type, sizes=leak.sizes, note=words))
+    return snapshot._replace(findings=findings)
+
+
+class Investigation:
+    def __init__(
+        self,
+        case: Case,
+        earlier: Case | None,
+        folder: Folder,
+        stop: threading.Event,
+        tell: Callable[[str], None],
+    ) -> None:
+        """`earlier` is the last investigation of the same process."""
+        self._case, self._earlier, self._folder, self._stop, self._tell = case, earlier, folder, stop, tell
+        self._best: Snapshot | None = None
+        self._saved_at = -math.inf
+
+    def run(self, seconds: float, seconds_left: float, other_counts_rise: bool) -> None:
+        """The scans may take `seconds`. `other_counts_rise` is of descriptors and untouched memory."""
+        try:
+            # Close to a limit there is no time for two stages, and a trace scans too.
+            is_hurried = seconds_left < _LONGEST_TRACE * seconds
+            is_open = self._scan(0 if is_hurried or other_counts_rise else seconds)
+            found = suspects(self._best) if self._best else []
+            wants_trace = is_open or other_counts_rise or is_hurried or _lack_a_stack(found)
+            if wants_trace and not self._stop.is_set():
+                self._trace(seconds)
+        except (NoSuchTarget, TargetGone):
+            self._case = self._case._replace(failure="The process ended meanwhile.")
+        except LeaktopError as error:
+            self._case = self._case._replace(failure=f"{error} {error.remedy}".strip())
+        self._finish()
+
+    def _scan(self, seconds: float) -> bool:
+        """Until they find something with no stack. Says whether a trace could add to them."""
+        with Process(self._case.identity) as process:
+            inspection, schedule = of_process(process, swap_in=False), ScanSchedule()
+            first, deadline = read_memory(process), time.monotonic() + seconds
+            writer, snapshot, first_heap = Writer(self._folder.file(self._case.name, SCANS)), None, None
+            try:
+                while True:
+                    inspection.scan(lambda _: not self._stop.is_set(), contents=False)
+                    if inspection.is_gone:
+                        raise process.gone()
+                    assert inspection.last
+                    snapshot = _with_the_past(inspection.snapshot(), self._earlier)
+                    snapshot = snapshot._replace(memory=read_memory(process))
+                    writer.add(snapshot)
+                    writer.wait()
+                    self._offer(snapshot, SCANS)
+                    schedule.spend(inspection.last.effort, has_failed=not inspection.heap)
+                    if not inspection.heap or _lack_a_stack(suspects(snapshot)):
+                        return True
+                    first_heap = first_heap or inspection.heap
+                    while not (schedule.is_due(1) or time.monotonic() >= deadline or self._stop.is_set()):
+                        self._stop.wait(_LOOK_AGAIN_SECONDS)
+                    if time.monotonic() >= deadline or self._stop.is_set():
+                        break
+            finally:
+                if snapshot:
+                    self._best = snapshot._replace(ended="the scans were done")
+                    writer.close(self._best)
+                else:
+                    writer.discard()
+            now, heap = read_memory(process), inspection.heap
+        gain = now.anonymous_bytes + now.swap_bytes - first.anonymous_bytes - first.swap_bytes
+        before, after = (each.live_bytes + (each.free_bytes or 0) for each in (first_heap, heap))
+        is_undecided = not suspects(snapshot) and (heap.scans < _FEWEST_SCANS or heap.verdict == "growing")
+        return is_undecided or (gain > SMALLEST_GROWTH and after - before < _EXPLAINED_SHARE * gain)
+
+    def _trace(self, seconds: float) -> None:
+        settings = Settings(duration=_LONGEST_TRACE * seconds)
+        scanned, shortest = self._best, max(_SHORTEST_TRACE * seconds, SHORTEST_SPAN)
+        writer = Writer(self._folder.file(self._case.name, TRACE))
+
+        def take(snapshot: Snapshot) -> None:
+            writer.add(snapshot)
+            found = suspects(snapshot)
+            if found and strength(snapshot) >= strength(scanned) and not writer.problem:
+                self._offer(snapshot, TRACE)
+                # A trace can take blocks for growing that the next scans prove lost.
+                is_settled = snapshot.heap and snapshot.heap.scans >= _FEWEST_SCANS
+                has_waited = snapshot.seconds >= (shortest if is_settled else 2 * shortest)
+                if has_waited and not _lack_a_stack(found):
+                    session.stop("the stacks were found")
+            if self._stop.is_set():
+                session.stop("interrupted")
+
+        try:
+            with contextlib.closing(
+                Session(Selection((self._case.identity,)), settings, self._tell)
+            ) as session:
+                last = session.run(take)
+        except BaseException:
+            if self._case.recording != self._case.name + TRACE:
+                writer.discard()
+            raise
+        writer.close(last)
+        if writer.problem:
+            self._case = self._case._replace(failure=writer.problem)
+        is_better = strength(last) >= strength(scanned) and not writer.problem
+        self._best = last if is_better else scanned
+        self._case = self._case._replace(recording=self._case.name + (TRACE if is_better else SCANS))
+
+    def _offer(self, snapshot: Snapshot, suffix: str) -> None:
+        is_news = (
+            strength(snapshot) != strength(self._best) or self._case.recording != self._case.name + suffix
+        )
+        self._best, self._case = snapshot, self._case._replace(recording=self._case.name + suffix)
+        if is_news or time.monotonic() - self._saved_at >= _SAVE_SECONDS:
+            self._save()
+
+    def _save(self) -> None:
+        self._saved_at, best = time.monotonic(), self._best
+        self._case = case = self._case._replace(result=best and brief(best), updated=boot_seconds())
+        notes = [
+            f"Investigated because {case.reason}.",
+            *([f"The investigation was not completed: {case.failure}"] if case.failure else []),
+            *([f"The recording is {self._folder.file(case.recording)}"] if case.recording else []),
+        ]
+        heading = render_summary(best) if best else printable(f"leaktop: {case.command} (pid {case.pid})")
+        lines = [heading, "", *(line for note in notes for line in wrapped(printable(note)))]
+        writing.write(self._folder.file(case.name, SUMMARY), "\n".join([*lines, ""]).encode())
+        self._folder.store(case)
+
+    def _finish(self) -> None:
+        case, earlier = self._case, self._earlier
+        found, before = suspects(self._best) if self._best else [], earlier.findings if earlier else []
+        is_repeat = earlier and all(any(is_alike(each, old) for old in before) for each in _notable(found))
+        has_old_stacks = earlier and any(each.frames and not each.sites for each in found)
+        self._case = case._replace(
+            repeats=earlier.repeats + 1 if earlier and is_repeat else 0,
+            stacks_in=(earlier.stacks_in or earlier.name) if earlier and has_old_stacks else None,
+            is_finished=True,
+            is_cut_short=self._stop.is_set(),
+        )
+        self._save()
+        for name in {case.name + SCANS, case.name + TRACE} - {case.recording}:
+            self._folder.remove(name)

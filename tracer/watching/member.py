@@ -1,0 +1,195 @@
+"""One watched process: what is known of it, and when it is worth another look."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import zlib
+
+from tracer.analysis.account import SMALLEST_GROWTH, Counts
+from tracer.analysis.forecast import forecasts_at
+from tracer.errors import LeaktopError
+from tracer.model import Finding, Forecast, Memory, Snapshot, Verdict
+from tracer.standing import Standing, State
+from tracer.target.limits import growth_rooms
+from tracer.target.memory import read_memory
+from tracer.target.process import Process, count_entries
+from tracer.target.table import read_file
+from tracer.target.tree import Counters, read_counters
+from tracer.text import format_duration
+from tracer.views.exports.common import process_name
+from tracer.views.figures import HOUR, format_rate
+from tracer.watching.case import Case, strength
+from tracer.watching.roster import Admission
+from tracer.watching.trends import Levels, Trend
+
+# Each look that finds nothing new makes the wait for the next this many times as long, up to a week.
+_BACK_OFF, _LONGEST_WAIT = 4, 7 * 86400.0
+_SURGE = 2  # growth this many times as fast as at the last look has another cause
+# A limit is near if waiting out the patience and then investigating would come too late...
+_NEAR_PATIENCES, _NEAR_SECONDS = 2, 120.0
+_FARTHEST_FORECAST = 30  # ...and it is no further off than this many times as long as the rise has lasted
+_BORNE_OUT = 0.5  # of the rate of its hoards: with less measured growth, they have filled up or been emptied
+
+
+def _image_of(pid: int) -> int:
+    """The auxiliary vector holds addresses that each exec draws anew."""
+    return zlib.crc32(read_file(pid, "auxv"))
+
+
+class Member:
+    def __init__(self, admission: Admission) -> None:
+        entry, self.job, self.may_touch, self.is_expected = admission
+        self.identity, self.command, self.image = entry.identity, entry.command(), _image_of(entry.pid)
+        self.name = process_name(self.command)
+        self.counters: Counters | None = None
+        self.levels = Levels()
+        self.has_just_gained = True
+        self.trend = Trend()  # over the patience, or longer
+        self.spurt = Trend()  # over any span that the test of growth allows
+        self.limits: Memory | None = None
+        self.limits_read_at = -math.inf
+        self.case: Case | None = None  # whose result stands
+        self.last_look: Case | None = None  # which may have failed
+        self.alerts: set[str] = set()  # the kinds that were sent
+        self.next_trim, self.trim_gap = 0.0, 0.0
+        self.ended_at: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} (pid {self.identity.pid}{f', {self.job}' if self.job else ''})"
+
+    def read(self) -> bool:
+        """False if it has ended, or has become another program."""
+        if not (counters := read_counters(self.identity)):
+            return False
+        is_renamed = self.counters is not None and counters.name != self.counters.name
+        if (is_renamed or self.last_look) and _image_of(self.identity.pid) != self.image:
+            return False
+        descriptors = self.levels.descriptors
+        with contextlib.suppress(OSError):
+            descriptors = count_entries(f"/proc/{self.identity.pid}/fd") or descriptors
+        levels = Levels(counters.anonymous_bytes + counters.swap_bytes, counters.virtual_bytes, descriptors)
+        self.has_just_gained = self.counters is not None and any(map(operator.gt, levels, self.levels))
+        self.counters, self.levels = counters, levels
+        return True
+
+    def read_limits(self, now: float) -> None:
+        self.limits_read_at = now
+        with contextlib.suppress(LeaktopError, OSError), Process(self.identity, from_outside=True) as process:
+            self.limits = read_memory(process)._replace(rooms=tuple(growth_rooms(process)))
+
+    @property
+    def growth(self) -> Trend:
+        """The longer view, if that sees growth."""
+        return self.spurt if self.spurt.verdict == "growing" != self.trend.verdict else self.trend
+
+    @property
+    def forecasts(self) -> tuple[Forecast, ...]:
+        own, virtual, descriptors = self.growth.rising
+        if not self.limits or self.ended_at is not None:
+            return ()
+        # What a process has touched, it has mapped as data. Of the rest that is not known from here.
+        return forecasts_at(self.limits, Counts(own, max(own, virtual), own, 0, descriptors))
+
+    def near_limit(self, patience: float) -> Forecast | None:
+        horizon = min(_NEAR_PATIENCES * patience + _NEAR_SECONDS, _FARTHEST_FORECAST * self.growth.seconds)
+        return next((each for each in self.forecasts if each.seconds < horizon), None)
+
+    def describe_growth(self, patience: float) -> str:
+        """It completes "because ..."."""
+        trend = self.growth
+        own, virtual, descriptors = trend.rising
+        rates = [
+            *([f"its memory by {format_rate(own)}"] if own else []),
+            *([f"its address space by {format_rate(virtual)}"] if virtual > _SURGE * own else []),
+            *([f"its descriptors by {descriptors * HOUR:+,.0f}/h"] if descriptors else []),
+        ]
+        if not rates:
+            return "it has leaked before"
+        words = f"it has grown for {format_duration(trend.seconds)}: {', '.join(rates)}"
+        if near := self.near_limit(patience):
+            words += f"; it reaches its limit ({near.limit}) in about {format_duration(near.seconds)}"
+        return words
+
+    def wants_a_look(self, now: float, patience: float) -> bool:
+        is_urgent, last = self.near_limit(patience) is not None, self.last_look
+        grows = is_urgent or self.trend.verdict == "growing"
+        if not last or (last.is_cut_short and not last.findings):
+            return grows
+        waited = now - last.updated
+        if is_urgent and not last.is_urgent and not any(each.frames for each in self._findings):
+            return True
+        rate = self.growth.rising.own_bytes
+        if grows and waited >= patience and rate > _SURGE * last.measured_rate + SMALLEST_GROWTH / patience:
+            return True
+        # A leak is looked at again even if the process is still, or its rate would stand for ever.
+        leaks = any(finding.verdict == "lost" for finding in self._findings)
+        wait = max(patience, last.updated - last.began) * _BACK_OFF ** min(last.repeats + 1, 16)
+        return (grows or leaks) and waited >= min(wait, max(_LONGEST_WAIT, patience))
+
+    def take(self, case: Case) -> None:
+        """One that has ended. If it was not seen through, it does not replace a result that proves more."""
+        self.last_look, shown = case, self.case
+        is_whole = not case.failure and not case.is_cut_short
+        if case.result and (is_whole or not shown or strength(case.result) >= strength(shown.result)):
+            self.case = case
+
+    @property
+    def _findings(self) -> list[Finding]:
+        return self.case.findings if self.case else []
+
+    def _standing_result(self, is_current: bool) -> Snapshot | None:
+        """A proven leak stands until the next look. A hoard stands while the growth bears it out."""
+        result = self.case.result if self.case else None
+        if not result or is_current or self.ended_at is not None:
+            return result
+        lost = [finding for finding in result.findings if finding.verdict == "lost"]
+        own, virtual, descriptors = self.growth.rising
+        left = max(own, virtual) - sum(finding.bytes_per_second for finding in lost)
+        claimed = sum(each.bytes_per_second for each in result.findings if each.verdict == "growing")
+        holds = left > 0 and left >= _BORNE_OUT * claimed
+        findings = [
+            each
+            for each in result.findings
+            if each.verdict == "lost" or (descriptors > 0 if each.kind == "fd" else holds)
+        ]
+        heap = result.heap
+        if heap and not holds:
+            heap = heap._replace(owners=tuple(owner._replace(verdict="undecided") for owner in heap.owners))
+        return result._replace(findings=findings, heap=heap)
+
+    @property
+    def verdict(self) -> Verdict:
+        """Without the cost of a whole standing."""
+        return "lost" if any(each.verdict == "lost" for each in self._findings) else self.trend.verdict
+
+    def standing(self, now: float, unix_now: float, is_investigated: bool) -> Standing:
+        is_current = is_investigated and self.case is not None and not self.case.is_finished
+        result, counters = self._standing_result(is_current), self.counters
+        until = now if self.ended_at is None else self.ended_at
+        state: State = (
+            "ended" if self.ended_at is not None else "investigating" if is_investigated else "watching"
+        )
+        memory = None
+        if counters:
+            memory = (self.limits or Memory(0, 0, 0, 0))._replace(
+                virtual_bytes=counters.virtual_bytes,
+                resident_bytes=counters.resident_bytes,
+                anonymous_bytes=counters.anonymous_bytes,
+                swap_bytes=counters.swap_bytes,
+                descriptors=int(self.levels.descriptors),
+            )
+        return Standing(
+            self.name,
+            self.identity.pid,
+            state,
+            unix_now - (now - until),
+            result.findings[0].verdict if result and result.findings else self.trend.verdict,
+            memory,
+            self.growth.own_rate,
+            self.forecasts if self.trend.verdict == "growing" or self.last_look or is_investigated else (),
+            result,
+            until - self.case.updated if self.case else 0.0,
+            job=self.job,
+        )

@@ -1,0 +1,158 @@
+"""Says which processes are watched, and which of them may be stopped and traced."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tracer.errors import LeaktopError, NoSuchTarget
+from tracer.model import Job
+from tracer.pace import Pace
+from tracer.target.jobs import job_of
+from tracer.target.lookup import Selection, select
+from tracer.target.process import Identity, status_fields
+from tracer.target.table import Entry, age_of, all_processes, read_entry, read_file, reread
+from tracer.target.tree import Tree
+
+_log = logging.getLogger(__name__)
+
+MASTER = "condor_master"
+# Those that last as long as HTCondor runs. Shadows, starters and helpers are found as their descendants.
+_DAEMONS = frozenset(
+    b"condor_" + name
+    for name in b"master schedd startd collector negotiator shared_port credd job_router defrag".split()
+)
+_FIRST_USER = 1000  # lower uids are the system's, by the convention of login.defs
+_LASTING_SECONDS = 5.0  # a schedd's query workers live for one to three, and by then a fork has execed
+_SEARCH_SHARE = 0.0001  # of a core
+_LONGEST_SEARCH_GAP = 300.0
+
+
+class Admission(NamedTuple):
+    entry: Entry
+    job: Job | None
+    may_touch: bool
+    is_expected: bool  # its end is news, unlike that of a worker or a job
+
+
+def _search_pace() -> Pace:
+    """A restart mostly comes within seconds, so the searches are frequent at first."""
+    return Pace(_SEARCH_SHARE, shortest=1, longest=lambda age: min(1 + age / 4, _LONGEST_SEARCH_GAP))
+
+
+def _is_a_daemon(entry: Entry) -> bool:
+    return entry.comm.startswith(b"condor_") and os.path.basename(entry.executable()) in _DAEMONS
+
+
+def _find_daemons() -> Selection:
+    """Without those that a job runs, as a glidein does: they are watched as that job, if at all."""
+    found = [each for each in all_processes() if _is_a_daemon(each) and not job_of(each.identity)]
+    names = {each.pid: each.comm for each in found}
+    lasting = (each.identity for each in found if names.get(each.parent) != each.comm)
+    if not (daemons := sorted(lasting, key=lambda each: each.start_ticks)):
+        raise NoSuchTarget("No HTCondor daemon is running.", "To watch another program, give its name.")
+    return Selection(tuple(daemons))
+
+
+def _is_a_users(entry: Entry) -> bool:
+    """By its real uid, which stays root's in a daemon that has switched to a user for a moment."""
+    uids = status_fields(read_file(entry.pid, "status")).get("Uid", "").split()
+    return not uids or int(uids[0]) >= _FIRST_USER
+
+
+class _Source:
+    """The processes of one name, of all the pids that were given, or of HTCondor."""
+
+    def __init__(self, name: str | None, find: Callable[[], Selection], with_tree: bool) -> None:
+        """`name` is None for pids, which never come back."""
+        self.name, self.selection = name, Selection(())
+        self.members: list[Entry] = []
+        self._find, self._with_tree = find, with_tree
+        self._tree, self._searching, self._has_main = Tree(()), _search_pace(), False
+
+    def search(self) -> None:
+        with self._searching.working():
+            found = self._find()
+        if found.processes != self.selection.processes:
+            self.selection, self._has_main = found, True
+            roots = [*found.processes, *(each.identity for each in self.members)]
+            self._tree = Tree(roots, found.unit if self._with_tree else None)
+
+    def refresh(self) -> None:
+        if self._has_main and not reread(self.selection.processes[0]):
+            self._has_main, self._searching = False, _search_pace()
+        # A second pool may be started beside the first, and a name stands for one family.
+        if self.name and self._searching.due and (not self._has_main or self._find is _find_daemons):
+            try:
+                self.search()
+            except LeaktopError as error:
+                _log.info("still waiting for %s: %s", self.name, error)
+        self.members = self._tree.members() if self.members or self._has_main else []
+
+    def covers(self, entry: Entry) -> bool:
+        fits = self.selection.fits
+        return self._with_tree or entry.identity in self.selection.processes or bool(fits and fits(entry))
+
+
+class Roster:
+    def __init__(
+        self, targets: Sequence[str], with_tree: bool, touches_jobs: bool, tell: Callable[[str], None]
+    ) -> None:
+        """A name that fits no process yet is waited for, since a service may start before its daemon."""
+        self._touches_jobs, self._is_htcondor = touches_jobs, not targets
+        self._decided: dict[Identity, Admission | None] = {}
+        self._sources = [] if targets else [_Source(MASTER, _find_daemons, with_tree=True)]
+        pids = [select(each).processes[0] for each in targets if each.isascii() and each.isdigit()]
+        if pids:
+            self._sources.append(_Source(None, lambda: Selection(tuple(dict.fromkeys(pids))), with_tree))
+        for name in dict.fromkeys(each for each in targets if not (each.isascii() and each.isdigit())):
+            self._sources.append(_Source(name, functools.partial(select, name, None), with_tree))
+        for source in self._sources:
+            try:
+                source.search()
+            except NoSuchTarget as error:
+                tell(f"waiting for {source.name}: {error} {error.remedy}")
+        self._named_jobs = set(map(job_of, pids))
+
+    @property
+    def absent(self) -> list[str]:
+        return [source.name for source in self._sources if source.name and not source.members]
+
+    @property
+    def is_over(self) -> bool:
+        return not any(source.name or source.members for source in self._sources)
+
+    def forget(self, identity: Identity) -> None:
+        """After an exec it is judged anew."""
+        self._decided.pop(identity, None)
+
+    def refresh(self) -> dict[Identity, Admission]:
+        decided: dict[Identity, Admission | None] = {}
+        for source in self._sources:
+            source.refresh()
+            for entry in source.members:
+                identity = entry.identity
+                if identity in self._decided:
+                    decided[identity] = self._decided[identity]
+                elif age_of(identity) >= _LASTING_SECONDS or identity in source.selection.processes:
+                    decided[identity] = decided.get(identity) or self._admit(source, identity)
+        self._decided = decided
+        return {identity: admission for identity, admission in decided.items() if admission}
+
+    def _admit(self, source: _Source, identity: Identity) -> Admission | None:
+        if not (entry := reread(identity)) or not source.covers(entry):
+            return None
+        job = job_of(identity)
+        if job:  # whoever names a job has asked, but a job can take any name
+            is_ours = job in self._named_jobs or (source.name or "").startswith(("job:", "slot:"))
+        else:  # a DAG's manager is a job too, and runs with no starter
+            is_ours = not (self._is_htcondor and _is_a_users(entry))
+        if self._is_htcondor:
+            parent = read_entry(entry.parent)
+            is_expected = is_ours and _is_a_daemon(entry) and not (parent and parent.comm == entry.comm)
+        else:
+            is_expected = identity in source.selection.processes[: 1 if source.name else None]
+        return Admission(entry, job, is_ours or self._touches_jobs, is_expected and not job)
