@@ -23,7 +23,10 @@ from tracer.symbols.sandbox import Sandbox
 from tracer.target.elf import Elf
 
 _SYSTEM = "/usr/lib/debug"
-_LARGEST_CHECKSUMMED = 4 << 30
+_LARGEST_CHECKSUMMED = 4 << 30  # a checksum reads the whole file, which the target's owner chooses
+_LONGEST_LINK = 4096  # PATH_MAX
+_CHUNK_BYTES = 1 << 20
+# Ten minutes fetch the largest debug files, of some hundreds of MB, over a slow line.
 _DOWNLOAD = Job("tracer.symbols.jobs.debuginfod", seconds=600, memory_bytes=512 << 20, keeps_user=True)
 
 
@@ -36,9 +39,10 @@ class Wanted(NamedTuple):
 
 
 def _link(elf: Elf, section_name: str) -> tuple[str, bytes] | None:
+    """A link to another file is its name and then, after a NUL, what identifies it."""
     if not (section := elf.section(section_name)):
         return None
-    name, _, rest = elf.read_at(section.offset, min(section.file_size, 4096)).partition(b"\0")
+    name, _, rest = elf.read_at(section.offset, min(section.file_size, _LONGEST_LINK)).partition(b"\0")
     return os.fsdecode(name), rest
 
 
@@ -58,20 +62,14 @@ def has_dwarf(elf: Elf) -> bool:
     return bool(elf.section(".debug_info") or elf.section(".zdebug_info"))
 
 
-def _build_id(elf: Elf) -> str | None:
-    """By section first: a supplement has no segments, and a debug file's may point elsewhere."""
-    note = elf.section(".note.gnu.build-id")
-    return elf.read_at(note.offset, min(note.file_size, 80))[16:].hex() if note else elf.build_id
-
-
 def _matches(elf: Elf, wanted: Wanted) -> bool:
     if wanted.build_id:
-        return _build_id(elf) == wanted.build_id
+        return elf.build_id == wanted.build_id
     if wanted.checksum is None or os.fstat(elf.stream.fileno()).st_size > _LARGEST_CHECKSUMMED:
         return False
     elf.stream.seek(0)
     checksum = 0
-    while chunk := elf.stream.read(1 << 20):
+    while chunk := elf.stream.read(_CHUNK_BYTES):
         checksum = zlib.crc32(chunk, checksum)
     return checksum == wanted.checksum
 
@@ -90,12 +88,14 @@ def _by_build_id(directories: Sequence[str]) -> dict[str | None, list[str]]:
         with contextlib.suppress(OSError, MalformedFile):
             if stat.S_ISREG((status := os.stat(path)).st_mode) and status.st_size:
                 with open(path, "rb", buffering=0) as stream:
-                    namesakes = found[_build_id(elf := Elf(stream, path))]
+                    namesakes = found[(elf := Elf(stream, path)).build_id]
                     namesakes.insert(0 if has_dwarf(elf) else len(namesakes), path)
     return found
 
 
 class DebugFiles:
+    """Looks in the target's `root`, on the host and in the user's `directories`."""
+
     def __init__(
         self, root: str | None, directories: Sequence[str], complain: Callable[[BlindSpot], None]
     ) -> None:

@@ -19,16 +19,29 @@ from elftools.elf.structs import ELFStructs
 from numpy.typing import NDArray
 
 from tracer.errors import MalformedFile
+from tracer.target.maps import round_up
 from tracer.target.symbol_table import SYMBOL, SymbolTable
 from tracer.text import decode
 
-_LARGEST_TABLE = 256 << 20
 _HEAD_BYTES = 4096  # the headers and the build id lie within these, so they tell two builds apart
 _BUILD_ID_NOTE = b"\3\0\0\0GNU\0"  # its type and its name
+_NT_GNU_BUILD_ID = 3
+_NOTE_HEADER = struct.Struct("<III")  # the sizes of its name and of its contents, and its type
+_LONGEST_BUILD_ID = 64  # linkers write 8 to 32 bytes
+
+# These only bound what a damaged file can cost. Each is far beyond what linkers write.
+_LARGEST_TABLE = 256 << 20
 _MOST_SEGMENTS = 256
 _MOST_SECTIONS = 4096
 _MOST_RELOCATIONS = 100_000  # against the few symbols that are asked about
 _MOST_VERSIONS = 1024
+_MOST_NOTE_BYTES = 4096
+_MOST_SECTION_NAME_BYTES = 1 << 20
+_MOST_DYNAMIC_ENTRIES = 4096
+_LONGEST_HASH_CHAIN = 4096
+
+_DYNAMIC_ENTRY = struct.Struct("<QQ")  # its tag and its value
+_PF_X, _PF_W = 1, 2
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
 _NO_SYMBOLS = SymbolTable(np.zeros(0, SYMBOL), b"")
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 2, 4, 5, 6, 7, 8
@@ -37,6 +50,9 @@ _DT_VERSYM, _DT_VERDEF, _DT_VERNEED = 0x6FFFFFF0, 0x6FFFFFFC, 0x6FFFFFFE
 _DT_NEEDED, _DT_SONAME, _DT_SYMBOLIC, _DT_FLAGS = 1, 14, 16, 30
 _DF_SYMBOLIC = 2
 _HIDDEN_VERSION = 0x8000
+_VERDEF = "<4xH6xII"  # vd_ndx, vd_aux and vd_next
+_VERNEED = "<8xII"  # vn_aux and vn_next
+_VERNAUX = "<6xHII"  # vna_other, vna_name and vna_next
 _LONGEST_NAME = 4096  # PATH_MAX, for a needed library may be named by its path
 
 
@@ -55,11 +71,11 @@ class Segment(NamedTuple):
 
     @property
     def executable(self) -> bool:
-        return bool(self.flags & 1)
+        return bool(self.flags & _PF_X)
 
     @property
     def writable(self) -> bool:
-        return bool(self.flags & 2)
+        return bool(self.flags & _PF_W)
 
 
 class Relocation(NamedTuple):
@@ -89,6 +105,19 @@ def _structs() -> Any:
 def stamp_of(status: os.stat_result) -> tuple[int, ...]:
     """It differs after any change to a file: unlike the time of the last write, ctime cannot be set back."""
     return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _build_id_among(notes: bytes) -> str | None:
+    """A note is a header, a name and its contents, each padded to four bytes."""
+    at = 0
+    while at + _NOTE_HEADER.size <= len(notes):
+        name_size, size, kind = _NOTE_HEADER.unpack_from(notes, at)
+        name = at + _NOTE_HEADER.size
+        contents = name + round_up(name_size, 4)
+        if kind == _NT_GNU_BUILD_ID and notes[name:contents] == b"GNU\0" and 0 < size <= _LONGEST_BUILD_ID:
+            return notes[contents : contents + size].hex()
+        at = contents + round_up(size, 4)
+    return None
 
 
 class Elf:
@@ -188,7 +217,7 @@ class Elf:
     def _section_names(self) -> bytes:
         with self._parsing():
             table = self._sections[self._header["e_shstrndx"]]
-            return self.read_at(table.sh_offset, min(table.sh_size, 1 << 20))
+            return self.read_at(table.sh_offset, min(table.sh_size, _MOST_SECTION_NAME_BYTES))
 
     def section(self, name: str) -> Segment | None:
         for h in self._sections:
@@ -196,25 +225,29 @@ class Elf:
                 return Segment(name, h.sh_addr, h.sh_offset, h.sh_size, h.sh_size, 0)
         return None
 
+    def _notes(self) -> Iterator[Segment]:
+        yield from (segment for segment in self.segments if segment.type == "PT_NOTE")
+        # What dwz has split off has no segments, and those of a debug file may lead elsewhere.
+        with contextlib.suppress(MalformedFile):
+            yield from filter(None, [self.section(".note.gnu.build-id")])
+
     @functools.cached_property
     def build_id(self) -> str | None:
-        for segment in self.segments:
-            if segment.type != "PT_NOTE":
-                continue
-            notes, at = self.read_at(segment.offset, min(segment.file_size, 4096)), 0
-            while at + 12 <= len(notes):
-                name_size, size, kind = struct.unpack_from("<III", notes, at)
-                body = at + 12 + (name_size + 3) // 4 * 4
-                if kind == 3 and notes[at + 12 : body] == b"GNU\0" and 0 < size <= 64:
-                    return notes[body : body + size].hex()
-                at = body + (size + 3) // 4 * 4
+        for notes in self._notes():
+            with contextlib.suppress(MalformedFile):
+                content = self.read_at(notes.offset, min(notes.file_size, _MOST_NOTE_BYTES))
+                if found := _build_id_among(content):
+                    return found
         return None
 
     @functools.cached_property
     def _dynamic_entries(self) -> list[tuple[int, int]]:
         segment = self.segment("PT_DYNAMIC")
-        table = self.read_at(segment.offset, min(segment.file_size, 1 << 16) // 16 * 16) if segment else b""
-        return list(itertools.takewhile(lambda entry: entry[0], struct.iter_unpack("<QQ", table)))
+        if not segment:
+            return []
+        count = min(segment.file_size // _DYNAMIC_ENTRY.size, _MOST_DYNAMIC_ENTRIES)
+        table = self.read_at(segment.offset, count * _DYNAMIC_ENTRY.size)
+        return list(itertools.takewhile(lambda entry: entry[0], _DYNAMIC_ENTRY.iter_unpack(table)))
 
     @functools.cached_property
     def _dynamic(self) -> dict[int, int]:
@@ -251,7 +284,12 @@ class Elf:
         )
 
     def _dynamic_symbol_count(self) -> int:
-        """Only the hash tables tell: the loader needs no count, and section headers may be stripped."""
+        """Only the hash tables tell: the loader needs no count, and section headers may be stripped.
+
+        The old table states the count. GNU's has four header words, a Bloom filter, the buckets, and then a
+        word for each exported symbol. A bucket gives the first symbol of its chain, and a word's lowest bit
+        ends a chain. So the last symbol is at the end of the chain that starts last.
+        """
         tags = self._dynamic
         if _DT_HASH in tags:
             return int(self._array(tags[_DT_HASH], "<u4", 2)[1])
@@ -262,7 +300,7 @@ class Elf:
         last = int(self._array(buckets, "<u4", bucket_count).max(initial=0))
         if last < first:  # nothing is exported, and `first` need not cover the imports
             return int(self._relocation_table()["symbol"].max(initial=0)) + 1
-        for index in range(last, last + 4096):
+        for index in range(last, last + _LONGEST_HASH_CHAIN):
             if self.read(buckets + 4 * (bucket_count + index - first), 1)[0] & 1:
                 return index + 1
         raise MalformedFile(f"{self.name} has an endless hash chain.")
@@ -294,13 +332,13 @@ class Elf:
     def _versions(self) -> dict[int, Version]:
         """By number: those that the file defines, and those that it needs of other files."""
         versions = {}
-        for at, number, to_names in self._chain(self._dynamic.get(_DT_VERDEF), "<4xH6xII"):
+        for at, number, to_names in self._chain(self._dynamic.get(_DT_VERDEF), _VERDEF):
             name = int.from_bytes(self.read(at + to_names, 4), "little")
             versions[number] = Version(self._dynamic_string(name), number)
         needs = (
             need
-            for at, to_needs in self._chain(self._dynamic.get(_DT_VERNEED), "<8xII")
-            for need in self._chain(at + to_needs, "<6xHII")
+            for at, to_needs in self._chain(self._dynamic.get(_DT_VERNEED), _VERNEED)
+            for need in self._chain(at + to_needs, _VERNAUX)
         )
         for _, marked, name in itertools.islice(needs, _MOST_VERSIONS):
             number = marked & ~_HIDDEN_VERSION

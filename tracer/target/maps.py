@@ -16,6 +16,10 @@ GATE_BYTES = 4 << 20
 _EXECUTABLE = re.compile(rb"^[^ ]+ ..x.*", re.MULTILINE)
 
 
+def round_up(value: int, unit: int = PAGE) -> int:
+    return -(-value // unit) * unit
+
+
 class Mapping(NamedTuple):
     start: int
     end: int
