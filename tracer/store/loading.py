@@ -123,6 +123,7 @@ def _copy_into(database: sqlite3.Connection, path: Path, mode: str) -> None:
 
 
 def _read_tables(database: sqlite3.Connection, path: Path) -> Contents:
+    """Checks the copy in memory, brings it up to the present format, and reads it all."""
     (version,) = database.execute("PRAGMA user_version").fetchone()
     if version > len(schema.MIGRATIONS):
         raise BadRecording(

@@ -81,10 +81,13 @@ class Recording:
 
     @cached_property
     def _histories(self) -> tuple[dict[int, int], NDArray[np.float64]]:
-        """A row for each of the snapshot's sites and a last one of zeros; a column for each sample."""
+        """A row for each of the snapshot's sites and a last one of zeros; a column for each sample.
+
+        A sample lists its sites by id, so a binary search finds the wanted ones. The others held nothing.
+        """
         sites = self._snapshot.sites
         wanted = np.array([site.id for site in sites], np.int64)
-        counted = np.array([site.stack.kind == "fd" for site in sites], bool)
+        is_descriptor = np.array([site.stack.kind == "fd" for site in sites], bool)
         with decoding(self._path):
             limits.require(len(self._samples) * len(sites), limits.MOST_HISTORY_VALUES, "values of history")
             held = np.zeros((len(self._samples), len(sites) + 1))
@@ -93,7 +96,7 @@ class Recording:
                 ids, sizes, blocks = unpack_sites(sample.sites, self._decoder.site_count, names).values()
                 if len(ids):
                     at = np.minimum(np.searchsorted(ids, wanted), len(ids) - 1)
-                    row[:-1] = np.where(counted, blocks[at], sizes[at]) * (ids[at] == wanted)
+                    row[:-1] = np.where(is_descriptor, blocks[at], sizes[at]) * (ids[at] == wanted)
         return {site.id: row for row, site in enumerate(sites)}, held.T
 
 
@@ -146,6 +149,7 @@ def _in_range(
 
 
 def _earlier(sample: Sample, decoder: Decoder, last: Snapshot) -> Snapshot:
+    """The snapshot as it was at that sample, with the scan that was the latest then."""
     if sample.summary is None:
         raise LeaktopError(
             "a file saved from the live view has whole figures only for its end",

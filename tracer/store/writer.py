@@ -19,7 +19,7 @@ from tracer.store.tables import FEWEST_KEPT, MOST_SAMPLES, Tables
 COMMIT_INTERVAL = 7.5  # with a snapshot a second and a slow disk, a kill still loses under 10 s
 _SAMPLES_OF_A_SHORT_RUN = 60  # until samples are a commit apart
 _MOST_WAITING = 64  # samples, and scans, kept in memory while the file cannot be written
-_MOST_WAITING_BYTES = 4_000_000
+_MOST_WAITING_BYTES = 4_000_000  # of each; beyond that they are thinned, as in the file
 
 
 class Writer:
@@ -63,6 +63,10 @@ class Writer:
         return taken
 
     def add(self, snapshot: Snapshot) -> None:
+        """Takes a sample of it if one is due and the last write has ended, and commits now and then.
+
+        A young run commits whenever its age has doubled, so that a short one soon has something on disk.
+        """
         self._note(snapshot)
         if self._job and not self._job.done():
             return

@@ -14,7 +14,7 @@ from tracer.text import decode
 
 # A few hundred bytes of symbol can expand without end.
 _SECONDS, _MEMORY_BYTES, _CPU_SECONDS_EACH = 60, 128 << 20, 0.5
-_MOST_FAILURES = 3
+_MOST_FAILURES = 3  # in one batch, since each can cost a worker all of its CPU limit
 _RUST = re.compile(r"_R.*|_ZN.*17h[0-9a-f]{16}E")
 _CPP = re.compile(r"_Z[^\n\0]*")
 

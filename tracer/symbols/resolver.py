@@ -17,9 +17,10 @@ from tracer.symbols.sandbox import Sandbox
 from tracer.symbols.tables import CODE, covering, symbol_tables
 from tracer.target.elf import Elf
 
+# Real debug files take seconds and some hundreds of MB. The limits are for damaged ones.
 _DWARF = Job("tracer.symbols.jobs.dwarf", seconds=60, memory_bytes=1 << 30)
-_MOST_BLIND_SPOTS = 50
-_MOST_FILES = 8  # for one module
+_MOST_BLIND_SPOTS = 50  # nobody reads more, and a target can load any number of damaged files
+_MOST_FILES = 8  # for one module; the usual places hold fewer
 
 
 class Place(NamedTuple):
@@ -61,7 +62,8 @@ class Resolver:
     def _damaged(self, why: object) -> None:
         self.complain(causes.SYMBOLS_DAMAGED(reason=why))
 
-    def _describing(self, module: Elf | Wanted, downloader: Sandbox) -> Iterator[Elf]:
+    def _files_describing(self, module: Elf | Wanted, downloader: Sandbox) -> Iterator[Elf]:
+        """The module itself if it is open, and then its debug files."""
         if isinstance(module, Elf):
             yield module
             try:
@@ -110,10 +112,15 @@ class Resolver:
     def details(
         self, module: Elf | Wanted, offsets: Collection[int], sandbox: Sandbox
     ) -> dict[int, list[Place]]:
-        """With lines and inlined functions, innermost first. Empty if there is no more than `names` gives."""
+        """With lines and inlined functions, innermost first. Empty if there is no more than `names` gives.
+
+        It goes through the module and its debug files until one has DWARF for these offsets, and gathers
+        symbols on the way. The outermost function is named by its symbol where there is one, so that it has
+        the same name with and without DWARF.
+        """
         names: dict[int, str] = {}
         places: dict[int, list[Place]] = {}
-        for elf in itertools.islice(self._describing(module, sandbox), _MOST_FILES):
+        for elf in itertools.islice(self._files_describing(module, sandbox), _MOST_FILES):
             if elf is not module:
                 self._look_up(elf, offsets, names)
             identity = elf.name, module.build_id

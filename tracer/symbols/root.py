@@ -8,7 +8,7 @@ import os
 import stat
 from typing import BinaryIO
 
-_MOST_LINKS = 40
+_MOST_LINKS = 40  # as the kernel allows in one path
 
 
 class Root:
@@ -26,7 +26,11 @@ class Root:
         return path[len(self._prefix) :] if path.startswith(self._prefix + "/") else path
 
     def open(self, path: str) -> BinaryIO:
-        """Regular files only: a pipe would block, and a device may act on being opened."""
+        """Regular files only: a pipe would block, and a device may act on being opened.
+
+        The path is followed one name at a time, with a handle on each directory on the way. `..` drops the
+        last handle and an absolute link drops all but the first, so neither can lead out of the root.
+        """
         with contextlib.ExitStack() as handles:
             trail, remaining, links = [self._directory], path.split("/"), 0
             while remaining:

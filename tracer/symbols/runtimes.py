@@ -8,16 +8,19 @@ from collections.abc import Sequence
 
 from tracer.model import Frame
 
+# The C and C++ libraries, the allocators, the loader, the gate, and Python with its own extensions.
 _MODULE = re.compile(
     r"(?:^|/)(?:lib(?:c|m|dl|rt|pthread|stdc\+\+|c\+\+|c\+\+abi|gcc_s|unwind|jemalloc|tcmalloc\w*|mimalloc|std)"
     r"|ld)(?:[-.][\w.-]*)?\.so[.\d]*$|^\[vdso\]$|^/memfd:leaktop-gate"
     r"|/(?:lib|platform-)?python[\d.]*t?(?:\.so[.\d]*)?$|/lib-dynload/|/libffi[-.][\w.-]*$"
 )
+# Headers and sources of the standard libraries, whose code is compiled into the program's own modules.
 _SOURCE = re.compile(
     r"/include/(?:[\w-]+/)?c\+\+/|/libstdc\+\+-v3/|/libcxx(?:abi)?/|^/usr/include/(?:[\w-]+/)?bits/"
     r"|^/rustc/\w+/library/|/rust/deps/hashbrown"
 )
 _PYTHON_LIBRARY = re.compile(r"^<frozen |/lib(?:64)?/python3\.\d+/(?!(?:site|dist)-packages/)")
+# For a runtime that is linked in, where only the name tells.
 _FUNCTION = re.compile(
     r"(?:std|__gnu_cxx|__cxxabiv1|__rustc|tcmalloc)::"
     r"|_?Py[A-Za-z]*_\w+$"
@@ -29,12 +32,17 @@ _FUNCTION = re.compile(
 )
 # A C++ program may have namespaces of these names, but its functions have parameter lists.
 _RUST_FUNCTION = re.compile(r"(?:<&?(?:mut )?(?:[^:]* as )?)?(?:alloc|core|std|hashbrown)::")
+# `<alloc::vec::Vec<T> as app::Store>::add` begins as the library's functions do, but is the program's.
 _RUST_OWN_TRAIT = re.compile(r"<.* as (?!(?:alloc|core|std|hashbrown)::)[^<>]*(?:<.*>)?>::\w+$")
 _INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)")
 
 
 def qualified_name(function: str) -> str:
-    """Without the return type that a C++ template has: `std::string parse<int>()` is not in std."""
+    """Without the return type that a C++ template has: `std::string parse<int>()` is not in std.
+
+    Brackets are removed from the inside out, and the last word that remains is the name. What follows the
+    keyword `operator` is set aside first, since it may be a bracket itself.
+    """
     name = function.replace("(anonymous namespace)", "anonymous")
     name, keyword, operator = re.sub(r"\boperator\b", "\0", name, count=1).partition("\0")
     count = 1

@@ -15,7 +15,7 @@ from typing import Any
 from tracer.built import built
 from tracer.symbols.jobs.worker import Job
 
-_LARGEST_OUTPUT = 64 << 20
+_LARGEST_OUTPUT = 64 << 20  # the names of 100,000 frames fit, and a worker that runs wild is cut off
 _START = "import sys; sys.path[:] = sys.argv[1:]; from tracer.symbols.jobs.worker import serve; serve()"
 
 

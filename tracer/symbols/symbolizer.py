@@ -21,6 +21,7 @@ from tracer.target.modules import Module
 # between two grows with the age of the run, up to a wait that someone who watches the view will still put up
 # with.
 _REST_SHARE_OF_AGE, _LONGEST_IDLE_REST_SECONDS = 0.2, 20.0
+_CLOSING_SECONDS = 1  # its worker has been killed, so a thread that takes longer is stuck
 
 _Batch = dict[Module, set[int]]
 
@@ -43,9 +44,8 @@ class _Stage:
         self._busy = False
         self._pace = Pace(
             shortest=lambda age: min(age * _REST_SHARE_OF_AGE, _LONGEST_IDLE_REST_SECONDS),
-            longest=lambda age: (
-                age
-            ),  # a large debug file at the start must not hold up the next names for long
+            # A large debug file at the start must not hold up the next names for long.
+            longest=lambda age: age,
         )
         self.thread = threading.Thread(target=self._run, name="symbols", daemon=True)
         self.thread.start()
@@ -123,7 +123,7 @@ class Symbolizer:
             stage.sandbox.close()
         self._hurry(True)
         for stage in self._stages:
-            stage.thread.join(1)
+            stage.thread.join(_CLOSING_SECONDS)
         if not any(stage.thread.is_alive() for stage in self._stages):  # one may hang on a dead file server
             self._resolver.close()
 

@@ -11,13 +11,14 @@ import numpy as np
 
 from tracer.errors import MalformedFile
 from tracer.target.elf import Elf
-from tracer.target.symbol_table import SymbolTable
+from tracer.target.symbol_table import TYPE_MASK, SymbolTable
 
-CODE = (0, 2, 10)  # untyped (from assembly), function, indirect function
-_DATA = (1,)
-THREAD_LOCAL = (6,)
-_LARGEST_MINI_DEBUG_INFO = 64 << 20
-_MOST_OVERLAPPING = 64
+# Types of symbols.
+CODE = (0, 2, 10)  # STT_NOTYPE, as assembly leaves it, STT_FUNC and STT_GNU_IFUNC
+_DATA = (1,)  # STT_OBJECT
+THREAD_LOCAL = (6,)  # STT_TLS
+_LARGEST_MINI_DEBUG_INFO = 64 << 20  # unpacked; a few bytes of xz can expand to gigabytes
+_MOST_OVERLAPPING = 64  # symbols that are tried for one address; a damaged table could make that all of them
 
 
 def _mini_debug_info(elf: Elf) -> SymbolTable | None:
@@ -53,6 +54,7 @@ def symbol_tables(elf: Elf, complain: Callable[[str], None]) -> Iterator[SymbolT
 
 
 def _plainest(symbol: str) -> tuple[int, int, bool, str]:
+    """Orders the aliases of one function as a programmer knows them: `malloc` before `__libc_malloc`."""
     name, _, version = symbol.partition("@")
     return len(name) - len(name.lstrip("_")), len(name), not version, name
 
@@ -60,9 +62,15 @@ def _plainest(symbol: str) -> tuple[int, int, bool, str]:
 def covering(
     table: SymbolTable, kinds: Collection[int], addresses: Collection[int]
 ) -> dict[int, tuple[str, int]]:
-    """The symbol that each address lies inside, and how far in. A nearby symbol is no answer."""
+    """The symbol that each address lies inside, and how far in. A nearby symbol is no answer.
+
+    Symbols can nest and overlap. They are sorted by their starts, beside the furthest end so far, so two
+    binary searches bound those that may cover an address. The one that starts last is the innermost.
+    """
     entries = table.entries
-    usable = np.isin(entries["info"] & 15, list(kinds)) & (entries["section"] != 0) & (entries["size"] != 0)
+    usable = (
+        np.isin(entries["info"] & TYPE_MASK, list(kinds)) & (entries["section"] != 0) & (entries["size"] != 0)
+    )
     indices = np.flatnonzero(usable)
     indices = indices[np.argsort(entries["value"][indices], kind="stable")]
     starts = entries["value"][indices]

@@ -18,6 +18,7 @@ _AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE, _STATX_INO = -100, 0x4000, 0x1, 0x1
 _STATX = struct.Struct("<28xH2xQ96xII112x")  # the mode, the inode, and its device
 _TCP_STATES = {1: "established", 2: "connecting", 8: "closed by the peer"}
 _LISTENING = 10
+_LOCAL, _PEER, _STATE, _INODE = 1, 2, 3, 9  # columns of /proc/net/tcp
 
 
 @functools.cache
@@ -47,11 +48,12 @@ def inspect(directory: str, descriptor: int) -> tuple[Hashable, str] | None:
 
 
 def is_unique(link: str) -> bool:
-    """Whether opening the like of it again would give a different link."""
+    """Whether its link has an inode number in it, which the next socket or pipe will not have."""
     return link.startswith(("socket:", "pipe:"))
 
 
 def _endpoint(text: bytes) -> tuple[str, int]:
+    """The kernel prints an address as 32-bit words in the machine's byte order, and all of it in hex."""
     words, _, port = text.decode().partition(":")
     raw = b"".join(bytes.fromhex(words[at : at + 8])[::-1] for at in range(0, len(words), 8))
     address = ipaddress.ip_address(raw)
@@ -64,11 +66,12 @@ def tcp_connections(process: Process, links: set[str]) -> dict[str, str]:
     for table in ("net/tcp", "net/tcp6"):
         with contextlib.suppress(OSError):
             rows += [line.split() for line in process.read_file(table).splitlines()[1:]]
-    served = {int(row[1][-4:], 16) for row in rows if int(row[3], 16) == _LISTENING}
+    served = {int(row[_LOCAL][-4:], 16) for row in rows if int(row[_STATE], 16) == _LISTENING}
     described = {}
     for row in rows:
-        if (link := f"socket:[{int(row[9])}]") in links:
-            (_, port), (peer, peer_port), state = _endpoint(row[1]), _endpoint(row[2]), int(row[3], 16)
+        if (link := f"socket:[{int(row[_INODE])}]") in links:
+            (_, port), (peer, peer_port) = _endpoint(row[_LOCAL]), _endpoint(row[_PEER])
+            state = int(row[_STATE], 16)
             where = f"from {peer} to port {port}" if port in served else f"to {peer} port {peer_port}"
             described[link] = (
                 "listening TCP socket"
@@ -79,7 +82,7 @@ def tcp_connections(process: Process, links: set[str]) -> dict[str, str]:
 
 
 def describe(directory: str, descriptor: int, link: str) -> str:
-    """A name that its like have in common."""
+    """A name that descriptors of the same sort share, such as "UDP socket", "eventfd" or a file's path."""
     if link.startswith("socket:"):
         try:
             protocol = os.getxattr(f"{directory}/{descriptor}", "system.sockprotoname")

@@ -31,6 +31,7 @@ _HOSTS_PID_NAMESPACE = 0xEFFFFFFC
 
 # An exit is announced only once the address space is freed, which takes about 0.1 s for each GB.
 _PATIENCE_SECONDS = 2.0
+_LONGEST_EVENT = 256  # they have 76 bytes today
 _LONGEST_RECORD = 8192  # of /dev/kmsg, which refuses a shorter read
 
 
@@ -56,8 +57,8 @@ def _filter(pid: int) -> bytes:
         (if_equal, 2, 0, wanted),
         (load, 0, 0, _STATUS_AT),
         (if_equal, 1, 0, 0),
-        (give, 0, 0, 0xFFFF),
-        (give, 0, 0, 0),
+        (give, 0, 0, 0xFFFF),  # the whole message
+        (give, 0, 0, 0),  # none of it
     ]
     return b"".join(struct.pack("HBBI", *step) for step in steps)
 
@@ -112,7 +113,7 @@ class EndingWatch:
             self._events.settimeout(_PATIENCE_SECONDS)
             with contextlib.suppress(OSError):  # there is no more
                 while True:
-                    last = self._events.recv(256)
+                    last = self._events.recv(_LONGEST_EVENT)
                     self._events.setblocking(False)
         return last
 

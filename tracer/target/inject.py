@@ -14,7 +14,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Union
 
-from tracer.target.maps import PAGE
+from tracer.target.maps import round_up
 from tracer.target.modules import Module
 from tracer.target.process import Process
 from tracer.target.ptrace import CannotStop, HelperFailed, ask_helper
@@ -31,6 +31,10 @@ _RAX, _RDX, _RBX, _RSI, _RDI, _R8, _R9, _R10, _R12, _R13 = 0, 2, 3, 6, 7, 8, 9, 
 _ARGUMENT_REGISTERS = (_RDI, _RSI, _RDX, _R10, _R8, _R9)
 _RESULT_REGISTERS = (_RBX, _R12, _R13)
 _SYSCALL, _NO_OPERATION = b"\x0f\x05", b"\x90"
+_JUMP, _MOV_IMMEDIATE, _MOV_SIGN_EXTENDED, _LEA = 0xE9, 0xB8, 0xC7, 0x8D
+# An instruction has three bits for a register. The fourth is R or B in its REX prefix.
+_REX, _REX_WIDE, _REX_R, _REX_B = 0x40, 0x48, 4, 1
+_REGISTER_OPERAND, _BASE_PLUS_32_BITS, _NO_INDEX = 0xC0, 0x84, 0x20  # in the ModRM and SIB bytes
 _JUMP_BYTES = 5
 
 
@@ -68,25 +72,29 @@ def _load_number(register: int, value: int) -> bytes:
     """The shortest `mov $value, %register`."""
     high, low = divmod(register, 8)
     if 0 <= value < 2**32:
-        return b"\x41" * high + struct.pack("<BI", 0xB8 + low, value)
+        return bytes([_REX + _REX_B]) * high + struct.pack("<BI", _MOV_IMMEDIATE + low, value)
     if -(2**31) <= value < 0:
-        return struct.pack("<BBBi", 0x48 + high, 0xC7, 0xC0 + low, value)
-    return struct.pack("<BBQ", 0x48 + high, 0xB8 + low, value & _WORD)
+        return struct.pack("<BBBi", _REX_WIDE + high, _MOV_SIGN_EXTENDED, _REGISTER_OPERAND + low, value)
+    return struct.pack("<BBQ", _REX_WIDE + high, _MOV_IMMEDIATE + low, value & _WORD)
 
 
 def _load_sum(register: int, base: int, plus: int) -> bytes:
     """`lea plus(%base), %register`, in the long form that serves every base."""
-    prefix = 0x48 + 4 * (register // 8) + base // 8
-    return struct.pack("<BBBBi", prefix, 0x8D, 0x84 + 8 * (register % 8), 0x20 + base % 8, plus)
+    prefix = _REX_WIDE + _REX_R * (register // 8) + _REX_B * (base // 8)
+    operands = _BASE_PLUS_32_BITS + 8 * (register % 8), _NO_INDEX + base % 8
+    return struct.pack("<BBBBi", prefix, _LEA, *operands, plus)
 
 
 def _compile(calls: Sequence[Call], address: int) -> bytes:
-    """Code for `address` that jumps over its strings, makes the calls, and runs on to its end."""
+    """Code for `address` that jumps over its strings, makes the calls, and runs on to its end.
+
+    A result that a later call needs is kept in a register that system calls leave alone.
+    """
     arguments = [argument for call in calls for argument in call.arguments]
     strings = b"".join(dict.fromkeys(each + b"\0" for each in arguments if isinstance(each, bytes)))
     needed = sorted({each.call for each in arguments if isinstance(each, Result)})
-    keepers = dict(zip(needed, _RESULT_REGISTERS))
-    code = struct.pack("<Bi", 0xE9, len(strings)) + strings
+    result_registers = dict(zip(needed, _RESULT_REGISTERS))
+    code = struct.pack("<Bi", _JUMP, len(strings)) + strings
     held: dict[int, Argument] = {}  # a system call leaves its argument registers as they are
     for index, call in enumerate(calls):
         for register, argument in zip(_ARGUMENT_REGISTERS, call.arguments):
@@ -94,14 +102,14 @@ def _compile(calls: Sequence[Call], address: int) -> bytes:
                 continue
             held[register] = argument
             if isinstance(argument, Result):
-                code += _load_sum(register, keepers[argument.call], argument.plus)
+                code += _load_sum(register, result_registers[argument.call], argument.plus)
             elif isinstance(argument, bytes):
                 code += _load_number(register, address + _JUMP_BYTES + strings.index(argument + b"\0"))
             else:
                 code += _load_number(register, argument)
         code += _load_number(_RAX, call.number) + _SYSCALL
-        if index in keepers:
-            code += _load_sum(keepers[index], _RAX, 0)
+        if index in result_registers:
+            code += _load_sum(result_registers[index], _RAX, 0)
     assert len(code) <= _CODE_BYTES and len(calls) <= _MOST_CALLS, "the calls do not fit in the stub"
     return code.ljust(_CODE_BYTES, _NO_OPERATION)
 
@@ -120,7 +128,7 @@ def _find_padding(modules: Sequence[Module]) -> int:
     for module in modules:
         for load in module.elf.loads:
             end = module.bias + load.address + load.memory_size
-            page_end = -(-end // PAGE) * PAGE
+            page_end = round_up(end)
             start = page_end - STUB_BYTES
             unclaimed = not any(
                 other.address < page_end - module.bias

@@ -19,8 +19,8 @@ _log = logging.getLogger(__name__)
 
 # The kernel's struct pt_regs on x86-64.
 REGISTERS = "r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp ss".split()  # noqa: SIM905
-_VECTOR_WORDS = 336
-_PLACES = 64  # as in bpf/threads.bpf.c
+_VECTOR_WORDS = 2688 // 8  # VECTOR_BYTES of bpf/thread_report.h
+_PLACES = 64  # for pids that are asked about at the same time, as in bpf/threads.bpf.c
 # struct thread_report of bpf/thread_report.h, which explains the fields.
 REPORT = np.dtype(
     [

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tracer.target.process import Process
 
 _DT_DEBUG = 21
-_LARGEST_DYNAMIC_SECTION = 4096
+_LARGEST_DYNAMIC_SECTION = 4096  # 256 entries; a program has some dozens
 _DEBUG = struct.Struct("<8xQ8xI4xQ")  # r_map, r_state and r_ldbase
 _STATE_OFFSET = 24
 _RECORD = struct.Struct("<Q8xQQ")  # l_addr, l_ld and l_next

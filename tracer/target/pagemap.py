@@ -20,10 +20,12 @@ from tracer.target.maps import PAGE, Mapping
 from tracer.target.memory import sizes
 from tracer.target.process import Process
 
+# The bits of an entry of pagemap, which has one for each page.
+_ENTRY_BYTES = 8
 _PRESENT, _FILE_OR_SHARED, _EXCLUSIVE = (np.uint64(1 << bit) for bit in (63, 61, 56))
 _FRAME = np.uint64((1 << 55) - 1)
-_BATCH = 1 << 16
-_COUNTED_IN_A_BATCH = 64
+_BATCH = 1 << 16  # pages: half a MB of entries for 256 MB of addresses
+_COUNTED_IN_A_BATCH = 64  # shared pages whose users are counted, since each takes a system call
 _MOST_ROLLED_UP = 256 << 20  # resident bytes; the lock is then held for a few milliseconds
 
 
@@ -38,7 +40,8 @@ def _zero_frame() -> int:
     with mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE) as memory, open("/proc/self/pagemap", "rb", 0) as own:
         memory.read_byte()
         address = np.frombuffer(memory, np.uint8).ctypes.data
-        return int.from_bytes(os.pread(own.fileno(), 8, address // PAGE * 8), "little") & int(_FRAME)
+        entry = os.pread(own.fileno(), _ENTRY_BYTES, address // PAGE * _ENTRY_BYTES)
+        return int.from_bytes(entry, "little") & int(_FRAME)
 
 
 class Pagemap:
@@ -62,7 +65,8 @@ class Pagemap:
     ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.uint64]]]:
         """The numbers and the entries of the resident pages."""
         for first in range(start // PAGE, end // PAGE, _BATCH):
-            data = os.pread(self._descriptor, 8 * min(_BATCH, end // PAGE - first), 8 * first)
+            count = min(_BATCH, end // PAGE - first)
+            data = os.pread(self._descriptor, _ENTRY_BYTES * count, _ENTRY_BYTES * first)
             if not data and not self._process.alive():
                 raise self._process.gone()
             entries = np.frombuffer(data, "<u8")
@@ -90,11 +94,6 @@ class Pagemap:
     def resident_bytes(self, mapping: Mapping) -> int:
         return PAGE * sum(map(len, self.entries(mapping)))
 
-    def read_resident(self, address: int, size: int) -> bytes:
-        """Memory within one page; empty if reading it would fault that page in."""
-        entry = int.from_bytes(os.pread(self._descriptor, 8, address // PAGE * 8), "little")
-        return self._process.read(address, size) if entry >= int(_PRESENT) else b""
-
 
 def _own_share(shared: NDArray[np.uint64]) -> float | None:
     """How many of these pages fall to one of the processes that map them, from an even sample."""
@@ -121,6 +120,7 @@ def shares_its_shared_memory(process: Process) -> bool:
 
 
 def read_sharing(process: Process, resident_bytes: int) -> Sharing:
+    """The kernel's exact figures for a small process. A large one would wait too long for those."""
     if resident_bytes <= _MOST_ROLLED_UP:
         try:
             rollup = sizes(process.read_file("smaps_rollup"))

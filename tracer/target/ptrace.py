@@ -23,15 +23,17 @@ from tracer.target.stop_facts import gather_facts, is_frozen
 _HELPER = "leaktop-ptrace"
 # How long the first threads may be held while the last one stops, on each try.
 _PATIENCE_SECONDS = (0.01, 0.02, 0.05, 0.05, 0.1, 0.1, 0.25, 0.25, 0.5, 1.0)
-_PATIENCE_PER_THREAD = 0.0001
+_PATIENCE_PER_THREAD = 0.0001  # seconds more, since each is stopped by system calls of its own
+# The helper names its obstacle in a word, which `_explain` puts in a sentence. These get the next patience.
+_WORTH_MORE_PATIENCE = ("slow", "gone", "stub")
 # Obstacles that are met before anything is stopped are waited out for so long.
 _WAITING_SECONDS, _LOOK_AGAIN_SECONDS = 2.0, 0.02
 _PASSING = ("asleep", "busy", "occupied", "transfer", "waiting")
 # A wait with a timeout is sure to end, and daemons seldom choose more than five seconds.
 _WAITING_FOR_TIMEOUT_SECONDS = 6.0
-_LOOKS_AT_SPARED = 20
+_LOOKS_AT_UNSTOPPED = 20  # for a moment when such a thread is off its CPU, and so can be read
 _ADDRESS_LIMIT = 1 << 57  # with five levels of page tables
-_REQUIRE_LOW_HALF, _SWAP, _SET = range(3)
+_REQUIRE_LOW_HALF, _SWAP, _SET = range(3)  # the kinds of edit of native/ptrace/edits.c
 
 
 class CannotStop(EngineUnavailable):
@@ -178,7 +180,10 @@ def _run_helper(arguments: Sequence[object], files: Sequence[int]) -> list[list[
 
 
 def ask_helper(process: Process, operation: str, request: bytes) -> Answer:
-    """Run one operation of native/ptrace, and again while what hinders it may pass."""
+    """Run one operation of native/ptrace, and again while what hinders it may pass.
+
+    The helper prints a line for each result, and ends with "paused MICROSECONDS" or "failed WHAT ERRNO".
+    """
     patiences, began = list(_PATIENCE_SECONDS), time.monotonic()
     extra = _PATIENCE_PER_THREAD * len(process.threads())
     target = [process.directory, process.memory_descriptor]
@@ -202,7 +207,7 @@ def ask_helper(process: Process, operation: str, request: bytes) -> Answer:
         what, number = (last[1], int(last[2])) if last[:1] == ["failed"] else ("died", 0)
         passing = what in _PASSING or (what == "seize" and not _is_debugged(process))
         waited = time.monotonic() - began
-        if what in ("slow", "gone", "stub") and len(patiences) > 1:
+        if what in _WORTH_MORE_PATIENCE and len(patiences) > 1:
             time.sleep(patiences.pop(0))
         elif (passing and waited < _WAITING_SECONDS) or (
             what == "timed" and waited < _WAITING_FOR_TIMEOUT_SECONDS
@@ -239,7 +244,7 @@ def _read_resting(process: Process) -> tuple[dict[int, Thread | None], bool]:
     return threads, 0 < len(threads) == len(reports)
 
 
-def _guess_at(process: Process, tid: int) -> Thread | None:
+def _read_from_proc(process: Process, tid: int) -> Thread | None:
     """What /proc tells of a thread's registers: a sleeping one's arguments and stack pointer."""
     try:
         words = process.read_thread_file(tid, "syscall").split()[1:]
@@ -258,29 +263,29 @@ def capture_threads(process: Process) -> Capture:
     and all where BPF cannot be used, are stopped one at a time, unless that might harm them.
     """
     threads, whole = _read_resting(process)
-    pause, obstacle, spared = 0.0, None, []
+    pause, obstacle, unstopped = 0.0, None, []
     if not whole:
         try:
             answer = ask_helper(process, "registers", np.array(sorted(threads), np.int32).tobytes())
         except CannotStop as error:
-            obstacle, spared = str(error), [tid for tid in process.threads() if tid not in threads]
+            obstacle, unstopped = str(error), [tid for tid in process.threads() if tid not in threads]
         else:
-            pause, spared = answer.pause_seconds, [row[0] for row in answer.rows if len(row) == 1]
+            pause, unstopped = answer.pause_seconds, [row[0] for row in answer.rows if len(row) == 1]
             for tid, stack, local, code, frame, *words in (row for row in answer.rows if len(row) > 1):
                 threads[tid] = Thread(tid, stack, local, tuple(words), True, code, frame)
     # A thread that is busy with a long transfer leaves its CPU again and again.
-    for _ in range(_LOOKS_AT_SPARED):
-        if not (spared := [tid for tid in spared if tid not in threads]):
+    for _ in range(_LOOKS_AT_UNSTOPPED):
+        if not (unstopped := [tid for tid in unstopped if tid not in threads]):
             break
         threads = _read_resting(process)[0] | threads
-    threads |= {tid: _guess_at(process, tid) for tid in spared if tid not in threads}
+    threads |= {tid: _read_from_proc(process, tid) for tid in unstopped if tid not in threads}
     found = tuple(thread for _, thread in sorted(threads.items()) if thread)
     if all(thread.registers_known for thread in found):
         return Capture(found, pause)
-    return Capture(found, pause, obstacle or _why_spared(process))
+    return Capture(found, pause, obstacle or _why_unstopped(process))
 
 
-def _why_spared(process: Process) -> str:
+def _why_unstopped(process: Process) -> str:
     if is_frozen(process):
         return str(_explain(process, "frozen", 0))
     return f"A thread of process {process.pid} is in a system call that a stop might disturb."

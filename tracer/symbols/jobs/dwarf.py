@@ -26,12 +26,13 @@ from tracer.symbols.jobs.entries import (
 )
 from tracer.text import decode
 
+# The numbers of attributes, DW_AT_*, and then those of tags, DW_TAG_*.
 _COMP_DIR, _ABSTRACT_ORIGIN = 0x1B, 0x31
 _CALL_FILE, _CALL_LINE, _LINKAGE_NAME, _OLD_LINKAGE_NAME = 0x58, 0x59, 0x6E, 0x2007
 _COMPILATION_UNIT, _INLINED_CALL, _FUNCTION = 0x11, 0x1D, 0x2E
 _BLOCKS = (_INLINED_CALL, 0x0B, 0x25, 0x32)  # also lexical, catch and try blocks
 _NAMED_SCOPES = (NAMESPACE, _FUNCTION, 0x02, 0x13, 0x17)  # also classes, structures and unions
-_DEEPEST = 200
+_DEEPEST = 200  # blocks within blocks; a damaged file could nest them without end
 
 _P = c_void_p
 _Visitor = ctypes.CFUNCTYPE(c_int, POINTER(Record), _P)
@@ -107,6 +108,7 @@ def _inlined_calls(scope: Record, address: int) -> Iterator[Record]:
 
 @functools.cache
 def _qualified(declaration: bytes) -> str | None:
+    """Its name behind those of the namespaces, classes and functions around it."""
     scopes = POINTER(Record)()
     count = _scopes(declaration, byref(scopes))
     names = [text(Record.from_buffer_copy(declaration), NAME)]
@@ -140,7 +142,11 @@ def _call_file(unit: bytes, call: Record) -> str | None:
 
 
 def answer(question: tuple[int, int | None, int]) -> list[tuple[str | None, str | None, int | None]]:
-    """The name, file and line of each function at an address, innermost first."""
+    """The name, file and line of each function at an address, innermost first.
+
+    The line table gives the innermost function's line. Each inlined call records where it was called from,
+    which is the line of the function around it.
+    """
     descriptor, supplement, address = question
     unit = _units(descriptor, supplement).at(address)
     if not unit:

@@ -9,9 +9,9 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from tracer.symbols.jobs.elfutils import function
 from tracer.text import decode
 
-NAME, SPECIFICATION = 0x03, 0x47
-NAMESPACE = 0x39
-LONGEST = 4096  # of a name or a path
+NAME, SPECIFICATION = 0x03, 0x47  # DW_AT_*
+NAMESPACE = 0x39  # DW_TAG_*
+LONGEST = 4096  # of a name or a path: PATH_MAX
 
 
 class Record(ctypes.Structure):
@@ -66,6 +66,7 @@ def children(parent: Record) -> Iterator[Record]:
 
 
 def units(descriptor: int, supplement: int | None) -> Iterator[Record]:
+    """The top entry of each compilation unit. `supplement` is the file that dwz has split off."""
     dwarf = _begin(descriptor, 0)
     if supplement is not None:
         _set_supplement(dwarf, _begin(supplement, 0))

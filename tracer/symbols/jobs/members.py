@@ -27,17 +27,16 @@ from tracer.symbols.jobs.entries import (
     units,
 )
 
+# The numbers of attributes, DW_AT_*, and then those of tags, DW_TAG_*.
 _LOCATION, _MEMBER_OFFSET, _DECLARATION, _TYPE = 0x02, 0x38, 0x3C, 0x49
 _ARRAY, _MEMBER, _BASE, _TYPE_PARAMETER, _FUNCTION, _VARIABLE = 0x01, 0x0D, 0x1C, 0x2F, 0x2E, 0x34
 _CLASSES = (0x02, 0x13)  # also structures. Which member of a union is in use is not known.
 _POINTERS = (0x0F, 0x10, 0x42)  # also references
-_OP_ADDRESS = 0x03
-_LIBRARY_NAMESPACES = (
-    "std",
-    "__gnu_cxx",
-)  # they are most of any unit, and hold none of the program's classes
+_OP_ADDRESS = 0x03  # DW_OP_addr
+# These are most of any unit, and hold none of the program's classes.
+_LIBRARY_NAMESPACES = ("std", "__gnu_cxx")
 _SMART_POINTERS = ("unique_ptr<", "shared_ptr<")
-_DEEPEST = 64
+_DEEPEST = 64  # scopes or members within one another; a damaged file could nest them without end
 
 _P = c_void_p
 _peel = function("dwarf_peel_type", c_int, _P, _P)
@@ -95,7 +94,7 @@ def _size_of(entry: Record | None) -> int:
     return size.value if entry and _size(byref(entry), byref(size)) == 0 else 0
 
 
-def _is_the_librarys(entry: Record) -> bool:
+def _is_a_standard_class(entry: Record) -> bool:
     """libstdc++ gives all its members and bases names that begin so. Users know its classes as wholes."""
     parts = (
         text(each if tag(each) == _MEMBER else reference(each, _TYPE) or each, NAME) for each in _parts(entry)
@@ -129,7 +128,7 @@ def _member_at(catalogue: _Catalogue, whole: Record, offset: int, depth: int = 0
     if tag(whole) == _ARRAY and (size := _size_of(element := catalogue.type_of(whole))) and element:
         inner = _member_at(catalogue, element, offset % size, depth + 1)
         return inner and inner._replace(names=[f"[{offset // size}]", *inner.names])
-    if tag(whole) not in _CLASSES or _is_the_librarys(whole):
+    if tag(whole) not in _CLASSES or _is_a_standard_class(whole):
         return _Member([], whole)
     for part in _parts(whole):
         start, part_type = number(part, _MEMBER_OFFSET) or 0, catalogue.type_of(part)
@@ -153,9 +152,8 @@ def _pointed_to(catalogue: _Catalogue, pointer: Record) -> Record | None:
     )
 
 
-Hop = tuple[
-    "str | None", "int | None"
-]  # the object's class if it is known, and the offset; None for any element
+# The object's class if it is known, and the offset, which is None for any element.
+Hop = tuple["str | None", "int | None"]
 
 
 def answer(question: tuple[int, int | None, int, Sequence[Hop]]) -> tuple[list[list[str] | None], int | None]:

@@ -6,7 +6,7 @@ import rust_demangler  # type: ignore[import-untyped]
 
 from tracer.symbols.suffixes import split_suffix
 
-_LONGEST = 4096
+_LONGEST = 4096  # a short symbol can expand to megabytes, and nobody reads that far
 
 
 def answer(name: str) -> str | None:
