@@ -49,12 +49,17 @@ static bool is_type(struct types *types, uint64_t address)
 
 static uint64_t word_bit(uint64_t offset) { return offset / 8 < 64 ? 1ull << offset / 8 : 0; }
 
+static bool is_among(uint64_t type, const uint64_t three[3])
+{
+    return type == three[0] || type == three[1] || type == three[2];
+}
+
 static void add_inherited(struct types *types, struct type *type)
 {
     const struct python_setup *setup = &types->python->setup;
     uint64_t base = type->tag;
     for (int i = 0; i < MOST_BASES && types_may_lie_at(types, base); i++, base = word_at(types, base + TYPE_BASE)) {
-        if (base == setup->weak_types[0] || base == setup->weak_types[1] || base == setup->weak_types[2])
+        if (is_among(base, setup->weak_types))
             type->ignored_words |= (uint64_t)WEAK_WORDS << type->object_offset / 8;
         if (base == setup->module_type)
             type->flags |= IS_MODULE;
@@ -127,6 +132,16 @@ static uint32_t tuple_of_length(struct types *types, uint32_t tuple, uint64_t le
     uint64_t known = table_get(&types->python->by_address, key);
     type.ignored_words |= word_bit(end);
     return known ? known - 1 : length < 64 && has_room(types) ? remember(types, key, type) : tuple;
+}
+
+// Generators and coroutines have a type for each function. So a service's main coroutine keeps a path of its own,
+// and its variables their names, among the thousands that wait in the same event loop.
+static uint32_t generator_of_code(struct types *types, uint32_t generator, uint64_t object)
+{
+    uint64_t code = memory_word(types->memory, object + types->python->setup.generator_code);
+    uint64_t key = key_of(types->all[generator].tag, code), known = table_get(&types->python->by_address, key);
+    bool may_add = has_room(types) && types->count < MOST_TYPES / 2; // real types need the rest more
+    return known ? known - 1 : may_add ? remember(types, key, types->all[generator]) : generator;
 }
 
 static void note_list(struct types *types, uint64_t list)
@@ -219,9 +234,11 @@ uint32_t python_recognise(struct types *types, uint64_t address, uint64_t size)
             continue;
         if (!types->is_closed)
             note(types, object, type, count);
-        if (types->all[type].tag == types->python->setup.tuple_type)
+        const struct python_setup *setup = &types->python->setup;
+        uint64_t tag = types->all[type].tag;
+        if (tag == setup->tuple_type)
             return tuple_of_length(types, type, memory_word(types->memory, object + OBJECT_HEAD));
-        return type;
+        return is_among(tag, setup->generator_types) ? generator_of_code(types, type, object) : type;
     }
     return UNTYPED;
 }

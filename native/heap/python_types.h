@@ -11,7 +11,9 @@
 struct python_setup {
     uint64_t type_type, module_type, tuple_type, list_type, set_type, code_type; // addresses
     uint64_t weak_types[3];                                                     // a reference, and two proxies
+    uint64_t generator_types[3];                                                // with coroutines, of both kinds
     uint64_t preheader_flags, inline_values_flag;                               // of tp_flags
+    uint64_t generator_code;                                                    // an offset
 };
 
 // An object that many references lead to.

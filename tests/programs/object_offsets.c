@@ -55,6 +55,15 @@ int main(void)
     FIELD(shared_keys, PyHeapTypeObject, ht_cached_keys);
     FIELD(function_code, PyFunctionObject, func_code);
     FIELD(function_closure, PyFunctionObject, func_closure);
+    FIELD(function_defaults, PyFunctionObject, func_defaults);
+    FIELD(function_keyword_defaults, PyFunctionObject, func_kwdefaults);
+#if PY_MINOR_VERSION <= 11
+    FIELD(generator_code, PyGenObject, gi_code);
+#elif PY_MINOR_VERSION == 12
+    SAY(generator_code, offsetof(PyGenObject, gi_iframe) + offsetof(_PyInterpreterFrame, f_code));
+#else
+    SAY(generator_code, offsetof(PyGenObject, gi_iframe) + offsetof(_PyInterpreterFrame, f_executable));
+#endif
 #if PY_MINOR_VERSION <= 10
     SAY(values, 0); /* a plain array */
     FIELD(locals, PyFrameObject, f_localsplus);

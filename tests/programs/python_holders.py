@@ -53,7 +53,12 @@ async def consume(started):
 
 
 async def serve(started):
-    await asyncio.gather(consume(started))
+    """The one coroutine that holds much is among many that hold nothing."""
+    await asyncio.gather(*(asyncio.sleep(3600) for _ in range(100)), consume(started))
+
+
+def remember(number, memo={}):  # noqa: B006
+    memo[number] = Item(number)
 
 
 def fail(number):
@@ -74,6 +79,8 @@ slotted.kept = set(items(1004))
 counter = make_counter()
 for key in range(1006):
     lookup(key)
+for key in range(1014):
+    remember(key)
 producer = produce()
 next(producer)
 errors = [failure(number) for number in range(1009)]

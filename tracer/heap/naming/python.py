@@ -20,7 +20,7 @@ from tracer.heap.python.objects import PASSAGE, Objects
 from tracer.heap.python.variables import Variables
 from tracer.model import OwnerPath
 
-# The coroutines of a few tasks are parts of the program, as threads are. Many in one container are its data.
+# A few coroutines of one function are parts of the program, as threads are. Many are its data.
 _MOST_SEPARATE_GENERATORS = 15
 
 
@@ -88,13 +88,16 @@ class PythonCutter:
         else:
             self._follow(branch, block, {}, way)
 
+    def _start_of(self, branch: Branch, block: int) -> int:
+        """Of the object in one of the branch's blocks."""
+        return block + int(self._object_offsets[branch.type])
+
     def _object(self, branch: Branch, block: int, way: _Way) -> None:
-        objects, address = self._objects, block + self._object_offsets[branch.type]
+        objects, address = self._objects, self._start_of(branch, block)
         if branch.blocks > 1 and way.siblings is None:
             way = way._replace(siblings=branch.blocks)
         if (length := objects.length(address)) is None:
-            is_one_of_few = branch.blocks == 1 and (way.siblings or 0) <= _MOST_SEPARATE_GENERATORS
-            if is_one_of_few and objects.is_generator(address):
+            if branch.blocks <= _MOST_SEPARATE_GENERATORS and objects.is_generator(address):
                 way = way._replace(siblings=None)
             if branch.blocks == 1 and (module := objects.module_name(address)):  # whoever has imported it
                 way = self._with_place(way.then(module)._replace(siblings=None))
@@ -128,7 +131,10 @@ class PythonCutter:
             name = None if child.step == STEP_ELEMENT and child.blocks > 1 else names.get(location)
             if name == PASSAGE:
                 self._follow(child, target, names, way)
-            elif name is None:
+                continue
+            if self.is_object(child) and self._objects.is_generator(self._start_of(child, child.address)):
+                target = child.address  # this holder's own may run another function
+            if name is None:
                 self._step_to(child, target, way)
             elif name in way.steps[-1:]:  # as in `head.next.next`
                 if way.siblings is None:

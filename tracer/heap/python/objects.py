@@ -32,7 +32,7 @@ _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 
 _LENGTH_AT = {"dict": 16, "list": 16, "tuple": 16, "set": 24, "frozenset": 24, "collections.deque": 16}
 _GENERATORS = ("generator", "coroutine", "async_generator")
-_WRAPPED = ("fget", "__func__")  # a property or a method is known by its own name
+_WRAPPED = ("fget", "__func__", "__wrapped__")  # a property or a method is known by its own name
 _TYPE_NAME = re.compile(rb"([^\0-\x1f]+)\0")
 _MODULE_NAME = re.compile(r"[\w.-]+")
 # Whatever a damaged object claims.
@@ -225,11 +225,16 @@ class Objects:
         prefix, first = f"{module}." * bool(module) + f"{function}().", frame + self._offsets["locals"]
         return {first + 8 * index: prefix + name for index, name in enumerate(names) if name}
 
-    def _closure(self, function: int) -> dict[int, str]:
+    def _in_function(self, function: int) -> dict[int, str]:
+        """The variables of its closure, and the default values of its arguments."""
         closure = self.word(location := function + self._offsets["function_closure"])
         cells = self._items(closure) if closure else []
         names = self._local_names(self.word(function + self._offsets["function_code"])) if cells else []
-        fields = {location: PASSAGE}
+        fields = {
+            location: PASSAGE,
+            function + self._offsets["function_defaults"]: ".__defaults__",
+            function + self._offsets["function_keyword_defaults"]: ".__kwdefaults__",
+        }
         for index, (cell, name) in enumerate(zip(cells, names[-len(cells) :])):
             fields[closure + self._offsets["tuple_items"] + 8 * index] = PASSAGE
             fields[cell + _CELL_CONTENTS] = f".{name}" if name else PASSAGE
@@ -249,6 +254,5 @@ class Objects:
         members = {
             address + offset: f".{name}" for offset, name in kind.members.items() if name not in _WRAPPED
         }
-        return (
-            members | self._attributes(address) | (self._closure(address) if kind.name == "function" else {})
-        )
+        of_function = self._in_function(address) if kind.name == "function" else {}
+        return members | self._attributes(address) | of_function

@@ -13,7 +13,9 @@ from tracer.target import cpython
 _TYPES = (
     *("PyType_Type", "PyModule_Type", "PyTuple_Type", "PyList_Type", "PySet_Type", "PyCode_Type"),
     *("_PyWeakref_RefType", "_PyWeakref_ProxyType", "_PyWeakref_CallableProxyType"),
+    *("PyGen_Type", "PyCoro_Type", "PyAsyncGen_Type"),
 )
+_OFFSETS = ("preheader_flags", "inline_values_flag", "generator_code")
 
 
 class Runtime(NamedTuple):
@@ -25,7 +27,7 @@ class Runtime(NamedTuple):
 
     @property
     def setup(self) -> list[int]:
-        return [*self.types, self.offsets["preheader_flags"], self.offsets["inline_values_flag"]]
+        return [*self.types, *(self.offsets[name] for name in _OFFSETS)]
 
 
 def find_runtime(memory: Memory) -> tuple[Runtime | None, list[BlindSpot]]:
