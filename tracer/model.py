@@ -67,6 +67,7 @@ class Reachability(NamedTuple):
     usable_bytes: int = 0  # of the lost and held blocks together; the other sizes are those asked for
     owners: tuple[tuple[OwnerPath, int], ...] = ()  # each with its held bytes, the largest first
     lost_groups: tuple[tuple[str | None, int, int], ...] = ()  # type, usable size and lost blocks
+    is_reused: bool = False  # its blocks are Python objects that another line may have got from a free list
 
 
 class Site(NamedTuple):

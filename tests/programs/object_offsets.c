@@ -32,12 +32,15 @@ SAME(PyDictObject, ma_used, 16);
 SAME(PyDictObject, ma_keys, 32);
 SAME(PyDictObject, ma_values, 40);
 SAME(PyListObject, ob_item, 24);
+SAME(PyListObject, allocated, 32);
 SAME(PySetObject, used, 24);
+SAME(PySetObject, mask, 32);
 SAME(PyCellObject, ob_ref, 16);
 SAME(PyASCIIObject, state, 32);
 SAME(PyMemberDef, offset, 16);
 _Static_assert(sizeof(PyMemberDef) == 40, "a member's size");
 #if PY_MINOR_VERSION >= 11
+SAME(PyDictKeysObject, dk_log2_size, 8);
 SAME(PyDictKeysObject, dk_log2_index_bytes, 9);
 SAME(PyDictKeysObject, dk_kind, 10);
 SAME(PyDictKeysObject, dk_nentries, 24);

@@ -2,7 +2,8 @@ import pytest
 
 from tests.simulation import stack_of
 from tracer.analysis.findings import Names, finding_of, group
-from tracer.model import Frame, Site
+from tracer.analysis.objects import MAY_BE_A_BYSTANDER, with_their_contents
+from tracer.model import Frame, Reachability, Site, Stack
 
 LOOP = ("dispatch", "loop", "main")
 OTHERS = [stack_of(f"work{index}", f"handler{index % 4}", *LOOP) for index in range(40)]
@@ -119,3 +120,33 @@ def test_a_finding_keeps_its_name_as_it_gains_sites_but_not_when_it_falls_apart(
         "request",
         "copy",
     ]
+
+
+def python_site(number, function, line, rate, *, reused=False, direct=0, indirect=0, shape=("dict", 64)):
+    calls = [(function, line), ("serve", 10 + (function == "parse")), ("<module>", 1)]
+    frames = tuple(Frame(name, None, None, "service.py", at, "python") for name, at in calls)
+    found = Reachability(direct, indirect, 9, 0, lost_groups=((*shape, 9),), is_reused=reused)
+    stack = Stack("object", "pymalloc", frames, True)
+    return Site(number, stack, 1000, 10, verdict="lost", bytes_per_second=rate, reachability=found)
+
+
+def test_a_line_that_may_only_fill_a_free_list_names_no_finding_that_has_another():
+    bystander = python_site(0, "parse", 5, 900, reused=True)
+    finding = finding_of([bystander, python_site(1, "store", 20, 50), python_site(2, "store", 21, 50)])
+    assert (finding.frames[0].function, finding.sites[-1], finding.note) == ("store", bystander, None)
+    assert finding_of([bystander]).note == MAY_BE_A_BYSTANDER
+
+
+def test_reused_objects_are_believed_on_a_line_that_also_makes_fresh_ones():
+    sites = python_site(0, "store", 20, 900, reused=True), python_site(1, "store", 20, 50)
+    assert finding_of(sites).sites == sites
+
+
+def test_a_lost_object_and_its_contents_are_one_bug_and_two_leaks_are_two():
+    holder = python_site(0, "parse", 5, 100, reused=True, direct=500)
+    contents = python_site(1, "store", 20, 100, indirect=500, shape=("str", 80))
+    assert with_their_contents([[holder], [contents]]) == [[holder, contents]]
+    other = python_site(2, "encode", 30, 100, direct=500, shape=("bytes", 48))
+    assert with_their_contents([[holder], [other]]) == [[holder], [other]]
+    alike = python_site(3, "decode", 40, 100, direct=500)
+    assert with_their_contents([[holder], [alike]]) == [[alike, holder]]

@@ -8,11 +8,14 @@ from typing import Optional
 
 import numpy as np
 
+from tracer.analysis.objects import may_be_reused
 from tracer.engine.recording.totals import Blocks
 from tracer.model import BlockGroup, OwnerPath, Reachability
 from tracer.scan_result import Fate, Scan
 
 _Shape = tuple[Optional[str], int]  # a type and a usable size
+# A site is known to make blocks that stay if this share of its bytes cannot have been reused.
+_FRESH_SHARE = 0.1
 
 
 class _Tally:
@@ -20,7 +23,7 @@ class _Tally:
 
     def __init__(self) -> None:
         self.asked: Counter[int] = Counter()  # bytes, by fate
-        self.usable = 0
+        self.usable = self.reused = 0  # the latter as asked for
         self.types: Counter[str] = Counter()
         self.owners: Counter[OwnerPath] = Counter()
         self.lost: Counter[_Shape] = Counter()  # blocks
@@ -37,6 +40,7 @@ class _Tally:
             usable_bytes=self.usable,
             owners=owners,
             lost_groups=tuple((*shape, blocks) for shape, blocks in self.lost.most_common()),
+            is_reused=self.reused > (1 - _FRESH_SHARE) * sum(self.asked.values()),
         )
 
 
@@ -49,13 +53,20 @@ def by_site(scan: Scan, blocks: Blocks) -> dict[int, Reachability]:
     keys = np.column_stack([blocks.site, fates.fate, fates.owner, fates.type, lost_size])[known]
     rows, row_of = np.unique(keys, axis=0, return_inverse=True)
     weight = blocks.weight[known].astype(float)
-    amounts = (weight, weight * blocks.size[known], weight * fates.size[known])
+    sizes = (
+        1,
+        blocks.size[known],
+        fates.size[known],
+        (blocks.size * may_be_reused(scan, blocks.size))[known],
+    )
+    amounts = (weight * size for size in sizes)
     sums = (np.bincount(row_of.ravel(), each, len(rows)).astype(np.int64).tolist() for each in amounts)
     tallies: dict[int, _Tally] = defaultdict(_Tally)
-    for (site, fate, owner, type_index, size), count, asked, usable in zip(rows.tolist(), *sums):
+    for (site, fate, owner, type_index, size), count, asked, usable, reused in zip(rows.tolist(), *sums):
         tally, name = tallies[site], fates.type_names[type_index]
         tally.asked[fate] += asked
         tally.usable += usable
+        tally.reused += reused
         if name:
             tally.types[name] += asked
         if fate != Fate.HELD:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from tracer.analysis.account import largest_first
 from tracer.analysis.families import place
 from tracer.analysis.grouping import REACH, Survey, function_of, label_stacks, some_of, survey
+from tracer.analysis.objects import MAY_BE_A_BYSTANDER, is_reused, without_bystanders
 from tracer.model import LEAKING, Finding, Frame, Growth, Share, Site, Snapshot, Stack
 from tracer.symbols.runtimes import in_runtime
 
@@ -84,7 +85,9 @@ def samples_of(site: Site) -> float:
 
 
 def finding_of(sites: Iterable[Site]) -> Finding:
-    ranked = tuple(sorted(sites, key=suspicion))
+    every = sorted(sites, key=suspicion)
+    believed = {site.id for site in without_bystanders(every)}
+    ranked = tuple(sorted(every, key=lambda site: site.id not in believed))
     types = (site.reachability.type for site in ranked if site.reachability)
     return Finding(
         frames=_shared_frames(ranked),
@@ -98,6 +101,7 @@ def finding_of(sites: Iterable[Site]) -> Finding:
         blocks_per_second=sum(site.blocks_per_second for site in ranked),
         type=next(filter(None, types), None),
         evidence=ranked[0].evidence,
+        note=MAY_BE_A_BYSTANDER if all(map(is_reused, ranked)) else None,
     )
 
 
@@ -224,17 +228,26 @@ def combined_error(sites: Iterable[Site]) -> float:
     return sum(map(math.sqrt, variances.values()))
 
 
+def _whole_function(frame: Frame) -> Hashable:
+    """Two lines of one Python function are two bugs, but one bug that runs through both has its name."""
+    return (frame.file, frame.function) if frame.language == "python" else function_of(frame)
+
+
 def _shared_frames(sites: Sequence[Site]) -> tuple[Frame, ...]:
     """The first stack's innermost run of frames that the others share, led by the program's own."""
+    sites = without_bystanders(sites)
     frames = sites[0].stack.frames[sites[0].stack.lead :]
-    some = [(set(map(function_of, site.stack.frames)), _pace(site)) for site in some_of(sites)]
+    some = [(set(map(_whole_function, site.stack.frames)), _pace(site)) for site in some_of(sites)]
     whole = sum(rate for _, rate in some)
-    apart = [[rate for functions, rate in some if function_of(frame) not in functions] for frame in frames]
+    apart = [
+        [rate for functions, rate in some if _whole_function(frame) not in functions] for frame in frames
+    ]
     by_all = [not rates for rates in apart]
     by_most = [sum(rates) <= MINOR_SHARE * whole for rates in apart]
     # Stacks that were joined through others may all meet only in the event loop. Then most must do.
     for shared, reach in ((by_all, REACH), (by_most, REACH), (by_all, len(frames))):
         for start, frame in enumerate(frames[:reach]):
-            if shared[start] and not in_runtime(frame):
+            # A script's top level is shared by everything, and names nothing.
+            if shared[start] and not in_runtime(frame) and frame.function != "<module>":
                 return frames[start : [*shared, False].index(False, start)]
     return frames

@@ -48,8 +48,9 @@ def label_stacks(leaking: Sequence[Stack], program: Survey) -> list[int]:
 
     first_with: dict[Hashable, int] = {}
     for index, stack in enumerate(leaking):
+        kind = "heap" if stack.kind == "object" else stack.kind  # only its size takes an object to malloc
         for tie in _ties(stack, wrappers, program.trunk):
-            parents[root(index)] = root(first_with.setdefault((stack.kind, tie), index))
+            parents[root(index)] = root(first_with.setdefault((kind, tie), index))
     return [root(index) for index in range(len(leaking))]
 
 

@@ -111,9 +111,16 @@ class PythonCutter:
             way.place.is_one_of_many = True
         if is_nested_owner or way.siblings is None:
             kind = objects.class_of(address).name or "container"
-            way.place.containers.setdefault(address, Container(kind, address, 0, length))
+            way.place.containers.setdefault(
+                address, Container(kind, address, 0, length, self._spare(branch, address))
+            )
         siblings = max(length * branch.blocks, way.siblings or 0)
         self._follow(branch, block, {}, way.then(ELEMENT)._replace(siblings=siblings))
+
+    def _spare(self, branch: Branch, container: int) -> int:
+        """0 unless the walk saw a table that has so much room. The container may have grown since."""
+        spare = self._objects.spare_bytes(container) if branch.blocks == 1 else 0
+        return spare if any(child.size > spare for child in branch.children) else 0
 
     def _example(self, block: int, child: Branch) -> tuple[int, int]:
         """Where this block of the holder has the child's pointer, and the block that it leads to there."""

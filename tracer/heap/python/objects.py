@@ -20,6 +20,8 @@ from tracer.heap.python.runtime import Runtime
 _TYPE, _LENGTH = 8, 16
 _NAME, _BASIC_SIZE, _FLAGS, _MEMBERS, _BASE, _DICT_OFFSET = 24, 32, 168, 240, 256, 288  # of a type
 _KEYS, _VALUES = 32, 40  # of a dict
+_LIST_ROOM = _SET_MASK = 32
+_SET_ENTRY_BYTES = 16
 MODULE_DICT = _CELL_CONTENTS = _GENERATOR_FRAME = 16  # the last up to 3.10
 _INNER_FRAME = 24  # of a frame object, from 3.11
 _MANAGED_DICT, _MANAGED_VALUES = -24, -32  # the latter in 3.11 only
@@ -53,6 +55,16 @@ class Entries(NamedTuple):
 
     keys: NDArray[np.uint64]
     slots: NDArray[np.uint64]
+
+
+class _Table(NamedTuple):
+    """A dict's keys."""
+
+    first_entry: int  # an address
+    index_bytes: int
+    entry_words: int  # the last two are the key and the value
+    entries: int  # that have been used, if only for a while
+    room: int
 
 
 _NO_ENTRIES = Entries(np.zeros(0, np.uint64), np.zeros(0, np.uint64))
@@ -133,6 +145,22 @@ class Objects:
         known = [_LENGTH_AT[name] for name in self.class_of(address).lineage if name in _LENGTH_AT]
         return self.word(address + known[0]) if known else None
 
+    def spare_bytes(self, address: int) -> int:
+        """The part of a container's table that later elements will take. Without it, a hoard grows evenly."""
+        lineage, length = self.class_of(address).lineage, self.length(address) or 0
+        if "list" in lineage:
+            room = self.word(address + _LIST_ROOM)
+            size = 8 * room
+        elif "set" in lineage:
+            size = _SET_ENTRY_BYTES * (self.word(address + _SET_MASK) + 1)
+            room = size // _SET_ENTRY_BYTES * 3 // 5  # it grows when it is so full
+        elif "dict" in lineage and not self.word(address + _VALUES):
+            table = self._table(self.word(address + _KEYS))
+            room, size = table.room, table.index_bytes + 8 * table.entry_words * table.room
+        else:
+            return 0
+        return size * (room - length) // room if length < room < 1 << 32 else 0
+
     def module_name(self, address: int) -> str | None:
         is_module = "module" in self.class_of(address).lineage
         return self.namespace_name(self.entries(self.word(address + MODULE_DICT))) if is_module else None
@@ -150,18 +178,22 @@ class Objects:
 
     # ---- Dicts ----
 
-    def _entries(self, keys: int, values: int) -> Entries:
-        """The objects of one class share their keys, and each has only an array of `values`."""
+    def _table(self, keys: int) -> _Table:
+        """It has a header, an index with `size` places, and entries for two thirds of those."""
         if self._runtime.version <= 10:
             _, size, _, _, count = self._words(keys, 5).tolist()
-            first = keys + 40 + size * (1 if size <= 0xFF else 2 if size <= 0xFFFF else 4)
-            has_hashes = True
-        else:
-            index_bits, kind, count = struct.unpack("<9xBB13xQ", self._read(keys, 32))
-            first, has_hashes = keys + 32 + (1 << index_bits), kind == 0
+            index_bytes = size * (1 if size <= 0xFF else 2 if size <= 0xFFFF else 4)
+            return _Table(keys + 40 + index_bytes, index_bytes, 3, count, size * 2 // 3)
+        size_bits, index_bits, kind, count = struct.unpack("<8xBBB13xQ", self._read(keys, 32))
+        index_bytes, has_hashes = 1 << index_bits, kind == 0
+        return _Table(keys + 32 + index_bytes, index_bytes, 2 + has_hashes, count, (2 << size_bits) // 3)
+
+    def _entries(self, keys: int, values: int) -> Entries:
+        """The objects of one class share their keys, and each has only an array of `values`."""
+        first, _, width, count, _ = self._table(keys)
         if not 0 < count <= _MOST_ENTRIES or first >= 1 << 47 or values >= 1 << 47:
             return _NO_ENTRIES
-        width, numbers = 3 if has_hashes else 2, np.arange(count, dtype=np.uint64)
+        numbers = np.arange(count, dtype=np.uint64)
         start, step = (values + self._offsets["values"], 8) if values else (first + 8 * width - 8, 8 * width)
         names = self._words(first, width * count)[width - 2 :: width]
         return Entries(names, np.uint64(start) + np.uint64(step) * numbers)
