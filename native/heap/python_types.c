@@ -134,14 +134,21 @@ static uint32_t tuple_of_length(struct types *types, uint32_t tuple, uint64_t le
     return known ? known - 1 : length < 64 && has_room(types) ? remember(types, key, type) : tuple;
 }
 
-// Generators and coroutines have a type for each function. So a service's main coroutine keeps a path of its own,
-// and its variables their names, among the thousands that wait in the same event loop.
+// Generators and coroutines have a type for each function. That tells a service's main coroutine from the
+// thousands that wait in the same event loop.
 static uint32_t generator_of_code(struct types *types, uint32_t generator, uint64_t object)
 {
     uint64_t code = memory_word(types->memory, object + types->python->setup.generator_code);
     uint64_t key = key_of(types->all[generator].tag, code), known = table_get(&types->python->by_address, key);
     bool may_add = has_room(types) && types->count < MOST_TYPES / 2; // real types need the rest more
-    return known ? known - 1 : may_add ? remember(types, key, types->all[generator]) : generator;
+    uint32_t type = known ? known - 1 : may_add ? remember(types, key, types->all[generator]) : generator;
+    struct python_types *python = types->python;
+    struct work *work = types->memory->work;
+    if (!types->is_closed && ++*table_put(&python->generators_by_type, work, type) <= MOST_SEPARATE_GENERATORS) {
+        python->generators = work_extend(work, python->generators, python->generator_count, sizeof *python->generators);
+        python->generators[python->generator_count++] = (struct generator){object, type};
+    }
+    return type;
 }
 
 static void note_list(struct types *types, uint64_t list)

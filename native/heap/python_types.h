@@ -22,12 +22,22 @@ struct popular {
     uint64_t pointers; // that were found, once python_counts.c has looked
 };
 
+// A few generators or coroutines of one function are parts of the program, as threads are. Many are its data.
+enum { MOST_SEPARATE_GENERATORS = 15 };
+
+struct generator {
+    uint64_t address, type;
+};
+
 struct python_types {
     struct python_setup setup;
     struct table by_address; // 1 + the type, for all that was tried
     uint64_t *modules, module_count;
     struct popular *popular;
     uint64_t popular_count;
+    struct generator *generators; // the first few of each type
+    uint64_t generator_count;
+    struct table generators_by_type; // how many there are
     uint64_t *list_ends, list_count; // during the sweep
     uint16_t *spare_words;           // by piece, after it: the room at the end of a list's block of items
 };

@@ -94,6 +94,18 @@ EXPORTED enum failure scan_search(struct scan *scan, const struct roots *roots)
     return FINE;
 }
 
+// The way to a suspended coroutine is long, and leads through the event loop. Its own function names it better.
+EXPORTED enum failure scan_claim_generators(struct scan *scan)
+{
+    enum { GENERATOR_ROOT = 7 };
+    WORK_BEGIN(&scan->work);
+    const struct python_types *python = scan->picture.types.python;
+    for (const struct generator *each = python->generators; each < python->generators + python->generator_count; each++)
+        if (table_get(&python->generators_by_type, each->type) <= MOST_SEPARATE_GENERATORS)
+            owners_offer_word(&scan->owners, each->address, GENERATOR_ROOT);
+    return FINE;
+}
+
 // Each slot is the address of one pointer that the picture has already, and is a root of its own. Pointers that
 // may be stale are left to the next search.
 EXPORTED enum failure scan_search_variables(struct scan *scan, const uint64_t *slots, uint64_t count)

@@ -74,6 +74,7 @@ def test_owners_have_the_names_that_the_code_uses(start, minor):
         "__main__.main().sessions": ("list", 1012),
         "__main__.disguised": ("list", 1013),
         "__main__.remember.__defaults__[]": ("dict", 1014),
+        "__main__.guests[].number.number[]": ("list", 1015),
     }
     found = {" ".join(owner.path): (owner.container, owner.elements) for owner in scan.owners}
     assert {name: found.get(name) for name in expected} == expected

@@ -86,6 +86,7 @@ next(producer)
 errors = [failure(number) for number in range(1009)]
 tenants = {"secret-tenant": Slotted()}
 tenants["secret-tenant"].kept = items(1010)
+guests = {"secret-guest": Item(Item({"secret-log": items(1015)}))}
 opened = Tracker.__new__(Tracker)
 vars(opened)["log"] = items(1011)
 disguised = Item(0)

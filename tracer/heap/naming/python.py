@@ -15,13 +15,11 @@ from numpy.typing import NDArray
 from tracer.heap.naming.containers import Container
 from tracer.heap.naming.places import ELEMENT, FEWEST_NESTED_ELEMENTS, LINKED, Place
 from tracer.heap.naming.tree import Branch, with_descendants
-from tracer.heap.native import IS_PYTHON, STEP_ELEMENT
+from tracer.heap.native import GENERATOR_ROOT, IS_PYTHON, STEP_ELEMENT
 from tracer.heap.python.objects import PASSAGE, Objects
 from tracer.heap.python.variables import Variables
 from tracer.model import OwnerPath
 
-# A few coroutines of one function are parts of the program, as threads are. Many are its data.
-_MOST_SEPARATE_GENERATORS = 15
 
 
 class NativeCutter(Protocol):
@@ -67,9 +65,16 @@ class PythonCutter:
         for root in roots:
             if name := variables.name(root.step):
                 self._step_to(root, root.address, self._with_place(_Way(rest, (), (name,))))
+            elif root.step == GENERATOR_ROOT:
+                self._enter_generator(root, rest)
             else:
                 others.append(root)
         return others
+
+    def _enter_generator(self, root: Branch, rest: Place) -> None:
+        address = self._start_of(root, root.address)
+        way = _Way(rest, (), (self._objects.generator_name(address) or "a generator",))
+        self._follow(root, root.address, self._objects.fields(address), self._with_place(way))
 
     def enter_from_native(self, branch: Branch, place: Place) -> None:
         self._step_to(branch, branch.address, _Way(place, place.path, ()))
@@ -97,8 +102,6 @@ class PythonCutter:
         if branch.blocks > 1 and way.siblings is None:
             way = way._replace(siblings=branch.blocks)
         if (length := objects.length(address)) is None:
-            if branch.blocks <= _MOST_SEPARATE_GENERATORS and objects.is_generator(address):
-                way = way._replace(siblings=None)
             if branch.blocks == 1 and (module := objects.module_name(address)):  # whoever has imported it
                 way = self._with_place(way.then(module)._replace(siblings=None))
             self._follow(branch, block, objects.fields(address), way)
@@ -138,10 +141,7 @@ class PythonCutter:
             name = None if child.step == STEP_ELEMENT and child.blocks > 1 else names.get(location)
             if name == PASSAGE:
                 self._follow(child, target, names, way)
-                continue
-            if self.is_object(child) and self._objects.is_generator(self._start_of(child, child.address)):
-                target = child.address  # this holder's own may run another function
-            if name is None:
+            elif name is None:
                 self._step_to(child, target, way)
             elif name in way.steps[-1:]:  # as in `head.next.next`
                 if way.siblings is None:

@@ -173,9 +173,6 @@ class Objects:
             else f"one {kind.name or 'object'}"
         )
 
-    def is_generator(self, address: int) -> bool:
-        return self.class_of(address).name in _GENERATORS
-
     # ---- Dicts ----
 
     def _table(self, keys: int) -> _Table:
@@ -247,15 +244,32 @@ class Objects:
         strings = (item for table in tables for item in self._items(self.word(code + self._offsets[table])))
         return [self.identifier(string) for string in strings]
 
-    def locals_of(self, frame: int) -> dict[int, str]:
-        """By the address of each slot: its whole name, such as `server.main().sessions`."""
+    def _code_of(self, frame: int) -> int:
+        """0 if the frame runs none."""
         code = self.word(frame + self._offsets["code"]) & ~7  # from 3.14, the low bits are a tag
-        if self.word(code + _TYPE) != self._runtime.code_type or not (names := self._local_names(code)):
-            return {}
+        return code if self.word(code + _TYPE) == self._runtime.code_type else 0
+
+    def _call_name(self, frame: int, code: int) -> str:
         module = self.namespace_name(self.entries(self.word(frame + self._offsets["globals"])))
         function = self._text(self.word(code + self._offsets["name"]), only_interned=False)
-        prefix, first = f"{module}." * bool(module) + f"{function}().", frame + self._offsets["locals"]
-        return {first + 8 * index: prefix + name for index, name in enumerate(names) if name}
+        return f"{module}." * bool(module) + f"{function}()"
+
+    def locals_of(self, frame: int) -> dict[int, str]:
+        """By the address of each slot: its whole name, such as `server.main().sessions`."""
+        if not (code := self._code_of(frame)) or not (names := self._local_names(code)):
+            return {}
+        call, first = self._call_name(frame, code), frame + self._offsets["locals"]
+        return {first + 8 * index: f"{call}.{name}" for index, name in enumerate(names) if name}
+
+    def _frame_of(self, generator: int) -> int:
+        if self._runtime.version <= 10:
+            return self.word(generator + _GENERATOR_FRAME)
+        return generator + self._offsets["generator_frame"]
+
+    def generator_name(self, generator: int) -> str | None:
+        """Such as `server.main()`. None if it has ended."""
+        code = self._code_of(frame := self._frame_of(generator))
+        return self._call_name(frame, code) if code else None
 
     def _in_function(self, function: int) -> dict[int, str]:
         """The variables of its closure, and the default values of its arguments."""
@@ -275,12 +289,9 @@ class Objects:
     def fields(self, address: int) -> dict[int, str]:
         """By the address of each pointer: `.attribute`, the whole name of a local variable, or PASSAGE."""
         kind, is_old = self.class_of(address), self._runtime.version <= 10
-        if kind.name in _GENERATORS and is_old:
-            return {address + _GENERATOR_FRAME: PASSAGE} | self.locals_of(
-                self.word(address + _GENERATOR_FRAME)
-            )
         if kind.name in _GENERATORS:
-            return self.locals_of(address + self._offsets["generator_frame"])
+            passage = {address + _GENERATOR_FRAME: PASSAGE} if is_old else {}
+            return passage | self.locals_of(self._frame_of(address))
         if kind.name == "frame":
             return self.locals_of(address if is_old else self.word(address + _INNER_FRAME))
         members = {

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.heap.native import GENERATOR_ROOT
 from tracer.heap.python.objects import MODULE_DICT, Objects
 from tracer.heap.python.runtime import Runtime
 from tracer.target.cpython import NO_OFFSET
@@ -41,7 +42,7 @@ class Variables:
         # The namespaces come first, or else each would belong to some function that is defined in it.
         in_modules = np.concatenate([np.array(list(self._names), np.uint64), self._globals])
         self.in_order: list[Slots] = [in_modules, *self._locals()]
-        self.all: Slots = np.concatenate(self.in_order)
+        self.all: Slots = np.concatenate([*self.in_order, np.array([GENERATOR_ROOT], np.uint64)])
         self._by_address = np.argsort(self._globals)
 
     def _chain(self, first: int, link: str) -> Iterator[int]:
