@@ -74,7 +74,7 @@ def test_owners_have_the_names_that_the_code_uses(start, minor):
         "__main__.main().sessions": ("list", 1012),
         "__main__.disguised": ("list", 1013),
         "__main__.remember.__defaults__[]": ("dict", 1014),
-        "__main__.guests[].number.number[]": ("list", 1015),
+        "__main__.guests[].number.logs[]": ("list", 1015),
     }
     found = {" ".join(owner.path): (owner.container, owner.elements) for owner in scan.owners}
     assert {name: found.get(name) for name in expected} == expected
@@ -169,5 +169,9 @@ def test_a_count_that_keeps_rising_is_reported(start):
         child.ask("watched 30")  # the count of their class rises too, and so do the pointers to it
         heap = compared.add(scan_of(child).as_heap(second))
     (found,) = rising_counts_document(heap)
-    assert found == {"object": "one Settings", "references": approx(3600, abs=10), "per_second": approx(60)}
+    assert found == {
+        "object": "the Settings __main__.settings",
+        "references": approx(3600, abs=10),
+        "per_second": approx(60),
+    }
     assert rising_counts(heap)[1][0].endswith("references more than pointers, +216,000 an hour")

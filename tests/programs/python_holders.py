@@ -5,6 +5,7 @@ import collections
 import functools
 import sys
 import threading
+import types
 
 
 class Item:
@@ -86,7 +87,7 @@ next(producer)
 errors = [failure(number) for number in range(1009)]
 tenants = {"secret-tenant": Slotted()}
 tenants["secret-tenant"].kept = items(1010)
-guests = {"secret-guest": Item(Item({"secret-log": items(1015)}))}
+guests = {f"secret-{size}": Item(types.SimpleNamespace(logs={"secret": items(size)})) for size in (0, 1015)}
 opened = Tracker.__new__(Tracker)
 vars(opened)["log"] = items(1011)
 disguised = Item(0)

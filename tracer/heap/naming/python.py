@@ -21,7 +21,6 @@ from tracer.heap.python.variables import Variables
 from tracer.model import OwnerPath
 
 
-
 class NativeCutter(Protocol):
     def place(self, place: Place) -> Place: ...
 

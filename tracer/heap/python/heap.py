@@ -38,7 +38,7 @@ class PythonHeap:
         rows = self._native.popular_objects().tolist()
         largest = sorted({(count - pointers, address) for address, _, count, pointers in rows}, reverse=True)
         return tuple(
-            Surplus(self.objects.describe(address), address, surplus)
+            Surplus(self.objects.describe(address, self.variables.name_of_value(address)), address, surplus)
             for surplus, address in largest[:_MOST_SURPLUSES]
             if surplus >= _SMALLEST_SURPLUS
         )

@@ -55,6 +55,7 @@ class Entries(NamedTuple):
 
     keys: NDArray[np.uint64]
     slots: NDArray[np.uint64]
+    values: NDArray[np.uint64]  # zeros if the keys are shared
 
 
 class _Table(NamedTuple):
@@ -67,7 +68,7 @@ class _Table(NamedTuple):
     room: int
 
 
-_NO_ENTRIES = Entries(np.zeros(0, np.uint64), np.zeros(0, np.uint64))
+_NO_ENTRIES = Entries(*np.zeros((3, 0), np.uint64))
 
 
 class Objects:
@@ -165,13 +166,11 @@ class Objects:
         is_module = "module" in self.class_of(address).lineage
         return self.namespace_name(self.entries(self.word(address + MODULE_DICT))) if is_module else None
 
-    def describe(self, address: int) -> str:
+    def describe(self, address: int, variable: str | None) -> str:
         kind = self.class_of(address)
-        return (
-            f"the class {self.type_name(address)}"
-            if "type" in kind.lineage
-            else f"one {kind.name or 'object'}"
-        )
+        if "type" in kind.lineage:
+            return f"the class {self.type_name(address)}"
+        return f"the {kind.name or 'object'} {variable}" if variable else f"one {kind.name or 'object'}"
 
     # ---- Dicts ----
 
@@ -192,8 +191,8 @@ class Objects:
             return _NO_ENTRIES
         numbers = np.arange(count, dtype=np.uint64)
         start, step = (values + self._offsets["values"], 8) if values else (first + 8 * width - 8, 8 * width)
-        names = self._words(first, width * count)[width - 2 :: width]
-        return Entries(names, np.uint64(start) + np.uint64(step) * numbers)
+        rows = self._words(first, width * count).reshape(count, width)
+        return Entries(rows[:, -2], np.uint64(start) + np.uint64(step) * numbers, rows[:, -1])
 
     def entries(self, dictionary: int) -> Entries:
         return self._entries(*self._words(dictionary + _KEYS, 2).tolist())

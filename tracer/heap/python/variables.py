@@ -39,6 +39,7 @@ class Variables:
         none = np.zeros(0, np.uint64)
         self._keys = np.concatenate([none, *(entries.keys for _, entries in found)])
         self._globals = np.concatenate([none, *(entries.slots for _, entries in found)])
+        self._values = np.concatenate([none, *(entries.values for _, entries in found)])
         # The namespaces come first, or else each would belong to some function that is defined in it.
         in_modules = np.concatenate([np.array(list(self._names), np.uint64), self._globals])
         self.in_order: list[Slots] = [in_modules, *self._locals()]
@@ -73,6 +74,11 @@ class Variables:
             if (left := left - max(len(stack), 1)) <= 0:
                 break
         return [np.array(level, np.uint64) for level in levels if level]
+
+    def name_of_value(self, address: int) -> str | None:
+        """That of a module's variable which refers to this object, if there is one."""
+        found = np.flatnonzero(self._values == np.uint64(address))
+        return self.name(int(self._globals[found[0]])) if len(found) else None
 
     def name(self, slot: int) -> str | None:
         """None if no variable lies at this address."""
