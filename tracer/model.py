@@ -283,6 +283,10 @@ class Cost(NamedTuple):
     added: float  # what tracing adds to the target
     target: float  # what the target uses for itself
     budget_percent: float | None
+    seen_share: float = 1.0  # of the time, in which the engine saw allocations
+    percent_to_see_all: float | None = (
+        None  # a budget that would have kept the gate in; None if it never left
+    )
 
 
 class Suppressed(NamedTuple):

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracer.engine.budget import QUIET_ALLOWANCE, Budget
+from tracer.engine.budget import PLANNED_SHARE, QUIET_ALLOWANCE, Budget
 
 ACCOUNTS = ("sampling", "system_calls", "patching", "scans", "spot_checks")
+PLANNED = 0.02 * PLANNED_SHARE
 STOPS = ("patching", "scans")
 
 
@@ -39,35 +40,35 @@ class Simulated:
 @given(st.sampled_from([0, 0.3, 1, 8]), st.sets(st.sampled_from(ACCOUNTS), min_size=1))
 def test_together_the_accounts_spend_no_more_than_is_earned(busy, greedy):
     target = Simulated(busy)
-    target.run(60, greedy)
+    target.run(120, greedy)
     earned = max(busy * 0.02, QUIET_ALLOWANCE)
     spent = sum(target.run(60, greedy).values())
     assert 0 < spent <= earned * 1.001
-    assert target.budget.cost() == pytest.approx((spent, busy, 2), rel=0.01, abs=1e-9)
+    assert target.budget.cost()[:3] == pytest.approx((spent, busy, 2), rel=0.01, abs=1e-9)
 
 
 @pytest.mark.parametrize("name", ["sampling", "system_calls"])
 def test_what_the_others_leave_goes_to_the_one_that_wants_it(name):
     target = Simulated(1)
     target.run(60, [name])
-    assert target.run(60, [name])[name] == pytest.approx(0.02, rel=0.01)
-    assert getattr(target.budget, name).rate == pytest.approx(0.02, rel=0.01)
+    assert target.run(60, [name])[name] == pytest.approx(PLANNED, rel=0.01)
+    assert getattr(target.budget, name).rate == pytest.approx(PLANNED, rel=0.01)
 
 
 def test_no_account_can_starve_another():
     target = Simulated(1)
     target.run(60, ACCOUNTS)
-    shares = {name: 0.02 * getattr(target.budget, name).share for name in ACCOUNTS}
+    shares = {name: PLANNED * getattr(target.budget, name).share for name in ACCOUNTS}
     assert target.run(60, ACCOUNTS) == pytest.approx(shares, rel=0.01)
 
 
 def test_passing_the_gate_comes_off_the_earnings():
     target = Simulated(1)
     target.run(60, ["sampling"], passing=0.008)
-    assert target.run(60, ["sampling"], passing=0.008)["sampling"] == pytest.approx(0.012, rel=0.01)
+    assert target.run(60, ["sampling"], passing=0.008)["sampling"] == pytest.approx(PLANNED - 0.008, rel=0.01)
 
 
-@pytest.mark.parametrize(("busy", "seconds_in_debt"), [(0, 8), (1, 5), (4, 5)])
+@pytest.mark.parametrize(("busy", "seconds_in_debt"), [(0, 8), (1, 7), (4, 8)])
 def test_a_long_stop_is_paid_off_before_the_next(busy, seconds_in_debt):
     target = Simulated(busy)
     target.run(60)

@@ -88,6 +88,19 @@ BLOCKS_OVERLAP = Cause(
     "newer blocks lie in their place. Their sites may hold less than is shown.",
     "--engine uprobe sees those frees.",
 )
+GATE_STAYED_OUT = Cause(
+    "gate-stayed-out",
+    "To keep within the budget, the gate saw allocations for only {share} of the time, so the sites' totals "
+    "are incomplete. Scans watched the whole heap for growth.",
+    "--budget {percent} would keep the gate in, for whole totals and quicker stacks.",
+)
+GATE_STAYED_OUT_UNSCANNED = Cause(
+    "gate-stayed-out-unscanned",
+    "To keep within the budget, the gate saw allocations for only {share} of the time, and no scans watched "
+    "the heap for growth.",
+    "--budget {percent} would keep the gate in. Or allow scans, and run for longer.",
+    could_hide_leak=True,
+)
 LEAKTOP_SUSPENDED = Cause(
     "leaktop-suspended",
     "leaktop was suspended or starved for {seconds:.0f} s. The gate sampled less and less meanwhile, so "

@@ -10,11 +10,13 @@ from typing import ClassVar, NamedTuple
 from tracer.blind_spots import BlindSpot, tracing
 from tracer.engine.budget import Budget
 from tracer.engine.exports import ExportsCache
+from tracer.engine.handover import Handover
 from tracer.engine.prices import ProbePrices
 from tracer.engine.recording.recorder import Capacity, Recorder
 from tracer.engine.recording.totals import Quarry, Totals
 from tracer.engine.room import Needs, Room
 from tracer.errors import EngineUnavailable, LeaktopError
+from tracer.model import Cost
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 
@@ -56,6 +58,7 @@ class Engine(abc.ABC):
         self._undo = contextlib.ExitStack()
         self.recorder = Recorder(*subject, self.capacity, sizes, self.unused_programs)
         self._undo.callback(self.recorder.close)
+        self.handover = Handover(self.recorder.blocks)
         self.budget = Budget(self.process, budget_percent)
         self._probe_prices = ProbePrices()
         self._undo.enter_context(self._room.taking_the_blow())
@@ -93,6 +96,13 @@ class Engine(abc.ABC):
 
     def totals(self) -> Totals:
         return self.recorder.totals(None)
+
+    def cost(self) -> Cost | None:
+        return self.budget.cost()
+
+    def awaits_a_scan(self, last_began_at: float) -> bool:
+        """Whether it may soon have to give up samples that no scan has seen."""
+        return False
 
     def hunt(self, quarry: Quarry | None) -> None:  # noqa: B027
         """Until the next call. An engine that records every call has nothing to hunt for."""

@@ -4,7 +4,7 @@ As the target works, it earns a percentage of its own CPU time for tracing. Each
 an account, into which a share of those earnings is paid, and from which its costs are taken. An account can
 save only so much; what a full one has no room for goes to the others. Whoever spends must slow down or wait
 while its account is in debt. Every amount here is in seconds of the target's CPU time, and every rate in such
-seconds a second.
+seconds a second. Above the accounts stands `cap`, which bounds the sum of all costs in any minute.
 """
 
 from __future__ import annotations
@@ -16,16 +16,23 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
+from tracer.engine.cap import Cap, Sums
 from tracer.model import Cost
 
 DEFAULT_PERCENT = 2.0
-QUIET_ALLOWANCE = (
-    0.002  # the rate that is earned however little the target runs, so that an idle one is traced
-)
+# The rate that is earned however little the target runs, so that an idle one is traced.
+QUIET_ALLOWANCE = 0.002
 _SMOOTHING_SECONDS = 4.0  # a few periods: the rates are steady, yet follow a change of load
 _SHORTEST_SECONDS = 0.1  # a rise in earnings over less time than this may be a mere tick of the clock
-# Even if merely passing the gate costs more than the budget, the accounts are paid this much of it.
-_PAID_AT_LEAST = 1 / 3
+# The share of the earnings that is meant to be spent. The rest of the cap is for bursts, which draw on
+# savings.
+PLANNED_SHARE = 0.7
+# A quiet target has so few samples that it spends all, while more than this share of the cap is left. Then it
+# spends only this share, since one burst of work can take the rest.
+_QUIET_SHARE = 0.5
+# However dear it is to pass the gate, the accounts are paid this much of the plan: a gate is no use without
+# samples.
+_PAID_AT_LEAST = 1 / 4
 # A stop takes no work from an idle target, but it may delay a request. Counting every target as at least this
 # busy keeps a quiet one stopped for no more than 1% of the time.
 _LEAST_BUSY = 0.2
@@ -110,6 +117,7 @@ class Budget:
     ) -> None:
         """With no percentage, costs are only measured."""
         self.percent = percent
+        self.cap = Cap(percent, QUIET_ALLOWANCE)
         is_limited = percent is not None
         # Samples and scouts are what a trace is for. Their savings let the first seconds of a burst be seen.
         self.sampling = Account(0.55, 5.0, 0.0, is_limited)
@@ -167,14 +175,17 @@ class Budget:
         self._recent_seconds = self._recent_seconds * fade + period.seconds
         self._recently_added = self._recently_added * fade + added
         self._recently_own = self._recently_own * fade + own
+        self.cap.add(Sums(period.seconds, own, added, passing))
 
-        earned = max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * period.seconds)
-        income = max(earned - passing, earned * _PAID_AT_LEAST)
+        busy, quiet = own * (self.percent or 0) / 100, QUIET_ALLOWANCE * period.seconds
+        is_ample = self.cap.left >= _QUIET_SHARE * self.cap.limit
+        planned = max(PLANNED_SHARE * busy, quiet if is_ample else _QUIET_SHARE * quiet)
+        income = max(planned - passing, planned * _PAID_AT_LEAST)
         room = self._room()
         for account in self._accounts:
             offer = _share_out(income, {**room, account: math.inf})[account]
             account.note_offer(offer, period.seconds, fade, self._recent_seconds)
-        for account, portion in _share_out(income, self._room()).items():
+        for account, portion in _share_out(income if self.cap.left > 0 else 0, room).items():
             account.pay(portion)
         # Their debt is not meant to be paid off, so it must not outlast its cause for long.
         forgiven = max(-self.others.credit - self.others.most_credit, 0)

@@ -20,6 +20,7 @@ _VISIT_IN_CALLS = 30  # a visit to the slow path, with a scout, against an alloc
 _USUAL_CALL_SECONDS = 4e-9
 _USUAL_WEIGHT = 50  # the usual price counts as so many ticks, a fifth of a CPU second's
 _FADING_CPU_SECONDS = 3.0
+_TICK_SECONDS = 0.004  # the scheduler's, as most kernels are built
 _CHEAPEST_VISIT, _DEAREST_VISIT = 40e-9, 1e-6  # with warm caches, and with every load a miss
 
 
@@ -70,6 +71,14 @@ class GatePrices:
         self.visit_seconds = _VISIT_IN_CALLS * _USUAL_CALL_SECONDS
         self._before = Counts()
         self._ticks = self._in_gate = 0.0  # sums that fade as the target runs
+
+    def start_afresh(self) -> None:
+        """The gate has come or left, so earlier ticks say nothing of the next."""
+        self._ticks = self._in_gate = 0.0
+
+    def unbilled(self, ticks_in_gate: int) -> float:
+        """Roughly what the gate has cost since the last call of `costs`."""
+        return (ticks_in_gate - self._before.ticks_in_gate) * _TICK_SECONDS * _ADDED_SHARE
 
     def costs(self, period: Period, counts: Counts, calls: int, visits: int) -> tuple[float, float]:
         """Of the calls that passed the gate in this period, and of their visits to its slow path."""

@@ -191,9 +191,9 @@ class Session:
         if not (trace := self._traces.live.get(number)):
             return ()
         if not (blocks := (cache := self._blocks).get(number)):
-            unsorted = trace.engine.recorder.blocks()
+            unsorted = trace.engine.handover.blocks()
             order = np.argsort(unsorted.site)
-            blocks = cache[number] = Blocks._make(column[order] for column in unsorted)
+            blocks = cache[number] = unsorted.only(order)
         rows = slice(*np.searchsorted(blocks.site, [site, site + 1]))
         columns = (blocks.address, blocks.size, blocks.age, blocks.weight)
         return list(map(Block, *(column[rows].tolist() for column in columns)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +13,13 @@ import numpy as np
 from tracer.analysis import fates, objects
 from tracer.blind_spots import BlindSpot, session
 from tracer.engine.base import Engine
-from tracer.engine.recording.totals import Blocks
+from tracer.engine.handover import NO_HOLDER, NOT_IN_USE, Holders
+from tracer.engine.recording.totals import BIRTH_SECONDS, Blocks
 from tracer.errors import TargetGone
-from tracer.model import ON_HEAP, BlockGroup, Heap, Reachability
-from tracer.scan_result import Effort
+from tracer.model import ON_HEAP, BlockGroup, Heap, Owner, Reachability
+from tracer.scan_result import Effort, Fate, Fates
 
 _log = logging.getLogger(__name__)
-
-_CLOCK_SLACK = 0.002  # seconds; a block's birth is kept in milliseconds
 
 
 class ScanResult(NamedTuple):
@@ -31,6 +30,17 @@ class ScanResult(NamedTuple):
     heap: Heap | None = None  # dated by the same clock
     effort: Effort = Effort()
     small_object_bytes: int | None = None  # in use in Python's arenas
+
+
+def holder_of(owner: Owner) -> int:
+    """A number for it that is the same in every scan."""
+    return hash(owner.path)
+
+
+def _holders(traced: Fates, owners: Sequence[Owner]) -> Holders:
+    numbers = np.array([*map(holder_of, owners), NOT_IN_USE], np.int64)  # the last is for the index -1
+    holders = np.where(traced.fate == Fate.HELD, numbers[traced.owner], NO_HOLDER)
+    return np.where(traced.fate == Fate.UNKNOWN, NOT_IN_USE, holders)
 
 
 class Scan:
@@ -44,16 +54,15 @@ class Scan:
         self._thread.start()
 
     def _heap_blocks(self) -> Blocks:
-        blocks = self._engine.recorder.blocks()
+        blocks = self._engine.handover.blocks()
         stacks = self._engine.recorder.stacks
         on_heap = [site for site, stack in enumerate(stacks) if stack.kind in ON_HEAP]
-        wanted = np.isin(blocks.site, on_heap)
-        return Blocks._make(column[wanted] for column in blocks)
+        return blocks.only(np.isin(blocks.site, on_heap))
 
     def _if_lasting(self, blocks: Blocks, since: float) -> Blocks:
         """Only those that lasted throughout keep their weight: other addresses may have changed hands."""
-        elapsed, now = time.monotonic() - since, self._engine.recorder.blocks()
-        lasting = now.address[now.age >= elapsed - _CLOCK_SLACK]
+        elapsed, now = time.monotonic() - since, self._engine.handover.blocks()
+        lasting = now.address[now.age >= elapsed - BIRTH_SECONDS]
         return blocks._replace(weight=blocks.weight * np.isin(blocks.address, lasting))
 
     def _keep_going(self, share: float) -> bool:
@@ -76,7 +85,10 @@ class Scan:
         engine.budget.bill_stop(engine.budget.scans, scan.effort.paused_seconds)
         of_objects = [site for site, stack in enumerate(engine.recorder.stacks) if stack.kind == "object"]
         scan = objects.as_if_pooled(scan, blocks.size, np.isin(blocks.site, of_objects))
-        by_site = fates.by_site(scan, self._if_lasting(blocks, began))
+        blocks = self._if_lasting(blocks, began)
+        if scan.traced and scan.owners is not None:
+            blocks = engine.handover.note_scan(blocks, _holders(scan.traced, scan.owners), began)
+        by_site = fates.by_site(scan, blocks)
         effort = scan.effort._replace(cpu_seconds=time.thread_time() - began_cpu)
         _log.info("scanned process %d: %s", engine.process.pid, effort)
         self._result = ScanResult(

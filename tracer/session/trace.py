@@ -17,7 +17,7 @@ from tracer.accounting.meter import Meter
 from tracer.analysis.analyzer import Analyzer
 from tracer.analysis.losses import quarry_of
 from tracer.analysis.placement import Placement
-from tracer.blind_spots import BlindSpot, filters, session
+from tracer.blind_spots import BlindSpot, filters, gate, session
 from tracer.blind_spots.stacks import STACKS_CUT_SHORT
 from tracer.engine.base import STEER_SECONDS, Engine, EngineStopped, Subject
 from tracer.engine.choose import start_engine
@@ -29,7 +29,7 @@ from tracer.model import Snapshot, Target
 from tracer.session.emptied import emptied_sites
 from tracer.session.naming import Namer
 from tracer.session.python_heap import PythonHeap
-from tracer.session.scanning import Scan, ScanResult
+from tracer.session.scanning import Scan, ScanResult, holder_of
 from tracer.session.schedule import ScanSchedule
 from tracer.session.settings import Settings
 from tracer.target.ending import UNKNOWN, EndingWatch
@@ -180,6 +180,10 @@ class Trace:
                     reason=self.stopped, remedy=self.stopped.remedy or "Attach again."
                 ),
             )
+        if (cost := self.engine.cost()) and cost.percent_to_see_all:
+            is_scanned = len(self.analyzer.scans.kept) > 1 and self._scanned.heap
+            cause = gate.GATE_STAYED_OUT if is_scanned else gate.GATE_STAYED_OUT_UNSCANNED
+            spots.append(cause(share=f"{cost.seen_share:.1%}", percent=f"{cost.percent_to_see_all:g}"))
         stacks = self.engine.recorder.stacks
         holding = np.flatnonzero(self._totals.live_blocks > 0).tolist()
         if cut := sum(not stacks[site].complete for site in holding):
@@ -221,6 +225,8 @@ class Trace:
         if self.schedule and self.analyzer.rising > rising:
             self.schedule.stir()
         self.engine.hunt(quarry_of(verdicts.findings))
+        owners = verdicts.heap.owners if verdicts.heap else ()
+        self.engine.handover.suspect([holder_of(owner) for owner in owners if owner.verdict == "growing"])
         spots, growth = self._blind_spots(), verdicts.growth
         # No figure is true of a leak in what could not be seen.
         is_blind = any(spot.could_hide_leak for spot in spots)
@@ -234,7 +240,7 @@ class Trace:
             spots,
             self._placement.now if self._placement else None,
             growth and growth._replace(process_seconds=self._age_at_attach + seconds),
-            self.engine.budget.cost(),
+            self.engine.cost(),
             None if is_blind else self.analyzer.smallest_leak(*self.engine.heaviest_sample()),
             None if scanned.checked_at is None else scanned.checked_at - self.began,
             lost_earlier=scanned.lost_earlier,

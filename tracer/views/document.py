@@ -315,4 +315,6 @@ def _cost(cost: Cost) -> Json:
         "added_cores": finite(cost.added),
         "target_cores": finite(cost.target),
         "budget_percent": finite(cost.budget_percent),
+        "seen_share": finite(cost.seen_share),
+        "percent_to_see_all": finite(cost.percent_to_see_all),
     }

@@ -149,6 +149,8 @@ def cost_percent(cost: Cost) -> float | None:
 
 def describe_cost(cost: Cost) -> str:
     budget = "no budget" if cost.budget_percent is None else f"budget {cost.budget_percent:g}%"
+    if cost.percent_to_see_all:
+        budget += f"; saw {cost.seen_share:.0%} of the time"
     if (share := cost_percent(cost)) is None:
         quiet = "quiet target; " * (cost.added < 0.1)  # or else the probes leave it little time of its own
         return f"cost {100 * cost.added:.2f}% of a core ({quiet}{budget})"

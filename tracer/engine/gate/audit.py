@@ -47,7 +47,9 @@ class Audit:
         if not self._guard:
             self._began = -math.inf
 
-    def step(self, allocator: Exports, innocent: Sequence[tuple[int, int]], call_rate: float) -> int:
+    def step(
+        self, allocator: Exports, innocent: Sequence[tuple[int, int]], call_rate: float, may_begin: bool
+    ) -> int:
         """Takes the gate's calls a second. Gives the hits, which the target has paid for."""
         hits = self._check.calls().seen
         fresh, self._hits = hits - self._hits, hits
@@ -59,7 +61,7 @@ class Audit:
                 self._finish()
         elif self.wants_watchful_gate:  # since the last step, so no thread is still on its way past
             self._begin(allocator, innocent)
-        elif is_due and self._account.in_credit:  # on a busy host the probe goes late, and runs up a debt
+        elif is_due and may_begin and self._account.in_credit:  # a probe that goes late runs up a debt
             self.close()
             self.wants_watchful_gate = True
         return fresh
@@ -101,7 +103,6 @@ class Audit:
         self._guard, self.wants_watchful_gate = None, False
 
     def close(self) -> None:
-        if self._guard:
-            self._finish()
+        self._finish()
         while self._closing:
             self._closing.pop().close()

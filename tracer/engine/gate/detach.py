@@ -65,7 +65,7 @@ def _switch_off(process: Process, gate: Mapping, tables: Sequence[Mapping]) -> N
         process.write(gate.end, layout.GATE_OFF.to_bytes(4, "little"))
 
 
-def _restore_slots(subject: Subject, gates: Sequence[Mapping], journal: dict[int, int]) -> tuple[int, float]:
+def restore_slots(subject: Subject, gates: Sequence[Mapping], journal: dict[int, int]) -> tuple[int, float]:
     """Gives their number, and the longest pause."""
     process, modules, exports = subject
     spans = [range(gate.start, gate.end) for gate in gates]
@@ -141,7 +141,7 @@ def detach_gate(subject: Subject) -> Detached:
         _switch_off(process, gate, tables)
     for mapping in tables:
         journal.update(read_journal(process, mapping))
-    restored, pause = _restore_slots(subject, gates, journal)
+    restored, pause = restore_slots(subject, gates, journal)
     try:
         for gate in gates:
             for mapping in _tables_of(gate, tables):

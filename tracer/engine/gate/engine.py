@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import math
 import os
 import struct
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ from tracer.engine.gate.objects import ObjectWindows
 from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.gate.policy import Allowance, orders_for
+from tracer.engine.gate.presence import Presence
 from tracer.engine.guard import Legacy, Probe
 from tracer.engine.image import gate_image
 from tracer.engine.prices import GatePrices
@@ -32,8 +35,11 @@ from tracer.engine.recording.recorder import Capacity
 from tracer.engine.recording.shared import Counts
 from tracer.engine.recording.totals import Quarry, Totals
 from tracer.engine.room import Needs
-from tracer.errors import TargetGone
+from tracer.errors import EngineUnavailable, TargetGone
+from tracer.model import ON_HEAP, Cost
 from tracer.target.maps import GATE_BYTES
+
+_log = logging.getLogger(__name__)
 
 _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
 _LATE_SECONDS = 5
@@ -41,6 +47,10 @@ _LEARNING_STEER_SECONDS = 0.35
 _SCOUTS_SHARE = 0.2  # of the allowance
 _MOST_SURPLUS = 0.005  # seconds
 _LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
+_RETRY_SECONDS = 5.0  # after the slots could not be restored
+_FIRST_SCAN_SECONDS = 0.5  # into a stay that cannot last; the later scans come at twice that, and so on
+_SECONDS_BEFORE_A_SPLIT = 2.0
+_SPLIT_AT = layout.offset_of(layout.GATE_STATE, "split")
 
 
 class GateEngine(Engine):
@@ -55,7 +65,10 @@ class GateEngine(Engine):
         self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
         self._superseded = False
-        self._hunt = Hunt(self.budget.spot_checks, self.recorder.stacks)
+        self._hunt = Hunt(self.budget, self.recorder.stacks)
+        self._presence, self._came_at = Presence(self.budget.cap), time.monotonic()
+        self._restore_at = math.inf  # when to try taking the gate out of the slots
+        self._restored_slots = 0
         self._objects: ObjectWindows | None = None
         self._sampled = 0, 0  # hits and visits
         self._patcher = patcher = Patcher(self.process, self.modules, self.exports)
@@ -89,7 +102,9 @@ class GateEngine(Engine):
         if self._superseded:
             return
         try:
-            self.notices.append(f"detached: {detach_gate(self._patcher.subject)}")
+            detached = detach_gate(self._patcher.subject)
+            detached = detached._replace(slots=detached.slots or self._restored_slots)
+            self.notices.append(f"detached: {detached}")
         except TargetGone:
             pass  # its children may live on, as when a daemon forks into the background
         except NotDetached as error:
@@ -116,7 +131,8 @@ class GateEngine(Engine):
         saved = max(self.budget.sampling.credit / self._probe_prices.sample_seconds, 0)
         mode = layout.GATE_WATCHFUL if watchful else layout.GATE_ON
         # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
-        credit, debt_step = int(_LEAST_CREDIT + expected + saved / 3), int(_LEAST_DEBT_STEP + saved / 12)
+        least = _LEAST_CREDIT if self.budget.cap.left > 0 else 1
+        credit, debt_step = int(least + expected + saved / 3), int(_LEAST_DEBT_STEP + saved / 12)
         self.process.write(
             self._state + 4, struct.pack("<IIiI", self.recorder.token, self._epoch, credit, debt_step)
         )
@@ -129,7 +145,7 @@ class GateEngine(Engine):
         if self._patcher.wants_repatch:
             account = self.budget.patching
             self.budget.bill_stop(account, self._patcher.repatch(may_stop=account.in_credit))
-        if self._objects_wanted:
+        if self._objects_wanted and self._presence.is_in:
             self._objects = self._objects or ObjectWindows(
                 self.process, self.budget, self._patcher.gate.start, self._sampling_seconds
             )
@@ -143,22 +159,35 @@ class GateEngine(Engine):
         return probing + (visits - visits_before) * self._gate_prices.visit_seconds
 
     def is_urgent(self) -> bool:
+        if not self._presence.is_in:
+            return False
+        if self._gate_prices.unbilled(self.recorder.ticks_in_gate()) > max(self.budget.cap.left / 2, 0):
+            return True
         if self._buckets.is_learning and time.monotonic() > self.budget.settled_at + _LEARNING_STEER_SECONDS:
             return True
         return bool(self._read_state()["control"]["credit"] < 0 < self.budget.sampling.credit)
 
     def steer(self) -> None:
-        state, tables = self._read_state(), self._tables.read()
+        state = self._read_state()
         if state["control"]["token"] != self.recorder.token:
             self._superseded = True
             raise EngineStopped("Another leaktop has taken over the gate.")
         if self._guard.gave_up():
             raise EngineStopped("The helper that held the probes was killed.")
         self._overflows = int(state["set_overflows"])
-        recorded = self.recorder.counts()
+        if self._presence.is_in:
+            self._steer_samples(state)
+        else:
+            self._stay_out(state)
+
+    def _steer_samples(self, state: Any) -> None:
+        tables, recorded = self._tables.read(), self.recorder.counts()
         calls = self._buckets.new_calls(tables["counters"])
         elapsed = self._settle_up(state, calls, recorded)
         seen = self._buckets.observe(elapsed, tables, self.recorder)
+        if self._presence.must_leave(is_wanted=self._hunt.quarry is not None):
+            self._leave(seen, int(state["split"]["calls_left"]))
+            return
         hunted = self._hunt.hunted(seen)
         orders = orders_for(seen, self._allowance(), self.recorder.fill(), hunted)
         self._order_splits(seen, int(state["split"]["calls_left"]))
@@ -172,12 +201,79 @@ class GateEngine(Engine):
         for bucket in overdue.tolist():
             self._tables.write("counters", counts[bucket].tobytes(), bucket * layout.COUNTER.itemsize + due)
 
+    def _leave(self, seen: Observation, calls_left: int) -> None:
+        """The gate holds no sample by the time that a free can go past it."""
+        _log.info("the gate leaves, after %s", self.budget.cap.minute)
+        self.process.write(self._state, struct.pack("<I", layout.GATE_OFF))
+        self.totals()  # for the hunt
+        self._hunt.end_round(seen, calls_left, is_cut_short=True)
+        self._withdraw_split()
+        self.handover.take(self.recorder.give_up_samples)
+        self._overlaps.forget()
+        self._objects = None
+        self._presence.leave()
+        self._gate_prices.start_afresh()
+        self._audit.close()  # it would take every call for a bypass
+        self._restore_slots()
+
+    def _restore_slots(self) -> None:
+        try:
+            slots, pause = self._patcher.take_out()
+        except NotDetached as error:
+            _log.warning("the gate is off, but cannot leave: %s", error)
+            self._restore_at = time.monotonic() + _RETRY_SECONDS
+        else:
+            self._restore_at, self._restored_slots = math.inf, slots or self._restored_slots
+            self.budget.bill_stop(self.budget.patching, pause)
+        self.recorder.publish_modules()  # it has looked for new ones
+
+    def _stay_out(self, state: Any) -> None:
+        recorded = self.recorder.counts()
+        self._settle_up(state, 0, recorded)  # the program may have copied a pointer to the gate
+        if recorded.live_samples:
+            self.recorder.give_up_samples()
+        if self._restore_at < math.inf:
+            if time.monotonic() >= self._restore_at:
+                self._restore_slots()
+        elif self._presence.may_come_back(is_wanted=self._hunt.quarry is not None):
+            self._come_back()
+
+    def _come_back(self) -> None:
+        """With empty tables, as at an attach."""
+        try:
+            self.budget.bill_stop(self.budget.patching, self._patcher.put_back())
+        except EngineUnavailable as error:
+            _log.info("the gate cannot come back yet: %s", error)
+            self._restore_at = time.monotonic() + _RETRY_SECONDS
+            return
+        _log.info("the gate is back")
+        self._tables.clear()
+        self._buckets, self._came_at = Buckets(), time.monotonic()
+        self._buckets.is_learning = True
+        self._presence.come_back()
+        self._gate_prices.start_afresh()
+        self._renew_credit()
+
+    def awaits_a_scan(self, last_began_at: float) -> bool:
+        stay, scanned = time.monotonic() - self._came_at, last_began_at - self._came_at
+        return stay >= max(_FIRST_SCAN_SECONDS, 2 * scanned) and self._presence.is_dear
+
+    def cost(self) -> Cost | None:
+        cost, presence = self.budget.cost(), self._presence
+        if not cost or not presence.departures:
+            return cost
+        return cost._replace(seen_share=presence.share_in, percent_to_see_all=presence.percent_to_stay)
+
+    def _withdraw_split(self) -> None:
+        self.process.write(self._state + _SPLIT_AT, bytes(layout.SPLIT_ORDER.itemsize))
+
     def _order_splits(self, seen: Observation, calls_left: int) -> None:
-        place = self._state + layout.offset_of(layout.GATE_STATE, "split")
         if self._hunt.end_round(seen, calls_left):
-            self.process.write(place, bytes(layout.SPLIT_ORDER.itemsize))
+            self._withdraw_split()
+        elif self._presence.is_dear and self._presence.seconds < _SECONDS_BEFORE_A_SPLIT:
+            pass  # plain samples find most leaks, and a split would halve the stay
         elif order := self._hunt.begin_round(seen):
-            self.process.write(place, order)
+            self.process.write(self._state + _SPLIT_AT, order)
             self._audit.hurry()
 
     def hunt(self, quarry: Quarry | None) -> None:
@@ -214,17 +310,22 @@ class GateEngine(Engine):
             self._missed_frees = missed
             # A few may be a new library's, from before its slots were patched.
             self._watchful_until = time.monotonic() + min(missed, _WATCHFUL_SECONDS)
-        calls = self._audit.step(self._patcher.hooks.allocator, self._patcher.innocent_callers(), call_rate)
+        allocator, innocent = self._patcher.hooks.allocator, self._patcher.innocent_callers()
+        # A watchful gate costs several times as much, and would use up a short stay.
+        calls = self._audit.step(allocator, innocent, call_rate, may_begin=not self._presence.is_dear)
         self.budget.spot_checks.spend(calls * self._probe_prices.trap_seconds)
 
     def totals(self) -> Totals:
         totals = self._overlaps.without_stale(self.recorder.totals(self._buckets.thinned | self._hunt.parts))
         self._hunt.allocated = Allocated(totals.allocated_blocks, self.recorder.allocated_bytes)
-        if self._objects and self._objects.has_gaps:
-            totals.exact[[stack.kind == "object" for stack in self.recorder.stacks[: len(totals.exact)]]] = (
-                False
-            )
-        return totals
+        if self._presence.departures:
+            self._mark_inexact(totals, ON_HEAP)
+        elif self._objects and self._objects.has_gaps:
+            self._mark_inexact(totals, ("object",))
+        return self.handover.added_to(totals)
+
+    def _mark_inexact(self, totals: Totals, kinds: Collection[str]) -> None:
+        totals.exact[[stack.kind in kinds for stack in self.recorder.stacks[: len(totals.exact)]]] = False
 
     def heaviest_sample(self) -> tuple[int, int]:
         return self._heaviest_sample

@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.engine import layout
-from tracer.engine.budget import Account
+from tracer.engine.budget import Budget
 from tracer.engine.gate.buckets import Floats, Observation
 from tracer.engine.recording.callers import Location, RawStack
 from tracer.engine.recording.totals import Quarry
@@ -35,6 +35,7 @@ _SHORTEST_ROUND, _LONGEST_ROUND = 4.0, 120.0  # seconds; a spot check takes thre
 _REST_SECONDS = 60.0  # between rounds, at least
 _CALL_SECONDS = 30e-9  # that a split adds to a call
 _MOST_CALLS = 2_000_000  # of a round, which so costs the target at most 60 ms
+_SHARE_OF_THE_CAP = 0.5  # of what is left of it, that a round may cost
 _NEAR_FRAMES = 4  # of a stack, in whose modules a split looks for return addresses
 # The most that an allocator adds to a size: to a small one, and to one that gets a mapping of its own.
 _SMALL_PADDING, _MAPPED_PADDING, _MAPPED_BYTES = 24, 4096 + 24, 128 << 10
@@ -55,8 +56,7 @@ class Allocated(NamedTuple):
 class _Round(NamedTuple):
     quarry: Quarry
     ends_at: float
-    calls: int  # that the gate was ordered to split
-    is_thorough: bool  # they last for enough of the quarry's blocks
+    is_thorough: bool  # the calls that it splits last for enough of the quarry's blocks
     allocated: Allocated  # at its start
     buckets: NDArray[np.int64]  # likewise
 
@@ -67,14 +67,15 @@ def _asked_for(usable: int) -> range:
 
 
 class Hunt:
-    def __init__(self, account: Account, stacks: Sequence[RawStack]) -> None:
+    def __init__(self, budget: Budget, stacks: Sequence[RawStack]) -> None:
         self.quarry: Quarry | None = None
         self.allocated = Allocated(np.zeros(0), np.zeros(0))  # the engine keeps this up to date
         self.makers: dict[
             int, tuple[int, ...]
         ] = {}  # all sites that make blocks of a usable size, where known
         self.parts = np.zeros(layout.BUCKETS, bool)  # buckets that saw calls only during a split
-        self._account, self._stacks = account, stacks
+        self._cap, self._account, self._stacks = budget.cap, budget.spot_checks, stacks
+        self._calls_left = 0  # of the round, when they were last billed
         self._round: _Round | None = None
         self._rested_at = -math.inf
 
@@ -99,10 +100,13 @@ class Hunt:
         quarry, call_rate = self.quarry, float(seen.recent_rates[self.hunted(seen)].sum())
         seconds = min(_BLOCKS_AWAITED / quarry.blocks_per_second, _LONGEST_ROUND)
         # Where calls are few, splitting them all costs next to nothing.
-        calls = int(min(max(call_rate * seconds, _MOST_CALLS / 100), _MOST_CALLS))
+        wanted = min(max(call_rate * seconds, _MOST_CALLS / 100), _MOST_CALLS)
+        calls = self._calls_left = int(min(wanted, _SHARE_OF_THE_CAP * self._cap.left / _CALL_SECONDS))
+        if calls <= 0:
+            return None
         is_thorough = quarry.blocks_per_second * min(seconds, calls / max(call_rate, 1)) >= _BLOCKS_NEEDED
         ends_at = now + max(seconds, _SHORTEST_ROUND)
-        self._round = _Round(quarry, ends_at, calls, is_thorough, self.allocated, seen.buckets)
+        self._round = _Round(quarry, ends_at, is_thorough, self.allocated, seen.buckets)
         _log.info("hunting for %s: splitting %d calls", quarry, calls)
         order: Any = np.zeros(1, layout.SPLIT_ORDER)
         order["calls_left"], order["size_classes"] = calls, sum(1 << each for each in self.size_classes)
@@ -122,16 +126,18 @@ class Hunt:
                     calls[code.start, code.end - code.start] += int(self.allocated.blocks[site])
         return [code for code, _ in calls.most_common(layout.SPLIT_RANGES)]
 
-    def end_round(self, seen: Observation, calls_left: int) -> bool:
+    def end_round(self, seen: Observation, calls_left: int, is_cut_short: bool = False) -> bool:
         """Whether one has just ended, so that the gate's order must be withdrawn."""
         if not (ending := self._round):
             return False
         self.parts[np.setdiff1d(seen.buckets[self.hunted(seen)], ending.buckets)] = True
-        if time.monotonic() < ending.ends_at:
+        before, self._calls_left = self._calls_left, min(max(calls_left, 0), self._calls_left)
+        self._account.spend((before - self._calls_left) * _CALL_SECONDS)
+        is_over = time.monotonic() >= ending.ends_at
+        if not is_over and not is_cut_short:
             return False
         self._round, self._rested_at = None, time.monotonic() + _REST_SECONDS
-        self._account.spend((ending.calls - min(max(calls_left, 0), ending.calls)) * _CALL_SECONDS)
-        if ending.is_thorough:
+        if ending.is_thorough and (is_over or not self._calls_left):
             made = self.allocated.since(ending.allocated)
             self.makers = {**self.makers, **{size: _makers(made, size) for size in ending.quarry.sizes}}
         return True

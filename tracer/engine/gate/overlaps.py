@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import gate as causes
 from tracer.engine.recording.recorder import Recorder
-from tracer.engine.recording.totals import SAMPLES_A_MISSED_FREE, Blocks, Totals
+from tracer.engine.recording.totals import BIRTH_SECONDS, NO_BLOCKS, SAMPLES_A_MISSED_FREE, Blocks, Totals
 from tracer.model import ON_HEAP
 from tracer.pace import Pace
 
 _SHARE_OF_A_CORE = 0.0005
-_CLOCK_STEP = 0.002
 
 
 def overlapped(blocks: Blocks) -> NDArray[np.int64]:
@@ -38,17 +37,21 @@ class Overlaps:
     def __init__(self, recorder: Recorder) -> None:
         self.blind_spots: list[BlindSpot] = []
         self._recorder = recorder
-        self._stale = Blocks(*(np.zeros(0, np.int64),) * len(Blocks._fields))  # type: ignore[arg-type]
+        self._stale = NO_BLOCKS
         self._looking = Pace(_SHARE_OF_A_CORE)
+
+    def forget(self) -> None:
+        """The recorder has given up its samples."""
+        self._stale = NO_BLOCKS
 
     def _look(self) -> None:
         began = time.monotonic()
         blocks = self._recorder.blocks()
         on_heap = np.array([stack.kind in ON_HEAP for stack in self._recorder.stacks])
         # The table changes while it is read. Only blocks from before were surely in it together.
-        settled = on_heap[blocks.site] & (blocks.age > time.monotonic() - began + _CLOCK_STEP)
-        rows = np.flatnonzero(settled)[overlapped(Blocks._make(column[settled] for column in blocks))]
-        self._stale = Blocks._make(column[rows] for column in blocks)
+        settled = on_heap[blocks.site] & (blocks.age > time.monotonic() - began + BIRTH_SECONDS)
+        rows = np.flatnonzero(settled)[overlapped(blocks.only(settled))]
+        self._stale = blocks.only(rows)
         if len(rows):
             self.blind_spots = [causes.BLOCKS_OVERLAP(count=len(rows))]
 

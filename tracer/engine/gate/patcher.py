@@ -12,7 +12,7 @@ from tracer.blind_spots import gate as causes
 from tracer.engine import layout
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
-from tracer.engine.gate.detach import NotDetached, detach_gate
+from tracer.engine.gate.detach import NotDetached, detach_gate, restore_slots
 from tracer.engine.gate.hooks import Hooks
 from tracer.engine.gate.mapping import find_tables, is_current, map_gate, map_tables, whole_gates
 from tracer.engine.gate.slots import Slot
@@ -48,6 +48,7 @@ class Patcher:
         self.pause_seconds = 0.0
         self._failure: str | None = None  # why a repatch last failed
         self._is_behind = False  # no repatch has succeeded since
+        self._is_out = False  # the slots are to keep their old values for now
         self._survey = Survey()  # the latest
         self._bound_late: set[str] = set()  # modules with a slot that was left until the loader bound it
         self._surveying = Pace(_SURVEY_SHARE, _SOONEST_SURVEY_SECONDS, _LATEST_SURVEY_SECONDS)
@@ -126,6 +127,9 @@ class Patcher:
         with self._surveying.working():
             others = [exports[module] for module in modules.loaded if module not in self._link_map.modules]
             before, self._survey = self._survey, self._surveyor.survey(self._link_map, others, self.hooks)
+        if self._is_out:
+            self._eager_until = 0.0
+            return 0
         edits = self._survey.edits
         edited = {edit.address for edit in edits}
         self._bound_late.update(_names(slot for slot in before.unbound if slot.address in edited))
@@ -145,12 +149,26 @@ class Patcher:
         self._surveying.hurry(within=_SOONEST_SURVEY_SECONDS)
         return pause
 
+    def take_out(self) -> tuple[int, float]:
+        """Gives the slots their old values, until `put_back`. Gives their number, and the pause."""
+        self._is_out = True
+        return restore_slots(self.subject, [self.gate], self.tables.journal if self.tables else {})
+
+    def put_back(self) -> float:
+        """Gives the pause. After a failure, some slots may lead to the gate."""
+        self._is_out = False
+        self._follow_link_map()
+        return self.patch()
+
+    def _follow_link_map(self) -> None:
+        if (link_map := require_link_map(*self.subject[:2])).modules != self._link_map.modules:
+            self.hooks = Hooks([self.subject.exports[module] for module in link_map.modules])
+        self._link_map = link_map
+
     def repatch(self, may_stop: bool) -> float:
         """As `patch`, for the libraries that are loaded now. A failure becomes a blind spot."""
         try:
-            if (link_map := require_link_map(*self.subject[:2])).modules != self._link_map.modules:
-                self.hooks = Hooks([self.subject.exports[module] for module in link_map.modules])
-            self._link_map = link_map
+            self._follow_link_map()
             pause = self.patch(may_stop)
         except CannotStop as error:
             self._failure, self._is_behind = str(error), True

@@ -60,7 +60,7 @@ class Tables:
     def __init__(self, process: Process, mapping: Mapping) -> None:
         """Takes the file that the target has just mapped, and fills it."""
         self.mapping = mapping
-        self._journal: dict[int, int] = {}
+        self.journal: dict[int, int] = {}
         with contextlib.ExitStack() as unless_ready:
             try:
                 self._file = unless_ready.enter_context(
@@ -98,8 +98,12 @@ class Tables:
     def write(self, field: str, data: bytes, offset: int = 0) -> None:
         self._write(layout.offset_of(layout.GATE_TABLES, field) + offset, data)
 
+    def clear(self) -> None:
+        """Only while the gate is off."""
+        self._write(0, bytes(TABLES_BYTES))
+
     def note(self, edits: Iterable[Edit]) -> None:
         """To be called before the edits are made."""
-        self._journal |= {edit.address: edit.old for edit in edits if edit.old is not None}
-        newest = list(self._journal.items())[-(_JOURNAL_BYTES // _JOURNAL_ENTRY.size) :]
+        self.journal |= {edit.address: edit.old for edit in edits if edit.old is not None}
+        newest = list(self.journal.items())[-(_JOURNAL_BYTES // _JOURNAL_ENTRY.size) :]
         self._write(TABLES_BYTES, b"".join(_JOURNAL_ENTRY.pack(*entry) for entry in newest))

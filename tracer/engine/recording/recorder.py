@@ -30,7 +30,7 @@ from tracer.engine.recording.spot_check import SpotCheck
 from tracer.engine.recording.stacks import NOT_YET, Stacks, ends_in_a_new_library
 from tracer.engine.recording.system_call_probe import Change, SystemCallProbe
 from tracer.engine.recording.tables import UnwindTables
-from tracer.engine.recording.tenancy import TENANT_BITS, Tables, Tenant, find_room, own_entries
+from tracer.engine.recording.tenancy import TENANT_BITS, Tables, Tenant, find_room, own_entries, own_keys
 from tracer.engine.recording.totals import Blocks, Totals, sum_by_site
 from tracer.libbpf import BpfObject, BpfUnavailable
 from tracer.target.cpython import Interpreter
@@ -87,6 +87,7 @@ class Recorder:
         self._program = entry_module(process, modules)
         self._extensions = Extensions()
         self.allocated_bytes: NDArray[np.float64] = np.zeros(0)  # by site, ever, as of the last totals
+        self._given_up: NDArray[np.float64] = np.zeros(0)  # blocks, by site
         self._tables = UnwindTables(modules.loaded)
         self._known_codes = Codes()
         self._stacks = Stacks(modules, self._tables, exports, self._program, self._known_codes)
@@ -156,6 +157,9 @@ class Recorder:
     def counts(self) -> Counts:
         return self._shared.counts()
 
+    def ticks_in_gate(self) -> int:
+        return int(self._shared.tallies["ticks_in_gate"])
+
     def _own_fill(self) -> tuple[float, float]:
         blocks = int(self._shared.tallies["live_samples"])
         return blocks / self.capacity.blocks, len(self._rows) / self.capacity.stacks  # at most twice too high
@@ -212,19 +216,22 @@ class Recorder:
         with self._lock:
             return self._stacks.site_of(stack)
 
+    def _mapped_rows(self, count: int) -> NDArray[Any]:
+        if count > len(self._rows):  # what is mapped counts as resident
+            self._rows = self._bpf.view("stacks", layout.STACK_TOTALS, min(2 * count, self.capacity.stacks))
+        return self._rows[:count]
+
     def totals(self, thinned_buckets: NDArray[np.bool_] | None) -> Totals:
         with self._lock:
             self._catch_up()
             sites, count = self._stacks.sites_by_key(), len(self.stacks)
-        if len(sites) > len(self._rows):  # what is mapped counts as resident
-            self._rows = self._bpf.view(
-                "stacks", layout.STACK_TOTALS, min(2 * len(sites), self.capacity.stacks)
-            )
         # As bytes, since numpy copies a struct field by field.
-        rows = self._rows[: len(sites)].view(np.uint8).copy().view(layout.STACK_TOTALS)
+        rows = self._mapped_rows(len(sites)).view(np.uint8).copy().view(layout.STACK_TOTALS)
         if sites.min() == NOT_YET:
             rows.view(np.uint8).reshape(len(rows), -1)[sites == NOT_YET] = 0
         totals, self.allocated_bytes = sum_by_site(rows, np.maximum(sites, 0), count, thinned_buckets)
+        freed = totals.freed_blocks[: len(self._given_up)]
+        freed -= np.minimum(self._given_up, freed)
         if self._shared.tallies["blocks_dropped"] or self._shared.tallies["calls_dropped"]:
             totals.exact[:] = False
         return self._extensions.corrected(totals, self.allocated_bytes, self.stacks, time.monotonic())
@@ -239,6 +246,22 @@ class Recorder:
         weights = np.uint64(1) << rows["shift"].astype(np.uint64)
         ages = time.monotonic() - rows["born"] / 1000
         return Blocks(addresses, rows["size"], weights, sites, ages)
+
+    def give_up_samples(self) -> Blocks:
+        """Forgets all outstanding blocks, as their frees will not be seen. Only while no more are recorded.
+
+        They count as allocated, but neither as live nor as freed. A block that a thread was just recording
+        may stay behind; `counts` shows that, and the next call takes it.
+        """
+        with self._lock:
+            blocks, tallies = self.blocks(), self._shared.tallies
+            self._bpf.delete("blocks", own_keys(self._tenant, blocks.address))
+            rows = self._mapped_rows(len(self._stacks.sites_by_key()))
+            rows["removed"], rows["born"], rows["live_samples"] = rows["added"], 0, 0
+            tallies["live_samples"] = tallies["surviving_samples"] = tallies["surviving_blocks"] = 0
+            self._given_up = np.pad(self._given_up, (0, len(self.stacks) - len(self._given_up)))
+            np.add.at(self._given_up, blocks.site, blocks.weight)
+        return blocks
 
     def blind_spots(self) -> list[BlindSpot]:
         causes = {

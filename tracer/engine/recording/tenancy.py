@@ -70,6 +70,10 @@ def own_entries(
     return keys[is_own] ^ np.uint64(number) << _TENANT_SHIFT, values[is_own]
 
 
+def own_keys(number: int, addresses: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    return addresses | np.uint64(number) << _TENANT_SHIFT
+
+
 _sets: dict[object, list[Tables]] = {}
 
 

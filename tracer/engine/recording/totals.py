@@ -12,6 +12,7 @@ from tracer.engine import layout
 
 # A stack's missed frees matter once there is one for this many live samples.
 SAMPLES_A_MISSED_FREE = 20
+BIRTH_SECONDS = 0.002  # by which a block's age can be off: its birth is kept in milliseconds
 
 
 class Totals(NamedTuple):
@@ -39,6 +40,15 @@ class Blocks(NamedTuple):
     weight: NDArray[np.uint64]
     site: NDArray[np.int64]
     age: NDArray[np.float64]
+
+    def only(self, rows: NDArray[Any]) -> Blocks:
+        return Blocks._make(column[rows] for column in self)
+
+    def joined(self, others: Blocks) -> Blocks:
+        return Blocks._make(map(np.concatenate, zip(self, others)))
+
+
+NO_BLOCKS = Blocks._make(np.zeros(0, kind) for kind in ("u8", "u8", "u8", "i8", "f8"))
 
 
 class Quarry(NamedTuple):

@@ -75,6 +75,8 @@ class Header:
 def _cost(cost: Cost) -> Text:
     share, budget = figures.cost_percent(cost), cost.budget_percent
     limit = "no budget" if budget is None else f"budget {budget:g}%"
+    if cost.percent_to_see_all:
+        limit += f", saw {cost.seen_share:.0%}"
     if share is None:
         return Text(f"cost {100 * cost.added:.2f}% of a core ({limit})")
     over = budget is not None and round(share, 1) > budget
