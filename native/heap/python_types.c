@@ -205,7 +205,10 @@ static bool is_dead(struct types *types, uint64_t address)
     if (memory_word(memory, address) || memory_word(memory, address + 8) > COLLECTORS_FLAGS ||
         count_at(types, address + COLLECTORS_LINKS))
         return false;
-    uint32_t type = type_at(types, memory_word(memory, address + COLLECTORS_LINKS + OBJECT_TYPE));
+    // From 3.13, a live instance begins with two zeros too, and has a link to another block where a type would be.
+    // It would take a system call for each to refute that. A built-in type lies in no heap.
+    uint64_t tag = memory_word(memory, address + COLLECTORS_LINKS + OBJECT_TYPE);
+    uint32_t type = blocks_area_at(types->blocks, tag) ? UNTYPED : type_at(types, tag);
     return types->all[type].flags & IS_BUILT_IN && types->all[type].object_offset == COLLECTORS_LINKS;
 }
 
