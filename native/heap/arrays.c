@@ -40,7 +40,7 @@ void arrays_find(const struct likeness *all, uint64_t count, uint64_t shortest, 
                 continue;
             first = members++ ? MIN(first, i - back) : i - back;
             last = i;
-            if (all[i - back].offset == all[i].offset)
+            if (all[i - back].offset == all[i].offset && all[i - back].is_leaf == all[i].is_leaf)
                 in_array[i - back] = in_array[i] = HABITUAL_IN_ARRAY;
             break;
         }

@@ -54,6 +54,7 @@ struct field {
     uint32_t holders;
     uint32_t targets; // different ones of `target_kind`, roughly
     uint32_t same_size_chains, any_size_chains;
+    uint32_t one_way_to_objects; // from a plain block to one of a class, which does not point back
 };
 
 // The fields of one kind, while its sample is studied.
@@ -81,10 +82,12 @@ static bool object_at(struct fields *fields, uint64_t pointer, struct object *ob
 // Follows the field on from its target, to see whether it forms a chain.
 static void count_chain(struct fields *fields, struct field *field, const struct object *holder, struct object next)
 {
-    bool same_size = true, other_size = false; // a size that differs by the slack alone proves neither
+    // A size that differs by the slack alone proves neither. Nor does the holder's, which may be a table of chains.
+    bool same_size = true, other_size = false;
+    uint64_t first_size = next.block.size;
     for (int hops = 1; next.type == holder->type && field->offset < next.block.size; hops++) {
         same_size &= next.block.size == holder->block.size;
-        other_size |= !sizes_agree(next.block.size, holder->block.size);
+        other_size |= !sizes_agree(next.block.size, first_size);
         if (hops == (same_size ? HOPS_SAME_SIZE : HOPS_ANY_SIZE)) {
             field->same_size_chains += same_size;
             field->any_size_chains += other_size;
@@ -142,8 +145,10 @@ static void count_edge(struct study *study, const struct object *holder, struct 
     study->fields->sure_leftovers += is_allocators_link(&study->fields->picture->blocks, target.block, edge.pointer);
     if (target_offset)
         study->strays[offset / 8]++;
-    else
-        count_in(study, offset, toward(study->fields, &target), &target);
+    struct field *to_start = target_offset ? NULL : count_in(study, offset, toward(study->fields, &target), &target);
+    if (to_start && holder->type == UNTYPED && target.type != UNTYPED)
+        to_start->one_way_to_objects += !picture_points_back(study->fields->picture, target.block, edge.pointer,
+                                                             holder->block.address, holder->block.size);
     struct field *field = count_in(study, offset, target_offset, &target);
     if (field)
         count_chain(study->fields, field, holder, target);
@@ -205,6 +210,8 @@ static void remember(struct study *study, const struct field *field, unsigned fl
             with_slack->link_words |= 1ull << field->offset / 8 % 64;
     }
     struct kind *target = (struct kind *)field->target_kind;
+    uint64_t indexed = MIN(field->targets, field->one_way_to_objects) * (study->kind->sample_mask + 1ull);
+    target->is_indexed |= indexed >= RAREST_WITH_HABITS && MAJORITY_SHARE * indexed > target->tally.blocks;
     if (field->target_offset && field->target_offset < HIGHEST_ADDRESS &&
         estimated_targets(study, field) > target->entry_count) {
         target->entry_offset = field->target_offset;
@@ -258,6 +265,12 @@ void fields_learn(struct fields *fields, struct picture *picture, struct kinds *
         if (kinds->all[i].tally.size <= LARGEST_WITH_FIELDS &&
             !(picture->types.all[kinds->all[i].tally.type].flags & HAS_EXACT_FIELDS))
             study_kind(fields, &kinds->all[i]);
+    // Objects that a container holds one by one are its elements, whatever lists they also form among themselves.
+    for (struct kind *kind = kinds->all; kind < kinds->all + kinds->count; kind++) {
+        const struct kind *without_slack = kinds_find(kinds, kind->tally.type, kind->tally.size - SLACK);
+        kind->is_indexed |= without_slack && without_slack->is_indexed;
+        kind->link_words = kind->is_indexed ? 0 : kind->link_words;
+    }
 }
 
 // ---- Asking ----
@@ -333,7 +346,8 @@ bool fields_is_habit(const struct fields *fields, const struct object *holder, s
 bool fields_is_link(const struct fields *fields, const struct object *holder, struct edge edge,
                     const struct object *target)
 {
-    if (holder->type != target->type || edge.location - holder->block.address >= target->block.size)
+    if (holder->type != target->type || edge.location - holder->block.address >= target->block.size ||
+        is_indexed(target))
         return false;
     uint64_t target_offset = offset_in(fields, target, edge.pointer);
     unsigned wanted = sizes_agree(holder->block.size, target->block.size) ? LINK : LINK_ANY_SIZE;

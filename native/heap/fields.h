@@ -31,6 +31,8 @@ struct object {
     const struct kind *kind; // NULL if it was made after the sweep, and is the first of its kind
 };
 
+static inline bool is_indexed(const struct object *object) { return object->kind && object->kind->is_indexed; }
+
 void fields_learn(struct fields *fields, struct picture *picture, struct kinds *kinds);
 
 // How far into the target a pointer leads. It is 0 for the place where the program's pointers to that type lead.

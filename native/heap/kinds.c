@@ -55,5 +55,6 @@ static void count_piece(void *context, struct block piece)
 void kinds_count(struct kinds *kinds, struct picture *picture)
 {
     kinds->twins = bits_new(picture->memory->work, picture->blocks.count);
+    kinds->shared = bits_new(picture->memory->work, picture->blocks.count);
     blocks_visit_all(&picture->blocks, count_piece, &(struct counting){kinds, picture});
 }

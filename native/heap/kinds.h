@@ -27,6 +27,7 @@ struct kind {
     uint64_t entry_offset; // where the program's pointers lead into them, if that is not their start
     uint64_t entry_count;  // how many such pointers were seen
     uint64_t twin_blocks;  // see likeness.h
+    bool is_indexed;       // the nodes of a container point to most of them, one by one
 };
 
 enum { QUICK_SIZES = 1024 }; // untyped blocks below this many words are looked up without hashing
@@ -37,6 +38,7 @@ struct kinds {
     struct table by_key;         // 1 + the index
     uint32_t quick[QUICK_SIZES]; // likewise
     uint64_t *twins;             // by piece
+    uint64_t *shared;            // by piece: the heap has more than one pointer to it
 };
 
 void kinds_count(struct kinds *kinds, struct picture *picture);

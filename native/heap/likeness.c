@@ -19,7 +19,7 @@ static void note_targets(void *context, struct block piece)
         for (uint64_t i = 0; i < edges->count; i++) {
             uint64_t number = blocks_number_at(&picture->blocks, edges->all[i].pointer);
             if (number != NONE && number != piece.number)
-                bit_set(census->pointed_to, number);
+                bit_set(bit(census->pointed_to, number) ? census->kinds->shared : census->pointed_to, number);
         }
     }
 }

@@ -6,69 +6,7 @@
 // have reached all that they can. So a stale pointer owns a block only if nothing else does.
 #pragma once
 
-#include "fields.h"
-#include "paths.h"
-
-enum grade {
-    GRADE_OWNING,    // in a usual field, to a block's start
-    GRADE_REFERRING, // probably real, but it may be a mere reference: to a member, or into the middle of a list
-    GRADE_UNUSUAL,   // any other word that leads into a block
-};
-
-struct owners {
-    struct picture *picture;
-    struct fields *fields;
-    struct paths paths;
-    uint32_t round;
-    enum grade worst_allowed;
-
-    // By piece. A label is a block's node once it has one. Until then it is its type, which is a node too.
-    // Labels are narrow where memory is short, and the tree must then be smaller.
-    uint16_t *narrow_labels;
-    uint32_t *wide_labels;
-    uint64_t *unowned;
-    uint64_t unowned_count;
-
-    // Optional. An unusual pointer of which this is true holds nothing.
-    bool (*is_stale)(void *judge, const struct object *holder, struct edge edge, const struct object *target);
-    void *judge;
-
-    struct queue linked;         // owned blocks whose links have yet to be followed
-    struct queue current, next;  // those whose other pointers have, in this round and in the next
-    struct queue deferred;       // those that have a pointer of too poor a grade to a block that was unowned
-    struct queue weakly_reached; // the targets of unusual pointers, for whoever wants them
-
-    // Blocks that were made after the sweep. They are not counted, but a path may lead through them.
-    struct table newborn_seen;
-    struct newborn *newborn;
-    uint64_t newborn_count;
-};
-
-// An owned block, or a newborn one, whose pointers are being followed.
-struct holder {
-    struct object object;
-    uint32_t node;
-};
-
-// It takes over the picture's `type_of`.
-void owners_init(struct owners *owners, struct picture *picture, struct fields *fields, bool wide_labels);
-
-static inline uint32_t owners_label(const struct owners *owners, uint64_t number)
-{
-    return owners->wide_labels ? owners->wide_labels[number] : owners->narrow_labels[number];
-}
-
-static inline uint32_t owners_type(const struct owners *owners, uint64_t number)
-{
-    uint32_t label = owners_label(owners, number);
-    return label < owners->paths.type_count ? label : owners->paths.nodes[label].type;
-}
-
-static inline struct object owners_object(const struct owners *owners, struct block block)
-{
-    uint32_t type = owners_type(owners, block.number);
-    return (struct object){block, type, kinds_find(owners->fields->kinds, type, block.size)};
-}
+#include "search.h"
 
 // How the pointers in a stretch of a root are to be named.
 struct naming {
@@ -82,8 +20,6 @@ struct naming {
 // These offer pointers to the search. What the blocks hold in turn is left to `owners_spread`.
 void owners_offer_root(struct owners *owners, const struct edges *edges, struct naming *naming);
 void owners_offer_word(struct owners *owners, uint64_t pointer, uint64_t root);
-// Gives the root this one unowned block, and nothing that it holds.
-void owners_give(struct owners *owners, uint64_t number, uint64_t root);
 // For an owned block whose pointers in [from, to) have changed.
 void owners_offer_again(struct owners *owners, struct block holder, uint64_t from, uint64_t to);
 

@@ -29,8 +29,12 @@ struct node {
     uint8_t depth_in_container; // steps from the first node above that has several blocks
     uint8_t is_array;           // at a root: it stands for a run of pointers
     uint8_t is_anchored;        // its first block points back to `location`, as to the head of a list or a tree
-    uint8_t unused[6];
+    uint8_t links;              // how many of its first links `habits` was learnt from
+    uint8_t unused[5];
+    uint64_t habits; // a bit for each word, modulo 32, that has had a one-way link, and 32 more for mutual ones
 };
+
+#define ONE_WAY_LINKS 0xffffffffull
 
 // The first nodes stand for the types, one each. They hold the blocks for which no other node could be made.
 struct paths {

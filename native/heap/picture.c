@@ -155,6 +155,18 @@ bool edges_next_fresh(struct edges *edges, struct picture *picture)
     return edges->count;
 }
 
+bool picture_points_back(struct picture *picture, struct block block, uint64_t pointer, uint64_t start, uint64_t size)
+{
+    enum { REACH = 256 }; // bytes to either side; a large node may have its links anywhere
+    struct edges edges;
+    edges_of_range(&edges, MAX(block.address, pointer - REACH), MIN(block.address + block.size, pointer + REACH));
+    while (edges_next(&edges, picture))
+        for (uint64_t i = 0; i < edges.count; i++)
+            if (edges.all[i].pointer - start < size)
+                return true;
+    return false;
+}
+
 uint64_t picture_pointer_at(struct picture *picture, uint64_t location)
 {
     struct sightings sightings = pointers_within(&picture->pointers, location, location + 8);

@@ -75,5 +75,7 @@ static inline bool edges_ignore(const struct edges *edges, uint64_t location)
 bool edges_next(struct edges *edges, struct picture *picture);
 // Likewise, but from the target as it is now.
 bool edges_next_fresh(struct edges *edges, struct picture *picture);
+// Whether the block has a pointer into [start, start + size), near the place that `pointer` leads to.
+bool picture_points_back(struct picture *picture, struct block block, uint64_t pointer, uint64_t start, uint64_t size);
 // The pointer that lies at this address, or 0.
 uint64_t picture_pointer_at(struct picture *picture, uint64_t location);

@@ -2,7 +2,7 @@
 // other blocks have to be learnt from habits.
 #pragma once
 
-#include "owners.h"
+#include "search.h"
 
 static inline const struct type *type_of(const struct owners *owners, uint32_t type)
 {

@@ -143,7 +143,7 @@ static uint64_t list(struct allocator *allocator, const struct area *area, uint6
     struct memory *memory = glibc->caches.memory;
     const struct run *run = &glibc->caches.runs[area->detail];
     if (!run->top_field) {
-        bool is_mapped = mapped_size(memory, run->start) == run->end - run->start;
+        bool is_mapped = mapped_size(memory, run->start) >= run->end - run->start; // realloc may have extended it
         visit(context, area->start, area->end, is_mapped ? PIECE_BLOCK : PIECE_INTERNAL);
         return 0;
     }

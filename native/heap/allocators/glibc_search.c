@@ -49,7 +49,8 @@ static uint64_t end_of_stretch(struct memory *memory, uint64_t start, uint64_t l
         uint64_t header = memory_word(memory, chunk + 8), size = header & ~SIZE_FLAGS;
         if (!is_plausible_header(header, 0) || size < GRANULE || size > limit - chunk)
             return 0;
-        if (chunk == top)
+        // The top may have moved since it was looked up, but it always ends with a page.
+        if (start <= top && top < chunk + size && (chunk + size) % PAGE == 0)
             return chunk + size;
         if (size == GRANULE)
             return (memory_word(memory, chunk + GRANULE + 8) & ~SIZE_FLAGS) == GRANULE ? chunk + 2 * GRANULE : 0;

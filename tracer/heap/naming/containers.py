@@ -102,10 +102,13 @@ def _string(memory: Memory, start: int, pointer: Pointer) -> Container | None:
     return None
 
 
-def _hash_table(memory: Memory, start: int, _: Pointer) -> Container | None:
+def _hash_table(memory: Memory, start: int, pointer: Pointer) -> Container | None:
     buckets, bucket_count, first, count, load_factor, next_resize = _words(memory, start, 6)
     (most_load,) = struct.unpack("<f", struct.pack("<I", load_factor & 0xFFFFFFFF))
     if not (_is_pointer(buckets) and 0 < bucket_count < _MOST_ELEMENTS and 0.01 <= most_load <= 1000):
+        return None
+    is_prime = bucket_count <= 2 or pow(2, bucket_count - 1, bucket_count) == 1  # by Fermat's test
+    if not is_prime or (pointer.location == start and not _fits(8 * bucket_count, pointer.size)):
         return None
     room = math.ceil(bucket_count * most_load) + 1
     if bool(first) == bool(count) and count <= room and next_resize <= room:

@@ -36,16 +36,28 @@ from tracer.model import OwnerPath
 _SMALLEST_NESTED_BUFFER = 64 << 10
 # Blocks of one type and size that come so often on one path are the levels of a recursive structure.
 _REPEATS_OF_RECURSION = 3
+# A pool's blocks differ in size, and are linked by one field. An object's first member may well begin with a
+# pointer too, but hardly so often in a row.
+_REPEATS_OF_A_STEP = 3
 _HOLDER_PADDING = 24  # a block that is only this much larger than a container's header is that container
 _ANY_ELEMENT = Hop(None, None)
 
 
-def _is_recursive(branch: Branch, head: Branch | None = None, count: int = 0) -> bool:
-    """Whether blocks like this one come again and again below it, through single objects."""
-    head = head or branch
+def _repeats_in_shape(branch: Branch, head: Branch, count: int = 0) -> bool:
     count += (branch.type, branch.size) == (head.type, head.size)
     below = (child for child in branch.children if child.blocks == 1)
-    return count >= _REPEATS_OF_RECURSION or any(_is_recursive(child, head, count) for child in below)
+    return count >= _REPEATS_OF_RECURSION or any(_repeats_in_shape(child, head, count) for child in below)
+
+
+def _repeats_step(branch: Branch, step: int, count: int = 0) -> bool:
+    further = (child for child in branch.children if (child.step, child.type) == (step, branch.type))
+    return count >= _REPEATS_OF_A_STEP or any(_repeats_step(child, step, count + 1) for child in further)
+
+
+def _is_recursive(branch: Branch) -> bool:
+    """Whether blocks like this one come again and again below it, or one field leads on and on."""
+    steps = (child.step for child in branch.children if child.step != STEP_ELEMENT)
+    return _repeats_in_shape(branch, branch) or any(_repeats_step(branch, step) for step in steps)
 
 
 def _is_about(count: int, nodes: int) -> bool:
@@ -89,6 +101,10 @@ class _Cutter:
         if self.python and self.python.is_object(branch) and branch.blocks == 1:
             self.python.enter_from_native(branch, place)
             return
+        if container and container.kind == LINKED and container.elements is None:  # recursive
+            place.containers.setdefault(container.start, container)
+            place.branches += with_descendants(branch)
+            return
         place.branches.append(branch)
         if container:
             place.containers.setdefault(container.start, container)
@@ -118,6 +134,8 @@ class _Cutter:
         known = recognise(self._memory, _pointer(branch))
         if known and (holder.blocks == 1 or (branch.blocks == 1 and known.filled_bytes is not None)):
             return known
+        if not known and (branch.type, branch.size) == (holder.type, holder.size):
+            return None  # more of the same structure, whose link was changing as it was read
         kind = known.kind if known else ARRAY if branch.blocks == instances else LINKED
         return Container(kind, known.start if known else branch.location, 0, elements if is_long else None)
 

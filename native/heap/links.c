@@ -1,0 +1,307 @@
+#include "links.h"
+
+enum {
+    // A node that was just taken off a list still points to the rest. It takes more than that to own the list.
+    SHORTEST_UPSTREAM = 8,
+    FARTHEST_ANCHOR = 32,      // from the pointer into a container to the header that its nodes point back to
+    WORDS_OF_LINKS = 4,        // from where the pointers into a node lead: a tree's colour, parent and two children
+    LINKS_FOR_HABIT = 32,      // by then a structure has shown each of its links
+    SMALLEST_TABLE = 512,      // bytes of buckets. Chains in a smaller one are too short to be worth the system call.
+    BUCKETS_BEFORE_CHAIN = 16, // in libstdc++'s hash table: the buckets, their number, and the first node
+};
+
+// ---- Looking at links ----
+
+static uint64_t current_pointer_at(struct owners *owners, uint64_t location)
+{
+    uint64_t pointer = pointer_in(memory_word(owners->picture->memory, location));
+    return blocks_area_at(&owners->picture->blocks, pointer) ? pointer : 0;
+}
+
+static bool is_still_there(struct owners *owners, struct edge edge)
+{
+    if (owners->picture->memory->source.is_still)
+        return true;
+    memory_forget(owners->picture->memory);
+    return current_pointer_at(owners, edge.location) == edge.pointer;
+}
+
+static uint64_t link_words_of(const struct object *object) { return object->kind ? object->kind->link_words : 0; }
+
+static bool is_mutual(struct owners *owners, const struct holder *holder, struct edge edge, const struct object *target)
+{
+    return picture_points_back(owners->picture, target->block, edge.pointer, holder->object.block.address, holder->object.block.size);
+}
+
+bool links_is_anchor(struct owners *owners, struct edge edge, const struct object *target)
+{
+    uint64_t start = edge.location - FARTHEST_ANCHOR, size = FARTHEST_ANCHOR + 8;
+    if (!has_links(target))
+        return false;
+    if (blocks_area_at(&owners->picture->blocks, edge.location) && target->block.number != NONE)
+        return picture_points_back(owners->picture, target->block, edge.pointer, start, size);
+    // A header in a global or on a stack is in no area, so the picture lacks the pointers to it.
+    uint64_t end = MIN(target->block.address + target->block.size, edge.pointer + 8 * WORDS_OF_LINKS);
+    for (uint64_t at = edge.pointer / 8 * 8; at < end; at += 8)
+        if (memory_word(owners->picture->memory, at) - start < size)
+            return true;
+    return false;
+}
+
+bool links_lead_on(struct owners *owners, const struct object *object)
+{
+    for (uint64_t words = link_words_of(object); words; words &= words - 1) {
+        struct edge edge = {object->block.address + 8 * __builtin_ctzll(words), 0};
+        uint64_t number;
+        if (search_look(owners, edge.pointer = picture_pointer_at(owners->picture, edge.location), &number) == NOTHING)
+            continue;
+        struct object next = search_object_around(owners, number, edge.pointer);
+        if (fields_is_link(owners->fields, object, edge, &next))
+            return true;
+    }
+    return false;
+}
+
+// ---- Reading again ----
+
+// Whether its links are no longer those in the picture, which may then show it as a part of something else.
+static bool has_changed(struct owners *owners, const struct object *object)
+{
+    struct block block = object->block;
+    if (block.number == NONE || !search_may_read_again(owners))
+        return false;
+    for (uint64_t words = link_words_of(object); words; words &= words - 1) {
+        uint64_t location = block.address + 8 * __builtin_ctzll(words);
+        if (location < block.address + block.size &&
+            current_pointer_at(owners, location) != picture_pointer_at(owners->picture, location))
+            return true;
+    }
+    return false;
+}
+
+static void claim_as_it_is_now(struct owners *owners, const struct object *target, uint32_t node)
+{
+    if (has_changed(owners, target))
+        search_claim_changed(owners, target, node);
+    else
+        search_claim(owners, target, node);
+}
+
+// Only for the best grade. For the others the picture's pointer stands, so what it held is no suspect.
+bool links_bring_up_to_date(struct owners *owners, struct edge *edge)
+{
+    uint64_t number, old = edge->pointer;
+    if (owners->worst_allowed != GRADE_OWNING || search_look(owners, old, &number) == NOTHING)
+        return false;
+    struct object target = search_object_around(owners, number, old);
+    if (!has_links(&target) || !search_may_read_again(owners))
+        return false;
+    memory_forget(owners->picture->memory);
+    edge->pointer = current_pointer_at(owners, edge->location);
+    return edge->pointer != old;
+}
+
+// ---- Entering ----
+
+static void note_entry(struct owners *owners, uint32_t index, uint64_t holder, struct edge edge,
+                       const struct object *target)
+{
+    struct node *node = &owners->paths.nodes[index];
+    if (node->entries++)
+        return;
+    node->location = edge.location;
+    node->holder = holder;
+    node->address = target->block.address;
+    node->size = target->block.size;
+    node->round = owners->round;
+    node->is_anchored = !node->depth_in_container && links_is_anchor(owners, edge, target);
+}
+
+// libstdc++ threads one chain through a whole hash table, so a wrong link into it would take all the rest. Its
+// buckets lead to every second or third node. With those claimed first, a wrong link gets no further than that.
+static void claim_buckets(struct owners *owners, uint32_t node, uint64_t location, const struct object *first)
+{
+    struct picture *picture = owners->picture;
+    uint64_t number, pointer = picture_pointer_at(picture, location - BUCKETS_BEFORE_CHAIN);
+    if (!(link_words_of(first) & 1) || search_look(owners, pointer, &number) == NOTHING)
+        return;
+    struct block buckets = blocks_around(&picture->blocks, number, pointer);
+    if (buckets.address != pointer || buckets.size < SMALLEST_TABLE)
+        return;
+    uint64_t size = 8 * memory_word(picture->memory, location - 8);
+    if (size > buckets.size || buckets.size - size > MIN(PAGE, size)) // a mapped block ends with its page
+        return;
+    struct edges edges;
+    for (edges_of_range(&edges, pointer, pointer + size); edges_next(&edges, picture);) {
+        for (struct edge *edge = edges.all; edge < edges.all + edges.count; edge++) {
+            if (search_look(owners, edge->pointer, &number) != UNOWNED)
+                continue;
+            struct object target = search_object_around(owners, number, edge->pointer);
+            if (target.block.address == edge->pointer && target.type == first->type &&
+                sizes_agree(target.block.size, first->block.size))
+                search_claim(owners, &target, node);
+        }
+        work_spend(picture->memory->work, 1 + edges.count / 16);
+    }
+}
+
+void links_enter(struct owners *owners, uint32_t index, uint64_t holder, struct edge edge, const struct object *target)
+{
+    const struct node *node = &owners->paths.nodes[index];
+    note_entry(owners, index, holder, edge, target);
+    if (!has_links(target) || node->is_array || node->step == STEP_ELEMENT) {
+        search_claim(owners, target, index);
+        return;
+    }
+    (node->entries == 1 && !node->depth_in_container ? claim_as_it_is_now : search_claim)(owners, target, index);
+    claim_buckets(owners, index, edge.location, target);
+}
+
+bool links_may_take_back(struct owners *owners, struct edge edge, uint64_t number, struct object *target)
+{
+    const struct node *their = &owners->paths.nodes[search_node_of(owners, number)];
+    if (their->is_anchored || their->entries != 1 || their->blocks < SHORTEST_UPSTREAM)
+        return false;
+    *target = search_object_around(owners, number, edge.pointer);
+    return !(their->habits & ONE_WAY_LINKS) && links_is_anchor(owners, edge, target);
+}
+
+void links_take_back(struct owners *owners, uint32_t node, uint64_t holder, struct edge edge,
+                     const struct object *target)
+{
+    note_entry(owners, node, holder, edge, target);
+    paths_merge(&owners->paths, search_node_of(owners, target->block.number), node);
+}
+
+// ---- Following ----
+
+// The link's bit among a node's habits.
+static uint64_t habit_of(const struct holder *holder, struct edge edge, bool mutual)
+{
+    return 1ull << (edge.location - holder->object.block.address) / 8 % 32 << 32 * mutual;
+}
+
+static bool is_unlike(const struct node *node, uint64_t habit)
+{
+    return node->links >= LINKS_FOR_HABIT && !(node->habits & habit);
+}
+
+// Two searches have met within one linked structure, as those from a list's head and its tail do. They become
+// one, under the name of the entry that is most likely the structure's own and not a cursor into it.
+static void join(struct owners *owners, const struct holder *holder, struct edge edge, const struct object *target)
+{
+    uint32_t ours = paths_resolve(&owners->paths, holder->node), theirs = search_node_of(owners, target->block.number);
+    const struct node *our = &owners->paths.nodes[ours], *their = &owners->paths.nodes[theirs];
+    bool mutual = is_mutual(owners, holder, edge, target);
+    bool is_their_entry = their->address == target->block.address && their->entries == 1;
+    bool we_lead_there = !mutual && is_their_entry && !their->is_anchored && our->blocks >= SHORTEST_UPSTREAM;
+    bool are_peers = our->round == their->round && our->round == owners->round;
+    bool are_one_member = our->parent != NO_NODE && our->parent == their->parent && our->step < STEP_DEEPER &&
+                          our->step + FARTHEST_ANCHOR - their->step <= 2 * FARTHEST_ANCHOR;
+    if (!we_lead_there && !(are_peers && (mutual || is_their_entry || are_one_member)))
+        return;
+    if (is_unlike(our, habit_of(holder, edge, mutual)) || is_unlike(their, mutual ? ~ONE_WAY_LINKS : ONE_WAY_LINKS) ||
+        !is_still_there(owners, edge))
+        return;
+    bool ours_wins = we_lead_there                            ? true
+                     : our->is_anchored != their->is_anchored ? our->is_anchored
+                     : our->entries != their->entries         ? our->entries > their->entries
+                                                              : ours < theirs;
+    paths_merge(&owners->paths, ours_wins ? theirs : ours, ours_wins ? ours : theirs);
+}
+
+static void take(struct owners *owners, const struct holder *holder, struct edge edge, const struct object *target)
+{
+    uint32_t index = paths_resolve(&owners->paths, holder->node);
+    struct node *node = &owners->paths.nodes[index];
+    if (holder->is_fresh) { // what has just changed leads to more that has
+        claim_as_it_is_now(owners, target, index);
+        return;
+    }
+    uint64_t habit = habit_of(holder, edge, is_mutual(owners, holder, edge, target));
+    if (is_unlike(node, habit) && owners->worst_allowed == GRADE_OWNING) {
+        // A link that should be mutual may only have been seen at a bad moment.
+        if (node->habits & habit_of(holder, edge, true) && search_may_read_again(owners) &&
+            is_still_there(owners, edge))
+            claim_as_it_is_now(owners, target, index);
+        else
+            queue_push(&owners->deferred, holder->object.block.number);
+        return;
+    }
+    node->habits |= node->links < LINKS_FOR_HABIT ? habit : 0;
+    node->links += node->links < LINKS_FOR_HABIT;
+    search_claim_link(owners, target, index);
+}
+
+// An object and its part may point to each other too. In a list, the target has such a link in the same place.
+static bool goes_on_alike(struct owners *owners, const struct holder *holder, struct edge edge,
+                          const struct object *target)
+{
+    uint64_t number, offset = edge.location - holder->object.block.address;
+    if (offset >= MIN(target->block.size, 8 * WORDS_OF_LINKS) || edge.pointer != target->block.address)
+        return false;
+    uint64_t pointer = picture_pointer_at(owners->picture, target->block.address + offset);
+    if (search_look(owners, pointer, &number) == NOTHING || number == holder->object.block.number ||
+        number == target->block.number)
+        return false;
+    struct block next = blocks_around(&owners->picture->blocks, number, pointer);
+    return next.address == pointer && picture_points_back(owners->picture, next, pointer, target->block.address, 1);
+}
+
+// For structures that are too rare among the blocks of their size for their fields to be learnt.
+static bool is_mutual_link(struct owners *owners, const struct holder *holder, struct edge edge,
+                           const struct object *target)
+{
+    return holder->object.type == target->type && !holder->is_fresh && !is_indexed(target) &&
+           !bit(owners->picture->leaves, target->block.number) &&
+           (sizes_agree(holder->object.block.size, target->block.size) ||
+            goes_on_alike(owners, holder, edge, target)) &&
+           is_mutual(owners, holder, edge, target);
+}
+
+bool links_follow_mutual(struct owners *owners, const struct holder *holder, struct edge edge,
+                         const struct object *target)
+{
+    if (!is_mutual_link(owners, holder, edge, target))
+        return false;
+    take(owners, holder, edge, target);
+    return true;
+}
+
+bool links_follow(struct owners *owners, const struct holder *holder, struct edge edge)
+{
+    const struct object *object = &holder->object;
+    uint32_t ours = paths_resolve(&owners->paths, holder->node);
+    bool is_known = link_words_of(object) >> (edge.location - object->block.address) / 8 % 64 & 1;
+    if (!is_known && !(owners->paths.nodes[ours].habits & habit_of(holder, edge, true)))
+        return false;
+    uint64_t number;
+    struct object target;
+    enum sight sight = search_look(owners, edge.pointer, &number);
+    if (sight == OWNED && search_node_of(owners, number) == ours)
+        return true;
+    if (sight != NOTHING)
+        target = search_object_around(owners, number, edge.pointer);
+    // What the picture has there may be gone, and the way to the rest leads through what has taken its place.
+    if (holder->is_fresh && sight != NOTHING &&
+        (sight == OWNED ? has_changed(owners, &target) : !fields_is_link(owners->fields, object, edge, &target))) {
+        if (!search_find_newborn(owners, edge.pointer, &target))
+            return sight == OWNED;
+        sight = NOTHING;
+    } else if (sight == NOTHING && !search_find_newborn(owners, edge.pointer, &target)) {
+        return is_known;
+    }
+    // A node's string may be of nearly the node's size. A node that has slack still has links of its own.
+    bool is_other_leaf = sight != NOTHING && bit(owners->picture->leaves, number) &&
+                         target.block.size != object->block.size && sizes_agree(target.block.size, object->block.size);
+    if (is_other_leaf || !(fields_is_link(owners->fields, object, edge, &target) ||
+                           (sight != NOTHING && is_mutual_link(owners, holder, edge, &target))))
+        return false;
+    if (sight == NOTHING)
+        search_claim(owners, &target, ours);
+    else if (sight == OWNED)
+        join(owners, holder, edge, &target);
+    else
+        take(owners, holder, edge, &target);
+    return true;
+}

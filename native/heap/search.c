@@ -1,0 +1,117 @@
+#include "search.h"
+
+enum {
+    MOST_WIDE_LABELS = 1 << 19,    // a node takes 104 bytes; a large Python service needs about 200,000
+    MOST_READINGS_AGAIN = 1 << 18, // each costs a few system calls
+};
+
+void owners_init(struct owners *owners, struct picture *picture, struct fields *fields, bool wide_labels)
+{
+    struct work *work = picture->memory->work;
+    uint64_t count = picture->blocks.count;
+    *owners = (struct owners){.picture = picture, .fields = fields, .narrow_labels = picture->type_of, .round = 1};
+    paths_init(&owners->paths, work, picture->types.count, wide_labels ? MOST_WIDE_LABELS : UINT16_MAX);
+    if (wide_labels) {
+        owners->wide_labels = work_allocate(work, count, sizeof *owners->wide_labels);
+        for (uint64_t i = 0; i < count; i++)
+            owners->wide_labels[i] = picture->type_of[i];
+        work_release(work, picture->type_of);
+        owners->narrow_labels = NULL;
+    }
+    picture->type_of = NULL;
+    owners->unowned = bits_new(work, count);
+    for (uint64_t i = 0; 64 * i < count; i++)
+        owners->unowned_count += __builtin_popcountll(owners->unowned[i] = picture->blocks.used[i]);
+    struct queue *queues[] = {&owners->linked, &owners->current, &owners->next, &owners->deferred,
+                              &owners->weakly_reached};
+    for (size_t i = 0; i < sizeof queues / sizeof *queues; i++)
+        queue_init(queues[i], work, count);
+}
+
+static void label(struct owners *owners, struct block block, uint32_t node)
+{
+    bit_clear(owners->unowned, block.number);
+    owners->unowned_count--;
+    if (owners->wide_labels)
+        owners->wide_labels[block.number] = node;
+    else
+        owners->narrow_labels[block.number] = node;
+    owners->paths.nodes[node].blocks++;
+    owners->paths.nodes[node].bytes += block.size;
+}
+
+void owners_give(struct owners *owners, uint64_t number, uint64_t root)
+{
+    uint32_t node = paths_root(&owners->paths, root, owners_type(owners, number));
+    label(owners, blocks_get(&owners->picture->blocks, number), node);
+}
+
+void search_claim_changed(struct owners *owners, const struct object *object, uint32_t node)
+{
+    struct work *work = owners->picture->memory->work;
+    *table_put(&owners->newborn_seen, work, object->block.address) = true;
+    owners->newborn = work_extend(work, owners->newborn, owners->newborn_count, sizeof *owners->newborn);
+    owners->newborn[owners->newborn_count++] = (struct newborn){*object, node};
+    if (object->block.number != NONE) {
+        label(owners, object->block, node);
+        queue_push(&owners->deferred, object->block.number); // what it held before is no suspect either
+    }
+}
+
+static void claim(struct owners *owners, const struct object *object, uint32_t node, struct queue *queue)
+{
+    if (object->block.number == NONE) {
+        search_claim_changed(owners, object, node);
+        return;
+    }
+    label(owners, object->block, node);
+    if (!bit(owners->picture->leaves, object->block.number))
+        queue_push(queue, object->block.number);
+}
+
+void search_claim(struct owners *owners, const struct object *object, uint32_t node)
+{
+    claim(owners, object, node, has_links(object) ? &owners->linked : &owners->next);
+}
+
+void search_claim_link(struct owners *owners, const struct object *object, uint32_t node)
+{
+    claim(owners, object, node, &owners->linked);
+}
+
+bool search_may_read_again(struct owners *owners)
+{
+    return !owners->picture->memory->source.is_still && owners->readings_again++ < MOST_READINGS_AGAIN;
+}
+
+struct probe {
+    uint64_t pointer, overhead;
+    struct block found;
+};
+
+static void keep_if_pointed_to(void *context, uint64_t start, uint64_t end, enum use use)
+{
+    struct probe *probe = context;
+    if (probe->pointer - start < end - start)
+        probe->found = (struct block){NONE, start, use == PIECE_BLOCK ? end - start - probe->overhead : 0};
+}
+
+// A list that grows at its head has a new head by the time that the search comes, and so has a vector that has
+// just moved. The picture shows free space there, and all behind it would be cut off. So ask the allocator.
+bool search_find_newborn(struct owners *owners, uint64_t pointer, struct object *object)
+{
+    struct picture *picture = owners->picture;
+    const struct area *area = blocks_area_at(&picture->blocks, pointer);
+    if (picture->memory->source.is_still || !area || owners->newborn_seen.count >= MOST_READINGS_AGAIN ||
+        !pointers_probe(&picture->pointers, pointer))
+        return false;
+    struct probe probe = {pointer, area->overhead, {0}};
+    struct allocator *allocator = area->allocator;
+    if (allocator->list(allocator, area, pointer, pointer + 1, keep_if_pointed_to, &probe) || !probe.found.size ||
+        table_get(&owners->newborn_seen, probe.found.address) ||
+        (allocator->may_be_cached && allocator->may_be_cached(allocator, probe.found.address, probe.found.size)))
+        return false;
+    uint32_t type = types_recognise(&picture->types, probe.found.address, probe.found.size);
+    *object = (struct object){probe.found, type, kinds_find(owners->fields->kinds, type, probe.found.size)};
+    return true;
+}
