@@ -148,5 +148,6 @@ def test_a_lost_object_and_its_contents_are_one_bug_and_two_leaks_are_two():
     assert with_their_contents([[holder], [contents]]) == [[holder, contents]]
     other = python_site(2, "encode", 30, 100, direct=500, shape=("bytes", 48))
     assert with_their_contents([[holder], [other]]) == [[holder], [other]]
+    assert with_their_contents([[holder], [other], [contents]]) == [[holder, contents], [other]]
     alike = python_site(3, "decode", 40, 100, direct=500)
     assert with_their_contents([[holder], [alike]]) == [[alike, holder]]

@@ -79,7 +79,9 @@ def with_their_contents(bugs: Sequence[Sequence[Site]]) -> list[list[Site]]:
             fresh = [other for other in others if all(map(is_reused, bug)) and not all(map(is_reused, other))]
             wholes = [other for other in fresh if direct & _shapes(other, only_direct=True)]
         else:
-            wholes = [other for other in others if _shapes(bug) & _shapes(other)] or others
+            alike = [other for other in others if _shapes(bug) & _shapes(other)]
+            containers = [other for other in others if all(map(is_reused, other))]
+            wholes = alike or containers or others
         if len(wholes) == 1:
             wholes[0] += bug
             bug.clear()

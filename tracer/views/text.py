@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tracer.analysis.objects import is_reused
 from tracer.model import Finding, Frame, Site, Snapshot, Stack
 from tracer.symbols.runtimes import in_runtime
 from tracer.text import format_bytes, format_duration, printable
@@ -114,8 +115,11 @@ def _opening(snapshot: Snapshot, found: list[Finding]) -> list[str]:
 def _subject(finding: Finding) -> str:
     """Its name, with the program's own function and the module of that."""
     name, code = names.finding_name(finding), finding.frames[0] if finding.frames else None
+    is_unsure = all(map(is_reused, finding.sites)) and bool(finding.sites)  # its note says why
     if code and names.is_named_by_owner(finding):
-        name += f", filled by {names.frame_name(code)}"
+        name += f", {'perhaps ' * is_unsure}filled by {names.frame_name(code)}"
+    elif is_unsure:
+        name = f"objects of {names.type_name(finding.type or 'dict')}, perhaps from {name}"
     module = code.module or code.file if code and code.function else None
     return f"{name} in {names.module_name(module)}" if module else name
 
