@@ -4,6 +4,7 @@
 Usage: scan.py sizes [MEGABYTES...]   time and memory, for several shapes of heap
        scan.py pauses                 the longest pause, with many threads and deep stacks
        scan.py schedd [JOBS]          the real schedd with a full queue, idle and under load
+       scan.py python [PYTHON...]     a million Python objects, some lost, while the program works
 """
 
 from __future__ import annotations
@@ -31,6 +32,22 @@ while [ ! -e enough ]; do
     condor_q -af ProcId "$cluster"
     condor_rm "$cluster"
 done
+"""
+PYTHON_SERVICE = """
+import collections, ctypes, time
+
+class Event:
+    def __init__(self, number):
+        self.name, self.when, self.tags = f"event-{number}", time.time(), [number]
+
+seen = {number: Event(number) for number in range(100_000)}
+recent = collections.deque(map(Event, range(100_000)), 100_000)
+for number in range(1000):
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(Event(number)))
+print("ready", flush=True)
+while True:
+    recent.extend(map(Event, range(50)))
+    time.sleep(0.01)
 """
 
 
@@ -117,9 +134,21 @@ def schedd(jobs: str = "100000") -> None:
         subprocess.run([LAB / "schedd", "stop"], check=True)
 
 
+def python(*interpreters: str) -> None:
+    for interpreter in interpreters or (sys.executable,):
+        with subprocess.Popen([interpreter, "-c", PYTHON_SERVICE], stdout=subprocess.PIPE) as child:
+            try:
+                child.stdout.readline()
+                result = scan(child.pid)
+            finally:
+                child.kill()
+        objects = sum(group["blocks"] for group in result["census"] if group["language"] == "python")
+        print(f"{interpreter}: {objects:,} objects, {result['lost_blocks']:,} lost: {describe(result)}")
+
+
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
-    benchmarks = {"sizes": sizes, "pauses": pauses, "schedd": schedd}
+    benchmarks = {"sizes": sizes, "pauses": pauses, "schedd": schedd, "python": python}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         sys.exit(__doc__)
     benchmarks[sys.argv[1]](*sys.argv[2:])

@@ -19,6 +19,17 @@ pytestmark = pytest.mark.usefixtures("root")
 each_version = pytest.mark.parametrize("minor", cpython.VERSIONS)
 HOLDERS, LOSSES = (ROOT / "tests" / "programs" / f"python_{name}.py" for name in ("holders", "losses"))
 WAITING, STRAY = "cycles that wait for Python's collector", "stray Python objects"
+USES_AN_EXTENSION = """import importlib.machinery, sys
+faulty = importlib.machinery.ExtensionFileLoader("faulty", sys.argv[1]).load_module()
+class Subscriber:
+    pass
+index = faulty.Index()
+for number in range(1001):
+    index.add(number), faulty.subscribe(Subscriber())
+    faulty.describe(number), faulty.locate(number), faulty.encode(number)
+print("ready", flush=True)
+sys.stdin.read()
+"""
 
 
 def prefix(minor):
@@ -121,6 +132,18 @@ def test_forgotten_objects_are_lost_and_garbage_is_not(start, minor):
     assert held_by(scan, WAITING)["Knot"] == approx(1000, rel=0.1)  # stale pointers hold the rest
     fates = scan.lost_blocks
     assert {fates.type_names[index] for index in fates.python_types} >= {"bytes", "Session"}
+
+
+def test_paths_cross_between_python_and_an_extension_and_its_losses_are_found(start, build):
+    headers = prefix(12) / "include" / "python3.12"
+    extension = build("faulty_extension.cpp", "-shared", "-fPIC", "-isystem", headers)
+    scan = scan_of(start(python(12), "-c", USES_AN_EXTENSION, extension))
+    owners = {owner.path: owner for owner in scan.owners}
+    assert owners["__main__.index",].blocks == approx(2 * 1001, abs=5)  # a node and a string for each
+    assert held_by(scan, "subscribers")["Subscriber"] == 1001
+    lost = by_type(scan.lost)
+    assert (lost["str"], lost["tuple"]) == (approx(1001, rel=0.1), approx(1001, rel=0.1))
+    assert by_type(group for group in scan.lost if group.size == 304)[None] == approx(1001, rel=0.05)
 
 
 def test_one_offs_do_not_fail_a_check_and_a_leak_does(start):
