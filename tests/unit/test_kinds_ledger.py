@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracer.engine.recording.python_lines import line_at
-from tracer.engine.resources.growth import Growth
 from tracer.engine.resources.holdings import Held, Holdings
+from tracer.engine.resources.trigger import Trigger
 
 
 def _watched(count_at, seconds):
     """For each tenth of a second, whether system calls are watched."""
-    growth, watched = Growth(0, count_at(0)), []
+    trigger, watched = Trigger(0, count_at(0)), []
     for tick in range(1, 10 * seconds):
-        watched.append(tick / 10 < growth.watch_until)
-        growth.update(tick / 10, count_at(tick / 10))
+        watched.append(tick / 10 < trigger.watch_until)
+        trigger.update(tick / 10, count_at(tick / 10))
     return [False, *watched]
 
 

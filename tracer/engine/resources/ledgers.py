@@ -10,8 +10,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from tracer.engine.resources.growth import Growth
 from tracer.engine.resources.holdings import Holdings, Piece
+from tracer.engine.resources.trigger import Trigger
 from tracer.pace import Pace
 from tracer.target import descriptors
 from tracer.target.maps import PAGE
@@ -33,7 +33,7 @@ class Ledger(abc.ABC):
         self._innocent = 0  # the part of `amount` that is known to be no leak
         self.amount = self._at_first = self._at_rest = self._measure()
         self.polled_at = time.monotonic()
-        self.growth = Growth(self.polled_at, self.amount)
+        self.trigger = Trigger(self.polled_at, self.amount)
         self._unrecorded_when_checked = 0.0
         self._peak, self._deepest_fall = self.amount, 0
         self._recent = deque([0.0], _LASTING_POLLS)  # of `unrecorded`
@@ -49,8 +49,8 @@ class Ledger(abc.ABC):
         if at_once or (may_have_changed and self._polling.due):
             with self._polling.working():
                 self.amount, self.polled_at = self._measure(), time.monotonic()
-        self.growth.update(now, self.amount - self._innocent)
-        if now > self.growth.watch_until:
+        self.trigger.update(now, self.amount - self._innocent)
+        if now > self.trigger.watch_until:
             self._at_rest = self.amount
         self._peak = max(self._peak, self.amount)
         self._deepest_fall = max(self._deepest_fall, self._peak - self.amount)

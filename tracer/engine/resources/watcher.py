@@ -13,11 +13,11 @@ from tracer.blind_spots import BlindSpot, resources
 from tracer.engine.base import Engine
 from tracer.engine.recording.system_callers import ALLOCATORS_OWN
 from tracer.engine.recording.totals import Totals
-from tracer.engine.resources.growth import LINGER_SECONDS
 from tracer.engine.resources.holdings import Account, Held
 from tracer.engine.resources.ledgers import SIGMAS, Descriptors, Mappings
 from tracer.engine.resources.open_files import OpenFiles
 from tracer.engine.resources.tracepoint import Tracepoint
+from tracer.engine.resources.trigger import LINGER_SECONDS
 from tracer.errors import TargetGone
 from tracer.target.maps import PAGE
 from tracer.text import format_bytes
@@ -72,7 +72,7 @@ class Resources:
         self._mappings.poll(now, may_have_changed=self._engine.modules.resized_at >= self._mappings.polled_at)
         # Where watching has proved dear, a total that only wanders is not worth it.
         rising = [ledger for ledger in self._ledgers if tracepoint.heaviest == 1 or ledger.outgrows_churn]
-        self._wanted_until = max([self._starting_until, *(ledger.growth.watch_until for ledger in rising)])
+        self._wanted_until = max([self._starting_until, *(ledger.trigger.watch_until for ledger in rising)])
         if tracepoint.attached:
             self._take_changes()
             self._descriptors.identify_newcomers()

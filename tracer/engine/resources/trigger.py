@@ -18,7 +18,7 @@ _FLOOR_SECONDS = 1.0  # the polls of so long are one reading, their lowest, so t
 _MEMORY = 16
 
 
-class Growth:
+class Trigger:
     def __init__(self, now: float, value: float) -> None:
         self.watch_until = -math.inf
         self._history = History()
