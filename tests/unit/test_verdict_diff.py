@@ -121,6 +121,14 @@ def test_unnamed_code_is_matched_by_its_offset_and_only_within_one_build():
         assert only(old, run(freeing=[(other.sites[0].stack, 300)])).change == "unconfirmed"
 
 
+def test_a_stripped_build_is_not_said_to_have_made_no_allocation():
+    unnamed = stripped(0x10, "aa", "/lib/libutils_23_9.so")
+    stack = unnamed.sites[0].stack
+    named = stack.frames[0]._replace(function="submit", build_id="bb")
+    result = compare("", unnamed, "", run((stack._replace(frames=(named, *stack.frames[1:])), 500)))
+    assert ["--debug-dir" in each.note for each in result.differences] == [True, True]
+
+
 def test_unnamed_callers_of_a_wrapper_are_not_merged_across_builds():
     def through_wrapper(build, *offsets):
         wrapper, *loop = stack_of("xmalloc", *LOOP).frames

@@ -10,13 +10,13 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from tracer import command_line
 from tracer.analysis.compare.pace import leaked_part, leaked_share
 from tracer.analysis.compare.runs import IndexedRun, sites_of
-from tracer.analysis.compare.signatures import Signature
+from tracer.analysis.compare.signatures import Signature, library_name
 from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.analysis.scans import LOST_REPEATEDLY
 from tracer.blind_spots import BlindSpot
@@ -183,7 +183,20 @@ def _did_not_run(sites: Sequence[Site], passages: Sequence[_Passage], other: Ind
         return f"{name} shows no allocation there. {reason}"
     if not other.by_head:
         return f"{name} was idle: it allocated nothing in {format_duration(snapshot.seconds)}."
+    if _is_unnamed_in(other, sites):
+        return f"{name} ran another build, whose code has no names. Give its debug file with --debug-dir."
     return f"{name} made no allocation there. Either that code did not run, or it no longer allocates."
+
+
+def _is_unnamed_in(run: IndexedRun, sites: Sequence[Site]) -> bool:
+    """Whether that run allocated in these sites' modules, in code that cannot be recognised."""
+
+    def modules(some: Iterable[Site]) -> set[str]:
+        leads = (site.stack.frames[site.stack.lead :][:1] for site in some)
+        return {library_name(frame.module) for lead in leads for frame in lead if frame.module}
+
+    unnamed = (site for head, alike in run.by_head.items() if head.is_vague for site in alike)
+    return not modules(sites).isdisjoint(modules(unnamed))
 
 
 def _was_too_little(sites: Sequence[Site], passages: Sequence[_Passage], other: IndexedRun) -> str | None:
