@@ -32,7 +32,10 @@ class Teardown:
     def note(self, seconds: float, verdicts: Verdicts) -> None:
         held = sum(_held(finding) for finding in verdicts.findings)
         self._now = seconds
-        if held >= self._peak or seconds - self._peak_time > _LONGEST_SHUTDOWN:
+        # A scan that overlaps the shutdown still counts the hoard, but can no longer tie it to its stacks.
+        had_stacks = {finding.owner for finding in self._at_peak.findings if finding.owner and finding.sites}
+        is_whole = all(finding.sites or finding.owner not in had_stacks for finding in verdicts.findings)
+        if (is_whole and held >= self._peak) or seconds - self._peak_time > _LONGEST_SHUTDOWN:
             self._peak_time, self._peak, self._at_peak = seconds, held, verdicts._replace(sites=())
 
     def restore(self, last: Verdicts) -> Verdicts:
