@@ -48,6 +48,7 @@ class _Loser(NamedTuple):
     began: float  # the last moment before it first rose
     last_rise: float
     rises: int
+    pause: float  # the mean of those between its rises
 
     @property
     def lost_share(self) -> float:
@@ -128,7 +129,9 @@ def _losers(witnesses: Witnesses, losses: Mapping[_Shape, Loss]) -> Iterator[_Lo
         if not len(highs) or levels[-1] <= levels[0]:
             continue
         began, last_rise = float(seconds[highs[0]]), float(seconds[highs[-1] + 1])
-        loser = _Loser(site, found, float(levels[-1] - levels[0]), began, last_rise, len(highs))
+        pauses = seconds[highs[1:]] - seconds[highs[:-1] + 1]
+        pause = float(pauses.sum() / max(np.count_nonzero(pauses), 1))
+        loser = _Loser(site, found, float(levels[-1] - levels[0]), began, last_rise, len(highs), pause)
         is_recent = length <= max(SHORTEST_SPAN, _PATIENCE * (last_rise - start))
         # A few lost blocks do not explain the rise of a site that holds on to the rest.
         explains = loser.lost_share >= MINOR_SHARE or site.verdict != "growing"
@@ -157,15 +160,19 @@ def _by_the_trace(bug: Sequence[_Loser], now: float) -> list[Site]:
     """The sites, with the rates at which they lose blocks.
 
     One bug may be reached by several stacks, of which only one runs at a time. Measure its rate over all of
-    them, and without any pause since. One or two rises do not show when it paused.
+    them, and without any pause since. One or two rises do not show when it paused. Each burst has a pause
+    of its own, so four bursts stand for four pauses, though only three lie between them.
     """
-    end = max(loser.last_rise for loser in bug) if max(loser.rises for loser in bug) > 2 else now
+    busiest = max(bug, key=lambda loser: loser.rises)
+    end = max(loser.last_rise for loser in bug) + busiest.pause if busiest.rises > 2 else now
     length = max(end - min(loser.began for loser in bug), 1e-9)
     sites = []
     for loser in bug:
         site, rate, error = loser.site, loser.site.bytes_per_second, loser.site.rate_error
         if site.verdict != "growing":
             rate, error = loser.gain / length, loser.gain / length / math.sqrt(loser.rises)
+        elif busiest.rises < SAMPLES_NEEDED:  # with so few steps, a slope depends on where its span is cut
+            rate = loser.gain / length
         rate, error = rate * loser.lost_share, error * loser.lost_share
         blocks = rate * site.live_blocks / max(site.live_bytes, 1)
         sites.append(
