@@ -1,6 +1,7 @@
 """A simulated process as all three witnesses see it: the trace, the scans and the kernel."""
 
 from collections import Counter
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple, Optional
 
@@ -73,12 +74,28 @@ def _scan(moment, parts, traced, functions):
     return Heap(moment, live_bytes, live_blocks, owners, losses, 0, HEADER * live_blocks), reachability
 
 
+def _in_blocks(parts, moment):
+    return sum((part.calls.size + HEADER)[_alive(part.calls, moment)].sum() for part in parts)
+
+
+def at_its_peak(parts):
+    """Resident memory as malloc has it, which keeps what it once had. The peak counts from the attach."""
+    peak = 0
+
+    def resident(moment):
+        nonlocal peak
+        peak = max(peak, _in_blocks(parts, moment))
+        return peak
+
+    return resident
+
+
 class Process:
     """`resident` gives its own memory at a time; by default that is its blocks."""
 
     def __init__(self, random, parts, scans, resident=None):
         self.analyzer, self.memories = Analyzer(), []
-        self._parts, self._scans, self._resident = parts, list(scans), resident or self._in_blocks
+        self._parts, self._scans, self._resident = parts, list(scans), resident or partial(_in_blocks, parts)
         self._functions = list(dict.fromkeys(part.function for part in parts))
         callers = {part.function: part.callers for part in parts}
         self._stacks = [stack_of(*name.split("<"), *callers[name]) for name in self._functions]
@@ -87,10 +104,7 @@ class Process:
             new = Samples(*(field[(part.calls.born >= 0) & (part.weight > 0)] for field in part.calls))
             self._traced.append(thinned(random, new, part.weight or 1))
 
-    def _in_blocks(self, moment):
-        return sum((part.calls.size + HEADER)[_alive(part.calls, moment)].sum() for part in self._parts)
-
-    def _memory(self, moment):
+    def memory_at(self, moment):
         size = 10**7 + int(self._resident(moment)) // 4096 * 4096
         return Memory(size, size, size, 0, 10**10, "host")
 
@@ -101,12 +115,12 @@ class Process:
             for name in self._functions
         ]
         sites = [Samples(*map(np.concatenate, zip(*each))) for each in of_site]
-        first, reachability = self._memory(0), {}
+        first, reachability = self.memory_at(0), {}
         for time, totals in zip(times, totals_at(times, sites)):
             while self._scans and self._scans[0] <= time:
                 heap, reachability = _scan(self._scans.pop(0), self._parts, self._traced, self._functions)
                 self.analyzer.scans.add(heap)
-            self.memories.append((time, self._memory(time)))
+            self.memories.append((time, self.memory_at(time)))
             options |= {
                 "placement": Placement(1, first, self.memories[-1][1], 0, 0),
                 "has_exited": exits and time == times[-1],

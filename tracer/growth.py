@@ -104,12 +104,14 @@ def judge(
     shortest: float = SHORTEST_SPAN,
     false_alarms: float = FALSE_ALARMS,
     memory: float = math.inf,
+    is_ratchet: bool = False,
 ) -> Judgement:
     """`levels` has a row for each of `seconds`, which rise, and a column for each series.
 
     A gain of `least` or less is no gain. `enough` is for series whose deaths are known to be next to none:
     it is the gain that takes too many births to be a few one-offs. Either may be one value for all.
-    Earlier highs count against a span for `memory` times its length.
+    Earlier highs count against a span for `memory` times its length. A ratchet keeps the highest level
+    that it has had, so it proves nothing by never falling.
     """
     count = levels.shape[1]
     judged = no_judgement(count)
@@ -133,7 +135,7 @@ def judge(
     for number, start in enumerate(_spans(seconds, shortest)):
         if not (moved[-1] > moved[start:].min(axis=0) + smallest).any():
             continue
-        span = _Span(seconds, moved, start, memory)
+        span = _Span(seconds, moved, start, memory, is_ratchet)
         # A short span has many places in a long history, and each is another try.
         tries = len(moving) * length / span.length
         columns, found = span.judge(smallest, ample, tries, is_shortest=number == 0, quiet=shortest / 2)
@@ -145,6 +147,20 @@ def judge(
         best.put(columns[better], found.only(better))
     judged.put(moving, best)
     return judged
+
+
+def drift(seconds: Floats, levels: Floats) -> Floats:
+    """The rate of each column whose lows and highs both move one way from third to third, and 0 for others.
+
+    This is a measure, and no proof. It serves for a sawtooth of too few teeth for `judge`.
+    """
+    parts = np.array_split(np.arange(len(seconds)), min(len(seconds), 3))
+    lows, highs = (np.array([end(levels[part], axis=0) for part in parts]) for end in (np.min, np.max))
+    directions = np.sign(np.vstack([np.diff(lows, axis=0), np.diff(highs, axis=0)]))
+    length = seconds[parts[-1]].mean() - seconds[parts[0]].mean()
+    rates = (lows[-1] - lows[0] + highs[-1] - highs[0]) / 2 / length
+    drifts: Floats = np.where((directions == directions[0]).all(axis=0), rates, 0)
+    return drifts
 
 
 def hidden_rates(rates: Floats, errors: Floats, has_fallen: Flags) -> Floats:
@@ -205,8 +221,8 @@ def _greatest_fall(levels: Floats) -> Floats:
 class _Span:
     """The readings from one of them to the last."""
 
-    def __init__(self, seconds: Floats, levels: Floats, start: int, memory: float) -> None:
-        self._seconds, self._levels, self._start = seconds, levels, start
+    def __init__(self, seconds: Floats, levels: Floats, start: int, memory: float, is_ratchet: bool) -> None:
+        self._seconds, self._levels, self._start, self._is_ratchet = seconds, levels, start, is_ratchet
         self.length = float(seconds[-1] - seconds[start])
         self._remembered = slice(_last_before(seconds, seconds[start] - memory * self.length), start + 1)
         self._width = self.length / (_STEPS + 1)
@@ -257,7 +273,9 @@ class _Span:
         evenness = np.minimum(gain**2 / (length * movement), 1)
         rises, falls = rises_and_falls(readings)
         only_births = readings[-1] - readings[0] >= enough
-        won = np.maximum(_bet_on_evenness(evenness, len(steps)), _bet_on_rises(rises, falls, only_births))
+        won = _bet_on_evenness(evenness, len(steps))
+        if not self._is_ratchet:
+            won = np.maximum(won, _bet_on_rises(rises, falls, only_births))
         chance = np.where(self._goes_on(floors), np.minimum(tries * np.exp(-won), 1), 1)
         # A level keeps what it has gained by chance, so the error comes from the steps, not from a fitted
         # line.

@@ -229,6 +229,7 @@ class Memory(NamedTuple):
     data_bytes: int | None = None  # its private writable mappings, which `ulimit -d` limits
     mappings: int | None = None
     rooms: tuple[tuple[LimitName, int], ...] = ()  # what is left under each limit that it has
+    has_collector: bool = False  # a garbage collector has a heap of its own in it, which scans cannot read
 
 
 class Share(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from tests import simulation
-from tests.simulated_process import Process, a_healthy_week, healthy_daemon, scan_times
+from tests.simulated_process import Process, a_healthy_week, at_its_peak, healthy_daemon, scan_times
 from tests.simulation import blocks, poisson, stack_of, thinned, ticks, totals_at, watch
 from tracer.analysis.analyzer import Analyzer
 from tracer.engine.recording.totals import Totals
@@ -35,7 +35,9 @@ def caches(options):
     raised = 0
     for seed in range(options.first_seed, options.first_seed + options.runs):
         random = np.random.default_rng(seed)
-        process = Process(random, healthy_daemon(random, options.seconds), scan_times(options.seconds))
+        parts = healthy_daemon(random, options.seconds)
+        resident = at_its_peak(parts) if seed % 2 else None  # malloc may or may not give memory back
+        process = Process(random, parts, scan_times(options.seconds), resident)
         raised += any(seen.findings for _, seen in process.watch(ticks(random, options.seconds)))
     print(f"scanned daemons with 8 full caches that raise an alarm at any tick: {raised} of {options.runs}")
 

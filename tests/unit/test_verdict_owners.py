@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from tests.simulated_process import LOST, Part, Process, a_healthy_week, healthy_daemon, scan_times
+from tests.simulated_process import (
+    LOST,
+    Part,
+    Process,
+    a_healthy_week,
+    at_its_peak,
+    healthy_daemon,
+    scan_times,
+)
 from tests.simulation import Samples, blocks, stack_of, ticks
 from tracer.analysis.findings import group, with_sites, with_their_descriptors
 from tracer.analysis.hoards import MAY_BE_A_CACHE, MAY_BE_A_POOL
@@ -178,6 +186,44 @@ def test_growth_that_nothing_explains_comes_first_and_makes_the_forecast():
     assert seen[END].forecasts[0].seconds == approx(10_000, rel=0.01)
 
 
+def test_a_modest_growth_that_nothing_explains_is_a_finding_too_and_until_then_no_leak_is_ruled_out():
+    process = Process(random(), [QUEUE], scan_times(END), resident=lambda t: 40_000 * t)
+    for t, seen in process.watch(np.arange(1.0, END)):
+        if t == 22:
+            assert seen.findings == [] and process.analyzer.smallest_leak(1, 0) is None
+    (finding,) = seen.findings
+    assert finding.is_unexplained and finding.bytes_per_second == approx(40_000, rel=0.05)
+
+
+@pytest.mark.parametrize("maps_more", [False, True])
+def test_a_collector_is_growing_only_if_it_maps_more(maps_more):
+    process = Process(random(), [QUEUE], scan_times(30), resident=lambda t: 1e6 * t)
+    plain = process.memory_at
+    process.memory_at = lambda t: plain(t)._replace(has_collector=True, data_bytes=int(1e6 * t * maps_more))
+    *_, (_, seen) = process.watch(np.arange(1.0, 30))
+    assert seen.growth.verdict == "growing" and len(seen.findings) == maps_more
+
+
+@pytest.mark.parametrize(
+    "period, forgets, verdict", [(3, True, "growing"), (10, True, "undecided"), (3, False, "steady")]
+)
+def test_a_sweep_that_forgets_some_entries_is_never_steady(period, forgets, verdict):
+    born = np.arange(-30, END, 0.005)
+    lives = np.where(forgets & (np.arange(len(born)) % 10 == 0), np.inf, period - born % period)
+    swept = Part("open_session", "sessions", blocks(born, lives, 300), 4)
+    _, seen = watch([swept], resident=at_its_peak([swept]))
+    assert [owner.verdict for owner in seen[END].heap.owners] == [verdict]
+    rates = [finding.bytes_per_second for finding in seen[END].findings]
+    assert rates == [approx(6000, rel=0.2)] * (verdict == "growing")
+
+
+@pytest.mark.parametrize("seed", [1001, 1013, 1053])
+def test_the_peak_of_caches_that_wander_is_no_growth(seed):
+    parts = healthy_daemon(generator := random(seed), END)
+    process = Process(generator, parts, scan_times(END), at_its_peak(parts))
+    assert not any(seen.findings for _, seen in process.watch(ticks(generator, END)))
+
+
 def test_blocks_that_are_never_touched_do_not_count_toward_the_hosts_memory():
     _, seen = watch([Part("reserve", LOST, steady(5, 10 << 20, start=0))], resident=lambda t: 5 * 4096 * t)
     assert seen[END].findings[0].bytes_per_second == approx(50 << 20, rel=0.05)
@@ -193,6 +239,7 @@ def test_a_leak_in_bursts_keeps_its_verdict_and_its_name_between_them():
     _, seen = watch([early, late, *others], seconds=300)
     assert {tuple(named(seen[t].findings)) for t in seen if t > 10} == {(("lost", "make", None),)}
     assert len(seen[300].findings[0].sites) == 2
+    assert seen[90].findings[0].bytes_per_second == approx(40 * 100 / 25, rel=0.2)
 
 
 def test_a_hoard_that_is_freed_on_the_way_out_keeps_its_finding():
@@ -207,6 +254,18 @@ def test_a_hoard_that_is_freed_on_the_way_out_keeps_its_finding():
         next(iter(account_of(seen[END].growth))) == "findings"
         and seen[END].heap.owners[0].verdict == "growing"
     )
+
+
+def test_a_scan_during_the_shutdown_does_not_cost_the_hoard_its_stack():
+    born = np.arange(-30, 50, 0.01)
+    hoard = Part("remember", "history", blocks(born, 50.5 - born, 1000))
+    process = Process(random(), [hoard], [*scan_times(40), 50.4])
+    update = process.analyzer.update
+    process.analyzer.update = lambda t, totals, stacks, fates, **more: update(
+        t, totals, stacks, fates if t < 51 else {}, **more
+    )
+    *_, (_, seen) = process.watch(np.arange(1.0, 53), exits=True)
+    assert named(seen.findings) == [("growing", "remember", ("history",))]
 
 
 def test_a_call_that_leaks_a_block_and_a_descriptor_is_one_finding():

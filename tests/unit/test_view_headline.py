@@ -29,6 +29,13 @@ def test_growth_of_free_space_is_said_though_it_is_no_finding():
     )
 
 
+def test_findings_that_exceed_the_measured_growth_still_add_up_to_it():
+    growth = MEASURED._replace(account=(Share("findings", 3e6), Share("not resident", -2e6)))
+    assert headline(snapshot(growth=growth), [LEAK._replace(bytes_per_second=3e6)]) == (
+        "Memory grows at +3.6 GB/h: 1 leak (+10.8 GB/h); less 7.2 GB/h that is untouched or was free space."
+    )
+
+
 RISEN = Evidence("scans", 5e6, 30, 2, 0, 1.0)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Sequence
 
 from tracer.accounting.arenas import python_arenas, runs_python
@@ -28,6 +29,8 @@ _SHARE_OF_A_CORE, _SHARE_WHEN_STALE, _STALE = 0.0004, 0.02, 0.1
 # Counting the mappings is dear if there are many. The test of growth still needs about this many counts of a
 # run.
 _FEWEST_COUNTS = 30
+# The code of runtimes whose garbage collectors map a heap of their own: Java, Node.js, .NET and Erlang.
+_COLLECTOR = re.compile(rb"/lib(?:jvm|node|coreclr)\.so|/(?:node|beam\.smp)\s")
 
 
 def _gate_bytes(pagemap: Pagemap, mappings: Sequence[Mapping]) -> int:
@@ -51,7 +54,7 @@ class Meter:
         self._examined_at = first.resident_bytes
         self._pace, self._pace_when_stale = Pace(_SHARE_OF_A_CORE), Pace(_SHARE_WHEN_STALE)
         self._counting = Pace(_SHARE_OF_A_CORE, longest=lambda age: age / _FEWEST_COUNTS)
-        self._mappings = 0
+        self._mappings, self._has_collector = 0, False
         self._rooms: tuple[tuple[LimitName, int], ...] = ()
         self.blind_spots: list[BlindSpot] = []
         try:
@@ -98,10 +101,11 @@ class Meter:
         memory = read_memory(self._process)
         if last or self._counting.due:
             with self._counting.working():
-                self._mappings = self._process.read_file("maps").count(b"\n")
+                maps = self._process.read_file("maps")
+                self._mappings, self._has_collector = maps.count(b"\n"), bool(_COLLECTOR.search(maps))
                 self._rooms = (*growth_rooms(self._process), ("mappings", most_mappings() - self._mappings))
         self._placement = self._placement._replace(
-            now=memory._replace(mappings=self._mappings, rooms=self._rooms)
+            now=memory._replace(mappings=self._mappings, rooms=self._rooms, has_collector=self._has_collector)
         )
 
         moved = abs(memory.resident_bytes - self._examined_at)

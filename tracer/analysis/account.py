@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.footprint import Trend
-from tracer.growth import FALSE_ALARMS, GROWING, SHORTEST_SPAN, STEADY, VERDICTS, Judgement, judge
+from tracer.growth import FALSE_ALARMS, GROWING, SHORTEST_SPAN, STEADY, VERDICTS, Judgement, drift, judge
 from tracer.model import Evidence, Finding, Heap, Memory, Share, Verdict
 from tracer.series import Floats, History
 
 SMALLEST_GROWTH = 64 << 10  # a daemon that only answers a request touches a few new pages
+# Growth that nothing explains may be only code and buffers that are being used for the first time. Runtimes
+# touch less than the first figure as they warm up, and less than the second at an even pace.
+WARM_UP_BYTES, EVEN_WARM_UP_BYTES = 4 << 20, 1 << 20
 
 
 class Counts(NamedTuple):
@@ -38,6 +41,15 @@ class Measured(NamedTuple):
     free_rate: float  # of what the allocator keeps free; 0 without scans
     overhead_rate: float  # of its headers and padding; likewise
     rising: Counts  # the rate of each count that keeps rising, and 0 for the others
+    warm_up_bytes: float  # of the gain in its evidence, so much may be harmless though nothing explains it
+
+
+def is_beyond_chance(kernels: Evidence) -> bool:
+    """When an owner wanders up by chance, the process's memory goes with it, and is no second witness.
+
+    So where nothing else has evidence of its own, the kernel's count must have enough for two.
+    """
+    return kernels.chance <= FALSE_ALARMS**2
 
 
 class Gauges:
@@ -45,8 +57,10 @@ class Gauges:
 
     def __init__(self) -> None:
         self._history = History()
+        self._has_collector = False
 
     def add(self, seconds: float, memory: Memory) -> None:
+        self._has_collector = memory.has_collector
         own = memory.anonymous_bytes + memory.swap_bytes
         others = (memory.data_bytes, memory.mappings, memory.descriptors)
         self._history.append(seconds, [own, memory.virtual_bytes, *(count or 0 for count in others)])
@@ -54,7 +68,8 @@ class Gauges:
     def measure(self, heaps: Sequence[Heap]) -> Measured | None:
         if len(seconds := self._history.seconds) < 2:
             return None
-        judged = judge(seconds, self._history.levels, least=_LEAST_GAINS)
+        # malloc keeps most of what it once had, so a heap that only wanders makes these counts rise and rise.
+        judged = judge(seconds, self._history.levels, least=_LEAST_GAINS, is_ratchet=True)
         evidence = judged.evidence(0, "kernel")
         return Measured(
             VERDICTS[judged.verdict[0]],
@@ -63,7 +78,16 @@ class Gauges:
             evidence,
             *_allocator_rates(heaps, evidence.seconds),
             Counts._make(_rising_rates(judged)),
+            self._warm_up_bytes(evidence),
         )
+
+    def _warm_up_bytes(self, evidence: Evidence) -> float:
+        """A collector fills the space that it has whether or not anything leaks. A leak makes it map more."""
+        if not self._has_collector:
+            return EVEN_WARM_UP_BYTES if is_beyond_chance(evidence) else WARM_UP_BYTES
+        seconds, mapped = self._history.seconds, Counts._make(self._history.levels.T).data_bytes
+        then, now = np.interp([seconds[-1] - evidence.seconds, seconds[-1]], seconds, np.asarray(mapped))
+        return WARM_UP_BYTES + max(evidence.gain - float(now - then), 0)
 
 
 def _rising_rates(judged: Judgement) -> list[float]:
@@ -78,28 +102,25 @@ def _allocator_rates(heaps: Sequence[Heap], span: float) -> tuple[float, float]:
     start = heaps[-1].seconds - span
     recent = heaps[min(range(len(heaps) - 1), key=lambda index: abs(heaps[index].seconds - start)) :]
     seconds = np.array([heap.seconds for heap in recent])
-    free, overhead = np.array([(heap.free_bytes or 0, heap.overhead_bytes or 0) for heap in recent], float).T
-    return _slope_of_the_lows(seconds, free), _slope_of_the_lows(seconds, overhead)
-
-
-def _slope_of_the_lows(seconds: Floats, levels: Floats) -> float:
-    """From the lowest of the first third to that of the last: free space swings with every burst of frees."""
-    third = max(len(levels) // 3, 1)
-    first, last = int(levels[:third].argmin()), len(levels) - third + int(levels[-third:].argmin())
-    return float((levels[last] - levels[first]) / (seconds[last] - seconds[first]))
+    levels = np.array([(heap.free_bytes or 0, heap.overhead_bytes or 0) for heap in recent], float)
+    free, overhead = drift(seconds, levels).tolist()  # free space swings with every burst of frees
+    return free, overhead
 
 
 def shares_of(measured: Measured, findings: Sequence[Finding]) -> tuple[Share, ...]:
     """Rows that add up to the measured growth, the largest first."""
     found = sum(finding.bytes_per_second for finding in findings if not finding.is_unexplained)
     overhead = measured.overhead_rate + sum(map(_rounding_rate, findings))
-    left = measured.rate - found - overhead - measured.free_rate
+    left = measured.rate - found - overhead
+    # Free space is measured roughly, and need not be resident. So it explains no more than is left.
+    free = float(np.clip(measured.free_rate, min(left, 0), max(left, 0)))
+    left -= free
     not_resident = max(min(left, 0), -found)
     return largest_first(
         [
             Share("findings", found),
             Share("allocator overhead", overhead),
-            Share("free space", measured.free_rate),
+            Share("free space", free),
             Share("not resident", not_resident),
             Share("unexplained", left - not_resident),
         ]

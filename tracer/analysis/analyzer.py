@@ -98,10 +98,11 @@ class Analyzer:
         """Bytes a second from which a steady leak would have had its verdict by now, wherever it is.
 
         It needs enough samples, of which the heaviest stand for `weight` blocks of `size` bytes. It must also
-        stand out from whatever site or owner it is part of. None while the run is too short for any verdict.
+        stand out from whatever site or owner it is part of. None while the run is too short for any verdict,
+        or while the process grows and nothing says why.
         """
         seconds, kept = self._ledger.seconds, self.scans.kept
-        if seconds < SHORTEST_SPAN:
+        if seconds < SHORTEST_SPAN or self._grows_with_no_finding():
             return None
         # Where scans speak for the heap, its sites' noise is no obstacle.
         kinds = ("mmap",) if len(kept) > 1 else ("mmap", *ON_HEAP)
@@ -116,6 +117,12 @@ class Analyzer:
         rates, errors, falls = np.vstack([of_sites, np.array(owners, float).reshape(-1, 3)]).T
         hidden = float(hidden_rates(rates, errors, falls > 0).max(initial=0))
         return max(SAMPLES_NEEDED * weight * size / seconds, hidden)
+
+    def _grows_with_no_finding(self) -> bool:
+        growth = self._verdicts.growth
+        if self._verdicts.findings or not growth or growth.verdict != "growing":
+            return False
+        return 2 * (growth.unexplained_bytes_per_second or 0) >= (growth.bytes_per_second or 0)
 
     def _judge(self, now: Totals, at_once: bool) -> None:
         seconds, count = self._ledger.seconds, len(now.exact)

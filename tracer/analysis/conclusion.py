@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tracer.analysis import culprits
-from tracer.analysis.account import Measured, shares_of
+from tracer.analysis.account import Measured, is_beyond_chance, shares_of
 from tracer.analysis.claims import Claim, Witnesses
 from tracer.analysis.findings import rates_by_module, suspicion, with_their_descriptors
 from tracer.analysis.hoards import borne_out, claim_owners, claim_unseen, is_seen
 from tracer.analysis.losses import claim_losses
-from tracer.analysis.placement import NOTABLE_GROWTH
 from tracer.model import LEAKING, Finding, Growth, Heap, OwnerPath, Share, Site, Verdict
 
 
@@ -105,17 +104,18 @@ def _with_a_culprit(
     rate = _unexplained(measured, claims)
     taken = {site.id for finding, _ in claims for site in finding.sites}
     free = [site for site in witnesses.sites if site.id not in taken]
-    if claim := culprits.matching_sites(witnesses, rate, free):
-        return witnesses, [*claims, claim]
-    if heap := witnesses.heap and culprits.with_a_growing_owner(witnesses.heap, rate, measured):
+    match = culprits.matching_sites(witnesses, rate, free)
+    if heap := witnesses.heap and culprits.with_a_growing_owner(witnesses.heap, rate, measured, match):
         witnesses = witnesses._replace(heap=heap)
+    elif match and is_beyond_chance(measured.evidence):
+        return witnesses, [*claims, Claim(match._replace(note=culprits.OWNER_UNCLEAR), {})]
     else:
         witnesses = witnesses._replace(sites=culprits.with_a_growing_site(witnesses, rate, measured, free))
     return witnesses, _claims(witnesses)
 
 
 def _as_a_finding(measured: Measured, rate: float) -> list[Finding]:
-    if (gain := rate * measured.evidence.seconds) < NOTABLE_GROWTH:
+    if (gain := rate * measured.evidence.seconds) < measured.warm_up_bytes:
         return []
     finding = Finding((), (), "mmap", "growing", round(gain), 0, rate, measured.error, 0.0)
     return [finding._replace(evidence=measured.evidence)]

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracer.analysis.account import SMALLEST_GROWTH, Measured
-from tracer.analysis.claims import Claim, Witnesses
+from tracer.analysis.account import SMALLEST_GROWTH, Measured, is_beyond_chance
+from tracer.analysis.claims import Witnesses
 from tracer.analysis.findings import finding_of
 from tracer.analysis.hoards import is_seen
 from tracer.growth import rises_and_falls
-from tracer.model import UNPLACED, Heap, Owner, Site
+from tracer.model import UNPLACED, Finding, Heap, Owner, Site
 
 # A holder accounts for the growth if it has gained within this factor of it. One that doubles has gained half
 # of it just before a step, and twice just after.
@@ -32,12 +32,11 @@ def may_account_for_growth(owner: Owner) -> bool:
     scans = owner.evidence
     if not scans or owner.path == UNPLACED or owner.verdict == "growing":
         return False
-    return (
-        scans.gain > SMALLEST_GROWTH and scans.rises > 1 and (owner.verdict == "undecided" or not scans.falls)
-    )
+    has_gained = _mean_rate(owner) * scans.seconds > SMALLEST_GROWTH
+    return has_gained and scans.rises > 1 and (owner.verdict == "undecided" or not scans.falls)
 
 
-def matching_sites(witnesses: Witnesses, rate: float, free: Sequence[Site]) -> Claim | None:
+def matching_sites(witnesses: Witnesses, rate: float, free: Sequence[Site]) -> Finding | None:
     """The one bug of the `free` sites that grows at just that rate, if its owners cannot deny it."""
     if not (heap := witnesses.heap):
         return None
@@ -56,25 +55,24 @@ def matching_sites(witnesses: Witnesses, rate: float, free: Sequence[Site]) -> C
         for finding in map(finding_of, witnesses.by_code(growing))
         if 1 / _JUST < finding.bytes_per_second / rate < _JUST
     ]
-    if len(matches) != 1:
-        return None
-    holder = matches[0].sites[0].reachability
-    owner = owners.get(holder.holder) if holder else None
-    is_clear = owner and owner.evidence and owner.evidence.gain > 0 and not owner.evidence.falls
-    found = (
-        matches[0]._replace(owner=owner.path)
-        if owner and is_clear
-        else matches[0]._replace(note=OWNER_UNCLEAR)
-    )
-    return Claim(found, {})
+    return matches[0] if len(matches) == 1 else None
 
 
-def with_a_growing_owner(heap: Heap, rate: float, measured: Measured) -> Heap | None:
-    """The heap, with the owner growing that has gained most nearly `rate`."""
+def with_a_growing_owner(heap: Heap, rate: float, measured: Measured, match: Finding | None) -> Heap | None:
+    """The heap, with the owner growing that has gained most nearly `rate`. `match` is from `matching_sites`."""
+    holders = {site.reachability.holder for site in match.sites if site.reachability} if match else set()
+
+    def is_borne_out(owner: Owner) -> bool:
+        if match:
+            return owner.path in holders
+        return is_beyond_chance(measured.evidence) or not (owner.evidence and owner.evidence.falls)
+
     owners = [
         owner
         for owner in heap.owners
-        if may_account_for_growth(owner) and 1 / _ABOUT <= _mean_rate(owner) / rate <= _ABOUT
+        if may_account_for_growth(owner)
+        and 1 / _ABOUT <= _mean_rate(owner) / rate <= _ABOUT
+        and is_borne_out(owner)
     ]
     if not owners:
         return None
@@ -86,7 +84,10 @@ def with_a_growing_owner(heap: Heap, rate: float, measured: Measured) -> Heap | 
 
 
 def _mean_rate(owner: Owner) -> float:
-    return owner.evidence.gain / owner.evidence.seconds if owner.evidence else 0
+    """Where it also falls, its first and last readings say little."""
+    if not (scans := owner.evidence):
+        return 0
+    return (owner.bytes_per_second or 0) if scans.falls > 1 else scans.gain / scans.seconds
 
 
 def with_a_growing_site(

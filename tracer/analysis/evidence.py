@@ -9,11 +9,14 @@ _SUBJECTS = {"trace": "Its recorded total", "scans": "From scan to scan it", "ke
 _BEYOND_DOUBT = 1e-6  # smaller chances say more about the model than about the target
 
 
-def sentence(evidence: Evidence, descriptors: bool = False) -> str:
+def sentence(evidence: Evidence, descriptors: bool = False, of_many_stacks: bool = False) -> str:
+    """The trace judges each stack by itself, so of a finding with many it speaks of the leading one."""
+    is_of_a_part = of_many_stacks and evidence.witness == "trace"
+    subject = "Its leading stack" if is_of_a_part else _SUBJECTS[evidence.witness]
     size = abs(evidence.gain)
     amount = f"{size:,.0f} descriptors" if descriptors else format_bytes(size)
     change = "did not change" if size < 1 else f"{'rose' if evidence.gain > 0 else 'fell'} by {amount}"
-    words = f"{_SUBJECTS[evidence.witness]} {change} in {format_duration(evidence.seconds)}"
+    words = f"{subject} {change} in {format_duration(evidence.seconds)}"
     if evidence.rises or evidence.falls:
         words += f", with {_counted(evidence.rises, 'rise')} and {_counted(evidence.falls, 'fall')}"
     if evidence.chance < _BEYOND_DOUBT:

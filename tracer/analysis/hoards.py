@@ -143,7 +143,7 @@ def _claim(bug: Sequence[tuple[Owner, list[tuple[Site, int]]]]) -> Claim:
             blocks_per_second=rate / block_bytes if finding.live_blocks > 1 else 0.0,
             owner=first.path,
             type=finding.type or (first.types[0].type if first.types else None),
-            piled_bytes=piled,
+            piled_bytes=piled - sum(owner.spare_bytes for owner in owners),
             evidence=first.evidence,
             note=MAY_BE_A_POOL if is_pool else None,
         ),

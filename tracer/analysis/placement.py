@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tracer.analysis.account import WARM_UP_BYTES
 from tracer.model import Growth, Memory
 from tracer.text import format_bytes
 
-# Advice is given on a part that is half of the growth, and this large. Python's arenas grow only with its
-# objects.
+# Advice is given on a part that is half of the growth, and more than a warm-up. Python's arenas grow only
+# with its objects, so there this much is enough.
 _NOTABLE_IN_PYTHON = 64 << 10
-NOTABLE_GROWTH = 4 << 20  # runtimes touch less than this as they warm up
 
 _PYTHON = "Python's object arenas"
 _HEAP = "malloc's heap beyond the sites"
@@ -23,6 +23,10 @@ _ADVICE = {
     _ANONYMOUS: "{} of the growth is outside malloc's heap, or in memory that was reserved before the "
     "attach and is only now being touched. `leaktop mem {pid}` shows where.",
 }
+_COLLECTED = (
+    "{} of the growth is outside malloc's heap, most likely in the garbage collector's, which leaktop cannot "
+    "read. A collector fills the space that it has even if nothing leaks; the runtime's own heap dump tells."
+)
 _KEPT_FREE = (
     "{} of the growth is in malloc's heap, and a scan found most of that free. `leaktop trim {pid}` gives "
     "free space back."
@@ -88,13 +92,14 @@ def place_growth(
         resident,
         in_objects + in_blocks + arenas_listed + in_mappings + in_files,
         tuple((name, size) for name, size in rest.items() if size),
-        advice=_advice(in_doubt, own, pid, free),
+        advice=_advice(in_doubt, own, pid, free, now.has_collector),
     )
 
 
-def _advice(parts: dict[str, int], growth: int, pid: int, free: int) -> str | None:
+def _advice(parts: dict[str, int], growth: int, pid: int, free: int, has_collector: bool) -> str | None:
     for name, size in parts.items():
-        if size >= max(_NOTABLE_IN_PYTHON if name == _PYTHON else NOTABLE_GROWTH, growth / 2):
+        if size >= max(_NOTABLE_IN_PYTHON if name == _PYTHON else WARM_UP_BYTES, growth / 2):
             advice = _KEPT_FREE if name == _HEAP and free > size / 2 else _ADVICE[name]
+            advice = _COLLECTED if name == _ANONYMOUS and has_collector else advice
             return advice.format(format_bytes(size), pid=pid)
     return None

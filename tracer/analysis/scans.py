@@ -7,12 +7,14 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from tracer.analysis.account import SMALLEST_GROWTH
 from tracer.growth import (
     GROWING,
     STEADY,
     UNDECIDED,
     VERDICTS,
     Judgement,
+    drift,
     judge,
     ratio,
     rises_and_falls,
@@ -135,9 +137,23 @@ def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
             judged.put(np.array([column]), counted.only(np.array([column])))
             for figure in (judged.rate, judged.error, judged.gain):
                 figure[column] *= each
+    _doubt_sawteeth(seconds, levels.bytes, judged)
     judged.verdict[[owner.path == UNPLACED for owner in owners]] = UNDECIDED
     evidence = _evidence(seconds, levels.bytes, judged)
     return tuple(_judged(owner, judged, column, evidence[column]) for column, owner in enumerate(owners))
+
+
+def _doubt_sawteeth(seconds: Floats, levels: Floats, judged: Judgement) -> None:
+    """An owner that is swept now and then is not steady if the sweeps leave more and more behind.
+
+    The test needs a sweep in each of its windows. Until the run is that long, the owner is undecided.
+    """
+    rates = drift(seconds, levels)
+    # Noise seldom drifts by a third of its whole range.
+    gains = rates * (seconds[-1] - seconds[0])
+    rises = (gains > np.maximum(np.ptp(levels, axis=0) / 3, SMALLEST_GROWTH)) & (judged.verdict == STEADY)
+    rises &= rises_and_falls(levels)[1] > 1
+    judged.verdict[rises], judged.rate[rises] = UNDECIDED, rates[rises]
 
 
 def _judge_losses(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Loss, ...]:

@@ -117,6 +117,10 @@ def _parts(snapshot: Snapshot, found: list[Finding]) -> str:
         for what, rate in rows.items()
         if what != "findings" and (rate > least or (what == "unexplained" and unexplained))
     ]
+    # Without what they take from free space or never touch, the findings would exceed the whole.
+    taken = -sum(rate for rate in rows.values() if rate < 0)
+    if taken > max(least, _MINOR_SHARE * rows.get("findings", 0)):
+        parts.append((-taken, f"less {format_rate(taken).lstrip('+')} that is untouched or was free space"))
     return "; ".join(words for _, words in sorted(parts, key=lambda part: -part[0]))
 
 
@@ -169,7 +173,9 @@ def sensitivity(snapshot: Snapshot | Run) -> str:
 
 def forecasts(snapshot: Snapshot, found: list[Finding]) -> list[str]:
     """When the first limit is reached, if the rates hold. Descriptors get a sentence of their own."""
-    if not found and not (snapshot.growth and snapshot.growth.verdict == "growing"):
+    grows = snapshot.growth and snapshot.growth.verdict == "growing"
+    # A collector that only fills its own space will stop when that is full.
+    if not found and (not grows or (snapshot.memory and snapshot.memory.has_collector)):
         return []
     near = [
         each

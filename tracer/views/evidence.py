@@ -97,7 +97,8 @@ def _blocks_and_owner(holder: Holder) -> list[str]:
 
 def grounds(holder: Holder) -> list[str]:
     """What its verdict rests on, and what qualifies it."""
-    sentences = [sentence(holder.evidence, kind_of(holder) == "fd")] if holder.evidence else []
+    is_of_many = len(sites_of(holder)) > 1
+    sentences = [sentence(holder.evidence, kind_of(holder) == "fd", is_of_many)] if holder.evidence else []
     return sentences + ([printable(holder.note)] if isinstance(holder, Finding) and holder.note else [])
 
 

@@ -25,7 +25,8 @@ def piled_up(snapshot: Snapshot) -> list[str]:
     # An owner that is hidden by a suppression still holds its memory, but is not the user's concern.
     growing = [each for each in snapshot.findings if each.verdict == "growing" and each.owner]
     hoarded = sum(finding.piled_bytes or 0 for finding in growing)
-    whole = max(memory.resident_bytes + memory.swap_bytes if memory else 0, heap.live_bytes)
+    filled = heap.live_bytes - sum(owner.spare_bytes for owner in heap.owners)
+    whole = max(memory.resident_bytes + memory.swap_bytes if memory else 0, filled)
     if heap.lost_bytes + hoarded <= _NOTABLE_SHARE * whole:
         return []
     is_certain = not any(loss.probable_blocks for loss in heap.losses)
@@ -38,7 +39,10 @@ def piled_up(snapshot: Snapshot) -> list[str]:
     if snapshot.growth and (age := snapshot.growth.process_seconds):
         lost = [each for each in snapshot.findings if each.verdict == "lost"]
         rate = sum(each.bytes_per_second for each in (*lost, *growing) if each.piled_bytes or each in lost)
-        sentences.append(_against_age(heap.lost_bytes + hoarded, rate, age))
+        if any(rule.sites for rule in snapshot.suppressed) or "hidden" in dict(snapshot.growth.account):
+            sentences.append(f"It has run for {format_duration(age)}.")  # some of today's rate is hidden
+        else:
+            sentences.append(_against_age(heap.lost_bytes + hoarded, rate, age))
     return sentences
 
 
