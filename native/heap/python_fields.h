@@ -31,13 +31,23 @@ static inline bool has_named_fields(const struct owners *owners, const struct ho
            node->blocks == 1 && !node->depth_in_container && holder->object.block.size <= LARGEST_WITH_FIELDS;
 }
 
+// The collector does not know code objects, and they have too many sizes to show habits. Their fields are real,
+// unlike the cached pointers among the instructions that follow.
+static inline bool is_field_of_code(const struct owners *owners, const struct object *holder, struct edge edge,
+                                    const struct object *target)
+{
+    const struct type *code = type_of(owners, holder->type), *type = type_of(owners, target->type);
+    return code->flags & IS_OPAQUE && edge.location - holder->block.address < code->basic_size &&
+           type->flags & IS_PYTHON && edge.pointer == target->block.address + type->object_offset;
+}
+
 // Says whether it knows the pointer's grade. If not, it may still have set the best that the grade can be.
 static inline bool python_grade(const struct owners *owners, const struct holder *holder, struct edge edge,
                                 const struct object *target, enum grade *grade)
 {
     uint64_t flags = flags_of_holder(owners, holder);
     if (!(flags & HAS_EXACT_FIELDS))
-        return false;
+        return is_field_of_code(owners, &holder->object, edge, target);
     struct block block = holder->object.block;
     const struct type *type = type_of(owners, target->type);
     uint64_t words_to_end = (block.address + block.size - edge.location) / 8;

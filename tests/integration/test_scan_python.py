@@ -128,10 +128,22 @@ def test_forgotten_objects_are_lost_and_garbage_is_not(start, minor):
     assert all(
         group.indirect_blocks > 0.95 * group.blocks for group in scan.lost if group.type == "bytearray"
     )
+    assert lost["bytes"] < 1020  # those of code objects are alike, and held
     assert lost["Knot"] < 10  # a stale pointer in a lost block may lead to one
     assert held_by(scan, WAITING)["Knot"] == approx(1000, rel=0.1)  # stale pointers hold the rest
     fates = scan.lost_blocks
     assert {fates.type_names[index] for index in fates.python_types} >= {"bytes", "Session"}
+
+
+@pytest.mark.parametrize("minor", [9, 10, 13])  # each has it in another place
+def test_the_filling_of_the_cache_of_attribute_names_is_no_growth(start, minor):
+    child = start(python(minor), LOSSES)
+    before = scan_of(child)
+    child.ask("names 20000")
+    child.ask("clear 1")
+    after = scan_of(child)
+    filled = [sum(owner.bytes - owner.spare_bytes for owner in scan.owners) for scan in (before, after)]
+    assert filled[1] - filled[0] < (after.live_bytes - before.live_bytes) / 5
 
 
 def test_paths_cross_between_python_and_an_extension_and_its_losses_are_found(start, build):

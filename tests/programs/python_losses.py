@@ -74,6 +74,16 @@ def references(_):
     forget(settings)
 
 
+def names(number):
+    """Each name stays until the last, so that it has an address and a place in Python's cache of its own."""
+    kept.append(f"missing_{number}")
+    getattr(Settings, kept[-1], None)
+
+
+def clear(_):
+    kept.clear()
+
+
 def generated(seed):
     """Makes classes of every layout, and frees some of their objects at random."""
     choices = random.Random(seed)

@@ -26,7 +26,7 @@ from tracer.heap.naming.places import (
     as_owners,
     without_the_small,
 )
-from tracer.heap.naming.python import PythonCutter
+from tracer.heap.naming.python import PythonCutter, mark_cached_names
 from tracer.heap.naming.roots import SMALL_VARIABLES, RootName, RootNames
 from tracer.heap.naming.tree import Branch, Tree, with_descendants
 from tracer.heap.native import STEP_ELEMENT
@@ -208,6 +208,7 @@ def cut_into_owners(
     cutter = _Cutter(memory, type_names)
     roots = tree.roots
     if python:
+        mark_cached_names(tree, python.runtime, type_names)
         cutter.python = PythonCutter(python.objects, types, cutter)
         rest = cutter.place(Place((SMALL_VARIABLES,)))
         roots = cutter.python.enter_variables(roots, python.variables, rest)

@@ -102,7 +102,8 @@ def _as_owner(place: Place, type_names: Sequence[str | None]) -> Owner:
         _elements(place),
         tuple(TypeShare(name, size, blocks[name]) for name, size in sizes.most_common(_TYPES_SHOWN)),
         container=kinds.pop() if len(kinds) == 1 else ARRAY if kinds else None,
-        spare_bytes=sum(each.spare_bytes for each in place.containers.values()),
+        spare_bytes=sum(each.spare_bytes for each in place.containers.values())
+        + sum(branch.bounded_bytes for branch in place.branches),
     )
 
 

@@ -8,15 +8,17 @@ container that is longer than the one that it is in.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from tracer.heap.naming.containers import Container
 from tracer.heap.naming.places import ELEMENT, FEWEST_NESTED_ELEMENTS, LINKED, Place
-from tracer.heap.naming.tree import Branch, with_descendants
+from tracer.heap.naming.tree import Branch, Tree, with_descendants
 from tracer.heap.native import GENERATOR_ROOT, IS_PYTHON, STEP_ELEMENT
 from tracer.heap.python.objects import PASSAGE, Objects
+from tracer.heap.python.runtime import Runtime
 from tracer.heap.python.variables import Variables
 from tracer.model import OwnerPath
 
@@ -47,6 +49,21 @@ def _elements_below(branch: Branch) -> int:
     """As the tree has counted them: in the container itself, or in the block that stores them."""
     near = (each for child in branch.children for each in (child, *child.children))
     return max((each.blocks for each in near if each.step == STEP_ELEMENT), default=0)
+
+
+def mark_cached_names(tree: Tree, runtime: Runtime, type_names: Sequence[str | None]) -> None:
+    """Python keeps the names of the last 4,096 attributes that were looked up.
+
+    An extension that asks by C string makes a new name each time, so that cache can go on filling for hours.
+    It lies among the interpreter's own variables, which have room for only so many strings.
+    """
+    strings = [index for index, name in enumerate(type_names) if name == "str"]
+    in_data = (root for root in tree.roots if runtime.module.holds(root.step))
+    state = runtime.first_interpreter  # in 3.10 this has the cache, and is a block
+    in_state = (branch for branch in tree.branches if state in (branch.address, branch.holder))
+    for branch in (*in_data, *in_state):
+        if branch.type in strings or branch.address == state:
+            branch.bounded_bytes = sum(branch.bytes_by_type[index] for index in strings)
 
 
 class PythonCutter:

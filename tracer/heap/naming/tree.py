@@ -31,6 +31,7 @@ class Branch:
     total_bytes: int  # with all below it
     bytes_by_type: Counter[int] = field(default_factory=Counter)
     blocks_by_type: Counter[int] = field(default_factory=Counter)
+    bounded_bytes: int = 0  # of its own: those in a cache of fixed size, whose filling is no growth
     children: list[Branch] = field(default_factory=list)
 
 

@@ -20,7 +20,7 @@ _MOST_SURPLUSES = 20
 
 class PythonHeap:
     def __init__(self, memory: Memory, runtime: Runtime, native: NativeScan) -> None:
-        self._runtime, self._native = runtime, native
+        self.runtime, self._native = runtime, native
         self._modules = native.python_modules()
         self.objects = Objects(memory, runtime)
         self.version = runtime.version
@@ -32,7 +32,7 @@ class PythonHeap:
 
     @functools.cached_property
     def variables(self) -> Variables:
-        return Variables(self.objects, self._runtime, self._modules)
+        return Variables(self.objects, self.runtime, self._modules)
 
     def surpluses(self) -> tuple[Surplus, ...]:
         rows = self._native.popular_objects().tolist()

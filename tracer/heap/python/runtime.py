@@ -8,6 +8,7 @@ from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import scan as causes
 from tracer.heap.memory.base import Memory
 from tracer.target import cpython
+from tracer.target.modules import Module
 
 # In the order of `struct python_setup`.
 _TYPES = (
@@ -19,6 +20,7 @@ _OFFSETS = ("preheader_flags", "inline_values_flag", "generator_code")
 
 
 class Runtime(NamedTuple):
+    module: Module
     version: int  # the minor one
     offsets: dict[str, int]
     first_interpreter: int  # this and the rest are addresses
@@ -58,5 +60,5 @@ def find_runtime(memory: Memory) -> tuple[Runtime | None, list[BlindSpot]]:
             continue
         types = tuple(cpython.address_of(name, module, symbols[name], program) for name in _TYPES)
         offsets = found.offsets | cpython.object_offsets_of(found.version)
-        runtime = Runtime(found.version, offsets, first, found.code_type, types)
+        runtime = Runtime(module, found.version, offsets, first, found.code_type, types)
     return runtime, spots
