@@ -9,11 +9,13 @@
 struct area {
     uint64_t start, end;
     uint64_t reach;        // the allocator may extend it this far while the scan runs
-    uint64_t granule_bits; // pieces start at multiples of 2^this from `start`; 63 if there is only one piece
+    uint64_t granule_bits; // pieces start at multiples of 2^this from `start`; or ONE_PIECE
     uint64_t overhead;     // the bytes at the end of each piece that are the next one's header
     struct allocator *allocator;
     uint64_t detail; // for the allocator's own use
 };
+
+enum { ONE_PIECE = 63 };
 
 enum use { PIECE_FREE, PIECE_BLOCK, PIECE_INTERNAL };
 
@@ -33,5 +35,6 @@ struct allocator {
     // Optional. Whether a block that nothing points to may be a cached one that `find_cached` has missed.
     bool (*may_be_cached)(struct allocator *allocator, uint64_t start, uint64_t size);
 
-    bool is_pythons; // its blocks are Python's, even those that are no objects
+    bool leaves_no_trace; // it can hand out a block without changing the block's page
+    bool is_pythons;      // its blocks are Python's, even those that are no objects
 };

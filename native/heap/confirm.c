@@ -159,6 +159,24 @@ static uint64_t next_page_to_read(struct examination *examination, uint64_t from
     return all ? memory_skip(picture->memory, from, end, pages) : from;
 }
 
+// A block that the picture has as free space may have been in use when its page was read, or may have been given
+// just what it held in its last life. Its page then never changes, and yet its pointers count.
+static void examine_if_newborn(void *context, uint64_t start, uint64_t end, enum use use)
+{
+    struct examination *examination = context;
+    struct picture *picture = examination->picture;
+    uint64_t from = MAX(start, examination->area->start), to = MIN(end, examination->area->end);
+    if (use != PIECE_BLOCK || from >= to)
+        return;
+    uint64_t number = blocks_number_at(&picture->blocks, from);
+    if (bit(picture->blocks.used, number) && number == blocks_number_at(&picture->blocks, to - 1))
+        return;
+    struct edges edges;
+    for (edges_of_range(&edges, from, to); edges_next(&edges, picture);)
+        for (uint64_t i = 0; i < edges.count; i++)
+            suspects_note_pointer(examination->suspects, edges.all[i].pointer, false);
+}
+
 // Returns where the area's layout made no sense, or 0.
 static uint64_t examine_area(struct examination *examination, const struct area *area)
 {
@@ -184,6 +202,8 @@ static uint64_t examine_area(struct examination *examination, const struct area 
         if (page == open)
             open = next_open_page(examination, page + PAGE);
     }
+    if (examination->is_full && area->allocator->leaves_no_trace && !broken_at)
+        broken_at = area->allocator->list(area->allocator, area, area->start, area->end, examine_if_newborn, examination);
     return broken_at;
 }
 

@@ -58,6 +58,12 @@ SECOND_MALLOC = Cause(
     "Reachability was not checked for the blocks of {module}, which has a malloc of its own.",
     "A trace shows what grows there.",
 )
+JEMALLOC_UNREAD = Cause(
+    "jemalloc-unread",
+    "The blocks of {module} were not checked: its jemalloc is damaged, or is a build that leaktop does not know.",
+    "jemalloc 5.2 and 5.3 can be read, if built for pages of 4 KiB. `leaktop mem` shows whether it grows.",
+    could_hide_leak=True,
+)
 PYTHON_OBJECTS_UNREAD = Cause(
     "python-objects-unread",
     "{module} is {build}, so its objects were not checked.",

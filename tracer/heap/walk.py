@@ -27,10 +27,17 @@ class WalkedHeap(NamedTuple):
     foreign: Sequence[str]  # modules with a malloc that cannot be read
     blind_spots: tuple[BlindSpot, ...]
     python: PythonHeap | None
+    bookkeeping: Sequence[Range]  # the allocators' own pages
+    reserved_bytes: int  # of the areas: mere addresses
 
     @property
     def pages(self) -> list[Range]:
-        return merged(whole_pages(Range(area.start, area.end)) for area in self.areas)
+        return merged([*(whole_pages(Range(area.start, area.end)) for area in self.areas), *self.bookkeeping])
+
+    @property
+    def bytes(self) -> int:
+        """Blocks, free space and overhead."""
+        return sum(area.end - area.start for area in self.areas) - self.reserved_bytes
 
 
 def _kept_apart(areas: Sequence[Area]) -> list[Area]:
@@ -50,22 +57,28 @@ def _walk_once(
     mappings = memory.mappings()
     areas: list[Area] = []
     private: list[Range] = []
+    bookkeeping: list[Range] = []
     spots = allocators.blind_spots
     for allocator in allocators.readable:
         layout = allocator.lay_out(native, [whole_pages(Range(area.start, area.end)) for area in areas])
         areas += layout.areas
         private += layout.private
+        bookkeeping += layout.bookkeeping
         spots += layout.blind_spots
+    if not areas and (unread := next((spot for spot in spots if spot.could_hide_leak), None)):
+        raise HeapUnreadable(unread)
     areas = _kept_apart(areas)
     modules = merged(Range(*span) for module in memory.modules for span in module.spans)
     runtime = allocators.python
     if broken_at := native.take_picture(areas, modules, allowance, runtime.setup if runtime else ()):
         raise HeapUnreadable(causes.HEAP_INCONSISTENT(address=broken_at))
-    if not all([allocator.was_laid_out_well(native) for allocator in allocators.readable]):  # noqa: C419
+    learnt = [allocator.after_walk(native) for allocator in allocators.readable]
+    if any(each.must_repeat for each in learnt):
         return None
     python = PythonHeap(memory, runtime, native) if runtime else None
     spots += python.blind_spots if python else ()
-    return WalkedHeap(native, areas, private, mappings, allocators.foreign, tuple(spots), python)
+    reserved = sum(each.reserved_bytes for each in learnt)
+    return WalkedHeap(native, areas, private, mappings, allocators.foreign, tuple(spots), python, bookkeeping, reserved)
 
 
 @contextlib.contextmanager

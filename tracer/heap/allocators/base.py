@@ -14,6 +14,14 @@ class Layout(NamedTuple):
     areas: Sequence[Area]
     private: Sequence[Range]  # its own variables: they point into its areas without holding anything
     blind_spots: Sequence[BlindSpot] = ()
+    bookkeeping: Sequence[Range] = ()  # the whole pages that it has for itself, outside its areas
+
+
+class Walked(NamedTuple):
+    """What an allocator has learnt from the walk."""
+
+    must_repeat: bool = False  # the heap is then laid out and walked again
+    reserved_bytes: int = 0  # of its areas: mere addresses, which are neither free space nor overhead
 
 
 class Allocator(Protocol):
@@ -23,5 +31,4 @@ class Allocator(Protocol):
         It opens its part of native/heap/allocators, and puts that into its areas. Raises HeapUnreadable.
         """
 
-    def was_laid_out_well(self, native: NativeScan) -> bool:
-        """After the walk. If not, the heap is laid out and walked again, with what has been learnt."""
+    def after_walk(self, native: NativeScan) -> Walked: ...

@@ -13,6 +13,8 @@ from tracer.errors import MalformedFile
 from tracer.heap.allocators.base import Allocator
 from tracer.heap.allocators.glibc import Glibc
 from tracer.heap.allocators.glibc_state import GLIBC_MODULES, find_malloc, has_malloc
+from tracer.heap.allocators.jemalloc import Jemalloc
+from tracer.heap.allocators.jemalloc_state import has_jemalloc
 from tracer.heap.allocators.pymalloc import Pymalloc
 from tracer.heap.caching import per_file
 from tracer.heap.errors import HeapUnreadable
@@ -43,15 +45,20 @@ def _exports_malloc(elf: Elf) -> bool:
 def find_allocators(memory: Memory, only_malloc: bool) -> Allocators:
     """Raises HeapUnreadable unless the heap that matters can be read. A program may have no heap at all."""
     malloc = find_malloc(memory)
+    with_jemalloc = [module for module in memory.modules if has_jemalloc(module.elf)]
     foreign = [
         module.name
         for module in memory.modules
-        if not (re.match(GLIBC_MODULES, module.name) or has_malloc(module.elf))
+        if not (re.match(GLIBC_MODULES, module.name) or has_malloc(module.elf) or module in with_jemalloc)
         and _exports_malloc(module.elf)
     ]
+    # jemalloc's areas are known exactly, so it comes before those that must search for theirs.
+    mallocs: list[Allocator] = [Jemalloc(memory, with_jemalloc)] if with_jemalloc else []
     if malloc and (malloc.arena_bytes() or malloc.mapped()[0]):
+        mallocs.append(Glibc(malloc))
+    if mallocs:
         python, unread = (None, []) if only_malloc else find_runtime(memory)
-        return Allocators([Glibc(malloc), *([Pymalloc(memory)] if python else [])], foreign, python, unread)
+        return Allocators([*mallocs, *([Pymalloc(memory)] if python else [])], foreign, python, unread)
     if foreign:
         raise HeapUnreadable(causes.FOREIGN_MALLOC(module=" and ".join(foreign)))
     if not malloc:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import scan as causes
-from tracer.heap.allocators.base import Layout
+from tracer.heap.allocators.base import Layout, Walked
 from tracer.heap.allocators.glibc_state import Malloc, Run
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.mappings import anonymous_ranges, is_unnamed
@@ -49,11 +49,11 @@ class Glibc:
         self._opened = 0
         self._has_gap = False
 
-    def was_laid_out_well(self, native: NativeScan) -> bool:
+    def after_walk(self, native: NativeScan) -> Walked:
         if self._has_gap or not native.ask("glibc_met_gap", 1, self._opened)[0]:
-            return True
+            return Walked()
         self._has_gap = True
-        return False
+        return Walked(must_repeat=True)
 
     def lay_out(self, native: NativeScan, taken: Sequence[Range]) -> Layout:
         spots: list[BlindSpot] = [] if self._malloc.file_list else [causes.FILE_LIST_UNKNOWN()]

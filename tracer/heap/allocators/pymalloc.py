@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracer.heap.allocators.base import Layout
+from tracer.heap.allocators.base import Layout, Walked
 from tracer.heap.memory.base import Memory
 from tracer.heap.memory.mappings import anonymous_ranges
 from tracer.heap.native import Area, NativeScan, words
@@ -53,5 +53,5 @@ class Pymalloc:
             private=(),
         )
 
-    def was_laid_out_well(self, native: NativeScan) -> bool:
-        return True
+    def after_walk(self, native: NativeScan) -> Walked:
+        return Walked()
