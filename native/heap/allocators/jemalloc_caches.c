@@ -14,6 +14,7 @@ enum {
     BINS_THAT_CONVINCE = 4,
     WORDS_BEFORE_BINS = 512, // at most; the links lie among these too
     WORDS_AMID_BINS = 32,    // before 5.3, other fields lie between the small bins and the large ones
+    ATTEMPTS = 4,            // at following the ring, while threads come and go
     MOST_THREADS = 1 << 17,
     MOST_EXPLICIT = 4093, // MALLOCX_TCACHE_MAX
 };
@@ -64,12 +65,17 @@ static uint64_t find_bins(struct tree *tree, uint64_t structure, uint64_t words)
     return NONE;
 }
 
+// The offset of a pointer to the next thread, whose word after that points back. Or NONE.
 static uint64_t find_link(struct tree *tree, uint64_t thread)
 {
-    for (uint64_t offset = 0; offset < 8 * WORDS_BEFORE_BINS; offset += 8) {
-        uint64_t next = memory_word(tree->memory, thread + offset);
-        if (next && next % 8 == 0 && next < HIGHEST_ADDRESS && memory_word(tree->memory, next + offset + 8) == thread)
-            return offset;
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        memory_forget(tree->memory);
+        for (uint64_t offset = 0; offset < 8 * WORDS_BEFORE_BINS; offset += 8) {
+            uint64_t next = memory_word(tree->memory, thread + offset);
+            if (next && next % 8 == 0 && next < HIGHEST_ADDRESS &&
+                memory_word(tree->memory, next + offset + 8) == thread)
+                return offset;
+        }
     }
     return NONE;
 }
@@ -132,15 +138,25 @@ static void visit_cache(struct tree *tree, uint64_t bins, void (*found)(void *co
     work_spend(tree->memory->work, 16);
 }
 
+// Says whether the ring has led back to its start. It does not if it leads through a thread that just exits.
+static bool visit_threads(struct thread_caches *caches, void (*found)(void *context, uint64_t start), void *context)
+{
+    struct memory *memory = caches->tree->memory;
+    struct table seen = {0};
+    memory_forget(memory);
+    uint64_t first = memory_word(memory, caches->threads), thread = first;
+    for (; thread && thread % 8 == 0 && seen.count < MOST_THREADS && !(*table_put(&seen, memory->work, thread))++;
+         thread = memory_word(memory, thread + caches->link_offset))
+        visit_cache(caches->tree, thread + caches->bins_offset, found, context);
+    work_release(memory->work, seen.entries);
+    return thread == first;
+}
+
 void thread_caches_visit(struct thread_caches *caches, void (*found)(void *context, uint64_t start), void *context)
 {
     struct tree *tree = caches->tree;
-    struct table seen = {0};
-    for (uint64_t thread = caches->threads ? memory_word(tree->memory, caches->threads) : 0;
-         thread && thread % 8 == 0 && seen.count < MOST_THREADS && !(*table_put(&seen, tree->memory->work, thread))++;
-         thread = memory_word(tree->memory, thread + caches->link_offset))
-        visit_cache(tree, thread + caches->bins_offset, found, context);
-    work_release(tree->memory->work, seen.entries);
+    for (int attempt = 0; caches->threads && attempt < ATTEMPTS && !visit_threads(caches, found, context); attempt++)
+        continue;
     for (uint64_t index = 0, bins; caches->explicit_table && index < MOST_EXPLICIT; index++)
         if ((bins = explicit_bins(tree, caches->explicit_table, index)) && bins != NONE)
             visit_cache(tree, bins, found, context);

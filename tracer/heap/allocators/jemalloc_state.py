@@ -77,7 +77,7 @@ def _tables_in(words: Words, address: int) -> Iterator[Classes]:
         if not list(_rows_from(words[last : last + _ROW_WORDS].tolist())):
             continue
         first = last
-        while first >= _ROW_WORDS and list(_rows_from(words[first - _ROW_WORDS : first].tolist())):
+        while max(0, last - _MOST_CLASSES * _ROW_WORDS) <= first - _ROW_WORDS and list(_rows_from(words[first - _ROW_WORDS : first].tolist())):
             first -= _ROW_WORDS
         rows = list(_rows_from(words[first : last + _ROW_WORDS].tolist()))
         if _FEWEST_CLASSES <= len(rows) <= _MOST_CLASSES and rows[0][0] <= 16:
