@@ -1,6 +1,7 @@
 """Scans a child, as a user would or, where many scans are needed, from within the test."""
 
 import json
+import os
 
 from tests.conftest import Lab
 from tests.support import ROOT, leaktop, require
@@ -15,6 +16,19 @@ LIBRARIES = {
     "lab": Lab.directory / "root/usr/lib/x86_64-linux-gnu",
     "newest": ROOT / "build/glibc/newest/usr/lib/x86_64-linux-gnu",
 }
+JEMALLOCS = {
+    "5.2": ROOT / "build/jemalloc/5.2.1/lib/libjemalloc.so.2",
+    "system": "libjemalloc.so.2",
+    "5.3.1": ROOT / "build/jemalloc/5.3.1/lib/libjemalloc.so.2",
+}
+LINKED_JEMALLOC = ("-l:libjemalloc_pic.a", "-lm")
+
+
+def on_jemalloc(version="system", options=""):
+    """The environment that preloads one of JEMALLOCS."""
+    library = JEMALLOCS[version]
+    require(version == "system" or library.exists(), f"{library}: run scripts/fetch-platforms")
+    return os.environ | {"LD_PRELOAD": str(library), "MALLOC_CONF": options}
 
 
 def for_any_glibc(build, source):

@@ -93,13 +93,13 @@ def test_both_ways_to_tell_private_from_shared_agree(shapes):
 
 
 def test_another_allocator_gives_null_and_says_why(root, build, start):
-    require(library := ctypes.util.find_library("jemalloc"), "jemalloc")
+    require(library := ctypes.util.find_library("mimalloc"), "mimalloc")
     child = start(build("mem_shapes.c"), env={"LD_PRELOAD": library})
     child.ask("blocks 20000")
     process = mem(child.pid)
     assert process["heap_in_use_bytes"] is None and process["heap_free_bytes"] is None
     assert process["breakdown"]["anonymous_bytes"] > 20_000_000
-    assert "jemalloc" in process["blind_spots"][0]
+    assert "mimalloc" in process["blind_spots"][0]
     assert "heap and other anonymous mappings" in leaktop("mem", child.pid).stdout
 
 

@@ -87,7 +87,7 @@ def test_a_trace_gains_holders_and_origins(objects, attach):
     assert earlier["shop::Ring<int>"]["likely_site_id"] is None
 
 
-@pytest.mark.parametrize("library", ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"])
+@pytest.mark.parametrize("library", ["libtcmalloc_minimal.so.4", "libmimalloc.so.2"])
 def test_other_allocators_are_not_checked(build, start, library):
     child = start(build("scan_graph.c", EAGER), 1, 300, env=os.environ | {"LD_PRELOAD": library})
     done = leaktop("scan", child.pid, "--format", "json", "--fail-on-leak")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.scanning import scan
+from tests.scanning import on_jemalloc, scan
 from tests.support import PATIENCE, ROOT
 from tracer.heap import LiveMemory
 from tracer.heap.allocators.glibc_state import find_malloc
@@ -29,13 +29,20 @@ def test_an_overflow_is_a_blind_spot(build, start, victim):
     assert document["lost_bytes"] is None and "corrupt" in document["blind_spots"][0]
 
 
-def test_random_damage_under_sanitizers(build, start, tmp_path):
-    library = tmp_path / "libheap.so"
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    library = tmp_path_factory.mktemp("sanitized") / "libheap.so"
     sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     sources = sorted((ROOT / "native/heap").rglob("*.c"))
     subprocess.run(["gcc", "-g", "-shared", "-fPIC", *sanitizers, *sources, "-o", library], check=True)
+    return library
+
+
+@pytest.mark.xdist_group("sanitized heap")
+@pytest.mark.parametrize("allocator", ["glibc", "jemalloc"])
+def test_random_damage_under_sanitizers(build, start, library, allocator):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    child = start(build("scan_graph.c"), 2, 900)
+    child = start(build("scan_graph.c"), 2, 900, env=on_jemalloc() if allocator == "jemalloc" else None)
     done = subprocess.run(
         [sys.executable, "-m", "tests.heap_fuzz", str(child.pid), library, str(ROUNDS), str(ROUNDS)],
         cwd=ROOT,

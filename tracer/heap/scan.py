@@ -111,9 +111,7 @@ class _Scanner:
                 BlockGroup(*shape, count) for shape, count in _summed(tallies, names, "blocks").items()
             ),
             free_bytes=usage.free_bytes,
-            overhead_bytes=sum(area.end - area.start for area in self._heap.areas)
-            - usage.used_bytes
-            - usage.free_bytes,
+            overhead_bytes=self._heap.bytes - usage.used_bytes - usage.free_bytes,
             small_object_bytes=usage.small_object_bytes if python else None,
             python_version=python.version if python else None,
             python_types=frozenset(filter(None, (names[index] for index in of_objects))),

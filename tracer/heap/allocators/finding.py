@@ -54,7 +54,8 @@ def find_allocators(memory: Memory, only_malloc: bool) -> Allocators:
     ]
     # jemalloc's areas are known exactly, so it comes before those that must search for theirs.
     mallocs: list[Allocator] = [Jemalloc(memory, with_jemalloc)] if with_jemalloc else []
-    if malloc and (malloc.arena_bytes() or malloc.mapped()[0]):
+    # Even an unused glibc has its list of FILEs, which must not hold them.
+    if malloc and (mallocs or malloc.arena_bytes() or malloc.mapped()[0]):
         mallocs.append(Glibc(malloc))
     if mallocs:
         python, unread = (None, []) if only_malloc else find_runtime(memory)
