@@ -14,6 +14,7 @@
 enum {
     MOST_SLOTS = 512, // in a slab: a page of 8-byte blocks
     RECORD_ALIGNMENT = 64,
+    MOST_WAYS_IN = 32,
 };
 
 // A row of jemalloc's `bin_infos`. Builds differ in these: Valkey's has blocks of 24, 40 and 56 bytes.
@@ -72,8 +73,10 @@ const struct range *base_around(const struct jemalloc_setup *setup, uint64_t add
 
 struct thread_caches {
     struct tree *tree;
-    uint64_t threads;                  // the variable that leads to the ring of the threads' data; 0 if unknown
-    uint64_t link_offset, bins_offset; // within that data
+    // The variables that lead into the ring of the threads' data. One is its head. Others are locks, which note
+    // their last owner and go on doing so after it has exited.
+    uint64_t ways_in[MOST_WAYS_IN], way_count;
+    uint64_t link_offset, bins_offset; // within a thread's data
     uint64_t explicit_table;           // of the caches that the program has made itself; 0 if there are none
 };
 

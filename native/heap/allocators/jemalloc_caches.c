@@ -99,6 +99,15 @@ static bool is_explicit_table(struct tree *tree, uint64_t table)
     return bins && bins != NONE;
 }
 
+// The first thread that is found gives the offsets for all.
+static bool is_thread(struct thread_caches *caches, uint64_t address)
+{
+    if (caches->way_count)
+        return is_row_of_bins(caches->tree, address + caches->bins_offset);
+    return (caches->bins_offset = find_bins(caches->tree, address, WORDS_BEFORE_BINS)) != NONE &&
+           (caches->link_offset = find_link(caches->tree, address)) != NONE;
+}
+
 void thread_caches_find(struct thread_caches *caches, struct tree *tree)
 {
     *caches = (struct thread_caches){.tree = tree};
@@ -108,9 +117,8 @@ void thread_caches_find(struct thread_caches *caches, struct tree *tree)
         if (base_around(setup, value)) {
             if (!caches->explicit_table && is_explicit_table(tree, value))
                 caches->explicit_table = value;
-        } else if (!caches->threads && (caches->bins_offset = find_bins(tree, value, WORDS_BEFORE_BINS)) != NONE &&
-                   (caches->link_offset = find_link(tree, value)) != NONE) {
-            caches->threads = *variable;
+        } else if (caches->way_count < MOST_WAYS_IN && is_thread(caches, value)) {
+            caches->ways_in[caches->way_count++] = *variable;
         }
         work_spend(tree->memory->work, 8);
     }
@@ -139,12 +147,14 @@ static void visit_cache(struct tree *tree, uint64_t bins, void (*found)(void *co
 }
 
 // Says whether the ring has led back to its start. It does not if it leads through a thread that just exits.
-static bool visit_threads(struct thread_caches *caches, void (*found)(void *context, uint64_t start), void *context)
+static bool visit_threads(struct thread_caches *caches, uint64_t way_in, void (*found)(void *context, uint64_t start), void *context)
 {
     struct memory *memory = caches->tree->memory;
     struct table seen = {0};
     memory_forget(memory);
-    uint64_t first = memory_word(memory, caches->threads), thread = first;
+    uint64_t first = memory_word(memory, way_in) & -8ull, thread = first;
+    if (!is_thread(caches, first))
+        return false;
     for (; thread && thread % 8 == 0 && seen.count < MOST_THREADS && !(*table_put(&seen, memory->work, thread))++;
          thread = memory_word(memory, thread + caches->link_offset))
         visit_cache(caches->tree, thread + caches->bins_offset, found, context);
@@ -155,8 +165,9 @@ static bool visit_threads(struct thread_caches *caches, void (*found)(void *cont
 void thread_caches_visit(struct thread_caches *caches, void (*found)(void *context, uint64_t start), void *context)
 {
     struct tree *tree = caches->tree;
-    for (int attempt = 0; caches->threads && attempt < ATTEMPTS && !visit_threads(caches, found, context); attempt++)
-        continue;
+    for (uint64_t attempt = 0; attempt < ATTEMPTS * caches->way_count; attempt++)
+        if (visit_threads(caches, caches->ways_in[attempt % caches->way_count], found, context))
+            break;
     for (uint64_t index = 0, bins; caches->explicit_table && index < MOST_EXPLICIT; index++)
         if ((bins = explicit_bins(tree, caches->explicit_table, index)) && bins != NONE)
             visit_cache(tree, bins, found, context);
