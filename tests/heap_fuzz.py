@@ -50,7 +50,7 @@ def nonzero_words(memory, start, end):
 
 
 def jemalloc_tree(memory):
-    """The entries of its leaves, each with the record that it leads to. They have a size class in their top."""
+    """The entries of its leaves, each with its record. They have a size class in their top bits."""
     with walked(memory) as heap:
         bases = heap.bookkeeping
     words = {at: word for base in bases for at, word in nonzero_words(memory, *base[:2]).items()}
@@ -75,7 +75,10 @@ def jemalloc_places(memory):
         "entries": list(jemalloc_tree(memory)),
         "links": [at for area in areas for at in range(area.start, min(area.end, area.start + 2**20), 4096)],
         "caches": list(nonzero_words(memory, pointer - 4096, pointer - 256)),
-        "globals": [*found.addresses.tolist(), *range(found.tables[0].address, found.tables[0].address + 80, 8)],
+        "globals": [
+            *found.addresses.tolist(),
+            *range(found.tables[0].address, found.tables[0].address + 80, 8),
+        ],
         "bases": [base.start + 8 * word for base in bases for word in range(5)],
     }
 

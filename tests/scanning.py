@@ -21,6 +21,8 @@ JEMALLOCS = {
     "system": "libjemalloc.so.2",
     "5.3.1": ROOT / "build/jemalloc/5.3.1/lib/libjemalloc.so.2",
 }
+# jemalloc moves its cached pointers with memmove, and the programs cannot wipe the widest registers.
+NARROW_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.hwcaps=-AVX512F,-AVX512VL,-AVX2,-AVX_Fast_Unaligned_Load"}
 LINKED_JEMALLOC = ("-l:libjemalloc_pic.a", "-lm")
 
 
@@ -28,7 +30,7 @@ def on_jemalloc(version="system", options=""):
     """The environment that preloads one of JEMALLOCS."""
     library = JEMALLOCS[version]
     require(version == "system" or library.exists(), f"{library}: run scripts/fetch-platforms")
-    return os.environ | {"LD_PRELOAD": str(library), "MALLOC_CONF": options}
+    return os.environ | {"LD_PRELOAD": str(library), "MALLOC_CONF": options} | NARROW_COPIES
 
 
 def for_any_glibc(build, source):

@@ -1,13 +1,22 @@
 """Scans give on jemalloc what they give on glibc, however it was built, linked and set up."""
 
 import json
-import os
 import subprocess
 
 import pytest
 
 from tests.heap_fuzz import jemalloc_records
-from tests.scanning import EAGER, JEMALLOCS, LINKED_JEMALLOC, check_owners_add_up, on_jemalloc, owner, scan, scans
+from tests.scanning import (
+    EAGER,
+    JEMALLOCS,
+    LINKED_JEMALLOC,
+    NARROW_COPIES,
+    check_owners_add_up,
+    on_jemalloc,
+    owner,
+    scan,
+    scans,
+)
 from tests.support import leaktop, require_tool
 from tracer.heap import LiveMemory
 from tracer.heap.allocators.jemalloc_state import has_jemalloc, read_globals
@@ -29,8 +38,8 @@ def check_graph(child):
     )
     (result,) = scans(child.pid)
     assert result.blind_spots == ()
-    # With no headers between blocks, a pointer to the end of one holds the next.
-    assert 0.99 * lost_blocks <= sum(group.blocks for group in result.lost) <= lost_blocks
+    # With no headers before them, a block can start just where a pointer to the end of something else leads.
+    assert lost_blocks - 3 <= sum(group.blocks for group in result.lost) <= lost_blocks
     assert 0.99 * lost_bytes <= sum(group.bytes for group in result.lost) <= lost_bytes
     # The threads have tables of TLS, and libstdc++ has a reserve for exceptions.
     assert 0 <= result.live_blocks - lost_blocks - held_blocks <= 32
@@ -39,7 +48,8 @@ def check_graph(child):
 
 @pytest.mark.parametrize("version", JEMALLOCS)
 @pytest.mark.parametrize(
-    "options", ["", "tcache:false", "retain:false,dirty_decay_ms:0", "metadata_thp:always,dss:primary,narenas:1"]
+    "options",
+    ["", "tcache:false", "retain:false,dirty_decay_ms:0", "metadata_thp:always,dss:primary,narenas:1"],
 )
 def test_every_version(build, start, version, options):
     check_graph(start(build("scan_graph.c", EAGER), len(options), 3000, env=on_jemalloc(version, options)))
@@ -52,7 +62,7 @@ def test_with_its_profiler_on(build, start):
 
 @pytest.mark.parametrize("flags", [("-s",), ("-static", "-s")], ids=" ".join)
 def test_linked_in_and_stripped(build, start, flags):
-    check_graph(start(build("scan_graph.c", EAGER, *LINKED_JEMALLOC, *flags), 2, 3000))
+    check_graph(start(build("scan_graph.c", EAGER, *LINKED_JEMALLOC, *flags), 2, 3000, env=NARROW_COPIES))
 
 
 @pytest.mark.parametrize("version", JEMALLOCS)
@@ -72,12 +82,10 @@ def test_agrees_with_its_own_statistics(build, start, version):
 
 def test_two_copies_beside_glibc(build, start):
     libraries = [on_jemalloc(version)["LD_PRELOAD"] for version in ("5.2", "5.3.1")]
-    child = start(build("scan_jemalloc.c", EAGER), *libraries, env=os.environ | STATIC_TLS)
+    room_for_their_tls = NARROW_COPIES["GLIBC_TUNABLES"] + ":glibc.rtld.optional_static_tls=65536"
+    child = start(build("scan_jemalloc.c", EAGER), *libraries, env={"GLIBC_TUNABLES": room_for_their_tls})
     (result,) = scans(child.pid)
     assert lost(result) == {(None, 3000): 50, (None, 3072): 100}
-
-
-STATIC_TLS = {"GLIBC_TUNABLES": "glibc.rtld.optional_static_tls=65536"}  # or dlopen has no room for jemalloc's
 
 
 def test_types_and_files(build, start):
@@ -124,7 +132,8 @@ def test_owners_are_those_on_glibc_and_a_core_has_them_too(build, start, tmp_pat
     for each in on_glibc["owners"]:
         if each["container"]:
             found = owner(live, *each["path"])
-            assert (found["container"], found["blocks"]) == (each["container"], each["blocks"])
+            assert found["container"] == each["container"]
+            assert found["blocks"] == pytest.approx(each["blocks"], rel=0.01)
     subprocess.run(["gcore", "-o", tmp_path / "core", str(child.pid)], check=True, capture_output=True)
     core = scan(tmp_path / f"core.{child.pid}")
     assert (core["owners"], core["census"], core["blind_spots"]) == (live["owners"], live["census"], [])

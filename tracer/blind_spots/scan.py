@@ -60,7 +60,7 @@ SECOND_MALLOC = Cause(
 )
 JEMALLOC_UNREAD = Cause(
     "jemalloc-unread",
-    "The blocks of {module} were not checked: its jemalloc is damaged, or is a build that leaktop does not know.",
+    "The blocks of {module} were not checked: its jemalloc is damaged, or of an unknown build.",
     "jemalloc 5.2 and 5.3 can be read, if built for pages of 4 KiB. `leaktop mem` shows whether it grows.",
     could_hide_leak=True,
 )

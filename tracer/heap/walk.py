@@ -78,7 +78,9 @@ def _walk_once(
     python = PythonHeap(memory, runtime, native) if runtime else None
     spots += python.blind_spots if python else ()
     reserved = sum(each.reserved_bytes for each in learnt)
-    return WalkedHeap(native, areas, private, mappings, allocators.foreign, tuple(spots), python, bookkeeping, reserved)
+    return WalkedHeap(
+        native, areas, private, mappings, allocators.foreign, tuple(spots), python, bookkeeping, reserved
+    )
 
 
 @contextlib.contextmanager

@@ -127,14 +127,18 @@ class Glibc:
         return [Run(each.start, each.end, top_field=main.top_field) for each in found]
 
     def _mapped_chunks(self, native: NativeScan, taken: Sequence[Range], spots: list[BlindSpot]) -> list[Run]:
-        """malloc keeps only their totals. If the headers that are found exceed those, one is not real."""
-        for _ in range(_ATTEMPTS):
+        """malloc keeps only their totals. If the headers that are found exceed those, one is not real.
+
+        If they fall short, a chunk may have been moved or extended during the search.
+        """
+        for attempts_left in reversed(range(_ATTEMPTS)):
             count, size = self._malloc.mapped()
             if not count:
                 return []
             where = without(anonymous_ranges(self._memory.mappings()), taken)
             found = _search(native, "glibc_find_mapped", where, 2 * count + 64)
-            if _size(found) <= max(size, self._malloc.mapped()[1]):
+            least, most = sorted((size, self._malloc.mapped()[1]))
+            if (least if attempts_left else 0) <= _size(found) <= most:
                 return [Run(start, end) for start, end, _ in found]
         spots.append(causes.MAPPED_BLOCKS_LEFT_OUT(size=format_bytes(size)))
         return []

@@ -1,4 +1,4 @@
-"""Gathers the areas of every copy of jemalloc 5 in a process. native/heap/allocators/jemalloc.h has the layout."""
+"""Gathers the areas of every copy of jemalloc 5. native/heap/allocators/jemalloc.h has the layout."""
 
 from __future__ import annotations
 
@@ -53,7 +53,9 @@ def _survey(native: NativeScan, allocator: int, where: Sequence[Range]) -> list[
     address, count, broken_at = survey[2:].tolist()
     if broken_at:
         raise HeapUnreadable(causes.HEAP_INCONSISTENT(address=broken_at))
-    rows: list[list[int]] = np.frombuffer(ctypes.string_at(address, 24 * count), "<u8").reshape(-1, 3).tolist()
+    rows: list[list[int]] = (
+        np.frombuffer(ctypes.string_at(address, 24 * count), "<u8").reshape(-1, 3).tolist()
+    )
     return rows
 
 
@@ -67,7 +69,11 @@ class Jemalloc:
         opened: dict[int, int] = {}  # by the address of its root
         for table in found.tables:
             variables = _variables(found, table, bases, list(opened))
-            setup = [*native.lend(table.rows), *native.lend(each[:2] for each in bases), *native.lend(variables)]
+            setup = [
+                *native.lend(table.rows),
+                *native.lend(each[:2] for each in bases),
+                *native.lend(variables),
+            ]
             allocator, root = native.ask(
                 "jemalloc_open", 2, words([*setup, *found.span[:2], PATIENCE_MICROSECONDS])
             )

@@ -18,12 +18,14 @@ from tracer.target.maps import PAGE
 from tracer.target.modules import Module
 
 _SIGNATURE = b"<jemalloc>: "  # begins its messages, which stripping leaves
-SMALLEST_ROOT = 256 << 10  # of the radix tree. It is a global, so a module with fewer of those has no jemalloc 5.
+SMALLEST_ROOT = (
+    256 << 10
+)  # of the radix tree. It is a global, so a module with fewer of those has no jemalloc 5.
 _MOST_SEARCHED = 256 << 20  # of a file's constants
 _WINDOW = 4 << 20  # of the globals, that is read at once
 
-# A row of `bin_infos`: the block's size, the slab's size, its slots (and shards), its slots again, and the words
-# of its bitmap.
+# A row of `bin_infos`: the block's size, the slab's size, its slots (and shards), its slots again, and the
+# words of its bitmap.
 _ROW_WORDS = 5
 _LARGEST_SMALL = 14336  # with pages of 4 KiB
 _MOST_SLOTS = 512
@@ -52,7 +54,9 @@ def has_jemalloc(elf: Elf) -> bool:
         if any(load.memory_size - load.file_size >= SMALLEST_ROOT for load in elf.loads):
             section = elf.section(".rodata")
             parts = [section] if section else [load for load in elf.loads if not load.writable]
-            return any(_SIGNATURE in elf.read_at(each.offset, min(each.file_size, _MOST_SEARCHED)) for each in parts)
+            return any(
+                _SIGNATURE in elf.read_at(each.offset, min(each.file_size, _MOST_SEARCHED)) for each in parts
+            )
     return False
 
 
@@ -77,7 +81,9 @@ def _tables_in(words: Words, address: int) -> Iterator[Classes]:
         if not list(_rows_from(words[last : last + _ROW_WORDS].tolist())):
             continue
         first = last
-        while max(0, last - _MOST_CLASSES * _ROW_WORDS) <= first - _ROW_WORDS and list(_rows_from(words[first - _ROW_WORDS : first].tolist())):
+        while max(0, last - _MOST_CLASSES * _ROW_WORDS) <= first - _ROW_WORDS and list(
+            _rows_from(words[first - _ROW_WORDS : first].tolist())
+        ):
             first -= _ROW_WORDS
         rows = list(_rows_from(words[first : last + _ROW_WORDS].tolist()))
         if _FEWEST_CLASSES <= len(rows) <= _MOST_CLASSES and rows[0][0] <= 16:
@@ -98,4 +104,6 @@ def read_globals(memory: Memory, module: Module, anonymous: Sequence[Range]) -> 
         places = places[lie_within(words[places], anonymous) & (words[places] % 8 == 0)]
         addresses.append((at + 8 * places).astype(np.uint64))
         values.append(words[places])
-    return Globals(Range(start, end), list(tables.values()), np.concatenate(addresses), np.concatenate(values))
+    return Globals(
+        Range(start, end), list(tables.values()), np.concatenate(addresses), np.concatenate(values)
+    )

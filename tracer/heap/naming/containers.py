@@ -16,6 +16,7 @@ from tracer.target.maps import PAGE
 
 _MOST_ELEMENTS = 1 << 40
 _MOST_PADDING = 40  # from what was asked for to what malloc hands out; a mapped block is rounded to pages
+_CLASSES_IN_A_DOUBLING = 4  # jemalloc rounds up to the next of these
 _ATTEMPTS = 2  # the target may be changing the container
 _ELEMENTS_LOOKED_AT = 32
 _DEQUE_CHUNK = 512
@@ -43,7 +44,8 @@ def _words(memory: Memory, address: int, count: int) -> tuple[int, ...]:
 
 
 def _fits(asked: int, size: int) -> bool:
-    return 0 <= size - asked < (_MOST_PADDING if size < 16 * PAGE else PAGE + _MOST_PADDING)
+    padding = _MOST_PADDING if size < 16 * PAGE else PAGE + _MOST_PADDING
+    return 0 <= size - asked < max(padding, asked / _CLASSES_IN_A_DOUBLING)
 
 
 def _is_pointer(word: int) -> bool:
