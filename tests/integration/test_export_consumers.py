@@ -51,35 +51,61 @@ def test_promtool_has_no_complaint(snapshot):
     assert run("promtool", "check", "metrics", input=prometheus.render(snapshot).decode()) == ""
 
 
-def test_the_alerts_fire_on_a_leak_and_not_on_a_stale_file(tmp_path):
-    place = {"kind": "heap", "function": "load", "module": "x.so"}
+def test_the_alerts_fire_on_a_leak_a_death_and_a_silence_and_on_nothing_else(tmp_path):
+    """Each process is on a host of its own name. There is a sample a minute."""
 
-    def host(name, updated):
-        site = ",".join(f'{key}="{value}"' for key, value in place.items())
+    def host(name, lost="0x90", growing="0x90", updated="0+60x90", up="1x90", running="1x90", room="1e12x90"):
+        labels = f'process="{name}",instance="{name}"'
         values = {
-            f'site_leak_bytes_per_second{{process="{name}",{site},verdict="lost"}}': "1000x90",
-            f'leak_bytes_per_second{{process="{name}",verdict="lost"}}': "1000x90",
-            f'headroom_bytes{{process="{name}"}}': "7200000x90",
-            f'attached{{process="{name}"}}': "1x90",
-            f'update_time_seconds{{process="{name}"}}': updated,
+            f'leak_bytes_per_second{{{labels},verdict="lost"}}': lost,
+            f'leak_bytes_per_second{{{labels},verdict="growing"}}': growing,
+            f"headroom_bytes{{{labels}}}": room,
+            f"running{{{labels}}}": running,
+            f"target_up{{{labels}}}": up,
+            f"update_time_seconds{{{labels}}}": updated,
         }
         return [{"series": f"leaktop_{series}", "values": value} for series, value in values.items()]
 
-    def alert(name, summary, **labels):
-        expected = {"exp_labels": labels, "exp_annotations": {"summary": summary}}
-        return {"eval_time": "80m", "alertname": name, "exp_alerts": [expected]}
+    def alert(name, severity, summaries, by=("process", "instance")):
+        expected = [
+            {
+                "exp_labels": dict.fromkeys(by, process) | {"severity": severity},
+                "exp_annotations": {"summary": words},
+            }
+            for process, words in summaries.items()
+        ]
+        return {"eval_time": "80m", "alertname": name, "exp_alerts": expected}
 
-    stalled = "leaktop no longer reports on stale, and did not end in order"
+    inputs = [
+        *host("live", lost="1000x90", room="7200000x90"),
+        *host("flickering", lost="0x19 1000x9 0 1000x9 stale 1000x14 0 1000x34", growing="1000x19 0x70"),
+        *host("cache", growing="0x49 50000x9 0x30"),
+        *host("stale", lost="1000x90", updated="0x90"),
+        *host("stopped", lost="1000x90", updated="0x90", running="0x90"),
+        *host("dead", lost="1000x90", up="1x49 0x40"),
+        *({**each, "values": "1x30 stale"} for each in host("gone")),
+        {"series": 'leaktop_target_up{process="job",pid="7"}', "values": "0x90"},
+    ]
     alerts = [
         alert(
-            "MemoryLeak", "live grows by 3.6MB an hour in load", process="live", severity="warning", **place
+            "MemoryLeak",
+            "warning",
+            {name: f"{name} grows by 3.6MB an hour" for name in ("live", "flickering")},
+        ),
+        alert("LeakExhaustsMemory", "critical", {"live": "live runs out of memory in 2h 0m 0s"}),
+        alert("LeaktopTargetDown", "warning", {"dead": "dead is not running"}),
+        alert(
+            "LeaktopStalled",
+            "warning",
+            {"stale": "leaktop no longer reports on stale, and did not end in order"},
         ),
         alert(
-            "LeakExhaustsMemory", "live runs out of memory in 2h 0m 0s", process="live", severity="critical"
+            "LeaktopVanished",
+            "warning",
+            {"gone": "leaktop's series from gone have vanished"},
+            by=["instance"],
         ),
-        alert("LeaktopStalled", stalled, process="stale", severity="warning"),
     ]
-    inputs = [*host("live", "0+60x90"), *host("stale", "0x90")]
     plan = {
         "rule_files": [str(RULES)],
         "tests": [{"interval": "1m", "input_series": inputs, "alert_rule_test": alerts}],
@@ -122,9 +148,12 @@ def test_prometheus_scrapes_the_exporter(tmp_path, start):
     assert (leak["metric"]["function"], leak["value"][1]) == ("Digest::load", "1000")
 
 
-def test_systemd_accepts_the_unit():
-    unit = CONTRIB / "systemd" / "leaktop@.service"
-    assert "leaktop" not in run("systemd-analyze", "verify", unit)
+@pytest.mark.parametrize("name", ["leaktop@.service", "leaktop-watch.service"])
+def test_systemd_accepts_the_unit(name, tmp_path):
+    """It would complain of a program that is not installed."""
+    text = (CONTRIB / "systemd" / name).read_text()
+    (unit := tmp_path / name).write_text(text.replace("ExecStart=leaktop", "ExecStart=true"))
+    assert "leaktop" not in run("systemd-analyze", "verify", "--man=no", unit)
 
 
 def test_condor_status_shows_what_the_cron_job_prints(lab):

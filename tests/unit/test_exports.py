@@ -10,10 +10,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests import sample_run
 from tracer.blind_spots import BlindSpot
 from tracer.errors import LeaktopError
+from tracer.model import Job
+from tracer.session.family import joined, part_of, renumbered
+from tracer.standing import Board, Standing
 from tracer.views import formats
 from tracer.views.exports import classad, memleak, metrics, prometheus
 from tracer.views.exports.collectors import Collectors
-from tracer.views.exports.standings import board_of
+from tracer.views.exports.standings import board_of, with_firsts_of_names
 
 EMPTY = sample_run.snapshot(sites=(), findings=(), memory=None, growth=None, cost=None, smallest_leak=None)
 FRAMELESS = sample_run.CACHE._replace(stack=sample_run.CACHE.stack._replace(frames=(), complete=False))
@@ -161,6 +164,42 @@ def test_a_status_file_fails_early_or_not_at_all(tmp_path):
     directory.mkdir()
     file.close()
     assert not file.problems and "LeaktopAttached = false" in (directory / "ad").read_text()
+
+
+def test_a_step_of_the_clock_does_not_make_the_figures_look_old():
+    snapshot = sample_run.snapshot()
+    exposition = prometheus.Exposition().render(board_of(snapshot, now=snapshot.started + 9e6)).decode()
+    assert series(exposition, "leaktop_update_time_seconds")[0][1] == snapshot.started + 9e6
+    assert all(
+        value > snapshot.started + 9e6 for _, value in series(exposition, "leaktop_limit_time_seconds")
+    )
+
+
+def test_a_successor_does_not_inherit_the_rate_of_the_dead():
+    dead, heir = sample_run.snapshot(), EMPTY._replace(target=EMPTY.target._replace(pid=7))
+    dead, heir = renumbered(dead, 0), renumbered(heir, 1)
+    run = joined(heir, [dead])._replace(parts=(part_of(heir, 1, 0, [dead]),))
+    assert run.findings and not series(text("prometheus", run), "leaktop_leak_bytes_per_second")
+    assert (attributes(run)["LeaktopPid"], attributes(run)["LeaktopLostBytesPerHour"]) == ("7", "undefined")
+
+
+def test_processes_of_one_name_and_jobs_have_labels_and_ads_of_their_own(tmp_path):
+    first = Standing("condor_schedd", 1, "waiting", 0)
+    job = first._replace(pid=3, job=Job("12.0", "slot1_2", 'al"ice'))
+    files = Collectors(tmp_path / "host.prom", None, tmp_path / "host.ad")
+    files.offer(lambda: Board(with_firsts_of_names([job, first, first._replace(pid=2)])))
+    assert [labels for labels, _ in series((tmp_path / "host.prom").read_text(), "leaktop_running")] == [
+        {"process": "condor_schedd", "textfile": "host", **own}
+        for own in (
+            {"pid": "3", "job_id": "12.0", "slot": "slot1_2", "job_owner": 'al"ice'},
+            {},
+            {"pid": "2"},
+        )
+    ]
+    assert 'LeaktopJobId = "12.0"' in (tmp_path / "host.ad").read_text()
+    assert sorted(os.listdir(tmp_path)) == ["host-schedd.2.ad", "host-schedd.ad", "host.ad", "host.prom"]
+    files.offer(lambda: Board((first,)), at_once=True)
+    assert sorted(os.listdir(tmp_path)) == ["host.ad", "host.prom"]
 
 
 def test_it_listens_on_loopback_unless_told_otherwise():

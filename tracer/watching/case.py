@@ -17,6 +17,9 @@ from tracer.views.owners import rank
 # The service keeps a result for each process, so that must be small. The recording has the rest.
 _MOST_FINDINGS, _MOST_OWNERS, _MOST_FRAMES = 10, 10, 8
 _NAME_WIDTH = 80
+MINOR_SHARE = 0.1  # of a process's growth: a smaller finding is not why it grows
+# Bytes a second, and seconds. The example alert for Prometheus has the same.
+_NOTABLE_RATE, _LASTING_SECONDS = 1e6 / 3600, 3600
 
 
 def boot_seconds() -> float:
@@ -36,6 +39,7 @@ class Case(NamedTuple):
     measured_rate: float  # of the process's own memory, at that time
     is_urgent: bool = False
     repeats: int = 0  # investigations in a row, up to this one, that found nothing new
+    known_since: float = 0.0  # when the last one began that did
     updated: float = 0.0
     is_finished: bool = False  # the worker has left the process
     is_cut_short: bool = False
@@ -57,6 +61,22 @@ def read_case(text: str | bytes) -> Case:
     """Raises ValueError, TypeError or AttributeError if it is none."""
     types = codec.annotations_of(Case)
     return Case(**{key: codec.reader(types[key])(value) for key, value in json.loads(text).items()})
+
+
+def event_of(case: Case) -> str | None:
+    """The alert that a finished case calls for, if any.
+
+    A cache may only be filling, so a hoard is news once it has gone on for an hour, or a limit is near. A
+    leak is news at once, unless it is a trickle beside what made the process grow.
+    """
+    lost = [finding.bytes_per_second for finding in case.findings if finding.verdict == "lost"]
+    if lost and (sum(lost) >= _NOTABLE_RATE or sum(lost) >= MINOR_SHARE * case.measured_rate):
+        return "leak"
+    if case.is_urgent or case.updated - case.known_since >= _LASTING_SECONDS:
+        if len(lost) < len(case.findings):
+            return "hoard"
+        return "grows" if case.measured_rate else None
+    return "grows" if case.failure and not case.is_cut_short else None
 
 
 def headline_of(case: Case) -> str:

@@ -2,12 +2,12 @@
 
 A sweep reads every process, and comes as often as its share of a core allows: every two seconds for a dozen,
 and every minute or so for a thousand. Those that have just gained are also read in between, so that a fast
-leak in a crowd is seen about as soon as on its own.
+leak in a crowd is seen about as soon as on its own. The few whose last step would soon take them to a limit
+are read and judged every few seconds, without regard to the patience.
 """
 
 from __future__ import annotations
 
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -23,6 +23,7 @@ from tracer.watching.trends import STILL, Trend, Trends
 
 # Shares of a core. With those of the service they stay within the 0.2% that is promised.
 _SWEEP_SHARE, _BETWEEN_SHARE, _JUDGING_SHARE = 0.0007, 0.0003, 0.0004
+_ALARMED_SHARE, _LONGEST_ALARMED_GAP, _MOST_ALARMED = 0.001, 2.0, 10
 _SHORTEST_GAP = 1.0  # seconds; this fills the windows of the shortest span
 _LONGEST_SWEEP_GAP = 120.0  # well within the five minutes after which Prometheus takes figures for stale
 _READINGS_PER_PATIENCE, _JUDGEMENTS_PER_PATIENCE = 15, 6  # at least, of a process that has just gained
@@ -39,6 +40,8 @@ class Census:
         self.trends, self._roster, self._patience, self._clock = trends, roster, patience, clock
         self._missed: list[Member] = []
         self._stirring: list[Member] = []
+        self._alarmed: list[Member] = []
+        self._closely = Pace(_ALARMED_SHARE, _SHORTEST_GAP, _LONGEST_ALARMED_GAP, clock)
         self._sweeping = Pace(_SWEEP_SHARE, 2 * _SHORTEST_GAP, _LONGEST_SWEEP_GAP, clock)
         self._between = Pace(_BETWEEN_SHARE, _SHORTEST_GAP, max(patience / _READINGS_PER_PATIENCE, 1), clock)
         self._judging = Pace(
@@ -47,51 +50,81 @@ class Census:
 
     @property
     def seconds_until_due(self) -> float:
-        paces = (self._sweeping, self._between) if self._stirring else (self._sweeping,)
+        paces = [
+            self._sweeping,
+            *[self._between] * bool(self._stirring),
+            *[self._closely] * bool(self._alarmed),
+        ]
         return min(pace.seconds_until_due for pace in paces)
 
     def attend(self) -> tuple[list[Member], list[Member], bool]:
         """Gives those that have come, those that have gone, and whether the trends are new."""
         come: list[Member] = []
+        gone: list[Member] = []
         if self._sweeping.due:
-            is_first = not self.members
-            with self._sweeping.working():
-                come, gone = self._admit()
-                gone += self._read(self.members.values())
-            if is_first:  # getting to know a crowd costs many sweeps, which must not put off the second
-                self._sweeping.hurry(within=2 * _SHORTEST_GAP if come else math.inf)
-            self._stirring = [
-                each
-                for each in self.members.values()
-                if each.has_just_gained or each.growth.verdict == "growing"
-            ]
+            come, gone = self._sweep()
         elif self._stirring and self._between.due:
             with self._between.working():
-                gone = self._read(each for each in self._stirring if each.ended_at is None)
-        else:
-            return [], [], False
+                gone = self._read(self._stirring)
         if is_judged := self._judging.due:
             with self._judging.working():
                 self._judge()
+        if self._closely.due and (
+            self._alarmed or any(each.alarmed_until > self._clock() for each in self._stirring)
+        ):
+            with self._closely.working():
+                gone += self._attend_the_alarmed()
+            is_judged = is_judged or any(each.spurt.verdict == "growing" for each in self._alarmed)
         return [each for each in come if each.ended_at is None], gone, is_judged
+
+    def _sweep(self) -> tuple[list[Member], list[Member]]:
+        is_first = not self.members
+        with self._sweeping.working():
+            come, gone = self._admit()
+            gone += self._read(self.members.values())
+            self._stirring = [
+                each
+                for each in self.members.values()
+                if each.has_just_gained or each.trend.verdict == "growing" or each in self._alarmed
+            ]
+        if is_first and come:  # getting to know a crowd costs many sweeps, which must not put off the second
+            self._sweeping.hurry(within=2 * _SHORTEST_GAP)
+        return come, gone
+
+    def _attend_the_alarmed(self) -> list[Member]:
+        now, before = self._clock(), self._alarmed
+        alarmed = (each for each in self._stirring if each.alarmed_until > now and each.ended_at is None)
+        self._alarmed = sorted(alarmed, key=lambda each: each.seconds_left)[:_MOST_ALARMED]
+        gone = self._read(self._alarmed)
+        spurts = self.trends.judge(SHORTEST_SPAN, [each.identity for each in self._alarmed])
+        for member in {*before, *self._alarmed}:
+            if member.ended_at is None:
+                member.spurt = spurts.get(member.identity, _UNKNOWN)
+                if member.spurt.verdict == "growing":
+                    member.read_limits(now)
+        return gone
 
     def _admit(self) -> tuple[list[Member], list[Member]]:
         admitted = self._roster.refresh()
         gone = [self._retire(each) for each in list(self.members.values()) if each.identity not in admitted]
-        come = [Member(admission) for identity, admission in admitted.items() if identity not in self.members]
+        come = [
+            Member(admission, self._patience)
+            for identity, admission in admitted.items()
+            if identity not in self.members
+        ]
         self.members.update((each.identity, each) for each in come)
         for identity in self.trends.since.keys() - admitted.keys():  # it ended while no service ran
             self.trends.forget(identity)
         return come, gone
 
     def _read(self, members: Iterable[Member]) -> list[Member]:
-        readings, gone = {}, []
-        for member in list(members):
-            if member.read():
+        readings, gone, now = {}, [], self._clock()
+        for member in [each for each in members if each.ended_at is None]:
+            if member.read(now):
                 readings[member.identity] = member.levels
             else:
                 gone.append(self._retire(member))
-        self.trends.add(self._clock(), readings)
+        self.trends.add(now, readings)
         return gone
 
     def _retire(self, member: Member) -> Member:
@@ -110,12 +143,10 @@ class Census:
     def _judge(self) -> None:
         now, since = self._clock(), self.trends.since
         trends = self.trends.judge(self._patience)
-        spurts = self.trends.judge(SHORTEST_SPAN, [each.identity for each in self._stirring])
         for identity, member in self.members.items():
             is_old_enough = now - since.get(identity, now) >= self._patience
             member.trend = trends.get(identity, STILL) if is_old_enough else _UNKNOWN
-            member.spurt = spurts.get(identity, _UNKNOWN)
-            if "growing" in (member.trend.verdict, member.spurt.verdict):
+            if member.trend.verdict == "growing":
                 member.read_limits(now)
 
     def board(self, investigated: Identity | None) -> Board:

@@ -29,7 +29,7 @@ from tracer.text import format_bytes, format_duration, printable
 from tracer.views.conclusions import suspects
 from tracer.views.layout import wrapped
 from tracer.views.text import render_summary
-from tracer.watching.case import Case, boot_seconds, brief, is_alike, strength
+from tracer.watching.case import MINOR_SHARE, Case, boot_seconds, brief, is_alike, strength
 from tracer.watching.folder import SCANS, SUMMARY, TRACE, Folder
 
 _LOOK_AGAIN_SECONDS = 0.2
@@ -37,12 +37,11 @@ _SAVE_SECONDS = 10.0  # between two summaries, unless the verdict has changed
 # In units of the time that the scans may take. A trace goes on after its first stack, to steady the rates.
 _SHORTEST_TRACE, _LONGEST_TRACE = 0.5, 3
 _FEWEST_SCANS = 8  # the test of growth proves nothing with fewer
-_MINOR_SHARE = 0.1  # of all the growth found: a smaller hoard is not worth a trace of its own
 _EXPLAINED_SHARE = 0.5  # of the measured growth: if scans account for less, a trace may find the rest
 
 
 def _notable(found: list[Finding]) -> list[Finding]:
-    least = _MINOR_SHARE * sum(finding.bytes_per_second for finding in found)
+    least = MINOR_SHARE * sum(finding.bytes_per_second for finding in found)
     return [each for each in found if each.verdict == "lost" or each.bytes_per_second >= least]
 
 
@@ -50,7 +49,7 @@ def _lack_a_stack(found: list[Finding]) -> bool:
     return any(not finding.frames for finding in _notable(found))
 
 
-def _with_the_past(snapshot: Snapshot, earlier: Case | None) -> Snapshot:
+def with_the_past(snapshot: Snapshot, earlier: Case | None, now: float) -> Snapshot:
     """Findings that were traced before get the code that was found then.
 
     A leak that comes in bursts may be at rest just now. It is then measured from the last investigation.
@@ -63,19 +62,19 @@ def _with_the_past(snapshot: Snapshot, earlier: Case | None) -> Snapshot:
         known = next((each for each in earlier.findings if each.frames and is_alike(each, finding)), None)
         findings.append(finding._replace(frames=known.frames, note=note) if known else finding)
     leak = next((each for each in earlier.findings if each.verdict == "lost"), None)
-    then, now = earlier.result.heap, snapshot.heap
-    if leak and then and now and not any(each.verdict == "lost" for each in findings):
-        more, seconds = now.lost_bytes - then.lost_bytes, boot_seconds() - earlier.updated
-        if more > min(_MINOR_SHARE * then.lost_bytes, SMALLEST_GROWTH):  # beyond what two scans differ by
+    then, heap = earlier.result.heap, snapshot.heap
+    if leak and then and heap and not any(each.verdict == "lost" for each in findings):
+        more, seconds = heap.lost_bytes - then.lost_bytes, now - earlier.updated
+        if more > min(MINOR_SHARE * then.lost_bytes, SMALLEST_GROWTH):  # beyond what two scans differ by
             since = (
                 f"{format_bytes(more)} more was lost in the {format_duration(seconds)} since the last look."
             )
             blocks, words = (
-                sum(loss.blocks for loss in now.losses),
+                sum(loss.blocks for loss in heap.losses),
                 f"{since} {note}" if leak.frames else since,
             )
             again = Finding(
-                leak.frames, (), leak.kind, "lost", now.lost_bytes, blocks, more / seconds, 0.0, 0.0
+                leak.frames, (), leak.kind, "lost", heap.lost_bytes, blocks, more / seconds, 0.0, 0.0
             )
             findings.insert(0, again._replace(type=leak.type, sizes=leak.sizes, note=words))
     return snapshot._replace(findings=findings)
@@ -95,21 +94,25 @@ class Investigation:
         self._best: Snapshot | None = None
         self._saved_at = -math.inf
 
-    def run(self, seconds: float, seconds_left: float, other_counts_rise: bool) -> None:
+    def run(self, seconds: float, other_counts_rise: bool) -> None:
         """The scans may take `seconds`. `other_counts_rise` is of descriptors and untouched memory."""
         try:
-            # Close to a limit there is no time for two stages, and a trace scans too.
-            is_hurried = seconds_left < _LONGEST_TRACE * seconds
-            is_open = self._scan(0 if is_hurried or other_counts_rise else seconds)
-            found = suspects(self._best) if self._best else []
-            wants_trace = is_open or other_counts_rise or is_hurried or _lack_a_stack(found)
-            if wants_trace and not self._stop.is_set():
+            # Near a limit there is no time for two stages, and scans see no descriptors. A trace scans too.
+            is_hurried = self._case.is_urgent or other_counts_rise
+            is_open = self._scan(0 if is_hurried else seconds)
+            if (is_open or is_hurried) and not self._stop.is_set():
                 self._trace(seconds)
         except (NoSuchTarget, TargetGone):
+            self._stop.set()
             self._case = self._case._replace(failure="The process ended meanwhile.")
         except LeaktopError as error:
             self._case = self._case._replace(failure=f"{error} {error.remedy}".strip())
         self._finish()
+
+    def _is_explained(self, snapshot: Snapshot) -> bool:
+        """A trickle that is found first must not end the search for what made the process grow."""
+        rates = [finding.bytes_per_second for finding in suspects(snapshot)]
+        return bool(rates) and sum(rates) >= MINOR_SHARE * self._case.measured_rate
 
     def _scan(self, seconds: float) -> bool:
         """Until they find something with no stack. Says whether a trace could add to them."""
@@ -123,7 +126,7 @@ class Investigation:
                     if inspection.is_gone:
                         raise process.gone()
                     assert inspection.last
-                    snapshot = _with_the_past(inspection.snapshot(), self._earlier)
+                    snapshot = with_the_past(inspection.snapshot(), self._earlier, boot_seconds())
                     snapshot = snapshot._replace(memory=read_memory(process))
                     writer.add(snapshot)
                     writer.wait()
@@ -145,7 +148,9 @@ class Investigation:
             now, heap = read_memory(process), inspection.heap
         gain = now.anonymous_bytes + now.swap_bytes - first.anonymous_bytes - first.swap_bytes
         before, after = (each.live_bytes + (each.free_bytes or 0) for each in (first_heap, heap))
-        is_undecided = not suspects(snapshot) and (heap.scans < _FEWEST_SCANS or heap.verdict == "growing")
+        is_undecided = not self._is_explained(snapshot) and (
+            heap.scans < _FEWEST_SCANS or heap.verdict == "growing"
+        )
         return is_undecided or (gain > SMALLEST_GROWTH and after - before < _EXPLAINED_SHARE * gain)
 
     def _trace(self, seconds: float) -> None:
@@ -161,7 +166,8 @@ class Investigation:
                 # A trace can take blocks for growing that the next scans prove lost.
                 is_settled = snapshot.heap and snapshot.heap.scans >= _FEWEST_SCANS
                 has_waited = snapshot.seconds >= (shortest if is_settled else 2 * shortest)
-                if has_waited and not _lack_a_stack(found):
+                has_stopped = snapshot.growth is not None and snapshot.growth.verdict == "steady"
+                if has_waited and not _lack_a_stack(found) and (self._is_explained(snapshot) or has_stopped):
                     session.stop("the stacks were found")
             if self._stop.is_set():
                 session.stop("interrupted")
@@ -206,10 +212,10 @@ class Investigation:
     def _finish(self) -> None:
         case, earlier = self._case, self._earlier
         found, before = suspects(self._best) if self._best else [], earlier.findings if earlier else []
-        is_repeat = earlier and all(any(is_alike(each, old) for old in before) for each in _notable(found))
+        if not all(any(is_alike(each, old) for old in before) for each in _notable(found)):
+            case = case._replace(repeats=0, known_since=case.began)
         has_old_stacks = earlier and any(each.frames and not each.sites for each in found)
         self._case = case._replace(
-            repeats=earlier.repeats + 1 if earlier and is_repeat else 0,
             stacks_in=(earlier.stacks_in or earlier.name) if earlier and has_old_stacks else None,
             is_finished=True,
             is_cut_short=self._stop.is_set(),

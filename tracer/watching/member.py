@@ -10,6 +10,7 @@ import zlib
 from tracer.analysis.account import SMALLEST_GROWTH, Counts
 from tracer.analysis.forecast import forecasts_at
 from tracer.errors import LeaktopError
+from tracer.growth import SHORTEST_SPAN
 from tracer.model import Finding, Forecast, Memory, Snapshot, Verdict
 from tracer.standing import Standing, State
 from tracer.target.limits import growth_rooms
@@ -25,11 +26,15 @@ from tracer.watching.roster import Admission
 from tracer.watching.trends import Levels, Trend
 
 # Each look that finds nothing new makes the wait for the next this many times as long, up to a week.
-_BACK_OFF, _LONGEST_WAIT = 4, 7 * 86400.0
+_BACK_OFF, _MOST_BACK_OFFS, _LONGEST_WAIT = 4, 8, 7 * 86400.0
 _SURGE = 2  # growth this many times as fast as at the last look has another cause
 # A limit is near if waiting out the patience and then investigating would come too late...
 _NEAR_PATIENCES, _NEAR_SECONDS = 2, 120.0
 _FARTHEST_FORECAST = 30  # ...and it is no further off than this many times as long as the rise has lasted
+_ALARM_SECONDS = 2 * SHORTEST_SPAN  # for which a process that may be nearing a limit is read closely
+_STALE_LIMITS_SECONDS = (
+    3600.0  # limits seldom change, and those of a process that keeps growing are read anew
+)
 _BORNE_OUT = 0.5  # of the rate of its hoards: with less measured growth, they have filled up or been emptied
 
 
@@ -39,13 +44,16 @@ def _image_of(pid: int) -> int:
 
 
 class Member:
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, patience: float) -> None:
+        self._patience, self._horizon = patience, _NEAR_PATIENCES * patience + _NEAR_SECONDS
         entry, self.job, self.may_touch, self.is_expected = admission
         self.identity, self.command, self.image = entry.identity, entry.command(), _image_of(entry.pid)
         self.name = process_name(self.command)
         self.counters: Counters | None = None
         self.levels = Levels()
-        self.has_just_gained = True
+        self.has_just_gained = False
+        self._read_at = self.alarmed_until = -math.inf
+        self.seconds_left = math.inf  # until a limit, at the pace that caused the alarm
         self.trend = Trend()  # over the patience, or longer
         self.spurt = Trend()  # over any span that the test of growth allows
         self.limits: Memory | None = None
@@ -59,7 +67,7 @@ class Member:
     def __str__(self) -> str:
         return f"{self.name} (pid {self.identity.pid}{f', {self.job}' if self.job else ''})"
 
-    def read(self) -> bool:
+    def read(self, now: float) -> bool:
         """False if it has ended, or has become another program."""
         if not (counters := read_counters(self.identity)):
             return False
@@ -71,8 +79,21 @@ class Member:
             descriptors = count_entries(f"/proc/{self.identity.pid}/fd") or descriptors
         levels = Levels(counters.anonymous_bytes + counters.swap_bytes, counters.virtual_bytes, descriptors)
         self.has_just_gained = self.counters is not None and any(map(operator.gt, levels, self.levels))
-        self.counters, self.levels = counters, levels
+        if self.has_just_gained and now > self._read_at:
+            self._note_pace(
+                Levels._make((new - old) / (now - self._read_at) for new, old in zip(levels, self.levels)),
+                now,
+            )
+        self.counters, self.levels, self._read_at = counters, levels, now
         return True
+
+    def _note_pace(self, rates: Levels, now: float) -> None:
+        """From two readings, so it is no verdict. It only says which processes to read more often."""
+        if now - self.limits_read_at >= _STALE_LIMITS_SECONDS:
+            self.read_limits(now)
+        soonest = min((each.seconds for each in self._forecasts_at(rates)), default=math.inf)
+        if soonest < self._horizon:
+            self.alarmed_until, self.seconds_left = now + _ALARM_SECONDS, soonest
 
     def read_limits(self, now: float) -> None:
         self.limits_read_at = now
@@ -86,17 +107,20 @@ class Member:
 
     @property
     def forecasts(self) -> tuple[Forecast, ...]:
-        own, virtual, descriptors = self.growth.rising
-        if not self.limits or self.ended_at is not None:
+        return self._forecasts_at(self.growth.rising)
+
+    def _forecasts_at(self, rates: Levels) -> tuple[Forecast, ...]:
+        own, virtual, descriptors = rates
+        if not self.limits or self.ended_at is not None or max(rates) <= 0:
             return ()
         # What a process has touched, it has mapped as data. Of the rest that is not known from here.
         return forecasts_at(self.limits, Counts(own, max(own, virtual), own, 0, descriptors))
 
-    def near_limit(self, patience: float) -> Forecast | None:
-        horizon = min(_NEAR_PATIENCES * patience + _NEAR_SECONDS, _FARTHEST_FORECAST * self.growth.seconds)
+    def near_limit(self) -> Forecast | None:
+        horizon = min(self._horizon, _FARTHEST_FORECAST * self.growth.seconds)
         return next((each for each in self.forecasts if each.seconds < horizon), None)
 
-    def describe_growth(self, patience: float) -> str:
+    def describe_growth(self) -> str:
         """It completes "because ..."."""
         trend = self.growth
         own, virtual, descriptors = trend.rising
@@ -108,24 +132,27 @@ class Member:
         if not rates:
             return "it has leaked before"
         words = f"it has grown for {format_duration(trend.seconds)}: {', '.join(rates)}"
-        if near := self.near_limit(patience):
+        if near := self.near_limit():
             words += f"; it reaches its limit ({near.limit}) in about {format_duration(near.seconds)}"
         return words
 
-    def wants_a_look(self, now: float, patience: float) -> bool:
-        is_urgent, last = self.near_limit(patience) is not None, self.last_look
+    def wants_a_look(self, now: float) -> bool:
+        is_urgent, last, patience = self.near_limit() is not None, self.last_look, self._patience
         grows = is_urgent or self.trend.verdict == "growing"
-        if not last or (last.is_cut_short and not last.findings):
+        if not last:
             return grows
-        waited = now - last.updated
-        if is_urgent and not last.is_urgent and not any(each.frames for each in self._findings):
-            return True
+        waited, back_off = now - last.updated, _BACK_OFF ** min(last.repeats, _MOST_BACK_OFFS)
+        if not any(each.frames for each in self._findings):
+            if is_urgent and not last.is_urgent:
+                return True
+            if grows and last.is_cut_short and waited >= SHORTEST_SPAN * (back_off - 1):
+                return True
         rate = self.growth.rising.own_bytes
         if grows and waited >= patience and rate > _SURGE * last.measured_rate + SMALLEST_GROWTH / patience:
             return True
         # A leak is looked at again even if the process is still, or its rate would stand for ever.
         leaks = any(finding.verdict == "lost" for finding in self._findings)
-        wait = max(patience, last.updated - last.began) * _BACK_OFF ** min(last.repeats + 1, 16)
+        wait = max(patience, last.updated - last.began) * _BACK_OFF * back_off
         return (grows or leaks) and waited >= min(wait, max(_LONGEST_WAIT, patience))
 
     def take(self, case: Case) -> None:

@@ -70,6 +70,7 @@ class _Source:
         """`name` is None for pids, which never come back."""
         self.name, self.selection = name, Selection(())
         self.members: list[Entry] = []
+        self.decided: dict[Identity, Admission | None] = {}  # None for a descendant that is not meant
         self._find, self._with_tree = find, with_tree
         self._tree, self._searching, self._has_main = Tree(()), _search_pace(), False
 
@@ -78,10 +79,12 @@ class _Source:
             found = self._find()
         if found.processes != self.selection.processes:
             self.selection, self._has_main = found, True
+            self.decided = {identity: admission for identity, admission in self.decided.items() if admission}
             roots = [*found.processes, *(each.identity for each in self.members)]
             self._tree = Tree(roots, found.unit if self._with_tree else None)
 
     def refresh(self) -> None:
+        had_any = self._has_main or bool(self.members)
         if self._has_main and not reread(self.selection.processes[0]):
             self._has_main, self._searching = False, _search_pace()
         # A second pool may be started beside the first, and a name stands for one family.
@@ -90,7 +93,7 @@ class _Source:
                 self.search()
             except LeaktopError as error:
                 _log.info("still waiting for %s: %s", self.name, error)
-        self.members = self._tree.members() if self.members or self._has_main else []
+        self.members = self._tree.members() if had_any or self._has_main else []
 
     def covers(self, entry: Entry) -> bool:
         fits = self.selection.fits
@@ -103,7 +106,6 @@ class Roster:
     ) -> None:
         """A name that fits no process yet is waited for, since a service may start before its daemon."""
         self._touches_jobs, self._is_htcondor = touches_jobs, not targets
-        self._decided: dict[Identity, Admission | None] = {}
         self._sources = [] if targets else [_Source(MASTER, _find_daemons, with_tree=True)]
         pids = [select(each).processes[0] for each in targets if each.isascii() and each.isdigit()]
         if pids:
@@ -127,20 +129,25 @@ class Roster:
 
     def forget(self, identity: Identity) -> None:
         """After an exec it is judged anew."""
-        self._decided.pop(identity, None)
+        for source in self._sources:
+            source.decided.pop(identity, None)
 
     def refresh(self) -> dict[Identity, Admission]:
-        decided: dict[Identity, Admission | None] = {}
+        admitted: dict[Identity, Admission] = {}
         for source in self._sources:
             source.refresh()
-            for entry in source.members:
-                identity = entry.identity
-                if identity in self._decided:
-                    decided[identity] = self._decided[identity]
+            before, source.decided = source.decided, {}
+            for identity in (entry.identity for entry in source.members):
+                if identity in before:
+                    admission = before[identity]
                 elif age_of(identity) >= _LASTING_SECONDS or identity in source.selection.processes:
-                    decided[identity] = decided.get(identity) or self._admit(source, identity)
-        self._decided = decided
-        return {identity: admission for identity, admission in decided.items() if admission}
+                    admission = self._admit(source, identity)
+                else:
+                    continue
+                source.decided[identity] = admission
+                if admission and (admission.is_expected or identity not in admitted):
+                    admitted[identity] = admission
+        return admitted
 
     def _admit(self, source: _Source, identity: Identity) -> Admission | None:
         if not (entry := reread(identity)) or not source.covers(entry):

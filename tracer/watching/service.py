@@ -20,10 +20,10 @@ from tracer.store import codec
 from tracer.target.ending import signal_name
 from tracer.target.process import Identity
 from tracer.target.table import reread
-from tracer.text import decode, format_bytes
-from tracer.watching.case import Case, boot_seconds, headline_of, strength
+from tracer.watching.alerts import Alerts
+from tracer.watching.case import Case, boot_seconds, event_of, strength
 from tracer.watching.census import Census
-from tracer.watching.folder import SUMMARY, TRENDS, Folder, new_case_name
+from tracer.watching.folder import TRENDS, Folder, new_case_name
 from tracer.watching.member import Member
 from tracer.watching.notices import Notices
 from tracer.watching.outcome import count_processes
@@ -39,6 +39,7 @@ _SAVE_SECONDS = 600.0  # between two copies of the trends, which is what a kill 
 _PUBLISHING_SHARE, _LONGEST_PUBLISHING_GAP = 0.0003, 120.0
 # Scans may take a third of the patience, within these bounds. The lower gives a verdict twice its time.
 _SCANNING_SHARE, _SHORTEST_SCANNING, _LONGEST_SCANNING = 1 / 3, 40.0, 600.0
+_URGENT_SHARE = 1 / 8  # of the time left, so that the longest trace ends well before the limit
 _OVERDUE = 8  # times the scans' time, which is twice what an investigation takes at most
 _ROOMY_SHARE = 0.9  # of the folder's size, to which it is pruned before a recording begins
 _MOST_OF_A_PROGRAM = 3  # once so many processes of one program are explained, its others wait
@@ -77,11 +78,13 @@ class Service:
         self._publish, self._clock, self.began = publish, clock, clock()
         self.boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self.census = Census(roster, self._restored_trends(), plan.patience, clock)
+        self._alerts = Alerts(notices, folder)
         self._task: _Task | None = None
         self._to_detach: list[Identity] = []
         self._resumed: dict[Identity, list[Case]] = {}
         self._publishing = Pace(_PUBLISHING_SHARE, 5, _LONGEST_PUBLISHING_GAP, clock)
         self._trimming = Pace(_TRIM_SHARE, longest=plan.patience, clock=clock)
+        self._pruning = Pace(clock=clock)
         self._saved_at = self.began
         self._resume()
 
@@ -95,12 +98,14 @@ class Service:
     def _resume(self) -> None:
         """Takes up the cases of processes that still run. One that never finished may have left its hooks."""
         for case in self._folder.cases():
-            if case.boot != self.boot or not reread(case.identity):
-                continue
+            is_running = case.boot == self.boot and reread(case.identity)
             if not case.is_finished:
-                self._to_detach.append(case.identity)
                 case = self._close(case._replace(is_cut_short=True), "leaktop was killed meanwhile.")
-            self._resumed.setdefault(case.identity, []).append(case)
+                self._alerts.report_abandoned(case)
+                if is_running and case.identity not in self._to_detach:
+                    self._to_detach.append(case.identity)
+            if is_running:
+                self._resumed.setdefault(case.identity, []).append(case)
 
     def _close(self, case: Case, failure: str) -> Case:
         """For one whose worker could not."""
@@ -137,7 +142,7 @@ class Service:
             is_judged = True
         for member in gone:
             if not (self._task and self._task.member is member):  # its investigation will tell
-                self._take_leave_of(member)
+                self._alerts.report_end(member)
         if is_judged:
             self._choose()
         if any(member.is_expected for member in (*come, *gone)):
@@ -174,26 +179,9 @@ class Service:
         for case in self._resumed.pop(member.identity, ()):
             if case.image == member.image:
                 member.take(case)
-                member.alerts.update(filter(None, [_event_of(case)]))
+                member.alerts.update(filter(None, [event_of(case)]))
         if member.is_expected and self._clock() > self.began + _TENDING_SECONDS:
             self._notices.tell(f"watching {member}")
-
-    def _take_leave_of(self, member: Member) -> None:
-        if member.verdict == "lost" or (member.growth.verdict == "growing" and member.alerts):
-            words = f"{member} has ended, at {format_bytes(member.levels.own_bytes)} of its own memory."
-            self._alert("ended", member, words)
-        elif member.is_expected:
-            self._notices.tell(f"{member} has ended")
-
-    def _alert(self, event: str, member: Member, headline: str) -> None:
-        member.alerts.add(event)
-        case, job = member.case, member.job
-        facts: dict[str, object] = {"process": member.name, "pid": member.identity.pid}
-        facts |= dict(zip(("job_id", "slot", "job_owner"), job or (None, None, None)))
-        facts["summary"] = case and self._folder.file(case.name, SUMMARY)
-        facts["recording"] = case and case.recording and self._folder.file(case.recording)
-        body = decode(self._folder.read(case.name + SUMMARY)) if case else ""
-        self._notices.alert(event, f"{headline} See {facts['summary']}" if case else headline, facts, body)
 
     def _prune(self, most_bytes: float, current: str | None = None) -> bool:
         cases = [member.case for member in self.census.members.values() if member.case]
@@ -203,29 +191,29 @@ class Service:
 
     def _choose(self) -> None:
         """A process that is near its limit goes first, even before one that is being investigated."""
-        now, patience, members = self._clock(), self._plan.patience, self.census.members.values()
+        now, members = self._clock(), self.census.members.values()
         suspects = [each for each in members if each.case or each.growth.verdict == "growing"]
-        wanted = [each for each in suspects if each.wants_a_look(now, patience)]
+        wanted = [each for each in suspects if each.wants_a_look(now)]
         for member in wanted:
-            if not member.may_touch and "grows" not in member.alerts:
-                why = "It is a user's, so it is investigated only with --jobs."
-                self._alert("grows", member, f"{member}: {member.describe_growth(patience)}. {why}")
-                self._publishing.hurry()
+            if not member.may_touch:
+                if not member.alerts:
+                    self._publishing.hurry()
+                self._alerts.report_untouchable(member)
         explained = Counter(each.command for each in suspects if each.case and each.case.findings)
 
         def priority(member: Member) -> tuple[float, bool, float]:
-            near = member.near_limit(patience)
+            near = member.near_limit()
             return near.seconds if near else math.inf, bool(member.last_look), -member.growth.rising.own_bytes
 
         candidates = [
             each
             for each in wanted
             if each.may_touch and not (self._task and self._task.identity == each.identity)
-            if each.case or each.near_limit(patience) or explained[each.command] < _MOST_OF_A_PROGRAM
+            if each.case or each.near_limit() or explained[each.command] < _MOST_OF_A_PROGRAM
         ]
         first = min(candidates, key=priority, default=None)
         if task := self._task:
-            if first and first.near_limit(patience) and not (task.case and task.case.is_urgent):
+            if first and first.near_limit() and not (task.case and task.case.is_urgent):
                 task.worker.stop()
         elif self._to_detach:
             self._start_detach()
@@ -257,25 +245,32 @@ class Service:
 
     def _investigate(self, member: Member) -> None:
         now, patience = self._clock(), self._plan.patience
-        near, (own, virtual, descriptors) = member.near_limit(patience), member.growth.rising
-        name, reason = new_case_name(member.name, member.identity.pid), member.describe_growth(patience)
+        near, (own, virtual, descriptors) = member.near_limit(), member.growth.rising
+        name, reason = new_case_name(member.name, member.identity.pid), member.describe_growth()
         case = Case(
             name, self.boot, *member.identity, member.image, member.command, reason, now, own, bool(near)
+        )
+        last = member.last_look  # the worker starts the count again if it finds something new
+        case = case._replace(
+            repeats=last.repeats + 1 if last else 0, known_since=last.known_since if last else now
         )
         self._prune(self._plan.most_bytes * _ROOMY_SHARE)
         # The case is on disk before the process is touched, so that a later service knows to detach.
         if not self._write(lambda: self._folder.store(case)):
-            member.take(case._replace(is_finished=True, updated=now, failure="The folder cannot be written."))
+            member.take(
+                case := case._replace(is_finished=True, updated=now, failure="The folder cannot be written.")
+            )
+            self._alerts.report(member, case)
             return
         self._notices.tell(f"investigating {member}, because {reason}")
-        seconds = min(max(_SCANNING_SHARE * patience, _SHORTEST_SCANNING), _LONGEST_SCANNING)
+        seconds = min(_SCANNING_SHARE * patience, _URGENT_SHARE * near.seconds if near else math.inf)
+        seconds = min(max(seconds, _SHORTEST_SCANNING), _LONGEST_SCANNING)
         has_stacks = member.case is not None and any(each.frames for each in member.case.findings)
         order = {
             "folder": str(self._folder.path),
             "case": codec.dumps(case),
             "earlier": member.case and codec.dumps(member.case),
             "seconds": seconds,
-            "seconds_left": near.seconds if near else math.inf,
             "other_counts_rise": bool(descriptors or virtual) and not own and not has_stacks,
         }
         worker = Worker("investigate", order, self._notices.tell)
@@ -290,8 +285,10 @@ class Service:
         if self._clock() > task.deadline:
             task.worker.kill()
         if task.case and task.member:
-            if not self._prune(self._plan.most_bytes, task.case.name):
-                task.worker.stop()
+            if self._pruning.due:
+                with self._pruning.working():
+                    if not self._prune(self._plan.most_bytes, task.case.name):
+                        task.worker.stop()
             case, shown = self._folder.load(task.case.name), task.member.case
             is_same = shown is not None and shown.name == task.case.name
             if case and case.result and (is_same or strength(case.result) > strength(shown and shown.result)):
@@ -314,28 +311,8 @@ class Service:
             case = self._folder.load(task.case.name) or task.case
             if not case.is_finished:
                 case = self._close(case._replace(updated=self._clock()), f"Its worker {how}.")
-            self._report(member, case)
+            member.take(case)
+            self._alerts.report(member, case)
         if member and member.ended_at is not None:
-            self._take_leave_of(member)
+            self._alerts.report_end(member)
         self._publishing.hurry()
-
-    def _report(self, member: Member, case: Case) -> None:
-        member.take(case)
-        event, headline = _event_of(case), f"{member}: {headline_of(case)}"
-        if event and (event not in member.alerts or not case.repeats):
-            self._alert(event, member, headline)
-        else:
-            self._notices.tell(f"{headline} See {self._folder.file(case.name, SUMMARY)}")
-
-
-def _event_of(case: Case) -> str | None:
-    """A cache may only be filling, so a hoard is news when a second look finds it too, or a limit is near."""
-    if any(finding.verdict == "lost" for finding in case.findings):
-        return "leak"
-    if case.findings:
-        return "hoard" if case.repeats or case.is_urgent else None
-    return (
-        "grows"
-        if case.is_urgent or (case.failure and not case.is_cut_short and reread(case.identity))
-        else None
-    )
