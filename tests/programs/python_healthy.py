@@ -96,8 +96,8 @@ def pandas():
 
     def work(number):
         table = pandas.DataFrame({"key": numpy.arange(200) % 7, "value": numpy.random.rand(200) + number})
-        summary = table.groupby("key").agg(["mean", "max"])
-        pandas.read_csv(io.StringIO(summary.to_csv()))
+        # It is not read back, since read_csv of pandas 2.3 really loses one `bytes` at each call.
+        table.groupby("key").agg(["mean", "max"]).to_csv(io.StringIO())
 
     paced(work)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from tracer.analysis.claims import Claim, Witnesses
 from tracer.analysis.findings import MINOR_SHARE, finding_of
+from tracer.analysis.objects import is_reused
 from tracer.growth import SHORTEST_SPAN
 from tracer.model import ON_HEAP, UNPLACED, Finding, Heap, Owner, OwnerPath, Site
 
@@ -21,6 +22,7 @@ from tracer.model import ON_HEAP, UNPLACED, Finding, Heap, Owner, OwnerPath, Sit
 # deaths scatter as the births do, so this is four standard errors of their difference.
 _BEARS_OUT = 4 * math.sqrt(2)
 _POOL_BLOCK_BYTES = 32 << 10  # blocks of this size are seldom single objects
+_OF_PYTHON = ("list", "dict", "set")  # their tables are large blocks too, and only their own code fills them
 
 MAY_BE_A_CACHE = (
     "It may be a cache whose older blocks are being freed: scans have not yet seen its owner twice."
@@ -88,7 +90,8 @@ def claim_owners(witnesses: Witnesses) -> list[Claim]:
     bugs: dict[int | OwnerPath, list[tuple[Owner, list[tuple[Site, int]]]]] = defaultdict(list)
     for owner in sorted(growing, key=lambda owner: -(owner.bytes_per_second or 0)):
         feeders = _feeders(held.get(owner.path, ()))
-        bugs[feeders[0][0].id if feeders else owner.path].append((owner, feeders))
+        leaders = (site.id for site, _ in feeders if not is_reused(site))
+        bugs[next(leaders, owner.path)].append((owner, feeders))
     return [_claim(bug) for bug in bugs.values()]
 
 
@@ -133,9 +136,8 @@ def _claim(bug: Sequence[tuple[Owner, list[tuple[Site, int]]]]) -> Claim:
             live_blocks=round(sum(site.live_blocks * parts[site.id] for site in sites.values())),
         )
     block_bytes = max(finding.live_bytes, 1) / max(finding.live_blocks, 1)
-    is_pool = (
-        bool(sites) and block_bytes >= _POOL_BLOCK_BYTES and not (first.container or "").startswith("std::")
-    )
+    is_known_container = (first.container or "").startswith("std::") or first.container in _OF_PYTHON
+    is_pool = bool(sites) and block_bytes >= _POOL_BLOCK_BYTES and not is_known_container
     return Claim(
         finding._replace(
             bytes_per_second=rate,
@@ -145,7 +147,7 @@ def _claim(bug: Sequence[tuple[Owner, list[tuple[Site, int]]]]) -> Claim:
             type=finding.type or (first.types[0].type if first.types else None),
             piled_bytes=piled - sum(owner.spare_bytes for owner in owners),
             evidence=first.evidence,
-            note=MAY_BE_A_POOL if is_pool else None,
+            note=MAY_BE_A_POOL if is_pool else finding.note,
         ),
         shares,
     )

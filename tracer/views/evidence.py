@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tracer.analysis.evidence import sentence
+from tracer.analysis.objects import without_bystanders
 from tracer.model import Finding, Reachability, Site
 from tracer.text import format_bytes, printable
 from tracer.views import figures
@@ -74,7 +75,8 @@ def how_lost(site: Site) -> str:
 
 def in_order_of_fixing(sites: Sequence[Site]) -> list[Site]:
     """What hangs from a lost block is often larger than that block, but is not where the mistake is."""
-    return sorted(sites, key=lambda site: how_lost(site) != "lost directly")
+    believed = {site.id for site in without_bystanders(sites)}
+    return sorted(sites, key=lambda site: (site.id not in believed, how_lost(site) != "lost directly"))
 
 
 def _blocks_and_owner(holder: Holder) -> list[str]:
