@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tests.support import Child, Tracer, compile_program
+from tracer.model import Snapshot
 from tracer.session.loop import Session
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
@@ -64,14 +65,17 @@ def accuracy(runs: int = 5, seconds: int = 20, budget: int = 2) -> None:
         )
 
 
+def _names_the_leak(snapshot: Snapshot) -> bool:
+    return any("leak_" in (frame.function or "") for each in snapshot.findings for frame in each.frames)
+
+
 def seconds_to_verdict(kind: str) -> tuple[float | None, int]:
     with started() as target:
         churned = int(target.ask(f"{kind} 1"))
         session = Session(select(str(target.pid)), Settings(duration=60), lambda _: None)
         target.send(f"{kind} 100")
-        last = session.run(lambda snapshot: session.stop() if snapshot.findings else None)
-        named = any("leak_" in (frame.function or "") for each in last.findings for frame in each.frames)
-        return last.seconds if named else None, churned
+        last = session.run(lambda snapshot: session.stop() if _names_the_leak(snapshot) else None)
+        return last.seconds if _names_the_leak(last) else None, churned
 
 
 def naming(runs: int = 5) -> None:

@@ -40,18 +40,24 @@ def _costs(copies: Sequence[Running], steps: int, seconds: float) -> list[float]
 def _turn(workload: Workload, tool: Tool, copies: Sequence[Running]) -> list[float]:
     """Traces the first copy. Gives the figures of a Pair."""
     with attached(tool, copies[0].pid) as tracer:
-        _costs(copies, workload.settling_steps, workload.step_seconds)
+        if workload.settling_steps:
+            _costs(copies, workload.settling_steps, workload.step_seconds)
         began, own = time.monotonic(), tracer.cpu_seconds()
         costs = _costs(copies, workload.steps, workload.step_seconds)
         own_cores = (tracer.cpu_seconds() - own) / (time.monotonic() - began)
     return [*costs, own_cores, tracer.shown_ratio]
 
 
-def _measure(workload_name: str, tool_name: str) -> Pair:
+def _measure(workload_name: str, tool_name: str, first_minute: bool) -> Pair:
     workload, tool = WORKLOADS[workload_name], TOOLS[tool_name]
+    warming_steps = workload.settling_steps if first_minute else 0
+    if first_minute:
+        workload = workload._replace(settling_steps=0, steps=round(60 / workload.step_seconds))
     with workload.start(tool.wrapper) as traced, workload.start(tool.baseline) as plain:
         for running in (traced, plain):
             os.sched_setaffinity(running.pid, sorted(os.sched_getaffinity(0))[: workload.cores])
+        if warming_steps:
+            _costs((traced, plain), warming_steps, workload.step_seconds)
         turns = [_turn(workload, tool, (traced, plain))]
         if tool.takes_turns:
             turns.append(_turn(workload, tool, (plain, traced)))
@@ -66,12 +72,13 @@ def main() -> None:
     parser.add_argument(
         "--results", type=Path, default=lab.ROOT / "build" / "overhead.jsonl", help="is added to"
     )
+    parser.add_argument("--first-minute", action="store_true", help="of a loop's trace, which is its dearest")
     parser.add_argument("--chart", type=Path, metavar="SVG")
     parser.epilog = f"Workloads: {', '.join(WORKLOADS)}. Tools: {', '.join(TOOLS)}."
     arguments = parser.parse_args()
     with open(arguments.results, "a", buffering=1) as results:
         for _, workload, tool in product(range(arguments.rounds), arguments.workloads, arguments.tools):
-            pair = _measure(workload, tool)
+            pair = _measure(workload, tool, arguments.first_minute)
             print(f"{workload}, {tool}: {pair.cost / pair.baseline:.3f}", flush=True)
             print(json.dumps(pair._asdict()), file=results)
     pairs = [Pair(**json.loads(line)) for line in arguments.results.read_text().splitlines()]

@@ -1,5 +1,5 @@
 // Usage: loops KIND THREADS. Prints its pid; then, for each number of seconds that it reads, works that long
-// and prints how many steps it made.
+// and prints how many steps it made. For a negative number, it leaks so many blocks instead.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -75,6 +75,8 @@ int main(int, char **arguments)
     auto step = kinds.at(arguments[1]);
     std::cout << "pid " << getpid() << std::endl;
     for (double seconds; std::cin >> seconds;) {
+        for (int i = 0; i < -seconds; i++)
+            sites[i % sites.size()]();
         std::atomic<long> steps = 0;
         auto work = [&, end = Clock::now() + seconds * 1s] {
             long mine = 0;

@@ -56,6 +56,7 @@ TOOLS = {
     "untraced": Tool(takes_turns=True),
     "gate": _leaktop("--engine", "gate"),
     "gate-20": _leaktop("--engine", "gate", "--budget", "20"),
+    "gate-kept-in": _leaktop("--engine", "gate", "--budget", "100"),
     "uprobe": _leaktop("--engine", "uprobe"),
     "jemalloc": Tool(_JEMALLOC),
     "jemalloc-prof": Tool((*_JEMALLOC, "MALLOC_CONF=prof:true"), baseline=_JEMALLOC),
