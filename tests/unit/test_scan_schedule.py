@@ -10,7 +10,7 @@ from tracer.session.schedule import ScanSchedule
 HOUR = 3600
 
 
-def scans(cpu_seconds, seconds, stirs=lambda now: False, fails=False):
+def scans(cpu_seconds, seconds, stirs=lambda now: False, fails=False, steady_after=np.inf):
     """When they begin."""
     clock = SimpleNamespace(now=0.0)
     schedule, began = ScanSchedule(lambda: clock.now), []
@@ -20,7 +20,7 @@ def scans(cpu_seconds, seconds, stirs=lambda now: False, fails=False):
         if schedule.is_due(1):
             began.append(clock.now)
             clock.now += cpu_seconds
-            schedule.spend(Effort(cpu_seconds, cpu_seconds), fails)
+            schedule.spend(Effort(cpu_seconds, cpu_seconds), fails, clock.now > steady_after)
         clock.now += 0.25 if clock.now < 100 else 2
     return np.array(began)
 
@@ -35,6 +35,12 @@ def test_they_become_rare_and_cheap():
         late = scans(cpu_seconds, 24 * HOUR)
         late = late[late > 12 * HOUR]
         assert 2 < len(late) <= 72 and np.diff(late).min() >= 200 * cpu_seconds
+
+
+def test_while_nothing_grows_they_take_a_thousandth_of_a_core_and_a_rise_still_brings_them_back():
+    began = scans(1, 3 * HOUR, stirs=lambda now: 2 * HOUR <= now < 2 * HOUR + 2, steady_after=180)
+    assert np.diff(began[(began > 180) & (began < 2 * HOUR)]).min() >= 1000
+    assert np.any((began >= 2 * HOUR) & (began < 2 * HOUR + 10))
 
 
 def test_a_new_rise_brings_them_back():

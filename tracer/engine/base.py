@@ -51,6 +51,7 @@ class Engine(abc.ABC):
         self.process, self.modules, self.exports = subject
         self.pause_seconds = 0.0  # the longest that the target was held
         self.notices: list[str] = []  # for the user, who takes them away
+        self.steer_seconds = STEER_SECONDS  # until the next steer, as its user plans
         self._objects_wanted = False
         self._room = Room(self.process, self.needs)
         if shortage := self._room.before_attach(len(self.modules.loaded)):
@@ -68,7 +69,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def steer(self) -> None:
-        """Keep within the budget. To be called every STEER_SECONDS, and whenever it is urgent."""
+        """Keep within the budget. To be called every `steer_seconds`, and whenever it is urgent."""
 
     def trace_objects(self) -> None:
         """From now on, also sample Python's small objects, as sites of kind `object`.

@@ -21,7 +21,8 @@ from tracer.session.versions import Versions, package_of, system_of
 from tracer.target.lookup import Selection
 from tracer.target.process import Identity, Process
 
-_UPKEEP_SECONDS, _CALM_UPKEEP_SECONDS = 0.1, 0.2  # each wake finds the caches cold
+# Each wake finds the caches cold.
+_UPKEEP_SECONDS, _CALM_UPKEEP_SECONDS, _STEADY_UPKEEP_SECONDS = 0.1, 0.2, 0.5
 
 
 class Session:
@@ -129,6 +130,13 @@ class Session:
             return None
         return "recording had to end" if self.failure else f"the target {self._traces.ending.words}"
 
+    def _upkeep_seconds(self) -> float:
+        traces = self._traces.live.values()
+        if self._launch or not all(trace.is_calm for trace in traces):
+            return _UPKEEP_SECONDS
+        is_steady = traces and all(trace.is_steady for trace in traces)
+        return _STEADY_UPKEEP_SECONDS if is_steady else _CALM_UPKEEP_SECONDS
+
     def _final_scan(self) -> None:
         traces, requests = self._traces.live.values(), len(self._stop_requests)
         if not traces:
@@ -154,9 +162,7 @@ class Session:
         next_tick = self._began + tick
         try:
             while not (reason := self._reason_to_end()):
-                is_calm = not self._launch and all(trace.is_calm for trace in self._traces.live.values())
-                upkeep = _CALM_UPKEEP_SECONDS if is_calm else _UPKEEP_SECONDS
-                time.sleep(min(max(next_tick - time.monotonic(), 0), upkeep))
+                time.sleep(min(max(next_tick - time.monotonic(), 0), self._upkeep_seconds()))
                 self._attend()
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = max(next_tick + tick, now + tick / 2)

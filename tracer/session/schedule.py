@@ -2,8 +2,8 @@
 
 A verdict takes a handful of scans, so they come quickly after the attach, and again when something new begins
 to rise. Their CPU time is rationed throughout: at first they may take a third of a core, and after some
-minutes half a percent. One schedule serves all the processes of a run, and only one of them is scanned at a
-time.
+minutes half a percent, or a tenth of one while nothing grows. One schedule serves all the processes of a run,
+and only one of them is scanned at a time.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ _SHORTEST_GAP = 1.5  # seconds; this fills the windows of the shortest span
 _GAP_SHARE = 1 / 12  # of the time since things last stirred, which fills those of the longest
 _LONGEST_GAP = 600.0  # seconds
 _FIRST_SHARE, _LASTING_SHARE = 0.5, 0.005  # CPU seconds for each second of rest
+_STEADY_SHARE = 0.001
 _EAGER_SECONDS = 45.0  # after these the share falls with the square of the time, so that its sum is bounded
 _STIR_SECONDS = 3600.0  # a long run is stirred up no more often than this
 _STOP_SECONDS = 0.003  # of CPU time, for the helper that each stop takes
@@ -54,11 +55,11 @@ class ScanSchedule:
         rest = 0 if self._wants_stir else self._seconds_until_due(processes)
         return processes * (rest + self._last.seconds) <= SHORTEST_SPAN
 
-    def spend(self, effort: Effort, has_failed: bool) -> None:
+    def spend(self, effort: Effort, has_failed: bool, is_steady: bool = False) -> None:
         """After each scan, whoever asked for it."""
         self._ended_at, self._last, self._has_failed = self._clock(), effort, has_failed
         eagerness = (_EAGER_SECONDS / max(self._ended_at - self._stirred_at, _EAGER_SECONDS)) ** 2
-        share = max(_FIRST_SHARE * eagerness, _LASTING_SHARE)
+        share = _STEADY_SHARE if is_steady else max(_FIRST_SHARE * eagerness, _LASTING_SHARE)
         self._cpu.spend((effort.cpu_seconds + effort.stops * _STOP_SECONDS) / share)
 
     def _seconds_until_due(self, processes: int) -> float:

@@ -26,6 +26,7 @@ from tracer.engine.exports import ExportsCache
 from tracer.engine.resources.watcher import Resources
 from tracer.errors import LeaktopError, TargetGone
 from tracer.model import Snapshot, Target
+from tracer.pace import Pace
 from tracer.session.emptied import emptied_sites
 from tracer.session.naming import Namer
 from tracer.session.python_heap import PythonHeap
@@ -42,6 +43,10 @@ _log = logging.getLogger(__name__)
 
 _FIRST_STEER_SECONDS = 0.1
 _CALM_SECONDS = 15.0
+# Once nothing has grown for so long, leaktop saves its own time. It steers less often, and judges with this
+# share of a core, though at least every few seconds.
+_STEADY_SECONDS, _STEADY_STEER_SECONDS = 180.0, 3.0
+_STEADY_JUDGING_SHARE, _LONGEST_JUDGING_GAP = 0.0005, 4.5
 _NAMING_SECONDS = 30.0  # at the end, at most
 # The lines of /proc/PID/status that explain most failures to attach.
 _LOGGED_STATUS = ("State", "Uid", "NSpid", "Threads", "TracerPid", "Seccomp", "VmRSS", "VmLck")
@@ -70,6 +75,8 @@ class Trace:
         self._scanned = ScanResult()
         self._python_heap = PythonHeap()
         self._placement: Placement | None = None
+        self._latest: Snapshot | None = None
+        self._judging = Pace(_STEADY_JUDGING_SHARE, longest=_LONGEST_JUDGING_GAP)
         with contextlib.ExitStack() as undo:
             self.process = process = undo.enter_context(Process(target))
             pid = process.pid
@@ -102,6 +109,7 @@ class Trace:
             self._read_totals()
             self._undo = undo.pop_all()
         self._steer_at, self._stirred_at = self.began + _FIRST_STEER_SECONDS, self.began
+        self._grew_at = self.began
         versions = (("leaktop", __version__), ("kernel", os.uname().release))
         self._target = Target(pid, process.command, os.uname().nodename, versions, job_of(process.identity))
 
@@ -114,6 +122,11 @@ class Trace:
         """Whether it has lately loaded no library, and had no system calls watched."""
         return time.monotonic() > self._stirred_at + _CALM_SECONDS
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether it is calm, and nothing in it has grown for minutes."""
+        return self.is_calm and time.monotonic() > self._grew_at + _STEADY_SECONDS
+
     def attend(self) -> None:
         """The engine's upkeep."""
         try:
@@ -123,10 +136,14 @@ class Trace:
             self._resources.watch()
             if modules_changed or self._resources.is_watching:
                 self._stirred_at = time.monotonic()
-            if time.monotonic() >= self._steer_at or self.engine.is_urgent():
+            is_due = time.monotonic() >= self._steer_at
+            if is_due or self.engine.is_urgent():
+                gap = self.engine.steer_seconds = (
+                    _STEADY_STEER_SECONDS if is_due and self.is_steady else STEER_SECONDS
+                )
                 self.engine.steer()
                 now = time.monotonic()
-                self._steer_at = now + min(now - self.began, STEER_SECONDS)
+                self._steer_at = now + min(now - self.began, gap)
         except TargetGone:
             if not self.gone:
                 self.gone, self.ending = True, self._ending_watch.ending()
@@ -154,7 +171,8 @@ class Trace:
             return
         self.scan, spots = None, result.blind_spots
         if self.schedule:
-            self.schedule.spend(result.effort, has_failed=result.heap is None)
+            self.schedule.spend(result.effort, has_failed=result.heap is None, is_steady=self.is_steady)
+        self._judging.hurry()
         if scan.is_automatic:
             if not self.process.alive():  # it may have met a heap that was being torn down
                 return
@@ -198,8 +216,13 @@ class Trace:
             self._read_totals(last)
 
     def snapshot(self) -> Snapshot:
-        self._catch_up()
-        return self._judge(naming_seconds=0)
+        """Of a steady process, it may repeat figures that are a few seconds old."""
+        if self._latest and self.is_steady and self.running and not self._judging.due:
+            return self._latest._replace(seconds=time.monotonic() - self.began)
+        with self._judging.working():
+            self._catch_up()
+            self._latest = self._judge(naming_seconds=0)
+        return self._latest
 
     def _judge(self, naming_seconds: float) -> Snapshot:
         scanned, seconds, totals = self._scanned, self._seconds, self._totals
@@ -224,6 +247,8 @@ class Trace:
         )
         if self.schedule and self.analyzer.rising > rising:
             self.schedule.stir()
+        if verdicts.findings or self.analyzer.rising > rising:
+            self._grew_at = time.monotonic()
         self.engine.hunt(quarry_of(verdicts.findings))
         owners = verdicts.heap.owners if verdicts.heap else ()
         self.engine.handover.suspect([holder_of(owner) for owner in owners if owner.verdict == "growing"])

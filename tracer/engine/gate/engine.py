@@ -16,7 +16,7 @@ import numpy as np
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import gate as causes
 from tracer.engine import layout
-from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, EngineStopped
+from tracer.engine.base import ALLOCATOR_PROGRAMS, Engine, EngineStopped
 from tracer.engine.budget import QUIET_ALLOWANCE
 from tracer.engine.gate.audit import Audit
 from tracer.engine.gate.buckets import Buckets, Observation
@@ -42,7 +42,7 @@ from tracer.target.maps import GATE_BYTES
 _log = logging.getLogger(__name__)
 
 _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
-_LATE_SECONDS = 5
+_LATE_SECONDS = 4  # after a steer was due
 _LEARNING_STEER_SECONDS = 0.35
 _SCOUTS_SHARE = 0.2  # of the allowance
 _MOST_SURPLUS = 0.005  # seconds
@@ -194,7 +194,7 @@ class GateEngine(Engine):
         self._heaviest_sample = orders.heaviest_sample
         self._tables.write("wishes", orders.wishes.tobytes())
         self._look_for_bypasses(calls / elapsed, recorded.missed_frees)
-        self._renew_credit(orders.samples_per_second * STEER_SECONDS)
+        self._renew_credit(orders.samples_per_second * self.steer_seconds)
         due = layout.offset_of(layout.COUNTER, "due")
         counts = tables["counters"]["calls"]
         overdue = np.union1d(orders.overdue, seen.buckets[hunted & self._hunt.is_splitting])
@@ -289,7 +289,7 @@ class GateEngine(Engine):
             passing, visiting = self._gate_prices.costs(period, recorded, calls, visits)
             self.budget.bill_passing(passing)
             self.budget.sampling.spend(visiting + self._probe_prices.cost(period, recorded))
-        if period.seconds > _LATE_SECONDS:
+        if period.seconds > self.steer_seconds + _LATE_SECONDS:
             self._unsteered_seconds += period.seconds
         return period.seconds
 
@@ -298,7 +298,7 @@ class GateEngine(Engine):
         # Spend less than is earned while the credit is low, so that bursts find some.
         thrift = min(max(0.7 + 0.5 * account.credit / account.most_credit, 0.3), 1)
         # A quiet target's savings buy exact counts for a while.
-        surplus = min(account.credit - account.most_credit / 2, _MOST_SURPLUS) / STEER_SECONDS
+        surplus = min(account.credit - account.most_credit / 2, _MOST_SURPLUS) / self.steer_seconds
         return Allowance(
             max(thrift * account.rate * (1 - _SCOUTS_SHARE), surplus) / sample_seconds,
             thrift * QUIET_ALLOWANCE / 2 / sample_seconds,
