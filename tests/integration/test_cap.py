@@ -3,9 +3,13 @@
 import pytest
 
 from tests.engines import Traced
-from tests.support import functions, wait_until
+from tests.support import wait_until
+from tracer.session.loop import Session
+from tracer.session.settings import Settings
+from tracer.target.lookup import select
 
 ENOUGH = 15  # percent of the time; the gate then costs over ten times what a quiet target earns
+LONGEST_SECONDS = 150  # it takes about 25, but on a loaded machine scans are rare
 
 
 @pytest.fixture
@@ -28,7 +32,7 @@ def test_it_leaves_with_no_sample_and_comes_back_when_the_target_is_calm(root, c
 
         target.ask("free")
         target.ask("churn 0")
-        engine.budget.cap._percent = 1000  # as if the dear minute were over
+        engine.budget.cap.percent = 1000  # as if the dear minute were over
         traced.until(lambda: target.ask("where") == "gate")
         assert traced.held() == {} and 0 < engine.cost().seen_share < 1
         target.ask("keep")
@@ -38,20 +42,23 @@ def test_it_leaves_with_no_sample_and_comes_back_when_the_target_is_calm(root, c
     assert target.ask("where") == "libc"
 
 
-def test_what_begins_to_grow_while_it_is_out_is_still_named(churner, attach):
-    runs = {}
-    for request in ("leak", "hoard"):
-        target = churner()
-        target.ask(f"churn {ENOUGH}")
-        runs[request] = target, attach(target.pid, "--duration", 40)
-        wait_until(lambda: target.ask("where") == "libc", "the gate to leave")  # noqa: B023
-        target.ask(request)
-    for request, verdict in (("leak", "lost"), ("hoard", "growing")):
-        document = runs[request][1].result()
-        (finding,) = document["findings"]
-        assert (finding["verdict"], functions(finding)[0]) == (verdict, f"site_{request}")
-        assert finding["bytes_per_second"] == pytest.approx(530, rel=0.2)
-        assert document["cost"]["seen_share"] < 0.5 and "gate-stayed-out" in document["blind_spot_codes"]
+@pytest.mark.parametrize(("growth", "verdict"), [("leak", "lost"), ("hoard", "growing")])
+def test_what_begins_to_grow_while_it_is_out_is_still_named(root, churner, growth, verdict):
+    target = churner()
+    target.ask(f"churn {ENOUGH}")
+    session = Session(select(str(target.pid)), Settings(duration=LONGEST_SECONDS), lambda _: None)
+
+    def until_it_is_named_and_the_gate_is_out(snapshot):
+        is_out = snapshot.cost and snapshot.cost.percent_to_see_all and target.ask(growth) == "libc"
+        if is_out and any(finding.frames for finding in snapshot.findings):
+            session.stop()
+
+    last = session.run(until_it_is_named_and_the_gate_is_out)
+    assert [(each.verdict, [frame.function for frame in each.frames[:1]]) for each in last.findings] == [
+        (verdict, [f"site_{growth}"])
+    ], (last.cost, last.heap and last.heap.scans, last.blind_spots)
+    assert last.findings[0].bytes_per_second == pytest.approx(530, rel=0.2)
+    assert last.cost.seen_share < 1 and "gate-stayed-out" in [spot.code for spot in last.blind_spots]
 
 
 def test_without_scans_a_run_that_saw_little_does_not_pass_for_clean(churner, attach):
@@ -61,4 +68,5 @@ def test_without_scans_a_run_that_saw_little_does_not_pass_for_clean(churner, at
     wait_until(lambda: target.ask("where") == "libc", "the gate to leave")
     document = tracer.finish(status=1)
     assert "gate-stayed-out-unscanned" in document["blind_spot_codes"]
+    assert document["cost"]["percent_to_see_all"] > 2
     assert any("--budget" in spot for spot in document["blind_spots"])

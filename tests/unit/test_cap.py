@@ -85,6 +85,16 @@ def test_the_budget_that_it_asks_for_keeps_it_in():
     assert target.presence.share_in < 0.2 and generous.presence.share_in == 1
 
 
+def test_at_the_cap_only_scans_are_paid():
+    target = Simulated(0.1, 0)
+    budget = target.budget
+    budget.bill_passing(1)
+    for account in (budget.scans, budget.patching):
+        account.spend(account.credit + 0.0001)
+    target.run(10)
+    assert budget.cap.left < 0 and budget.scans.in_credit and not budget.patching.in_credit
+
+
 def blocks(*addresses, age=100.0):
     ones = np.ones(len(addresses), np.uint64)
     return Blocks(np.array(addresses, np.uint64), ones, ones, np.zeros(len(ones), np.int64), ones * age)

@@ -185,8 +185,11 @@ class Budget:
         for account in self._accounts:
             offer = _share_out(income, {**room, account: math.inf})[account]
             account.note_offer(offer, period.seconds, fade, self._recent_seconds)
-        for account, portion in _share_out(income if self.cap.left > 0 else 0, room).items():
-            account.pay(portion)
+        # At the cap, only scans go on, as they may be all that watches. They take less than it keeps in
+        # reserve.
+        portions = _share_out(income, room) if self.cap.left > 0 else {self.scans: income * self.scans.share}
+        for account in self._accounts:
+            account.pay(portions.get(account, 0))
         # Their debt is not meant to be paid off, so it must not outlast its cause for long.
         forgiven = max(-self.others.credit - self.others.most_credit, 0)
         self.others.pay(self.others.rate * period.seconds + forgiven)

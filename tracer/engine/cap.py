@@ -34,7 +34,7 @@ class Sums(NamedTuple):
 class Cap:
     def __init__(self, percent: float | None, quiet_allowance: float) -> None:
         self.total = self.last_period = self.minute = Sums()
-        self._percent, self._quiet_allowance = percent, quiet_allowance
+        self.percent, self._quiet_allowance = percent, quiet_allowance
         self._totals = deque([self.total])  # at the end of each period, from a minute ago
 
     def add(self, period: Sums) -> None:
@@ -46,9 +46,9 @@ class Cap:
         self.minute = self.total.since(self._totals[0])
 
     def earned(self, sums: Sums) -> float:
-        if self._percent is None:
+        if self.percent is None:
             return math.inf
-        return max(sums.own * self._percent / 100, sums.seconds * self._quiet_allowance)
+        return max(sums.own * self.percent / 100, sums.seconds * self._quiet_allowance)
 
     @property
     def limit(self) -> float:

@@ -125,8 +125,10 @@ class Traces:
         for trace in traces:
             trace.collect_scan()
         willing = [trace for trace in traces if trace.engine.budget.scans.in_credit]
-        if willing and not any(trace.scan for trace in traces) and schedule.is_due(len(traces)):
-            min(willing, key=lambda trace: trace.scan_began_at).start_scan(is_automatic=True)
+        if willing and not any(trace.scan for trace in traces):
+            pressing = [trace for trace in willing if trace.engine.awaits_a_scan(trace.scan_began_at)]
+            if pressing or schedule.is_due(len(traces)):
+                min(pressing or willing, key=lambda trace: trace.scan_began_at).start_scan(is_automatic=True)
         for trace in traces:
             account = trace.engine.budget.scans
             is_affordable = account.in_credit or -account.credit < account.rate * SHORTEST_SPAN
