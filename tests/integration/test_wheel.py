@@ -7,7 +7,8 @@ import zipfile
 
 import pytest
 
-from tests.support import PATIENCE, ROOT, require, sites_through
+from tests.packages import IMPORT_EVERYTHING, SHORT_DEMO, assert_has_the_demos_leaks
+from tests.support import PATIENCE, ROOT, require
 
 HOST_LIBRARIES = {
     "libc.so.6",
@@ -18,12 +19,6 @@ HOST_LIBRARIES = {
     "ld-linux-x86-64.so.2",
     "libstdc++.so.6",
 }
-IMPORT_EVERYTHING = """
-import importlib, pkgutil, tracer
-for module in pkgutil.walk_packages(tracer.__path__, "tracer."):
-    if module.name != "tracer.__main__":
-        importlib.import_module(module.name)
-"""
 MINIMAL_CHROOT = """
 PATH=/usr/sbin:/usr/bin
 mkdir -p "$1/lib64" "$1/run" "$1/tmp"
@@ -74,16 +69,9 @@ def install(python, source, venv):
 
 
 def assert_finds_the_demos_leaks(*leaktop):
-    command = [*leaktop, "demo", "--duration", "5", "--format", "json"]
-    document = json.loads(
-        subprocess.check_output(command, cwd="/", env={"PATH": "/nowhere"}, timeout=PATIENCE)
-    )
-    for function in ("LogReader::reopen()", "QueueClient::query(int)"):
-        lines = [
-            site["frames"][0]["line"] for site in sites_through(document, function) if site["live_blocks"]
-        ]
-        held = [(site["live_blocks"], site["frames"][:2]) for site in document["sites"]]
-        assert any(lines), f"{function}: {document['blind_spots']} {held}"
+    command = [*leaktop, *SHORT_DEMO]
+    output = subprocess.check_output(command, cwd="/", env={"PATH": "/nowhere"}, timeout=PATIENCE)
+    assert_has_the_demos_leaks(json.loads(output))
 
 
 def test_the_newest_python_installs_it_from_git(root, tmp_path):
