@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from tracer.blind_spots import BlindSpot
+from tracer.model import Job
 
 
 class Breakdown(NamedTuple):
@@ -57,6 +58,7 @@ class Footprint(NamedTuple):
     breakdown: Breakdown | None = None
     start_ticks: int = 0  # tells it from a later process with its pid
     trimmable_bytes: int | None = None  # what `leaktop trim` would return
+    job: Job | None = None
 
     @property
     def growing(self) -> bool:

@@ -12,6 +12,7 @@ from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
 from tracer.footprint import Footprint, MemoryReport
 from tracer.pace import Pace
 from tracer.series import Floats, History
+from tracer.target.jobs import job_of
 from tracer.target.pagemap import Sharing, read_sharing, shares_its_shared_memory
 from tracer.target.process import Process
 from tracer.target.table import Entry, reread
@@ -27,6 +28,7 @@ class _Watched:
         self.member, self.counters = member, counters
         now = reread(member.identity) or member  # it may have execed since it was first seen
         self.names = now.name(), now.command()
+        self.job = job_of(member.identity)
         self.refused = False
         self.measuring = Pace(_MEASURING_SHARE)
         self._history = History()  # of its own memory, without and with the shared memory that it has gained
@@ -86,6 +88,7 @@ class _Watched:
             proportional,
             trend_of(self._history.seconds, self._levels, gainers) if with_trend else None,
             start_ticks=self.member.identity.start_ticks,
+            job=self.job,
         )
 
 

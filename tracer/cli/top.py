@@ -9,6 +9,7 @@ import click
 from tracer.cli.completion import complete_target
 from tracer.cli.options import Options, tracing_options, view_options
 from tracer.cli.tracing import has_live_view, require_root, trace
+from tracer.target.jobs import job_of
 from tracer.target.lookup import Selection, candidates, select
 from tracer.target.process import Identity
 from tracer.text import format_bytes, printable
@@ -27,7 +28,13 @@ def _choose(options: Options) -> Identity | None:
     def menu() -> Menu:
         return Menu(
             [
-                Choice(each.pid, each.command(), each.resident_bytes, start_ticks=each.identity.start_ticks)
+                Choice(
+                    each.pid,
+                    each.command(),
+                    each.resident_bytes,
+                    start_ticks=each.identity.start_ticks,
+                    job=job_of(each.identity),
+                )
                 for each in candidates()
             ]
         )
@@ -43,7 +50,8 @@ def _choose(options: Options) -> Identity | None:
 def command(target: str | None, **given: Any) -> None:
     """Attach to a running process, and show live which stacks hold unfreed memory.
 
-    TARGET is a pid, a process name or a systemd unit. Without it, choose from a list.
+    TARGET is a pid, a process name, a systemd unit, job:123.0, slot:slot1_2 or container:ID. Without it,
+    choose from a list.
 
     \b
     Example:

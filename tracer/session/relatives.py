@@ -28,9 +28,11 @@ class Relatives:
     lasting.
     """
 
-    def __init__(self, first: Iterable[Identity], fits: Callable[[Entry], bool]) -> None:
+    def __init__(
+        self, first: Iterable[Identity], fits: Callable[[Entry], bool], unit: str | None = None
+    ) -> None:
         self._first = set(first)
-        self._tree, self._fits = Tree(self._first), fits
+        self._tree, self._fits, self._unit = Tree(self._first, unit), fits, unit
         self._settled = set(self._first)  # given out already, or not wanted
         self._last_seen: dict[Identity, tuple[bytes, float]] = {}  # the name and age of each that fits
         self._least_age: dict[bytes, float] = {}  # by name
@@ -47,7 +49,7 @@ class Relatives:
         """Take in a process that is traced though it is no descendant, and look for its descendants too."""
         self._first.add(identity)
         self._settled.add(identity)
-        self._tree = Tree([identity, *(entry.identity for entry in self._tree.members())])
+        self._tree = Tree([identity, *(entry.identity for entry in self._tree.members())], self._unit)
 
     def _learn_from_exits(self, present: set[Identity]) -> None:
         for identity in self._last_seen.keys() - present:

@@ -107,7 +107,7 @@ class Traces:
         for trace in self.live.values():  # only now: scripts take the first such line to mean all of them
             self._announce("attached to", trace)
         if fits := (lambda _: True) if self._settings.follow else selection.fits:
-            self._relatives = Relatives(selection.processes, fits)
+            self._relatives = Relatives(selection.processes, fits, selection.unit)
 
     def follow_exec(self, identity: Identity) -> None:
         """Trace the main process again, while it is held at the start of its new program."""

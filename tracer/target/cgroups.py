@@ -76,6 +76,14 @@ def groups_of(process: Process | None, controller: str) -> list[Group]:
     return find_groups(os.fsdecode(membership), _mounts(), controller)
 
 
+def pids_in_memory_group(membership: str) -> list[int]:
+    """Of the group itself, and not those below it. None are known if it is not mounted here."""
+    groups = sorted(find_groups(membership, _mounts(), "memory"), key=lambda group: group.version)
+    with contextlib.suppress(OSError, IndexError):
+        return list(map(int, (groups[0].directory / "cgroup.procs").read_bytes().split()))
+    return []
+
+
 def paths_by_version(membership: str, controller: str) -> dict[int, PurePosixPath]:
     """From the text of /proc/PID/cgroup."""
     paths = {}

@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import re
 import stat
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from tracer.model import Job
 from tracer.target.process import Identity, status_fields
@@ -23,6 +25,7 @@ from tracer.target.table import Entry, Table, age_of, read_entry, read_file, rer
 from tracer.text import decode
 
 _STARTER = b"condor_starter"
+_SETTLING_SECONDS = 1.0  # from a fork until the child has its control group and its program
 _LONGEST_LOG_BYTES = 1 << 26  # more than this is not read; HTCondor rotates a log at 10 MB by default
 # A job can ask for a copy of the starter's log, which it may then edit. That one is called .starter.log.
 _LOG_NAME = re.compile("^Start(er)?Log")
@@ -33,6 +36,12 @@ _JOB_ID = re.compile(_HEADER + rb"Starting a \w+ universe job with ID: (\d+\.\d+
 _OWNER = re.compile(_HEADER + rb"(\S+): Remote owner is (\S+)@[^@\s]+$")
 
 _log = logging.getLogger(__name__)
+
+
+class RunningJob(NamedTuple):
+    job: Job
+    processes: list[Entry]
+    group: str | None  # the name of its control group, if it has one of its own
 
 
 def _is_starter(entry: Entry) -> bool:
@@ -97,15 +106,17 @@ class Jobs:
 
     def __init__(self) -> None:
         self._table = Table()
-        self._read_at: float | None = None
+        self._read_at = -math.inf
         self._starters: dict[int, Entry] = {}
         self._known: dict[Identity, Job] = {}  # by starter
         self._groups: dict[PurePosixPath, Entry] = {}  # the starter of each job's control group
         self._owners: dict[int, dict[str, str]] = {}  # by startd, as of the last reading of the table
 
     def _catch_up_with(self, entry: Entry) -> None:
-        if self._read_at is not None and time.monotonic() - self._read_at < age_of(entry.identity) - 1:
-            return  # the second allows for the start's rounding, and for an exec after the fork
+        if time.monotonic() - self._read_at > age_of(entry.identity) - _SETTLING_SECONDS:
+            self._read_starters()
+
+    def _read_starters(self) -> None:
         self._read_at = time.monotonic()
         self._table.refresh()
         entries = self._table.entries.values()
@@ -160,6 +171,15 @@ class Jobs:
         starter = self._starter_of(entry) if self._starters else None
         return self._job_of(starter) if starter else None
 
+    def running(self, table: Iterable[Entry]) -> list[RunningJob]:
+        self._read_starters()
+        members: dict[Entry, list[Entry]] = {}
+        for entry in table if self._starters else ():
+            if starter := self._starter_of(entry):
+                members.setdefault(starter, []).append(entry)
+        groups = {starter.pid: group.name for group, starter in self._groups.items()}
+        return [RunningJob(self._job_of(each), own, groups.get(each.pid)) for each, own in members.items()]
+
 
 _JOBS = Jobs()
 
@@ -167,3 +187,8 @@ _JOBS = Jobs()
 def job_of(identity: Identity) -> Job | None:
     """None for a process that is no job's, such as the starter itself. The answer holds for its life."""
     return _JOBS.of(identity)
+
+
+def running_jobs(table: Iterable[Entry]) -> list[RunningJob]:
+    """The jobs that these processes belong to."""
+    return _JOBS.running(table)

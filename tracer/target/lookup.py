@@ -1,4 +1,4 @@
-"""Turns what the user typed (a pid, a name or a systemd unit) into processes.
+"""Turns what the user typed (a pid, a name, a systemd unit, a job, a slot or a container) into processes.
 
 A name can fit a server with its workers, a script that started it, a client, and anything that has chosen
 to call itself so. It is tried in this order, and the first reading that fits any process wins:
@@ -9,18 +9,24 @@ to call itself so. It is tried in this order, and the first reading that fits an
 4. a unit of a user or a container, which is not root's word.
 
 Of several matches, those that exit within their first seconds are dropped. The rest must be one family.
+
+A job, a slot or a container stands for all its lasting processes, led by the largest.
 """
 
 from __future__ import annotations
 
 import logging
 import os
+import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.errors import LeaktopError, NoSuchTarget
+from tracer.model import Job
+from tracer.target.containers import containers_called, is_a_runtimes_helper
+from tracer.target.jobs import running_jobs
 from tracer.target.process import Identity, status_fields
 from tracer.target.table import (
     Entry,
@@ -44,6 +50,8 @@ _LONGEST_PID = 19  # digits; what fits in 64 bits
 _SYSTEMCTL_SECONDS = 3
 _SHELLS = frozenset(b"sh dash bash ash zsh ksh tcsh".split())
 _LAUNCHERS = _SHELLS | frozenset(b"sudo su doas runuser timeout".split())
+_ENCLOSURE = re.compile(r"(job|slot|container):\s*(.*?)\s*", re.IGNORECASE | re.DOTALL)
+_CONTAINER_ID = re.compile(r"(?:[a-z-]+://)?([0-9a-f]{1,64})")  # Kubernetes puts the runtime before it
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +67,7 @@ class Selection(NamedTuple):
 
     processes: tuple[Identity, ...]  # the main one first
     fits: Test | None = None  # whether a later descendant is meant too; None where a pid was given
-    unit: str | None = None  # the unit that has this name and these processes
+    unit: str | None = None  # the control group that has them: of a systemd unit, a job or a container
 
 
 def other_processes() -> list[Entry]:
@@ -163,11 +171,10 @@ def _matches(target: str, unit: str, table: Sequence[Entry]) -> tuple[list[Entry
 
 
 def _listing(processes: Sequence[Entry]) -> str:
-    largest = sorted(processes, key=lambda process: -process.resident_bytes)[:_MOST_LISTED]
-    entries = [f"{each.pid} ({each.command()[:60]}, {format_bytes(each.resident_bytes)})" for each in largest]
-    if len(processes) > len(largest):
-        entries.append(f"and {len(processes) - len(largest)} more")
-    return "; ".join(entries)
+    largest = sorted(processes, key=lambda process: -process.resident_bytes)
+    return _some(
+        [f"{each.pid} ({each.command()[:60]}, {format_bytes(each.resident_bytes)})" for each in largest]
+    )
 
 
 def _no_match(target: str, table: Sequence[Entry]) -> NoSuchTarget:
@@ -203,19 +210,89 @@ def _by_name(target: str, most: int | None) -> Selection:
     is_unit = all(root.is_in_unit(unit) for root in roots)
     if len(roots) > 1 and not is_unit:
         raise AmbiguousTarget(f"{len(roots)} unrelated processes match '{target}': {_listing(roots)}.")
+    return Selection(_within(most, matches, target, roots[0].pid), fits, unit if is_unit else None)
+
+
+def _within(most: int | None, matches: Sequence[Entry], target: str, tree: object) -> tuple[Identity, ...]:
+    """`tree` is the TARGET whose tree has them all."""
     if most is not None and len(matches) > most:
         raise AmbiguousTarget(
             f"{len(matches)} processes match '{target}', and {most} is the most: {_listing(matches)}.",
-            f"`leaktop mem --tree {roots[0].pid} --duration 5m` shows which of them grows. Give its pid.",
+            f"`leaktop mem --tree {tree} --duration 5m` shows which of them grows. Give its pid.",
         )
     _log.info("%r stands for %s", target, [(each.pid, each.name()) for each in matches])
-    return Selection(tuple(entry.identity for entry in matches), fits, unit if is_unit else None)
+    return tuple(entry.identity for entry in matches)
+
+
+def _is_meant(job: Job, kind: str, name: str) -> bool:
+    """A slot may have its host after it, as condor_status prints it, and a cluster stands for its one job."""
+    if kind == "slot":
+        return name.partition("@")[0] in ((slot := (job.slot or "?").lower()), slot.removeprefix("slot"))
+    return job.id is not None and name in (job.id, job.id.partition(".")[0])
+
+
+def _some(things: Sequence[object]) -> str:
+    rest = [f"and {len(things) - _MOST_LISTED} more"] * (len(things) > _MOST_LISTED)
+    return "; ".join([*map(str, things[:_MOST_LISTED]), *rest])
+
+
+def _in_job(kind: str, name: str) -> tuple[list[Entry], str | None]:
+    """Its processes, and the name of its control group."""
+    running = running_jobs(other_processes())
+    meant = [each for each in running if _is_meant(each.job, kind, name)]
+    if len(meant) > 1:
+        raise AmbiguousTarget(
+            f"{len(meant)} jobs match '{kind}:{name}': {_some([each.job for each in meant])}.",
+            "Name the one that you mean by its whole id, its slot or a pid.",
+        )
+    if meant:
+        return meant[0].processes, meant[0].group
+    if running:
+        remedy = f"These run here: {_some([each.job for each in running])}."
+    elif os.geteuid():
+        remedy = "Only root can tell whose job a process is. Run leaktop with sudo."
+    else:
+        remedy = "No starter of root's has a job here. `condor_q -run` shows the host on which a job runs."
+    raise NoSuchTarget(f"No HTCondor job on this host matches '{kind}:{name}'.", remedy)
+
+
+def _in_container(name: str) -> tuple[list[Entry], str | None]:
+    typed = _CONTAINER_ID.fullmatch(name)
+    if not (found := containers_called(typed[1], other_processes()) if typed else {}):
+        raise NoSuchTarget(
+            f"No running container has an id that begins with '{name}'.",
+            "Give the id, not the name: `docker ps`, `podman ps` or `crictl ps` shows it.",
+        )
+    if len(found) > 1:
+        raise AmbiguousTarget(
+            f"{len(found)} containers match '{name}': {_some([each.id for each in found])}.",
+            "Give more of the id.",
+        )
+    ((container, processes),) = found.items()
+    return processes, container.path[-1]
+
+
+def _does_the_work(entry: Entry) -> bool:
+    return not is_a_runtimes_helper(entry)
+
+
+def _by_enclosure(kind: str, name: str, most: int | None) -> Selection:
+    processes, group = _in_container(name) if kind == "container" else _in_job(kind, name)
+    if len(processes) > 1:
+        _see_which_last(processes)
+    if not (lasting := [entry for entry in (reread(each.identity) for each in processes) if entry]):
+        raise NoSuchTarget(f"The processes of {kind}:{name} have just ended.")
+    working = list(filter(_does_the_work, lasting)) or lasting
+    working.sort(key=lambda entry: (_is_a_shell(entry), -entry.resident_bytes))
+    return Selection(_within(most, working, f"{kind}:{name}", f"{kind}:{name}"), _does_the_work, group)
 
 
 def select(target: str, most: int | None = MOST_AT_ONCE) -> Selection:
     """Refuses a name that fits unrelated processes, or more than `most`."""
     if target.isascii() and target.isdigit() and len(target) <= _LONGEST_PID:
         return Selection((_by_number(int(target)),))
+    if enclosure := _ENCLOSURE.fullmatch(target):
+        return _by_enclosure(enclosure[1].lower(), enclosure[2].lower(), most)
     return _by_name(target, most)
 
 

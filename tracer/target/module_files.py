@@ -16,11 +16,14 @@ import resource
 import stat
 import weakref
 from collections.abc import Collection, Hashable, Iterator
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from tracer.errors import MalformedFile
 from tracer.target.elf import Elf, stamp_of
+from tracer.target.fuse import copy_as_its_user
 from tracer.target.memory_file import memory_file
+from tracer.target.process import Process
 
 _log = logging.getLogger(__name__)
 _SPARE_DESCRIPTORS = 200  # for all else that leaktop opens
@@ -49,6 +52,40 @@ def _is_nearly_full(descriptor: int) -> bool:
     disk = os.fstatvfs(descriptor)
     can_fill = disk.f_blocks and not disk.f_flag & os.ST_RDONLY
     return bool(can_fill) and disk.f_bavail * disk.f_frsize < _NEARLY_FULL_BYTES
+
+
+class UsersFiles:
+    """Copies of the files that a user's FUSE mount keeps from root. Each is made once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Elf | OSError] = {}
+        self._room = _ROOM_FOR_COPIES
+        self._stall: TimeoutError | None = None  # after one, no other file is waited for
+
+    def open(self, process: Process, path: str, name: str) -> Elf:
+        handle = os.open(path, os.O_PATH)
+        try:
+            # Even stat is refused. This text has the mount's number and, from Linux 5.14, the inode's.
+            key = os.readlink(path), Path(f"/proc/self/fdinfo/{handle}").read_bytes()
+            if key not in self._known:
+                self._known[key] = self._stall or self._copy(process, handle, name)
+        finally:
+            os.close(handle)
+        if isinstance(known := self._known[key], OSError):
+            raise OSError(str(known))
+        return known
+
+    def _copy(self, process: Process, handle: int, name: str) -> Elf | OSError:
+        try:
+            copy = copy_as_its_user(process, handle, self._room)
+        except OSError as error:
+            self._stall = error if isinstance(error, TimeoutError) else None
+            return error
+        self._room -= copy.tell()
+        with contextlib.ExitStack() as unless_kept:
+            weakref.finalize(elf := Elf(unless_kept.enter_context(copy), name), copy.close)
+            unless_kept.pop_all()
+        return elf
 
 
 @contextlib.contextmanager

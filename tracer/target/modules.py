@@ -17,7 +17,7 @@ from tracer.pace import Pace
 from tracer.target.elf import Elf, Segment
 from tracer.target.link_list import Link, LinkList, debug_address, read_link_list
 from tracer.target.maps import GATE_PATH, PAGE, Mapping
-from tracer.target.module_files import ModuleFiles, SharedFiles
+from tracer.target.module_files import ModuleFiles, SharedFiles, UsersFiles
 from tracer.target.process import Process
 
 _log = logging.getLogger(__name__)
@@ -127,6 +127,7 @@ class Modules:
 
     def __init__(self, process: Process, files: ModuleFiles | SharedFiles | None = None) -> None:
         self._process = process
+        self._users_files = UsersFiles()
         self._files = files or ModuleFiles()
         self._modules: dict[tuple[Elf, Mapping], Module] = {}
         self._known: dict[Mapping, Module | None] = {}  # by executable mapping
@@ -211,7 +212,9 @@ class Modules:
 
     def _elf(self, path: str, name: str) -> Elf:
         try:
-            return self._files.open(path, name, late=bool(self._first))
+            with contextlib.suppress(PermissionError):
+                return self._files.open(path, name, late=bool(self._first))
+            return self._users_files.open(self._process, path, name)
         except OSError as error:
             raise MalformedFile(f"{name} cannot be read ({error.strerror or error}).") from None
 

@@ -35,6 +35,11 @@ def read_file(pid: int, name: str) -> bytes:
         return b""
 
 
+def memory_group_of(pid: int) -> PurePosixPath | None:
+    paths = paths_by_version(os.fsdecode(read_file(pid, "cgroup")), "memory")
+    return paths.get(1) or paths.get(2)
+
+
 def age_of(identity: Identity) -> float:
     """Seconds since the process was forked."""
     return time.clock_gettime(time.CLOCK_BOOTTIME) - identity.start_ticks / _TICKS_PER_SECOND
@@ -87,8 +92,7 @@ class Entry(NamedTuple):
 
     def memory_group(self) -> PurePosixPath | None:
         """The control group that its memory is charged to. None once it has exited."""
-        paths = paths_by_version(os.fsdecode(read_file(self.pid, "cgroup")), "memory")
-        return paths.get(1) or paths.get(2)
+        return memory_group_of(self.pid)
 
     def is_in_unit(self, unit: str) -> bool:
         return any(unit in path for path in self.control_groups())

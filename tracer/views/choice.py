@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tracer.model import Job
+
 
 class Choice(NamedTuple):
     pid: int
@@ -14,6 +16,7 @@ class Choice(NamedTuple):
     verdict: str = ""
     parent: int | None = None
     start_ticks: int = 0  # tells it from a later process with its pid
+    job: Job | None = None
 
     @property
     def identity(self) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterable
 
+from tracer.model import Job
 from tracer.text import printable
 
 WIDTH = 78  # of sentences: what a mail and a small terminal take
@@ -20,6 +21,16 @@ def short_command(command: str) -> str:
     """Without the program's directory."""
     program, space, arguments = command.partition(" ")
     return program.rpartition("/")[2] + space + arguments
+
+
+def in_job(job: Job | None) -> str:
+    """What follows a pid, such as ", job 123.0 of alice in slot1_2"."""
+    return f", {printable(str(job))}" if job else ""
+
+
+def with_job(command: str, job: Job | None) -> str:
+    """For a row. The job comes first, where a long command cannot push it off the screen."""
+    return f"[{printable(' '.join(filter(None, job)) or 'job')}] {command}" if job else command
 
 
 def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:

@@ -6,7 +6,7 @@ from tracer.footprint import Breakdown, Footprint, MemoryReport
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views.document import SCHEMA, Json, blind_spots_document
 from tracer.views.figures import format_change, format_rate, plural
-from tracer.views.layout import paragraphs, shortened, wrapped
+from tracer.views.layout import in_job, paragraphs, shortened, wrapped
 from tracer.views.names import module_name
 
 _FILES_LISTED = 5
@@ -22,6 +22,7 @@ def _breakdown_document(parts: Breakdown) -> Json:
 def _process_document(process: Footprint) -> Json:
     document = process._asdict()
     parts, trend = document.pop("breakdown"), document.pop("trend")
+    document["job"] = process.job and process.job._asdict()
     if trend:
         document |= {
             "bytes_per_second": round(trend.bytes_per_second, 3),
@@ -155,7 +156,7 @@ def render_process(report: MemoryReport) -> str:
     process = report.processes[0]
     parts = process.breakdown
     return paragraphs(
-        [f"{shortened(process.command, 60)} (pid {process.pid})"],
+        [f"{shortened(process.command, 60)} (pid {process.pid}{in_job(process.job)})"],
         _totals(process),
         _table(process, parts) if parts else [],
         wrapped(" ".join([*(_meaning(process, parts) if parts else ()), _trend(process)])),

@@ -9,7 +9,7 @@ from tracer.footprint import Footprint, MemoryReport
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views.choice import Choice, Menu
 from tracer.views.figures import format_change, format_rate, plural
-from tracer.views.layout import paragraphs, short_command, shortened, wrapped
+from tracer.views.layout import in_job, paragraphs, short_command, shortened, with_job, wrapped
 from tracer.views.mem import closing
 
 _MOST_NAMED = 4
@@ -20,7 +20,7 @@ def _rate(process: Footprint) -> float:
 
 
 def _named(process: Footprint) -> str:
-    return f"{shortened(process.name, 30)} (pid {process.pid})"
+    return f"{shortened(process.name, 30)} (pid {process.pid}{in_job(process.job)})"
 
 
 def _census(processes: Sequence[Footprint]) -> str:
@@ -122,7 +122,7 @@ def _table(report: MemoryReport, rows: int) -> list[str]:
     for each in report.processes[:rows]:
         private = "?" if each.private_bytes is None else format_bytes(each.private_bytes)
         rate = format_rate(_rate(each)) if each.trend and each.trend.verdict != "steady" else "-"
-        command = shortened(short_command(each.command), 44)
+        command = with_job(shortened(short_command(each.command), 44), each.job)
         resident = format_bytes(each.resident_bytes)
         lines.append(layout.format(each.pid, each.parent, private, resident, rate, _note(each), command))
     if rest := report.processes[rows:]:
@@ -149,6 +149,7 @@ def tree_menu(report: MemoryReport) -> Menu:
             _note(each),
             each.parent,
             each.start_ticks,
+            each.job,
         )
         for each in report.processes
         if not each.exited

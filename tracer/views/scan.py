@@ -9,7 +9,7 @@ from tracer.scan_result import Scan
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views.document import Json, document, finite, rising_counts_document
 from tracer.views.figures import format_rate, plural
-from tracer.views.layout import paragraphs, section, shortened, wrapped
+from tracer.views.layout import in_job, paragraphs, section, shortened, wrapped
 from tracer.views.names import finding_name
 from tracer.views.owners import owner_table
 from tracer.views.references import rising_counts
@@ -185,7 +185,8 @@ def _advice(snapshot: Snapshot, scan: Scan, heap: Heap) -> str:
 def render_scan(snapshot: Snapshot, scan: Scan, rows: int) -> str:
     target, heap = snapshot.target, snapshot.heap
     times = f"{heap.scans} times " if heap and heap.scans > 1 else ""
-    title = f"{shortened(target.command, 60)} (pid {target.pid}), scanned {times}in {snapshot.seconds:.1f} s"
+    title = f"{shortened(target.command, 60)} (pid {target.pid}{in_job(target.job)}), "
+    title += f"scanned {times}in {snapshot.seconds:.1f} s"
     if milliseconds := 1000 * scan.effort.longest_pause:
         title += f"; longest pause {milliseconds:.{1 if milliseconds >= 0.1 else 3}f} ms"
     in_use = []

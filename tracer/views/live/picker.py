@@ -14,7 +14,7 @@ from tracer.pace import Pace
 from tracer.text import format_bytes, printable
 from tracer.views.choice import Choice, Menu
 from tracer.views.figures import format_rate
-from tracer.views.layout import short_command
+from tracer.views.layout import short_command, with_job
 from tracer.views.live import look
 from tracer.views.live.prompt import Prompt
 from tracer.views.live.terminal import TerminalApp
@@ -95,7 +95,7 @@ class Picker(TerminalApp[Choice]):
         self._shown = [
             (row, depth)
             for row, depth in rows
-            if wanted in f"{row.pid} {row.command} {row.verdict}".casefold()
+            if wanted in f"{row.pid} {row.command} {row.verdict} {row.job or ''}".casefold()
         ]
         if not self._moved and choices and choices[0].verdict == "growing":
             chosen = choices[0]  # the heading names it
@@ -116,7 +116,7 @@ class Picker(TerminalApp[Choice]):
             row, depth = self._shown[index]
             memory = "?" if row.memory_bytes is None else format_bytes(row.memory_bytes)
             rate = "-" if row.bytes_per_second is None else format_rate(row.bytes_per_second)
-            command = "  " * min(depth, 10) + printable(short_command(row.command)[:width])
+            command = "  " * min(depth, 10) + with_job(printable(short_command(row.command)[:width]), row.job)
             style = look.VERDICTS["growing"] if row.verdict == "growing" else ""
             line = Text(layout.format(row.pid, memory, rate, row.verdict, command))
             line.truncate(width, overflow="ellipsis")
