@@ -101,6 +101,7 @@ def target_document(target: Target) -> Json:
         "pid": target.pid,
         "command": target.command,
         "host": target.host or None,
+        "job": target.job and target.job._asdict(),
         "versions": dict(target.versions),
     }
 

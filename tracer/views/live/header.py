@@ -7,7 +7,7 @@ from rich.text import Text
 from tracer.model import Cost, Growth, Snapshot
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures, losses, piled
-from tracer.views.layout import short_command
+from tracer.views.layout import short_command, with_job
 from tracer.views.live import look
 from tracer.views.live.trends import Trends, floor_of
 from tracer.views.live.widgets import wrap
@@ -43,7 +43,9 @@ class Header:
         snapshot = self._snapshot
         target = snapshot.target
         command = short_command(target.command)
-        left = Text.assemble((f"{target.pid} ", "dim"), (printable(command[:width]), "bold"))
+        left = Text.assemble(
+            (f"{target.pid} ", "dim"), (with_job(printable(command[:width]), target.job), "bold")
+        )
         right = Text(f"{format_duration(snapshot.seconds)} · {printable(snapshot.engine)}")
         if snapshot.cost and width >= 64:  # narrower, it would crowd out the target's name
             right.append(" · ").append_text(_cost(snapshot.cost))
