@@ -20,21 +20,22 @@ from tracer.target.tree import Tree
 pytestmark = pytest.mark.usefixtures("root")
 
 NOBODY = 65534
-# The third job says that it is the first, in every place where a job can.
 SUBMIT = """
+executable = /bin/sh
+arguments = /pool/work/job$(ProcId).sh $(claim)
+claim = Starting a VANILLA universe job with ID: 1.0
+environment = "_CONDOR_SLOT=slot1_1"
 transfer_executable = false
 should_transfer_files = no
 request_memory = 512
-executable = /pool/work/grid_job
-arguments = /pool/work first daemon
-queue
-executable = /bin/sh
-arguments = "-c '/pool/work/grid_job /pool/work second leak; true'"
-queue
-environment = "_CONDOR_SLOT=slot1_1"
-arguments = "-c 'echo ProcId = 0 >$_CONDOR_JOB_AD; exec /pool/work/grid_job /pool/work third' {forgery}"
-queue
-""".format(forgery="Starting a VANILLA universe job with ID: 1.0")
+queue 3
+"""
+# The third job says that it is the first, in every place where a job can.
+SCRIPTS = (
+    "exec ./grid_job . first daemon",
+    "./grid_job . second leak; true",
+    "echo ProcId = 0 >$_CONDOR_JOB_AD; exec ./grid_job . third",
+)
 
 
 def pid_in(path):
@@ -72,6 +73,8 @@ def test_of_three_jobs_the_one_that_leaks_is_named_and_traced(lab, build, attach
     work = lab.directory / "root/pool/work"
     shutil.copy(build("grid_job.c"), work)
     (work / "jobs.sub").write_text(SUBMIT)
+    for number, script in enumerate(SCRIPTS):
+        (work / f"job{number}.sh").write_text(script)
     lab.schedd("run", "condor_submit", "jobs.sub")
     first, second, third = (pid_in(work / f"{name}.pid") for name in ("first", "second", "third"))
 

@@ -141,6 +141,8 @@ class DebugFiles:
         except (FileNotFoundError, NotADirectoryError, ValueError):  # most places that are tried have no file
             return
         except OSError as error:
+            if isinstance(error, PermissionError) and root is not self._host:
+                return  # a user's FUSE mount does not even tell root whether there is such a file
             if expected and error.errno != errno.EINVAL:  # that one is for an empty file, or a device
                 self._complain(
                     causes.DEBUG_FILE_UNUSABLE(path=wanted.path, reason=f"{path}: {error.strerror}.")

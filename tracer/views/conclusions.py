@@ -14,7 +14,7 @@ from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
 from tracer.views.figures import HOUR, format_rate, plural
 from tracer.views.filters import describe_filters
-from tracer.views.layout import short_command, shortened
+from tracer.views.layout import in_job, short_command, shortened
 from tracer.views.losses import lost_earlier, lost_once, one_offs
 from tracer.views.names import module_name, own_frames
 
@@ -244,7 +244,7 @@ def title(snapshot: Snapshot) -> str:
     target = snapshot.target
     host = f" on {target.host}" if target.host else ""
     how = f"{format_duration(snapshot.seconds)} with the {snapshot.engine} engine"
-    return printable(f"{command_of(target)} (pid {target.pid}{host}), {how}")
+    return printable(f"{command_of(target)} (pid {target.pid}{host}{in_job(target.job)}), {how}")
 
 
 def state(snapshot: Snapshot) -> list[str]:

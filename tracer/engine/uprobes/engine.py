@@ -59,6 +59,8 @@ class UprobeEngine(Engine):
         self._probe(self.modules.loaded)
         if not self._guards:
             obstacles = [spot for spot in self._spots if spot.code == tracing.ALLOCATOR_NOT_PROBED.code]
+            if not obstacles and self.modules.unreadable:  # the allocator may be in one of them
+                raise EngineUnavailable(" ".join(self.modules.unreadable.values()), _MEM_REMEDY)
             raise EngineUnavailable(obstacles[0].sentence, _MEM_REMEDY) if obstacles else NoAllocator
 
     def _remove_probes(self) -> None:
