@@ -68,7 +68,7 @@ def test_passing_the_gate_comes_off_the_earnings():
     assert target.run(60, ["sampling"], passing=0.008)["sampling"] == pytest.approx(PLANNED - 0.008, rel=0.01)
 
 
-@pytest.mark.parametrize(("busy", "seconds_in_debt"), [(0, 8), (1, 7), (4, 8)])
+@pytest.mark.parametrize(("busy", "seconds_in_debt"), [(0, 11), (1, 7), (4, 8)])
 def test_a_long_stop_is_paid_off_before_the_next(busy, seconds_in_debt):
     target = Simulated(busy)
     target.run(60)
@@ -86,7 +86,7 @@ def test_savings_shrink_when_the_target_grows_quiet():
     assert target.budget.sampling.credit > 0.5
     target.busy = 0
     target.run(60)
-    assert target.budget.sampling.credit == pytest.approx(5 * QUIET_ALLOWANCE, rel=0.01)
+    assert target.budget.sampling.credit == pytest.approx(5 * QUIET_ALLOWANCE * PLANNED_SHARE, rel=0.01)
 
 
 def test_without_a_percentage_costs_are_only_measured():

@@ -68,6 +68,17 @@ def test_a_short_burst_does_not_drive_it_out():
     assert target.presence.share_in == 1
 
 
+@pytest.mark.parametrize("burst_seconds", [2, 5, 10])
+def test_nor_do_the_bursts_of_a_daemon_that_can_afford_it(burst_seconds):
+    target = Simulated(0.01, 0.013)
+    for _ in range(4):
+        target.busy = 1
+        target.run(burst_seconds)
+        target.busy = 0.01
+        target.run(45)
+    assert target.presence.share_in == 1
+
+
 def test_it_saves_up_for_when_it_is_wanted():
     target = Simulated(1, 0.2)
     target.run(18)

@@ -27,12 +27,10 @@ _SHORTEST_SECONDS = 0.1  # a rise in earnings over less time than this may be a 
 # The share of the earnings that is meant to be spent. The rest of the cap is for bursts, which draw on
 # savings.
 PLANNED_SHARE = 0.7
-# A quiet target has so few samples that it spends all, while more than this share of the cap is left. Then it
-# spends only this share, since one burst of work can take the rest.
-_QUIET_SHARE = 0.5
+_THRIFT_SECONDS = 5.0  # the accounts are paid no faster than would use up the cap's spare in this time
 # However dear it is to pass the gate, the accounts are paid this much of the plan: a gate is no use without
 # samples.
-_PAID_AT_LEAST = 1 / 4
+_PAID_AT_LEAST = 1 / 5
 # A stop takes no work from an idle target, but it may delay a request. Counting every target as at least this
 # busy keeps a quiet one stopped for no more than 1% of the time.
 _LEAST_BUSY = 0.2
@@ -177,10 +175,9 @@ class Budget:
         self._recently_own = self._recently_own * fade + own
         self.cap.add(Sums(period.seconds, own, added, passing))
 
-        busy, quiet = own * (self.percent or 0) / 100, QUIET_ALLOWANCE * period.seconds
-        is_ample = self.cap.left >= _QUIET_SHARE * self.cap.limit
-        planned = max(PLANNED_SHARE * busy, quiet if is_ample else _QUIET_SHARE * quiet)
-        income = max(planned - passing, planned * _PAID_AT_LEAST)
+        planned = PLANNED_SHARE * max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * period.seconds)
+        affordable = self.cap.spare * min(period.seconds / _THRIFT_SECONDS, 1)
+        income = max(min(planned - passing, affordable), planned * _PAID_AT_LEAST)
         room = self._room()
         for account in self._accounts:
             offer = _share_out(income, {**room, account: math.inf})[account]

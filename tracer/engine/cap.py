@@ -14,6 +14,7 @@ CAPPED_SECONDS = 60.0
 USABLE_SHARE = 0.9  # of the cap. The rest is for errors in the prices, and for the moment it takes to react.
 # A new run may spend at once what the target will have earned by the time of the first verdicts.
 _ADVANCE_SECONDS = 15.0
+_KEPT_FOR_A_BURST = 0.1  # of a quiet target's cap: enough for some million calls
 
 
 class Sums(NamedTuple):
@@ -57,8 +58,13 @@ class Cap:
         advance = min(max(CAPPED_SECONDS - minute.seconds, 0), _ADVANCE_SECONDS)
         # In the first moments the pace of a target is no guide to its future.
         own = minute.own * (1 + advance / max(minute.seconds, 1))
-        return USABLE_SHARE * self.earned(Sums(CAPPED_SECONDS, own))
+        return USABLE_SHARE * self.earned(Sums(max(minute.seconds, CAPPED_SECONDS), own))
 
     @property
     def left(self) -> float:
         return self.limit - self.minute.added
+
+    @property
+    def spare(self) -> float:
+        """What leaktop may choose to spend."""
+        return self.left - _KEPT_FOR_A_BURST * CAPPED_SECONDS * self._quiet_allowance

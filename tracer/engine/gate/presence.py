@@ -14,6 +14,7 @@ from tracer.engine.cap import CAPPED_SECONDS, USABLE_SHARE, Cap, Sums
 # Shares of the budget that passing may take.
 _DEAR = 0.7  # above this, the gate cannot stay for good: samples and stops need the rest
 _CHEAP = 0.35  # below this, it is sure to be able to
+_MAIN_COST = 0.4  # of the cap. If passing has taken less, it is the samples that must give way.
 
 # A gate that is too dear leaves early, so that the minute has funds for when it is wanted. It first stays for
 # long enough that a scan can see its samples, and may overspend by this share of the cap, so that a burst
@@ -69,15 +70,18 @@ class Presence:
     @property
     def percent_to_stay(self) -> int:
         """A budget that would have let it stay."""
-        return math.ceil(100 * self._stays.passing / max(self._stays.own, 1e-9) / _DEAR / USABLE_SHARE)
+        needed = 100 * self._stays.passing / max(self._stays.own, 1e-9) / _DEAR
+        return math.ceil(needed / USABLE_SHARE)
 
     def must_leave(self, is_wanted: bool) -> bool:
         cap, stay, last = self._cap, self._since_change, self._cap.last_period
         # A burst that is over costs no more, and what the gate has recorded is worth keeping.
         if not self.is_in or last.passing <= _DEAR * cap.earned(last):
             return False
+        if stay.passing <= _DEAR * cap.earned(stay._replace(seconds=0)):
+            return False  # its calls are paid for by the work that makes them
         if cap.left < _REACTION_SECONDS * last.added / last.seconds:
-            return True
+            return cap.minute.passing > _MAIN_COST * cap.limit
         overspends = stay.added - cap.earned(stay) > _OVERSPENDING * cap.limit
         return overspends and self.is_dear and not is_wanted and self.seconds >= _SHORTEST_STAY_SECONDS
 
