@@ -144,6 +144,7 @@ class Owner(NamedTuple):
     evidence: Evidence | None = None
     container: str | None = None  # what kind it is, such as "std::unordered_map" or "linked structure"
     spare_bytes: int = 0  # of `bytes`: room that a vector or a string has reserved and not yet filled
+    untouched_bytes: int = 0  # of `bytes`, roughly: the pages of its large blocks that were never used
 
 
 class Loss(NamedTuple):

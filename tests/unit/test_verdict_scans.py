@@ -59,6 +59,18 @@ def test_a_vector_that_doubles_has_the_rate_at_which_it_fills():
     assert (found.verdict, found.bytes_per_second) == ("growing", approx(2e5, rel=0.01))
 
 
+def test_a_pool_is_judged_by_its_touched_pages_and_a_hoard_of_untouched_blocks_by_its_bytes():
+    def owners(t):
+        blocks = 3 + (t > 20)
+        pool = owner("pool", blocks, 8e6, untouched_bytes=round(8e6 * blocks - 20e6 - 2e5 * t))
+        return [pool, owner("reserved", 5 * t, 1e6, untouched_bytes=round(5 * t * 0.9e6))]
+
+    assert [(each.verdict, each.bytes_per_second) for each in scanned(owners).owners] == [
+        ("growing", approx(2e5, rel=0.01)),
+        ("growing", approx(5e6, rel=0.01)),
+    ]
+
+
 def test_a_table_that_is_rehashed_has_the_rate_of_its_elements():
     def table(t):
         return [Owner(("table",), round(1e4 * t + 3e6 * (1 + (t > 35))), round(100 * t), round(100 * t))]
@@ -76,6 +88,18 @@ def test_a_scan_that_met_a_container_in_motion_does_not_hide_its_growth(torn):
     pool, unplaced = scanned(owners).owners
     assert (pool.verdict, pool.bytes_per_second) == ("growing", approx(10_000, rel=0.01))
     assert unplaced.verdict == "undecided"
+
+
+def test_one_scan_that_gives_a_hoard_to_another_owner_changes_no_verdict():
+    def owners(t):
+        hoard = 3e4 + 100 * t
+        return (
+            [owner("cache", 5000 + hoard)] if t == TIMES[9] else [owner("cache", 5000), owner("pool", hoard)]
+        )
+
+    heap = scanned(owners)
+    assert verdicts(heap.owners) == ["steady", "growing"]
+    assert heap.owners[1].bytes_per_second == approx(10_000, rel=0.01)
 
 
 def test_a_part_that_becomes_an_owner_is_no_change():

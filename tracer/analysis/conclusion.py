@@ -12,6 +12,7 @@ from tracer.analysis.claims import Claim, Witnesses
 from tracer.analysis.findings import rates_by_module, suspicion, with_their_descriptors
 from tracer.analysis.hoards import borne_out, claim_owners, claim_unseen, is_seen
 from tracer.analysis.losses import claim_losses
+from tracer.growth import SHORTEST_SPAN
 from tracer.model import LEAKING, Finding, Growth, Heap, OwnerPath, Share, Site, Verdict
 
 
@@ -45,7 +46,7 @@ def conclude(witnesses: Witnesses, measured: Measured | None) -> Conclusion:
     ]
     findings = with_their_descriptors(findings)
     account = shares_of(measured, findings) if measured else ()
-    if measured and _is_mostly_unexplained(measured, claims):
+    if measured and _is_mostly_unexplained(measured, claims) and not _owners_will_soon_tell(witnesses):
         findings += _as_a_finding(measured, _unexplained(measured, claims))
     heap = witnesses.heap
     verdicts = {owner.path: owner.verdict for owner in heap.owners} if heap else {}
@@ -96,6 +97,13 @@ def _unexplained(measured: Measured, claims: Sequence[Claim]) -> float:
 
 def _is_mostly_unexplained(measured: Measured, claims: Sequence[Claim]) -> bool:
     return measured.verdict == "growing" and 2 * _unexplained(measured, claims) >= measured.rate
+
+
+def _owners_will_soon_tell(witnesses: Witnesses) -> bool:
+    """Scans begin a little after the attach, so their first verdicts come a moment after the kernel's."""
+    owners = witnesses.heap.owners if witnesses.heap else ()
+    spans = [owner.evidence.seconds for owner in owners if owner.evidence]
+    return witnesses.scan_is_near and bool(spans) and max(spans) < SHORTEST_SPAN
 
 
 def _with_a_culprit(

@@ -59,7 +59,7 @@ def matching_sites(witnesses: Witnesses, rate: float, free: Sequence[Site]) -> F
 
 
 def with_a_growing_owner(heap: Heap, rate: float, measured: Measured, match: Finding | None) -> Heap | None:
-    """The heap, with the owner growing that has gained most nearly `rate`. `match` is from `matching_sites`."""
+    """The heap, with the owner growing that gained most nearly `rate`; see `matching_sites` for `match`."""
     holders = {site.reachability.holder for site in match.sites if site.reachability} if match else set()
 
     def is_borne_out(owner: Owner) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tracer.analysis.account import SMALLEST_GROWTH
+from tracer.analysis.account import EVEN_WARM_UP_BYTES, SMALLEST_GROWTH
 from tracer.growth import (
     GROWING,
     STEADY,
@@ -26,6 +26,8 @@ LOST_REPEATEDLY = 3  # blocks. One or two may be lost once, as even `sort` does.
 # malloc hands out a free chunk whole if it is only this much too large. So a cache that keeps its number of
 # blocks can still creep by this many usable bytes for each of them.
 _SLACK_BYTES = 16
+# Usual steps by which a reading must stand out to be skipped. Noise does so about once in a thousand readings.
+_FAR_STEPS = 4
 # The scans that are kept: several for each window of a span, unless they have very many owners and losses.
 _MOST_SCANS, _MOST_ROWS, _FEWEST_SCANS = 48, 100_000, 16
 
@@ -81,19 +83,24 @@ class _OwnerLevels(NamedTuple):
 
     bytes: Floats  # that are filled, so that a vector that doubles rises evenly
     counts: Floats  # blocks and elements together
+    touched: Floats  # bytes in pages that have been used
 
 
 def _owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> _OwnerLevels:
     owners = heaps[-1].owners
     column_of = {owner.path: column for column, owner in enumerate(owners)}
-    levels = np.zeros((2, len(heaps), len(owners)))
+    levels = np.zeros((len(_OwnerLevels._fields), len(heaps), len(owners)))
     seen, in_motion = np.zeros(levels.shape[1:], bool), np.zeros(len(heaps))
     for row, heap in enumerate(heaps):
         for owner in heap.owners:
             if owner.path == UNPLACED:
                 in_motion[row] = owner.bytes
             if (column := column_of.get(owner.path)) is not None:
-                levels[:, row, column] = owner.bytes - owner.spare_bytes, owner.blocks + (owner.elements or 0)
+                levels[:, row, column] = (
+                    owner.bytes - owner.spare_bytes,
+                    owner.blocks + (owner.elements or 0),
+                    owner.bytes - owner.untouched_bytes,
+                )
                 seen[row, column] = True
 
     # A part of an owner becomes an owner itself once it is large enough. That is no change in either of them.
@@ -118,7 +125,24 @@ def _owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> _OwnerLevels:
             share = (seconds[row] - seconds[row - 1]) / (seconds[after] - seconds[row - 1])
             between = (1 - share) * levels[:, row - 1] + share * levels[:, after]
             levels[:, row, is_torn] = between[:, is_torn]
+    _skip_outliers(seconds, levels)
     return _OwnerLevels(*levels)
+
+
+def _skip_outliers(seconds: Floats, levels: Floats) -> None:
+    """Now and then one scan misses a block that is being moved, or follows a stale pointer to it.
+
+    Its reading then lies far above or below both of its neighbours, and is replaced by the line between them.
+    """
+    if len(seconds) < 3:
+        return
+    steps = np.diff(levels, axis=1)
+    into, out_of = steps[:, :-1], steps[:, 1:]
+    usual = np.maximum(np.median(np.abs(steps), axis=1, keepdims=True), np.abs(into + out_of))
+    is_far = np.minimum(np.abs(into), np.abs(out_of)) > _FAR_STEPS * usual
+    share = ((seconds[1:-1] - seconds[:-2]) / (seconds[2:] - seconds[:-2]))[:, None]
+    between = (1 - share) * levels[:, :-2] + share * levels[:, 2:]
+    levels[:, 1:-1] = np.where(is_far.any(axis=0), between, levels[:, 1:-1])
 
 
 def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
@@ -137,10 +161,20 @@ def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
             judged.put(np.array([column]), counted.only(np.array([column])))
             for figure in (judged.rate, judged.error, judged.gain):
                 figure[column] *= each
+    _follow_pools(seconds, levels, judged)
     _doubt_sawteeth(seconds, levels.bytes, judged)
     judged.verdict[[owner.path == UNPLACED for owner in owners]] = UNDECIDED
     evidence = _evidence(seconds, levels.bytes, judged)
     return tuple(_judged(owner, judged, column, evidence[column]) for column, owner in enumerate(owners))
+
+
+def _follow_pools(seconds: Floats, levels: _OwnerLevels, judged: Judgement) -> None:
+    """An owner that touches new pages far more often than it takes new blocks is judged by its pages."""
+    pools = np.flatnonzero(rises_and_falls(levels.touched)[0] > 2 * rises_and_falls(levels.bytes)[0])
+    if len(pools):
+        filling = judge(seconds, levels.touched[:, pools], least=EVEN_WARM_UP_BYTES)
+        is_news = filling.verdict <= np.minimum(judged.verdict[pools], UNDECIDED)
+        judged.put(pools[is_news], filling.only(is_news))
 
 
 def _doubt_sawteeth(seconds: Floats, levels: Floats, judged: Judgement) -> None:

@@ -21,6 +21,7 @@ from tracer.heap.naming.tree import prune
 from tracer.heap.naming.types import name_types
 from tracer.heap.native import IS_PYTHON, words
 from tracer.heap.roots import RootFinder
+from tracer.heap.untouched import with_untouched_bytes
 from tracer.heap.walk import WalkedHeap, walked
 from tracer.model import BlockGroup
 from tracer.scan_result import Effort, Fate, Fates, Scan
@@ -123,6 +124,7 @@ class _Scanner:
         if self._name_owners:
             tree = prune(nodes, len(types), python.variables.all if python else words(()))
             owners = cut_into_owners(memory, tree, RootNames(memory, self.roots), names, types, python)
+            owners = owners._replace(owners=with_untouched_bytes(memory, native, self._heap.areas, owners))
         return census._replace(
             blind_spots=(*spots, *(self.marking.unread if lost else ())),
             lost=lost,

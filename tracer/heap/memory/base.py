@@ -84,6 +84,10 @@ class Memory(abc.ABC):
         """Whether some of it may be passed over for being in swap."""
         return False
 
+    def untouched_bytes(self, address: int, size: int) -> int:
+        """Of the pages in that range, those that the target has never used. 0 if that is not known."""
+        return 0
+
     def word(self, address: int) -> int:
         """0 where it cannot be read."""
         data = self.read(address, 8)

@@ -111,6 +111,9 @@ class LiveMemory(Memory):
     def has_swap(self) -> bool:
         return not self._may_swap_in and bool(read_memory(self._process).swap_bytes)
 
+    def untouched_bytes(self, address: int, size: int) -> int:
+        return PAGE * sum(not entry & (_PRESENT | _SWAPPED) for entry in self._page_entries(address, size))
+
     def mappings(self) -> list[Mapping]:
         return self._process.maps()
 
