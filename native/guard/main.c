@@ -1,4 +1,4 @@
-/* leaktop-guard TALLIES_FD ALLOWANCE THREAD THREAD_FD LEGACY FD OFFSET TOKEN TABLES
+/* leaktop-guard TALLIES_FD ALLOWANCE THREAD THREAD_FD CLEANUP FD OFFSET TOKEN TABLES
  *               (PROGRAM_FD entry|return|tracepoint PATH OFFSET ADDRESS)...
  *
  * Owns a set of probes. A probe slows the target for as long as its descriptor is open, and a suspended
@@ -6,7 +6,7 @@
  * They go when standard input closes. With an ALLOWANCE (an index into struct tallies; -1 for none), they also
  * go when it is used up or leaktop is suspended. THREAD is one of the target's, or -1 for any process.
  * THREAD_FD is its open directory of /proc, which shows that the number is not a stranger's by now.
- * leaktop may have died when standard input closes, so the guard then sees to its LEGACY:
+ * leaktop may have died when standard input closes, so the guard then sees to its CLEANUP:
  *   gate   switches off the gate whose state is at OFFSET of the memory file FD, if it still holds TOKEN,
  *          and frees the memory of its tables, which are the file at the path TABLES
  *   hold   frees the command THREAD, which the BPF map FD holds, unless leaktop sent a byte before it closed.

@@ -22,7 +22,7 @@ from tests.support import Child, compile_program
 from tracer.engine.base import ALL_SIZES, Engine, Subject
 from tracer.engine.exports import ExportsCache
 from tracer.engine.gate.engine import GateEngine
-from tracer.engine.guard import Legacy
+from tracer.engine.guard import Cleanup
 from tracer.engine.recording.system_call_probe import OTHER_CALL_NANOSECONDS
 from tracer.engine.resources.tracepoint import Tracepoint
 from tracer.target.modules import Modules
@@ -44,7 +44,7 @@ def timers(engine: Engine, bystander: Child, pairs: int) -> None:
     ratios = []
     for _ in range(pairs):
         without = float(bystander.ask(SLEEPS))
-        with contextlib.closing(engine.recorder.probe_gate([], (0, 0), Legacy())):
+        with contextlib.closing(engine.recorder.probe_gate([], (0, 0), Cleanup())):
             ratios.append(float(bystander.ask(SLEEPS)) / without)
     report("a sleep, while timers are traced", ratios)
 

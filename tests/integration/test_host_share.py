@@ -20,11 +20,11 @@ def test_it_gives_way_to_a_process_that_makes_calls_flat_out(root, build, start)
     target, bystander = start(build("bystander.c")), start(build("bystander.c"))
     with watching(target, 2) as (engine, tracepoint):
         probe, deadline = engine.recorder.system_calls, time.monotonic() + PATIENCE
-        while tracepoint.heaviest == 1:
+        while tracepoint.largest_weight == 1:
             assert time.monotonic() < deadline
             tracepoint.steer(wanted=True)
             bystander.ask("call 100000")
-        assert tracepoint.heaviest == 20 and engine.budget.system_calls.in_credit
+        assert tracepoint.largest_weight == 20 and engine.budget.system_calls.in_credit
         assert probe.seconds_of_others >= engine.budget.others.most_credit
         # Their calls alone end the stay, though the target makes none and nobody steers.
         while not tracepoint.has_given_up:
@@ -38,4 +38,4 @@ def test_a_larger_budget_lets_it_stay(root, build, start):
         tracepoint.steer(wanted=True)
         bystander.ask("call 2000000")
         tracepoint.steer(wanted=True)
-        assert engine.budget.others.spent > 0 and tracepoint.attached and tracepoint.heaviest == 1
+        assert engine.budget.others.spent > 0 and tracepoint.attached and tracepoint.largest_weight == 1

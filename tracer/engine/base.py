@@ -62,7 +62,7 @@ class Engine(abc.ABC):
         self.handover = Handover(self.recorder.blocks)
         self.budget = Budget(self.process, budget_percent)
         self._probe_prices = ProbePrices()
-        self._undo.enter_context(self._room.taking_the_blow())
+        self._undo.enter_context(self._room.first_for_the_oom_killer())
 
     @abc.abstractmethod
     def start(self) -> None: ...

@@ -22,7 +22,7 @@ from tracer.target.process import Process
 _log = logging.getLogger(__name__)
 
 ANY_PROCESS = None
-_CLOSING_SECONDS = 10
+_CLOSING_SECONDS = 10  # the kernel can take seconds to remove a few dozen uprobes
 
 
 class Probe(NamedTuple):
@@ -32,7 +32,7 @@ class Probe(NamedTuple):
     kind: Literal["entry", "return", "tracepoint"] = "entry"
 
 
-class Legacy(NamedTuple):
+class Cleanup(NamedTuple):
     """What the guard puts right should leaktop die. See native/guard/main.c."""
 
     kind: Literal["none", "gate", "hold"] = "none"
@@ -42,7 +42,7 @@ class Legacy(NamedTuple):
     tables: str = ""
 
 
-_NO_LEGACY = Legacy()
+_NO_CLEANUP = Cleanup()
 
 
 def _address(probe: Probe, code: Sequence[Mapping]) -> int:
@@ -80,7 +80,7 @@ class Guard:
         probes: Sequence[Probe],
         process: Process | None,
         allowance: Literal["recording", "audit", "system_calls"] | None = None,
-        legacy: Legacy = _NO_LEGACY,
+        cleanup: Cleanup = _NO_CLEANUP,
     ) -> None:
         programs = {probe.program: bpf.program_descriptor(probe.program) for probe in probes}
         tallies, index = -1, -1
@@ -88,9 +88,9 @@ class Guard:
             tallies = bpf.map_descriptor("tallies")
             index = layout.offset_of(layout.TALLIES, allowance) // layout.ALLOWANCE.itemsize
         thread, directory = process.thread_directory() if process else (-1, -1)
-        command: list[object] = [built("leaktop-guard"), tallies, index, thread, directory, *legacy]
+        command: list[object] = [built("leaktop-guard"), tallies, index, thread, directory, *cleanup]
         code = process.executable_maps() if process else []
-        descriptors = (tallies, directory, legacy.descriptor, *programs.values())
+        descriptors = (tallies, directory, cleanup.descriptor, *programs.values())
         for probe in probes:
             command += [programs[probe.program], probe.kind, probe.path, probe.offset, _address(probe, code)]
         try:

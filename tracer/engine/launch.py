@@ -14,7 +14,7 @@ import time
 
 from tracer.engine import layout
 from tracer.engine.exports import Exports
-from tracer.engine.guard import Guard, Legacy, Probe
+from tracer.engine.guard import Cleanup, Guard, Probe
 from tracer.errors import EngineUnavailable, LeaktopError, MalformedFile, NoSuchTarget, TargetGone
 from tracer.libbpf import BpfObject
 from tracer.target.command import Command
@@ -25,7 +25,7 @@ from tracer.target.table import read_file
 
 _log = logging.getLogger(__name__)
 
-_LOOK_AGAIN_SECONDS = 0.001
+_LOOK_AGAIN_SECONDS = 0.001  # the command stands still meanwhile
 _DECIDING_SECONDS = 0.05  # for a probe that has just decided to stop the command to do so
 
 
@@ -49,8 +49,8 @@ class Launch:
             raise
 
     def _place(self, process: Process, probe: Probe) -> None:
-        legacy = Legacy("hold", self._bpf.map_descriptor("holds"))
-        self._guards.append(Guard(self._bpf, [probe], process, legacy=legacy))
+        cleanup = Cleanup("hold", self._bpf.map_descriptor("holds"))
+        self._guards.append(Guard(self._bpf, [probe], process, cleanup=cleanup))
 
     def _has_ended(self) -> bool:
         """Without reaping it: the probes go by its pid, which must stay its own until they are gone."""
@@ -130,6 +130,10 @@ class Launch:
                     _log.warning("the command cannot be held at its exit", exc_info=True)
 
     def _run_loader(self, process: Process, modules: Modules) -> None:
+        """The loader calls `_dl_debug_state` for debuggers, around each change to its list of libraries.
+
+        The command is held at each such call, and let go again until the list is whole.
+        """
         loaders = [
             exports for exports in map(Exports, modules.loaded) if "_dl_debug_state" in exports.dynamic
         ]

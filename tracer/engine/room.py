@@ -78,7 +78,7 @@ class Room:
         return shortage
 
     @contextlib.contextmanager
-    def taking_the_blow(self) -> Iterator[None]:
+    def first_for_the_oom_killer(self) -> Iterator[None]:
         """Should a limit that the two share be met between two looks, has the OOM killer choose leaktop."""
         with contextlib.ExitStack() as undo:
             if limits.shared_memory_room(self._process) is not None:

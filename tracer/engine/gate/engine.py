@@ -28,7 +28,7 @@ from tracer.engine.gate.overlaps import Overlaps
 from tracer.engine.gate.patcher import Patcher
 from tracer.engine.gate.policy import Allowance, orders_for
 from tracer.engine.gate.presence import Presence
-from tracer.engine.guard import Legacy, Probe
+from tracer.engine.guard import Cleanup, Probe
 from tracer.engine.image import gate_image
 from tracer.engine.prices import GatePrices
 from tracer.engine.recording.recorder import Capacity
@@ -85,10 +85,10 @@ class GateEngine(Engine):
         ]
         untimed = offsets["past_probes"]  # the code before this has the traps, which are timed instead
         profiled = patcher.gate.start + untimed, layout.GATE_CODE_BYTES - untimed
-        legacy = Legacy(
+        cleanup = Cleanup(
             "gate", self.process.memory_descriptor, self._state, self.recorder.token, self._tables.path
         )
-        self._guard = self.recorder.probe_gate(probes, profiled, legacy)
+        self._guard = self.recorder.probe_gate(probes, profiled, cleanup)
         helpers.callback(self._guard.close)
         self._audit = Audit(self.process, self.modules, self.recorder.spot_check, self.budget.spot_checks)
         helpers.callback(self._audit.close)

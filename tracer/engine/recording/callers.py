@@ -18,7 +18,10 @@ from tracer.target.modules import Module
 _DEEPEST_WRAPPING = 4  # nothrow new[], nothrow new, new, malloc
 _GLIBC_PARTS = ("libpthread", "libdl.", "libdl-", "ld-")
 _VARIANT = re.compile(r"_*(.*?)(?:64)?(?:_2|_chk)?$")  # __open64_2 is open
-_ENDBR64, _BND = b"\xf3\x0f\x1e\xfa", b"\xf2"
+_ENDBR64, _BND = b"\xf3\x0f\x1e\xfa", b"\xf2"  # either may come before the jump of a PLT entry
+# Each of these is followed by a distance of four bytes, which counts from the instruction's end.
+_DIRECT_CALL, _CALL_THROUGH_SLOT, _JUMP_THROUGH_SLOT = b"\xe8", b"\xff\x15", b"\xff\x25"
+_THROUGH_SLOT_BYTES = 6
 
 
 class Location(NamedTuple):
@@ -44,15 +47,16 @@ def _readable(function: str) -> str:
 
 def call_before(elf: Elf, after: int) -> tuple[int | None, int | None]:
     """Of the call that returns to this address: the function's address, or its GOT slot's, or neither."""
-    call = elf.read(after - 6, 6)
-    target: int = after + struct.unpack("<i", call[2:])[0]
-    if call[1] != 0xE8:
-        return None, target if call[:2] == b"\xff\x15" else None
-    code = elf.read(target, 11)
+    opcode, distance = struct.unpack("<2si", elf.read(after - _THROUGH_SLOT_BYTES, _THROUGH_SLOT_BYTES))
+    target: int = after + distance
+    if not opcode.endswith(_DIRECT_CALL):
+        return None, target if opcode == _CALL_THROUGH_SLOT else None
+    code = elf.read(target, len(_ENDBR64 + _BND) + _THROUGH_SLOT_BYTES)
     jump = code.removeprefix(_ENDBR64).removeprefix(_BND)
-    if not jump.startswith(b"\xff\x25"):  # no PLT entry, but the function itself
+    if not jump.startswith(_JUMP_THROUGH_SLOT):  # no PLT entry, but the function itself
         return target, None
-    return None, target + len(code) - len(jump) + 6 + struct.unpack_from("<i", jump, 2)[0]
+    jump_end = target + len(code) - len(jump) + _THROUGH_SLOT_BYTES
+    return None, jump_end + struct.unpack_from("<2xi", jump)[0]
 
 
 def _imports(elf: Elf) -> dict[int, str]:
@@ -112,6 +116,12 @@ class Callers:
         return next((name for name in inside if name in gate_image().shapes), None)
 
     def attribute(self, frames: tuple[Location, ...], shape: str, complete: bool) -> RawStack:
+        """Starts the stack at the program's own call, and names the function that it called.
+
+        A probe fires in the innermost allocating function, which may have been called by others, as malloc is
+        by `operator new`. So this goes outwards for as long as the frames lie in known libraries, and takes
+        the last one that calls an allocating function.
+        """
         if shape == "OBJECT":
             return RawStack("object", "pymalloc", frames, complete)
         if len(frames) > 1 and self.in_c_library(frames[0]) and self.imported_callee(frames[1]) == "popen":

@@ -18,9 +18,9 @@ from tracer.target.cpython import VERSIONS, Interpreter, Unsupported, find_inter
 from tracer.target.modules import Module
 from tracer.text import decode
 
-_CODE_HEAD = struct.Struct("<QiIII")
-_FRAME = struct.Struct("<QiI")
-_ENCODINGS = {1: "latin-1", 4: "utf-32-le"}
+_CODE_HEAD = struct.Struct("<QiIII")  # of layout.CODE_RECORD
+_FRAME = struct.Struct("<QiI")  # layout.PYTHON_FRAME
+_ENCODINGS = {1: "latin-1", 4: "utf-32-le"}  # by the bytes that a string has for each character
 _THREAD_ID_GLIBC, _THREAD_ID_MUSL = 720, 48  # in struct pthread
 # Any other module that holds an interpreter also holds a program, whose frames must stay.
 _ONLY_AN_INTERPRETER = re.compile(r"(lib|platform-)?python[\d.]*(\.so[\d.]*)?$")
@@ -133,7 +133,12 @@ class PythonFrames:
         yield run
 
     def merge(self, stack: RawStack, frames: bytes, complete: bool) -> RawStack:
-        """Put the recorder's Python `frames` in the place of the interpreter's native ones."""
+        """Put the recorder's Python `frames` in the place of the interpreter's native ones.
+
+        Each native frame of the evaluation loop runs one or more Python frames, of which the outermost is
+        marked as an entry. So the Python frames are cut into runs at those marks, and each run takes the
+        place of the next such native frame. The interpreter's other frames are left out.
+        """
         if not (interpreter := self.interpreter) or not stack.frames:  # a site that stands for many stacks
             return stack
         own = list(map(self.is_interpreter, stack.frames))
@@ -146,7 +151,7 @@ class PythonFrames:
             if any(loops) and not frames:
                 self._spots[stacks.PYTHON_FRAMES_MISSING()] = None
             return stack
-        folds = bool(_ONLY_AN_INTERPRETER.match(interpreter.module.name))
+        hides_own_frames = bool(_ONLY_AN_INTERPRETER.match(interpreter.module.name))
         merged: list[Location | Frame] = []
         rest_at = len(stack.frames)
         for at, is_own, is_loop in zip(stack.frames, own, loops):
@@ -155,7 +160,7 @@ class PythonFrames:
             if is_loop:
                 merged += runs.pop(0) if runs else ()
                 rest_at = len(merged)
-            elif not (is_own and folds):
+            elif not (is_own and hides_own_frames):
                 merged.append(at)
         # What the native stack was too short for. Code compiled by Cython can add frames of its own, too.
         rest = [frame for run in runs for frame in run]

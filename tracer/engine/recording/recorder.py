@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 from tracer.blind_spots import BlindSpot, tracing
 from tracer.engine import layout
 from tracer.engine.exports import ExportsCache
-from tracer.engine.guard import ANY_PROCESS, Guard, Legacy, Probe
+from tracer.engine.guard import ANY_PROCESS, Cleanup, Guard, Probe
 from tracer.engine.recording import system_call_probe
 from tracer.engine.recording.callers import RawStack
-from tracer.engine.recording.extensions import Extensions
+from tracer.engine.recording.growing_buffers import GrowingBuffers
 from tracer.engine.recording.python_frames import Codes
 from tracer.engine.recording.shared import NO_LIMIT, Counts, SharedMemory
 from tracer.engine.recording.spot_check import SpotCheck
@@ -40,7 +40,7 @@ from tracer.target.process import Process
 
 _log = logging.getLogger(__name__)
 
-_MOST_WAITING = 100  # records of new stacks
+_MOST_WAITING = 100  # records of new stacks; so many are a batch that is worth taking before the next totals
 
 
 class Capacity(NamedTuple):
@@ -60,9 +60,8 @@ def _load(
         return BpfObject("recorder.bpf.o", entries, leave_out, shared), None
     except BpfUnavailable as error:
         _log.warning("loading again, without the program for system calls", exc_info=True)
-        return BpfObject("recorder.bpf.o", entries, [*leave_out, system_call_probe.PROGRAM], shared), str(
-            error
-        )
+        fewer = BpfObject("recorder.bpf.o", entries, [*leave_out, system_call_probe.PROGRAM], shared)
+        return fewer, str(error)
 
 
 class Recorder:
@@ -85,7 +84,7 @@ class Recorder:
         self._modules = modules
         self._exports = exports
         self._program = entry_module(process, modules)
-        self._extensions = Extensions()
+        self._growing_buffers = GrowingBuffers()
         self.allocated_bytes: NDArray[np.float64] = np.zeros(0)  # by site, ever, as of the last totals
         self._given_up: NDArray[np.float64] = np.zeros(0)  # blocks, by site
         self._tables = UnwindTables(modules.loaded)
@@ -97,9 +96,8 @@ class Recorder:
         entries["keys"] = entries["stacks"] = capacity.stacks
         self._bpf, refusal = _load(entries, leave_out, self._tenancy.descriptors())
         self._records = self._bpf.open_ring("new_stacks")
-        self._codes = self._bpf.open_ring(
-            "new_codes"
-        )  # drained second, so that no stack is ahead of its code
+        # Rings are drained in this order, so no stack is ahead of the Python code that it refers to.
+        self._codes = self._bpf.open_ring("new_codes")
         self._changes = self._bpf.open_ring("changes")
         self._shared = SharedMemory(self._bpf)
         self._tenancy.move_in(self._tenant, Tenant(self._bpf, self._own_fill))
@@ -138,12 +136,12 @@ class Recorder:
         found = self._stacks.python.interpreter
         return found if found and found.module in self._modules.loaded else None
 
-    def probe_gate(self, probes: Sequence[Probe], profiled: tuple[int, int], legacy: Legacy) -> Guard:
+    def probe_gate(self, probes: Sequence[Probe], profiled: tuple[int, int], cleanup: Cleanup) -> Guard:
         """Also counts the timers that find the target in the `profiled` code, given by start and size."""
         self._shared.settings["gate"] = profiled
         timers = Probe("timer_expired", "hrtimer_expire_entry", kind="tracepoint")
         # The gate's file is the target's alone. A filter by pid would miss its vfork children.
-        return Guard(self._bpf, [*probes, timers], ANY_PROCESS, legacy=legacy)
+        return Guard(self._bpf, [*probes, timers], ANY_PROCESS, cleanup=cleanup)
 
     def probe_allocator(self, probes: Sequence[Probe], process: Process) -> Guard:
         """Their guard takes them away when the hits run out."""
@@ -222,6 +220,7 @@ class Recorder:
         return self._rows[:count]
 
     def totals(self, thinned_buckets: NDArray[np.bool_] | None) -> Totals:
+        """The kernel counts by stack. A stack whose record has yet to come is left for the next call."""
         with self._lock:
             self._catch_up()
             sites, count = self._stacks.sites_by_key(), len(self.stacks)
@@ -234,7 +233,7 @@ class Recorder:
         freed -= np.minimum(self._given_up, freed)
         if self._shared.tallies["blocks_dropped"] or self._shared.tallies["calls_dropped"]:
             totals.exact[:] = False
-        return self._extensions.corrected(totals, self.allocated_bytes, self.stacks, time.monotonic())
+        return self._growing_buffers.corrected(totals, self.allocated_bytes, self.stacks, time.monotonic())
 
     def blocks(self) -> Blocks:
         addresses, rows = np.zeros(0, np.uint64), np.zeros(0, layout.BLOCK)

@@ -16,7 +16,7 @@ class Calls(NamedTuple):
     """Since the check began."""
 
     seen: int
-    bypassed: int  # came from none of the innocent ranges
+    bypassed: int  # came from none of the expected callers
     last_bypasser: int  # an address inside that call's instruction
 
 
@@ -25,10 +25,10 @@ class SpotCheck:
         self._bpf, self._shared = bpf, shared
 
     def begin(
-        self, path: str, offset: int, process: Process, innocent: Sequence[tuple[int, int]], most_calls: int
+        self, path: str, offset: int, process: Process, expected: Sequence[tuple[int, int]], most_calls: int
     ) -> Guard:
-        """Probe malloc at this place of its file. `innocent` has the start and size of each range."""
-        self._shared.settings["allocator"][0, : len(innocent)] = innocent[: layout.INNER_RANGES]
+        """Probe malloc at this place of its file. `expected` callers are ranges, by start and size."""
+        self._shared.settings["allocator"][0, : len(expected)] = expected[: layout.INNER_RANGES]
         self._shared.tallies["audit"] = (0, most_calls)
         self._shared.tallies["bypassed"] = 0
         return Guard(self._bpf, [Probe("audit_call", path, offset)], process, "audit")

@@ -20,7 +20,7 @@ from tracer.target.modules import Module, Modules
 
 NOT_YET = -1  # the site of a key whose record has not come
 _RECORD_HEAD = struct.Struct("<QHHHHQQ")  # of layout.STACK_RECORD
-_START_UP_CODE_BYTES = 128
+_START_UP_CODE_BYTES = 128  # glibc's _start takes about 40
 
 
 def key_and_part(record: bytes) -> tuple[int, int]:
@@ -54,7 +54,8 @@ class Stacks:
         self._site_by_key = array.array("q", [0])
         self._awaiting_python: dict[int, bytes] = {}
         self._locations: dict[int, Location] = {}
-        self._strangers: dict[tuple[int, int], Module | None] = {}  # of this batch, by bias and fingerprint
+        # Those of this batch of records, by bias and fingerprint.
+        self._new_libraries: dict[tuple[int, int], Module | None] = {}
 
     def sites_by_key(self) -> NDArray[np.int64]:
         return np.array(self._site_by_key, np.int64)
@@ -65,6 +66,7 @@ class Stacks:
         return np.maximum(sites, 0)
 
     def _locate(self, frame: int) -> Location:
+        """A recorded frame is an address, with the id of its module in the bits above."""
         identity, address = divmod(frame, 1 << layout.FRAME_MODULE_SHIFT)
         if not identity:
             return Location(None, address)
@@ -73,21 +75,21 @@ class Stacks:
             self._locations[frame] = Location(module, address - module.bias)
         return self._locations[frame]
 
-    def _locate_stranger(self, address: int, bias: int, fingerprint: int) -> Location:
+    def _locate_in_new_library(self, address: int, bias: int, fingerprint: int) -> Location:
         """A frame in a library that the recorder had not been told of. It may have gone again since."""
-        if (bias, fingerprint) not in self._strangers:
+        if (bias, fingerprint) not in self._new_libraries:
             module = self._modules.mapped_now_at(address)
             if not module or fingerprint_of(module) != fingerprint:
                 module = self._tables.by_fingerprint.get(fingerprint)
-            self._strangers[bias, fingerprint] = module
-        module = self._strangers[bias, fingerprint]
+            self._new_libraries[bias, fingerprint] = module
+        module = self._new_libraries[bias, fingerprint]
         return Location(module, address - bias if module else address)
 
     def _native(self, record: bytes) -> RawStack:
         _, depth, end, shape, _, bias, fingerprint = _RECORD_HEAD.unpack_from(record)
         frames = tuple(map(self._locate, struct.unpack_from(f"<{depth}Q", record, _RECORD_HEAD.size)))
         if fingerprint:
-            frames = (*frames[:-1], self._locate_stranger(frames[-1].offset, bias, fingerprint))
+            frames = (*frames[:-1], self._locate_in_new_library(frames[-1].offset, bias, fingerprint))
         complete = end == layout.STACK_COMPLETE
         if end == layout.STACK_NO_RULE and not fingerprint and (last := frames[-1].module):
             # The code at an entry point often has no unwind information, and nothing calls it.
@@ -115,7 +117,8 @@ class Stacks:
         self._site_by_key[key] = site
 
     def admit(self, records: Iterable[bytes]) -> None:
-        self._strangers.clear()
+        """A stack with Python frames comes as two records, the native one first."""
+        self._new_libraries.clear()
         for record in records:
             key, part = key_and_part(record)
             if part == layout.RECORD_WHOLE:

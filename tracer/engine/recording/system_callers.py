@@ -18,7 +18,7 @@ from tracer.target.process import Process
 # The one site of all that the heap's allocator, or Python's, maps for itself. It is never shown.
 ALLOCATORS_OWN = RawStack("mmap", "", (), True)
 _ALLOCATOR_LIBRARY = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
-_DEEPEST_ALLOCATOR = 24  # frames
+_DEEPEST_ALLOCATOR = 24  # frames from an allocator's mmap up to its entry point, with room to spare
 
 
 def _in_allocator(frame: Location) -> bool:
@@ -52,9 +52,13 @@ class SystemCallers:
         return self._allocating[frame]
 
     def attribute(self, frames: tuple[Location, ...], shape: int, complete: bool) -> RawStack:
+        """Starts the stack at the first frame outside the C library, and names the function that it called.
+
+        What an allocator maps for itself is counted by its blocks already, so it must not count again here.
+        """
         call = BY_NUMBER[shape % layout.SYSTEM_CALLS]
         beneath = list(takewhile(lambda at: self._callers.in_c_library(at) or _in_allocator(at), frames))
-        first = len(beneath) % len(frames)
+        first = len(beneath) % len(frames)  # 0 if all of them are beneath the program
         function = self._callers.imported_callee(frames[first]) if first else None
         is_mapping = call.effect in ("MMAP", "MREMAP")
         if is_mapping and (

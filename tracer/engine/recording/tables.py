@@ -17,10 +17,12 @@ from tracer.target.elf import Elf
 from tracer.target.modules import Module, Modules
 from tracer.unwind.rows import ROW, compile_table
 
-_ROOM_FOR_LATER_MODULES = 1 << 20  # rows
+# A BPF array cannot grow, so room is set aside for libraries that are loaded later. A row takes 8 bytes of
+# the kernel's memory, so these are 8 and 128 MiB.
+_ROOM_FOR_LATER_MODULES = 1 << 20
 _MOST_ROWS = 1 << 24
 _WORD = (1 << 64) - 1
-_GOLDEN = 0x9E3779B97F4A7C15
+_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, which spreads bits well in a product
 
 
 def fingerprint_of(module: Module) -> int:
@@ -85,13 +87,18 @@ class UnwindTables:
                 module.bias & _WORD,
                 *placed,
                 identity,
-                0,
+                0,  # unused
                 module.start & _WORD,
                 fingerprint,
             )
         return self._entries[module]
 
     def publish(self, bpf: BpfObject, settings: NDArray[Any], modules: Modules) -> None:
+        """Sends the new rows, and then the sorted list of modules that leads to them.
+
+        The probes run meanwhile and take no lock. So the map has room for two lists: the one that is not in
+        use is written, and a new generation number switches over to it.
+        """
         entries = sorted(
             (start & _WORD, end & _WORD, *entry)
             for module in modules.loaded
@@ -104,7 +111,6 @@ class UnwindTables:
             while self._unsent:
                 first, rows = self._unsent.pop()
                 shared[first : first + len(rows)] = rows
-        # The recorder goes on reading the other half until the generation changes.
         generation = int(settings["generation"][0]) + 1
         half = bpf.view("modules", layout.MODULE, 2 * layout.MAX_MODULES).reshape(2, -1)[generation % 2]
         half[: len(entries)] = np.array(entries, layout.MODULE)

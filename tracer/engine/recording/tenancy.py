@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from tracer.engine import layout
 from tracer.libbpf import BpfObject
 
-TENANT_BITS = 3
+TENANT_BITS = 3  # no user address has these set, and eight tenants save nearly all that can be saved
 _TENANT_SHIFT = np.uint64(64 - TENANT_BITS)
-_MOST_FILL = 0.25  # of either table, for another to move in
+_MOST_FILL = 0.25  # of either table, for another to move in; the rest is room for all of them to grow
 _KEYED: dict[str, np.dtype[Any]] = {"blocks": layout.BLOCK, "keys": np.dtype(np.uint64)}  # with their values
 _SHARED = (*_KEYED, "walks")  # any process's probe may borrow a walk
 

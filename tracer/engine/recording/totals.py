@@ -76,6 +76,7 @@ def sum_by_site(
         return by_site(flow["variance_small"] + flow["variance_large"] * 2.0**layout.VARIANCE_SHIFT)
 
     blocks = live("blocks")
+    # `born` is the sum of the live blocks' birth times in milliseconds, so this is the sum of their ages.
     ages = (blocks.view(np.uint64) * np.uint64(time.monotonic() * 1000) - rows["born"]).view(np.int64)
     live_blocks, variance_added = by_site(blocks), variance(added)
     live_samples = by_site(np.maximum(rows["live_samples"].astype(np.int32), 0))

@@ -42,7 +42,11 @@ class Account:
 
 
 class Holdings:
-    """A descriptor is a range of one number."""
+    """Ranges that do not overlap, sorted by their starts. A descriptor is a range of one number.
+
+    A release may take any part of a mapping, and so leave it in several pieces. It counts as one block, which
+    is freed when its last piece goes.
+    """
 
     def __init__(self) -> None:
         self.accounts: defaultdict[int, Account] = defaultdict(Account)
@@ -51,7 +55,7 @@ class Holdings:
         self.pieces: dict[int, tuple[int, Held]] = {}  # the end and the owner, by start
         self._starts: list[int] = []
         self._new: set[int] = set()
-        self._overdue: Counter[int] = Counter()
+        self._overdue: Counter[int] = Counter()  # releases to ignore when they come, by start
 
     @property
     def size(self) -> float:
@@ -106,7 +110,10 @@ class Holdings:
         self._overdue.clear()
 
     def remove(self, start: int, end: int, at: float | None, only: Held | None = None) -> None:
-        """`at` is None if it is not known when, or whether, it was released."""
+        """`at` is None if it is not known when, or whether, it was released.
+
+        With `only`, pieces of any other stay: they have taken the place since it was found to be gone.
+        """
         if start >= end:
             return
         span = self._overlapping(start, end)
@@ -133,7 +140,7 @@ class Holdings:
                 account.longest_life = max(account.longest_life, at - held.born)
                 self.releases[held.bucket] += round(held.weight)
 
-    def newcomers(self) -> list[Piece]:
+    def new_pieces(self) -> list[Piece]:
         """Those that have come since the last call."""
         starts, self._new = self._new, set()
         return [(start, *self.pieces[start]) for start in starts]

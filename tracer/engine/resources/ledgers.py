@@ -1,4 +1,9 @@
-"""Descriptors and mappings by /proc: how much there is, and whether what was recorded is still there."""
+"""Descriptors and mappings by /proc: how much there is, and whether what was recorded is still there.
+
+The tracepoint is attached only part of the time, so it misses some acquisitions and some releases. /proc
+misses nothing, but has no stacks. A ledger holds one against the other: a recorded range that /proc no
+longer shows is dropped, and growth that no record accounts for is reported as a blind spot.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +19,17 @@ from tracer.engine.resources.holdings import Holdings, Piece
 from tracer.engine.resources.trigger import Trigger
 from tracer.pace import Pace
 from tracer.target import descriptors
-from tracer.target.maps import PAGE
+from tracer.target.maps import PAGE, round_up
 from tracer.target.modules import Module, Modules
 from tracer.target.process import Process
 
+# A line of /proc/PID/maps, unless it is the brk heap or the stack, which grow without an mmap.
 _SPAN = re.compile(rb"^(\w+)-(\w+) (?!.*\[(?:heap|stack)\]$)", re.MULTILINE)
+# What is older than so many of its site's longest lives is taken to stay when the tracepoint leaves.
 _LIVES_OUTLASTED = 2
-SIGMAS = 3
-_LASTING_POLLS = 100
+SIGMAS = 3  # an estimate from samples is off by more than this about once in a thousand, in one direction
+_LASTING_POLLS = 100  # ten to twenty seconds; unrecorded growth that lasts so long is no churn
+_NOTABLE_SHRINKAGE = 0.01  # of the holdings; less is not worth a check ahead of its time
 _POLLING_SHARE = 0.001  # of a core
 
 
@@ -30,7 +38,7 @@ class Ledger(abc.ABC):
         self.holdings = Holdings()
         self.checking = Pace()
         self._process, self._polling = process, Pace(_POLLING_SHARE)
-        self._innocent = 0  # the part of `amount` that is known to be no leak
+        self._harmless = 0  # the part of `amount` that is known to be no leak
         self.amount = self._at_first = self._at_rest = self._measure()
         self.polled_at = time.monotonic()
         self.trigger = Trigger(self.polled_at, self.amount)
@@ -42,14 +50,14 @@ class Ledger(abc.ABC):
     def _measure(self) -> int: ...
 
     @abc.abstractmethod
-    def _doubts(self) -> list[Piece]:
+    def _gone(self) -> list[Piece]:
         """The ranges that, by /proc, are no longer what was recorded there."""
 
     def poll(self, now: float, may_have_changed: bool = True, at_once: bool = False) -> None:
         if at_once or (may_have_changed and self._polling.due):
             with self._polling.working():
                 self.amount, self.polled_at = self._measure(), time.monotonic()
-        self.trigger.update(now, self.amount - self._innocent)
+        self.trigger.update(now, self.amount - self._harmless)
         if now > self.trigger.watch_until:
             self._at_rest = self.amount
         self._peak = max(self._peak, self.amount)
@@ -74,20 +82,24 @@ class Ledger(abc.ABC):
 
     @property
     def has_shrunk(self) -> bool:
-        return self._unrecorded_when_checked - self.unrecorded > 0.01 * self.holdings.size
+        return self._unrecorded_when_checked - self.unrecorded > _NOTABLE_SHRINKAGE * self.holdings.size
 
     def check(self, catch_up: Callable[[], None]) -> None:
         """Drop what was released unseen. `catch_up` takes in the changes that happened during the look."""
         with self.checking.working():
-            doubts = self._doubts() if self.holdings.pieces else []
+            gone = self._gone() if self.holdings.pieces else []
             catch_up()
-            for start, end, held in doubts:
+            for start, end, held in gone:
                 self.holdings.remove(start, end, time.monotonic(), only=held)
             self.holdings.expect_no_more_releases()
         self._unrecorded_when_checked = self.unrecorded
 
-    def lose_sight(self, seen_until: float, identified_until: float) -> None:
-        """What is young where much has died young will soon be gone, and its place taken by its like."""
+    def drop_young_records(self, seen_until: float, identified_until: float) -> None:
+        """Drops the young records of sites that churn, as the tracepoint leaves.
+
+        They will probably be released unseen, and the same number or address then be used for the same thing
+        again. /proc could not tell the two apart, so the record would stay and look like a leak.
+        """
         for start, end, held in self.holdings:
             life = self.holdings.accounts[held.site].longest_life
             is_unmistakable = held.born < identified_until and descriptors.is_unique(held.link)
@@ -99,37 +111,37 @@ class Descriptors(Ledger):
     def _measure(self) -> int:
         return self._process.descriptor_count()
 
-    def _doubts(self) -> list[Piece]:
+    def _gone(self) -> list[Piece]:
         return self._identify(self.holdings)
 
     def _identify(self, recorded: Iterable[Piece]) -> list[Piece]:
         """Note what each is open on. Gives those that are closed, or open on something else than before."""
-        directory, doubts = self._process.path("fd"), []
+        directory, gone = self._process.path("fd"), []
         for number, end, held in recorded:
             found = descriptors.inspect(directory, number)
             if not found or held.identity not in (None, found[0]):
-                doubts.append((number, end, held))
+                gone.append((number, end, held))
             elif found[1] != held.link:
                 held.identity, held.link = found
                 held.name = descriptors.describe(directory, number, held.link)
-        if doubts and self._process.path("fd") != directory:  # that thread has exited
+        if gone and self._process.path("fd") != directory:  # that thread has exited
             return []
-        return doubts
+        return gone
 
     @property
-    def credence(self) -> float:
-        """How much of what the samples stand for, beyond themselves, can be there by the count."""
+    def confirmed_share(self) -> float:
+        """A sample stands for others that were not recorded. This share of those fits in the real count."""
         inferred = self.holdings.size - len(self.holdings.pieces)
         return min(max(1 + self.unrecorded / inferred, 0), 1) if inferred >= 1 else 1.0
 
-    def identify_newcomers(self) -> None:
+    def identify_new_pieces(self) -> None:
         """At once, since a number can be reused as soon as the tracepoint is away."""
-        if newcomers := self.holdings.newcomers():
-            self._identify(newcomers)
+        if new_pieces := self.holdings.new_pieces():
+            self._identify(new_pieces)
 
 
 def _mapped_bytes(module: Module) -> int:
-    return -(-module.end // PAGE) * PAGE - module.start // PAGE * PAGE
+    return round_up(module.end) - module.start // PAGE * PAGE
 
 
 class Mappings(Ledger):
@@ -144,20 +156,21 @@ class Mappings(Ledger):
         return sum(_mapped_bytes(module) for module in self._modules.late if module.code.start not in pieces)
 
     def _measure(self) -> int:
-        self._innocent = sum(map(_mapped_bytes, self._modules.late))
+        self._harmless = sum(map(_mapped_bytes, self._modules.late))
         spans = _SPAN.findall(self._process.read_file("maps"))
         return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
-    def _doubts(self) -> list[Piece]:
-        mappings, doubts = self._process.maps(), []
+    def _gone(self) -> list[Piece]:
+        """Of each range, the parts that no mapping of the same file covers any more."""
+        mappings, gone = self._process.maps(), []
         ends = [mapping.end for mapping in mappings]
         for start, end, held in self.holdings:
             at, index = start, bisect.bisect_right(ends, start)
             while index < len(mappings) and (mapping := mappings[index]).start < end:
                 if held.identity in (None, mapping.inode):
                     held.identity = mapping.inode
-                    doubts.append((at, mapping.start, held))
+                    gone.append((at, mapping.start, held))
                     at = mapping.end
                 index += 1
-            doubts.append((at, end, held))
-        return [doubt for doubt in doubts if doubt[0] < doubt[1]]
+            gone.append((at, end, held))
+        return [(start, end, held) for start, end, held in gone if start < end]

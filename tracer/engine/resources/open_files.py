@@ -18,7 +18,10 @@ from tracer.target.process import Process
 Names = tuple[tuple[str, int], ...]
 
 _STREAMS_SHARE = 0.0002  # of a core; it takes reading the whole table of blocks
-_MOST_NAMES = 20
+_LONGEST_STREAMS_REST_SECONDS = 60
+_MOST_NAMES = 20  # of one site, which fill a screen
+_FEWEST_GROUPED = 4  # files of one directory that go under one name
+# A site of descriptors is that of streams if they own this share of it. Sampling keeps that from being all.
 _NEARLY_ALL = 0.75
 
 
@@ -29,9 +32,8 @@ def _summary(counts: dict[str, float]) -> Names:
         grouped: defaultdict[str, float] = defaultdict(float)
         for name, count in counts.items():
             directory = os.path.dirname(name)
-            grouped[os.path.join(directory, "*") if directory and neighbours[directory] > 3 else name] += (
-                count
-            )
+            is_grouped = directory and neighbours[directory] >= _FEWEST_GROUPED
+            grouped[os.path.join(directory, "*") if is_grouped else name] += count
         counts = grouped
     ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
     if rest := ranked[_MOST_NAMES:]:
@@ -49,7 +51,7 @@ class OpenFiles:
         self._of_streams: dict[int, Names] = {}
         self._connections: dict[str, str] = {}  # by link
         self._naming, self._reading_connections = Pace(), Pace()
-        self._reading_streams = Pace(_STREAMS_SHARE, longest=60)
+        self._reading_streams = Pace(_STREAMS_SHARE, longest=_LONGEST_STREAMS_REST_SECONDS)
 
     @property
     def refers_to(self) -> dict[int, Names]:
@@ -71,6 +73,7 @@ class OpenFiles:
         return streams
 
     def _read_streams(self, sites: list[int]) -> None:
+        """A leaked FILE leaks its descriptor too. That is one bug, so the descriptor's own site is hidden."""
         directory = self._process.path("fd")
         owned: Counter[int] = Counter()
         self._of_streams = {}
@@ -94,7 +97,7 @@ class OpenFiles:
             elif account.live_samples:
                 self.in_streams.discard(site)
 
-    def _name_descriptors(self, credence: float, last: bool) -> None:
+    def _name_descriptors(self, confirmed_share: float, last: bool) -> None:
         links = {held.link for _, _, held in self._holdings if held.name.startswith("TCP")}
         if links and (last or self._reading_connections.due):
             with self._reading_connections.working():
@@ -104,11 +107,11 @@ class OpenFiles:
             for _, _, held in self._holdings:
                 if held.name:
                     counts[held.site][self._connections.get(held.link, held.name)] += (
-                        1 + (held.weight - 1) * credence
+                        1 + (held.weight - 1) * confirmed_share
                     )
             self._of_descriptors = {site: _summary(names) for site, names in counts.items()}
 
-    def update(self, heap: Totals, credence: float, last: bool) -> None:
+    def update(self, heap: Totals, confirmed_share: float, last: bool) -> None:
         stacks, sites = self._recorder.stacks, range(self._sites_seen, len(heap.live_blocks))
         self._file_sites += [site for site in sites if stacks[site].kind == "file"]
         self._sites_seen = sites.stop
@@ -116,7 +119,7 @@ class OpenFiles:
             self._accounts_seen = len(self._holdings.accounts)
             self._reading_streams.hurry()
         if last or self._naming.due:
-            self._name_descriptors(credence, last)
+            self._name_descriptors(confirmed_share, last)
         stream_sites = self._file_sites + sites_sized_like_dirs(heap).tolist()
         if not heap.live_blocks[stream_sites].any():
             self._of_streams = {}

@@ -23,14 +23,16 @@ _UNBUDGETED = 0.05  # of a core, for the same, in a run with no budget
 _CYCLE_SECONDS = 1.0  # from one attachment to the next, when it cannot stay
 _CYCLE_JITTER = 0.4  # of a cycle, so as not to fall into step with the target
 _CATCH_UP_SECONDS = 5.0  # a debt is paid off over this time, and no longer a gap is made up for
-_SMOOTHING_SECONDS = 2.0
-_FEWEST_SAMPLES = 5  # a second, for each place
+_SMOOTHING_SECONDS = 2.0  # rates are averaged over two cycles
+_FEWEST_SAMPLES = 5  # a second, for each place, so that one that begins to leak soon shows
+_SHORTEST_TIME = 1e-6  # so that no rate divides by zero
+_SHORTEST_ATTACHMENT = 1e-4
 
 
 class Tracepoint:
     def __init__(self, probe: SystemCallProbe, budget: Budget) -> None:
         self.weight = 1.0  # of what is seen now
-        self.heaviest = 1.0
+        self.largest_weight = 1.0
         self.since = math.inf  # when it was last attached
         self.problem = probe.refusal or ""
         self._probe, self._budget, self._account = probe, budget, budget.system_calls
@@ -56,11 +58,10 @@ class Tracepoint:
 
     def _bill(self, now: float) -> None:
         total = self._probe.spent_seconds
-        spent, elapsed = total - self._spent, max(now - self._billed_at, 1e-6)
+        spent, elapsed = total - self._spent, max(now - self._billed_at, _SHORTEST_TIME)
         self._account.spend(spent)
-        self._recent_rate += (spent / elapsed - self._recent_rate) * -math.expm1(
-            -elapsed / _SMOOTHING_SECONDS
-        )
+        faded = -math.expm1(-elapsed / _SMOOTHING_SECONDS)
+        self._recent_rate += (spent / elapsed - self._recent_rate) * faded
         self._billed_at, self._spent = now, total
         before, self._spent_by_others = self._spent_by_others, self._probe.seconds_of_others
         self._budget.others.spend(self._spent_by_others - before)
@@ -73,6 +74,10 @@ class Tracepoint:
         self._probe.limit_others(math.inf if is_bounded else self._spent_by_others + max(others.credit, 0))
 
     def _attach(self, now: float) -> None:
+        """Attaches it for good if that can be afforded, and otherwise for one part in `weight` of a cycle.
+
+        The weight is what it has cost while attached, over what the budget allows, and more while in debt.
+        """
         while self._leaving:  # two at once would report each call twice
             self._leaving.pop().close()
         account = self._account
@@ -94,17 +99,21 @@ class Tracepoint:
         if self.weight > 1:
             self._deadline = max(self._began + _CYCLE_SECONDS / self.weight, ready)
             self._probe.run_out_at(self._deadline)
-        self.heaviest = max(self.heaviest, self.weight)
+        self.largest_weight = max(self.largest_weight, self.weight)
         self.since, self._spent_at_start = now, self._spent
         self._covered_until = max(self._covered_until, now - _CATCH_UP_SECONDS)
 
     def _detach(self, now: float, guard: Guard) -> float:
+        """Learns the cost from this attachment, plans the rest after it, and says until when it saw releases.
+
+        An attachment of weight w stands for w times its length, so the next one is due after that time.
+        """
         ran_out, gone = self._probe.progress().ran_out_at, self.has_given_up
         self._probe.report_only_releases()  # whatever came in its last moments might never be seen to go
         guard.release()
         self._leaving.append(guard)
         self._guard = None
-        length = max(min(ran_out or now, self._deadline) - self._began, 1e-4)
+        length = max(min(ran_out or now, self._deadline) - self._began, _SHORTEST_ATTACHMENT)
         cost = self._spent - self._spent_at_start
         if self.weight > 1:
             self._covered_until += length * self.weight
@@ -137,7 +146,10 @@ class Tracepoint:
         return None
 
     def thin(self, releases: Mapping[int, int]) -> None:
-        """Take in how many of each bucket's descriptors and mappings were released meanwhile."""
+        """Take in how many of each bucket's descriptors and mappings were released meanwhile.
+
+        The samples that can be afforded are shared evenly among the places that churn.
+        """
         elapsed, self._thinned_at = self._billed_at - self._thinned_at, self._billed_at
         self._churn *= math.exp(-elapsed / _SMOOTHING_SECONDS)
         self._churn[list(releases)] += np.array(list(releases.values())) / _SMOOTHING_SECONDS

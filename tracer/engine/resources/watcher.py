@@ -22,8 +22,8 @@ from tracer.errors import TargetGone
 from tracer.target.maps import PAGE
 from tracer.text import format_bytes
 
-_MAPPED_BY_MALLOC = 128 << 10  # blocks from this size may each have a mapping
-_NOTABLE_BYTES = 64 << 10
+_MAPPED_BY_MALLOC = 128 << 10  # M_MMAP_THRESHOLD: blocks from this size may each have a mapping
+_NOTABLE_BYTES = 64 << 10  # of unexplained mappings; less is not worth a blind spot
 _ROW = np.dtype([(field.name, "f8") for field in dataclasses.fields(Account)])
 
 
@@ -71,11 +71,13 @@ class Resources:
         self._descriptors.poll(now)
         self._mappings.poll(now, may_have_changed=self._engine.modules.resized_at >= self._mappings.polled_at)
         # Where watching has proved dear, a total that only wanders is not worth it.
-        rising = [ledger for ledger in self._ledgers if tracepoint.heaviest == 1 or ledger.outgrows_churn]
+        rising = [
+            ledger for ledger in self._ledgers if tracepoint.largest_weight == 1 or ledger.outgrows_churn
+        ]
         self._wanted_until = max([self._starting_until, *(ledger.trigger.watch_until for ledger in rising)])
         if tracepoint.attached:
             self._take_changes()
-            self._descriptors.identify_newcomers()
+            self._descriptors.identify_new_pieces()
             if not tracepoint.has_given_up:
                 self._identified_until = now
             tracepoint.thin(self._descriptors.holdings.releases + self._mappings.holdings.releases)
@@ -84,8 +86,8 @@ class Resources:
         if (seen_until := tracepoint.steer(now < self._wanted_until)) is not None:
             self._take_changes()
             for ledger in self._ledgers:
-                ledger.lose_sight(seen_until, self._identified_until)
-            self._descriptors.identify_newcomers()
+                ledger.drop_young_records(seen_until, self._identified_until)
+            self._descriptors.identify_new_pieces()
 
     def _reconcile(self, heap: Totals, last: bool) -> None:
         if last:
@@ -94,7 +96,7 @@ class Resources:
         for ledger in self._ledgers:
             if last or ledger.checking.due or (ledger.has_shrunk and not self._tracepoint.attached):
                 ledger.check(self._take_changes)
-        self.open_files.update(heap, self._descriptors.credence, last)
+        self.open_files.update(heap, self._descriptors.confirmed_share, last)
         self._missed_descriptors, self._missed_bytes = self._descriptors.missed, self._unexplained_bytes(heap)
 
     def _unexplained_bytes(self, heap: Totals) -> int:
@@ -138,10 +140,10 @@ class Resources:
         for field in set(Totals._fields) & set(_ROW.names or ()):
             getattr(totals, field)[sites] = rows[field]
         inferred = (rows["live_blocks"] - rows["live_samples"]) * (rows["live_bytes"] == 0)
-        totals.live_blocks[sites] -= inferred * (1 - self._descriptors.credence)
+        totals.live_blocks[sites] -= inferred * (1 - self._descriptors.confirmed_share)
         with np.errstate(invalid="ignore"):
             totals.mean_age[sites] = time.monotonic() - rows["born"] / rows["live_blocks"]
-        is_whole = self._tracepoint.heaviest == 1 and not self._recorder.system_calls.dropped
+        is_whole = self._tracepoint.largest_weight == 1 and not self._recorder.system_calls.dropped
         totals.exact[sites] = (rows["variance_added"] == 0) & is_whole
         return totals
 
@@ -158,8 +160,8 @@ class Resources:
             spots.append(resources.DESCRIPTORS_UNEXPLAINED(count=count, descriptors_are=subject))
         if self._missed_bytes >= _NOTABLE_BYTES:
             spots.append(resources.MAPPINGS_UNEXPLAINED(size=format_bytes(self._missed_bytes)))
-        if tracepoint.heaviest > 1:
-            spots.append(resources.SYSTEM_CALLS_SAMPLED(share=1 / tracepoint.heaviest))
+        if tracepoint.largest_weight > 1:
+            spots.append(resources.SYSTEM_CALLS_SAMPLED(share=1 / tracepoint.largest_weight))
         if dropped := self._recorder.system_calls.dropped:
             spots.append(resources.SYSTEM_CALLS_DROPPED(count=dropped))
         return spots

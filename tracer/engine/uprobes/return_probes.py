@@ -15,12 +15,14 @@ _SECCOMP_TRIAL = f"""
 import ctypes, os, resource, struct
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 libc = ctypes.CDLL(None, use_errno=True)
-libc.prctl(4, 0, 0, 0, 0)
+PR_SET_DUMPABLE, PR_SET_SECCOMP, MODE_FILTER = 4, 22, 2
+LOAD, IF_EQUAL, GIVE, ERRNO, ALLOW = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
+libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # the kernel answers the call with SIGILL
 if os.environ["FILTER"]:
-    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, {_SYS_URETPROBE})]
-    steps += [(6, 0, 0, 0x50000 | {errno.EDOM}), (6, 0, 0, 0x7FFF0000)]
+    steps = [(LOAD, 0, 0, 0), (IF_EQUAL, 0, 1, {_SYS_URETPROBE})]
+    steps += [(GIVE, 0, 0, ERRNO | {errno.EDOM}), (GIVE, 0, 0, ALLOW)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    libc.prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
+    libc.prctl(PR_SET_SECCOMP, MODE_FILTER, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
 libc.syscall({_SYS_URETPROBE})
 os._exit(ctypes.get_errno())
 """
@@ -32,6 +34,11 @@ def _seccomp_trial(filtered: bool) -> int:
 
 
 def check_return_probes(process: Process) -> None:
+    """Since Linux 6.11 a return probe makes a system call in the target, in place of a trap.
+
+    The trap breaks a shadow stack, and the call could at first be forbidden by the target's seccomp filter.
+    Distributions backport both changes, so a child of leaktop tries what this kernel does.
+    """
     statuses = [status_fields(process.read_thread_file(thread, "status")) for thread in process.threads()]
     sandboxed = any(status.get("Seccomp", "0") != "0" for status in statuses)
     shadow_stack = any("shstk" in status.get("x86_Thread_features", "") for status in statuses)

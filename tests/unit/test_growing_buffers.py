@@ -5,7 +5,7 @@ import pytest
 
 from tests.simulation import Samples, stack_of, thinned, ticks, totals_at
 from tracer.analysis.analyzer import Analyzer
-from tracer.engine.recording.extensions import Extensions
+from tracer.engine.recording.growing_buffers import GrowingBuffers
 
 GAP = 0.001
 CALLS = np.arange(0, 25, GAP)
@@ -16,7 +16,7 @@ def course(sizes, life=GAP):
     random = np.random.default_rng(1)
     samples = thinned(random, Samples(CALLS, CALLS + life, sizes, np.ones(len(CALLS))), 128)
     stacks, times = [stack_of("append", "main")._replace(allocator="realloc")], ticks(random, 21)
-    extensions, analyzer = Extensions(), Analyzer()
+    extensions, analyzer = GrowingBuffers(), Analyzer()
     for time, totals in zip(times, totals_at(times, [samples])):
         allocated = np.array([(samples.size * samples.weight)[samples.born <= time].sum()])
         yield list(analyzer.update(time, extensions.corrected(totals, allocated, stacks, time), stacks)[0])

@@ -16,10 +16,10 @@ from tracer.engine.recording.totals import Totals
 
 _IDLE_SECONDS = 5.0  # without a sample, after which the buffer may have been freed unseen
 _MOST_LIVE_SAMPLES = 2  # with more, the site keeps many blocks, and the usual estimate is right
-_RULED_OUT = np.inf
+_RULED_OUT = np.inf  # as a site's size: no later sample is larger, so the site stays ruled out
 
 
-class Extensions:
+class GrowingBuffers:
     def __init__(self) -> None:
         self._sites = np.zeros(0, np.int64)  # those that resize
         self._grew = np.zeros(0, bool)
@@ -29,6 +29,11 @@ class Extensions:
     def corrected(
         self, totals: Totals, allocated_bytes: NDArray[np.float64], stacks: Sequence[RawStack], now: float
     ) -> Totals:
+        """Gives each site that is one growing buffer that buffer's last known size, in place of the estimate.
+
+        What a site has allocated since the last call, divided by its calls, is the size of its new samples. A
+        site is ruled out for good once that fails to rise, or once it holds several samples at a time.
+        """
         count = len(allocated_bytes)
         if new := [site for site in range(self._known, count) if "realloc" in stacks[site].allocator]:
             self._sites = np.append(self._sites, new)
