@@ -93,9 +93,9 @@ def test_a_scan_that_met_a_container_in_motion_does_not_hide_its_growth(torn):
 def test_one_scan_that_gives_a_hoard_to_another_owner_changes_no_verdict():
     def owners(t):
         hoard = 3e4 + 100 * t
-        return (
-            [owner("cache", 5000 + hoard)] if t == TIMES[9] else [owner("cache", 5000), owner("pool", hoard)]
-        )
+        if t == TIMES[9]:
+            return [owner("cache", 5000 + hoard)]
+        return [owner("cache", 5000), owner("pool", hoard)]
 
     heap = scanned(owners)
     assert verdicts(heap.owners) == ["steady", "growing"]

@@ -26,7 +26,7 @@ LOST_REPEATEDLY = 3  # blocks. One or two may be lost once, as even `sort` does.
 # malloc hands out a free chunk whole if it is only this much too large. So a cache that keeps its number of
 # blocks can still creep by this many usable bytes for each of them.
 _SLACK_BYTES = 16
-# Usual steps by which a reading must stand out to be skipped. Noise does so about once in a thousand readings.
+# Usual steps by which a reading must stand out to be skipped. Mere noise hardly ever does.
 _FAR_STEPS = 4
 # The scans that are kept: several for each window of a span, unless they have very many owners and losses.
 _MOST_SCANS, _MOST_ROWS, _FEWEST_SCANS = 48, 100_000, 16

@@ -31,7 +31,7 @@ def with_untouched_bytes(
 ) -> tuple[Owner, ...]:
     step = max(sum(area.end - area.start for area in areas) // _MOST_PROBES // PAGE * PAGE, _SHORTEST_STEP)
     wide = [area for area in areas if area.end - area.start >= _LARGE_STEPS * step]
-    probes = [np.arange(area.start // PAGE * PAGE + PAGE, area.end, step, np.uint64) for area in wide]
+    probes = [np.arange(area.start // PAGE * PAGE + PAGE, area.end, step, dtype=np.uint64) for area in wide]
     if not probes:
         return owners.owners
     ends = np.repeat([area.end for area in wide], [len(each) for each in probes])
