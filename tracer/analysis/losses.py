@@ -16,6 +16,7 @@ import numpy as np
 
 from tracer.analysis.claims import Claim, Witnesses
 from tracer.analysis.findings import MINOR_SHARE, finding_of, samples_of
+from tracer.analysis.objects import with_their_contents
 from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.analysis.scans import LOST_REPEATEDLY
 from tracer.engine.recording.totals import Quarry
@@ -64,9 +65,8 @@ class _Loser(NamedTuple):
 def claim_losses(witnesses: Witnesses) -> list[Claim]:
     losses = {(loss.type, loss.size): loss for loss in witnesses.heap.losses} if witnesses.heap else {}
     losers = {loser.site.id: loser for loser in _losers(witnesses, losses)}
-    bugs = [
-        [losers[site.id] for site in part] for part in witnesses.by_code([x.site for x in losers.values()])
-    ]
+    parts = with_their_contents(witnesses.by_code([loser.site for loser in losers.values()]))
+    bugs = [[losers[site.id] for site in part] for part in parts]
     bugs = [bug for bug in bugs if _is_a_leak(bug, losses)]
     traced = _lost_blocks([loser for bug in bugs for loser in bug])
     claims = [_claim(bug, losses, traced, witnesses.seconds) for bug in bugs]
@@ -195,7 +195,7 @@ def _claim(
     parts = [(losses[shape], blocks / traced[shape]) for shape, blocks in own.items() if shape in losses]
     finding = finding._replace(
         sizes=_sizes([loss for loss, _ in parts]),
-        note=_doubt([loss for loss, _ in parts]),
+        note=_doubt([loss for loss, _ in parts]) or finding.note,
         piled_bytes=round(sum(loss.bytes * share for loss, share in parts)) if parts else None,
     )
     # A trace with gaps is no measure of the rate, so then the scans need no verdict of their own.
