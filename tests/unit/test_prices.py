@@ -19,9 +19,7 @@ def bills(seconds, calls, visits, ticks, in_gate):
 @pytest.mark.parametrize("in_gate", [5, 20, 100])
 def test_the_cost_follows_the_ticks_whatever_the_calls(in_gate):
     for calls in (0, 1_000_000, 5_000_000):
-        assert sum(bills(20, calls, 1000, 250, in_gate)[-1]) == pytest.approx(
-            in_gate / (500 + in_gate), rel=0.1
-        )
+        assert sum(bills(20, calls, 1000, 250, in_gate)[-1]) == pytest.approx(in_gate / 500, rel=0.1)
 
 
 def test_without_ticks_each_call_has_the_usual_price():

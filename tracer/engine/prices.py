@@ -89,7 +89,7 @@ class GatePrices:
         self._in_gate = self._in_gate * fade + counts.ticks_in_gate - before.ticks_in_gate
 
         added = _ADDED_SHARE * self._in_gate / max(self._ticks, 1)
-        seen, assumed = used * added / (1 + added), min(work * _USUAL_CALL_SECONDS, used * _ADDED_SHARE)
+        seen, assumed = used * added, min(work * _USUAL_CALL_SECONDS, used * _ADDED_SHARE)
         seconds = (seen * self._ticks + assumed * _USUAL_WEIGHT) / (self._ticks + _USUAL_WEIGHT)
         if work:
             self.visit_seconds = min(max(_VISIT_IN_CALLS * seconds / work, _CHEAPEST_VISIT), _DEAREST_VISIT)

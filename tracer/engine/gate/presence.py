@@ -82,8 +82,8 @@ class Presence:
             return False  # its calls are paid for by the work that makes them
         if cap.left < _REACTION_SECONDS * last.added / last.seconds:
             return cap.minute.passing > _MAIN_COST * cap.limit
-        overspends = stay.added - cap.earned(stay) > _OVERSPENDING * cap.limit
-        return overspends and self.is_dear and not is_wanted and self.seconds >= _SHORTEST_STAY_SECONDS
+        overspends = stay.passing - cap.earned(stay) > _OVERSPENDING * cap.limit
+        return overspends and not is_wanted and self.seconds >= _SHORTEST_STAY_SECONDS
 
     def may_come_back(self, is_wanted: bool) -> bool:
         cap, stay, last = self._cap, self._stay, self._cap.last_period
