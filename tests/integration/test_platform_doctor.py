@@ -29,7 +29,7 @@ def doctor(*arguments, under=()):
 
 
 def test_everything_works_here(root):
-    checks = list(examine(None))
+    checks = list(examine(()))
     assert [check for check in checks if check.state != "ok"] == []
     assert {"privileges", "BPF", "ptrace", "uprobes", "gate", "lockdown", "symbols"} == {
         c.subject for c in checks
