@@ -15,7 +15,18 @@ from contextlib import closing
 import pytest
 
 from tests import sample_run
-from tests.support import LEAKTOP, PATIENCE, ROOT, Tracer, leaktop, total, wait_until
+from tests.support import (
+    LEAKTOP,
+    PATIENCE,
+    ROOT,
+    Child,
+    Tracer,
+    leaktop,
+    read_line,
+    total,
+    wait_for_upkeep,
+    wait_until,
+)
 from tracer.errors import LeaktopError
 from tracer.files import writing
 from tracer.store.recording import open_recording
@@ -291,3 +302,17 @@ def test_the_run_is_saved_when_its_terminal_goes_away(target, tmp_path, how):
     (saved,) = (home if how == "no working directory" else work).iterdir()
     result = json.loads(leaktop("report", saved, "--format", "json").stdout)
     assert result["ended"] and total(result, "leak") > 0 and mode_and_owner(saved)[0] == 0o600
+
+
+def test_under_nohup_the_run_outlasts_its_terminal(target, children):
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", "nohup", *LEAKTOP, "top", target.pid, "--format", "json"]
+    children.append(tracer := Child(command, cwd=ROOT, stdin=theirs, stderr=subprocess.PIPE))
+    while not read_line(tracer.stderr).startswith("attached"):
+        assert tracer.poll() is None
+    os.close(ours), os.close(theirs)
+    tracer.send_signal(signal.SIGHUP)  # as the shell does to its jobs
+    wait_for_upkeep(tracer, 20)
+    assert tracer.poll() is None and target.ask("keep") == "ok"
+    tracer.terminate()
+    assert total(json.loads(tracer.communicate(timeout=PATIENCE)[0]), "keep_small") == 2100
