@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from tracer.engine.image import gate_image
 from tracer.engine.layout import GATE_CODE_BYTES, GATE_STATE_OFFSET, GATE_TABLES, GATE_TABLES_OFFSET
+from tracer.target import selinux
 from tracer.target.inject import Call, CallFailed, Injected, Result, inject
 from tracer.target.maps import GATE_PATH, PAGE, TABLES_PATH, Mapping
 from tracer.target.modules import Module
@@ -67,6 +68,8 @@ def _explain(process: Process, failure: CallFailed) -> CannotStop:
             "The target locks all that it maps, and its limit on locked memory has no room for the gate.",
             f"Raise it by 4 MiB with `prlimit --pid {process.pid} --memlock=BYTES:`.",
         )
+    if failure.errno == errno.EACCES and (denial := selinux.denial_of_gate(process)) and denial.is_enforced:
+        return CannotStop(f"The target may not map the gate: {denial.sentence}", denial.remedy)
     return failure
 
 

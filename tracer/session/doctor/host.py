@@ -19,6 +19,7 @@ from tracer.libbpf import REQUIREMENT, BpfObject
 from tracer.session.doctor.check import BOTH, GATE, UPROBE, Check
 from tracer.symbols.resolver import Resolver
 from tracer.symbols.sandbox import Sandbox
+from tracer.target import selinux
 from tracer.target.elf import Elf
 from tracer.target.modules import Modules
 from tracer.target.process import Process, status_fields
@@ -153,26 +154,35 @@ def _attempt(subject: str, trial: Callable[[], str], rules_out: tuple[str, ...],
         return Check(subject, "failed", str(error), remedy, rules_out)
 
 
+def _explained(check: Check, denial: selinux.Denial | None) -> Check:
+    """A denial is certain, so its remedy takes the place of the likely ones."""
+    if check.state == "ok" or not denial or not denial.is_enforced:
+        return check
+    return check._replace(finding=f"{check.finding} {denial.sentence}", remedy=denial.remedy)
+
+
 def examine_host() -> Iterator[Check]:
     yield (privileges := _privileges())
-    remedy = f"It takes {REQUIREMENT}, and SELinux must allow it. `leaktop -v doctor` shows why."
-    yield (bpf := _attempt("BPF", _try_bpf, BOTH, _remedy(privileges, "bpf", remedy)))
+    remedy = f"It takes {REQUIREMENT}. `leaktop -v doctor` shows why."
+    bpf = _attempt("BPF", _try_bpf, BOTH, _remedy(privileges, "bpf", remedy))
+    yield _explained(bpf, selinux.denial_of_bpf())
 
-    remedy = "kernel.yama.ptrace_scope must be below 3, and SELinux's deny_ptrace off."
-    yield (ptrace := _attempt("ptrace", _try_ptrace, GATE, _remedy(privileges, "ptrace", remedy)))
+    remedy = "kernel.yama.ptrace_scope must be below 3."
+    ptrace = _attempt("ptrace", _try_ptrace, GATE, _remedy(privileges, "ptrace", remedy))
+    yield _explained(ptrace, selinux.denial_of_ptrace(None))
 
     uprobes = bpf
     if bpf.state == "ok":
-        remedy = (
-            "The kernel needs CONFIG_UPROBE_EVENTS, /sys must be mounted, and SELinux must allow perf_event."
-        )
+        remedy = "The kernel needs CONFIG_UPROBE_EVENTS, and /sys must be mounted."
         remedy = _remedy(privileges, "perf_event_open", remedy)
-        yield (uprobes := _attempt("uprobes", lambda: _try_engine("uprobe"), UPROBE, remedy))
+        uprobes = _attempt("uprobes", lambda: _try_engine("uprobe"), UPROBE, remedy)
+        yield _explained(uprobes, selinux.denial_of_probes())
     if bpf.state == ptrace.state == "ok":
         if uprobes.state == "ok":
             remedy = "vm.memfd_noexec must be below 2, and proc_mem.force_override must not be `never`."
             remedy = _remedy(privileges, "ptrace and memfd_create", remedy)
-        yield _attempt("gate", lambda: _try_engine("gate"), GATE, remedy)
+        gate = _attempt("gate", lambda: _try_engine("gate"), GATE, remedy)
+        yield _explained(gate, selinux.denial_of_probes() or selinux.denial_of_gate(None))
 
     if (mode := _lockdown()) in (None, "none"):
         yield Check("lockdown", "ok", "It is off." if mode else "The kernel does not say that it is on.")

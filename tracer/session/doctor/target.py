@@ -18,6 +18,7 @@ from tracer.model import Frame
 from tracer.session.doctor.check import BOTH, GATE, UPROBE, Check
 from tracer.symbols.files import DebugFiles, debug_file_of, has_dwarf
 from tracer.symbols.runtimes import in_runtime
+from tracer.target import selinux
 from tracer.target.loader import entry_module, require_link_map
 from tracer.target.modules import Module, Modules
 from tracer.target.process import Identity, Process
@@ -63,6 +64,21 @@ def _confinement(process: Process) -> Iterator[Check]:
     else:
         remedy = "The attach reads the filter first, and maps the gate only if the filter allows it."
         yield Check("sandbox", "limited", "It has a seccomp filter.", remedy)
+
+
+def _selinux(process: Process) -> Iterator[Check]:
+    """The host's trials cannot show this: their child runs in leaktop's own domain."""
+    if not (context := selinux.context_of(process)):
+        return
+    denials = list(filter(None, (selinux.denial_of_ptrace(process), selinux.denial_of_gate(process))))
+    if not denials:
+        yield Check("SELinux", "ok", f"It runs as {selinux.type_of(context)}, which the gate can work in.")
+    for denial in denials:
+        if denial.is_enforced:
+            finding = f"The gate cannot go in. {denial.sentence}"
+            yield Check("SELinux", "limited", finding, denial.remedy, GATE)
+        else:
+            yield Check("SELinux", "ok", f"Being permissive, it will only log a denial of {denial.words}.")
 
 
 def _modules(subject: Subject) -> Iterator[Check]:
@@ -124,5 +140,6 @@ def examine_target(identity: Identity) -> Iterator[Check]:
         yield Check("target", "ok", f"Process {process.pid}: {process.command[:200]}")
         yield _allocator(subject)
         yield from _confinement(process)
+        yield from _selinux(process)
         yield from _modules(subject)
         yield _names(process, subject.modules)
