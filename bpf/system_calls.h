@@ -39,7 +39,8 @@ struct arguments {
 };
 #define SAVED(registers, name) kernel_word((registers) + __builtin_offsetof(struct pt_regs, name))
 
-INLINE u64 kernel_word(u64 address)
+/* Apart, so that the word takes no stack from the long chain of calls that unwinds a sample. */
+SEPARATE u64 kernel_word(u64 address)
 {
     u64 word;
     read_kernel(&word, sizeof word, address);
@@ -75,9 +76,10 @@ SEPARATE int release(u64 start, u64 size, u32 flags)
 }
 
 /* The depth of the stack and the first caller outside the C library stand in for the call stack. */
-SEPARATE int bucket_of_call(u64 ip, u64 sp, u64 bp)
+SEPARATE int bucket_of_call(u64 registers)
 {
-    struct cursor at = {.pc = ip - 1, .sp = sp, .bp = bp};
+    u64 sp = SAVED(registers, sp);
+    struct cursor at = {.pc = SAVED(registers, ip) - 1, .sp = sp, .bp = SAVED(registers, bp)};
     u64 found = find_recipe(0, at.pc), library = found >> 32;
     for (int i = 0; i < BUCKET_FRAMES && step(&at, found, 0) == STACK_OPEN; i++)
         if ((found = find_recipe(0, at.pc)) >> 32 != library)
@@ -89,11 +91,11 @@ SEPARATE int bucket_of_call(u64 ip, u64 sp, u64 bp)
 SEPARATE int acquire(u64 registers, u64 start, u64 size, u32 flags)
 {
     struct watch *watch = element(&watches, 0);
-    u64 *seen = recent_at(start), ip = SAVED(registers, ip), sp = SAVED(registers, sp), bp = SAVED(registers, bp);
+    u64 *seen = recent_at(start);
     if (!watch || !seen)
         return 0;
     struct change change = {.start = start, .size = size, .flags = flags | CHANGE_ACQUIRES};
-    u64 bucket = bucket_of_call(ip, sp, bp);
+    u64 bucket = bucket_of_call(registers);
     OPAQUE(bucket);
     change.bucket = bucket &= CALL_BUCKETS - 1;
     u32 shift = watch->shifts[bucket] + watch->deaths[bucket] / DEATHS_A_HALVING;
@@ -106,7 +108,8 @@ SEPARATE int acquire(u64 registers, u64 start, u64 size, u32 flags)
     }
     *seen = mix(start, size) + 1 + change.bucket;
     change.at = nanoseconds();
-    change.stack = identify_stack(ip, sp, bp, SHAPE_SYSTEM_CALL | flags >> 16 | SAVED(registers, orig_ax));
+    u32 shape = SHAPE_SYSTEM_CALL | flags >> 16 | SAVED(registers, orig_ax);
+    change.stack = identify_stack(SAVED(registers, ip), SAVED(registers, sp), SAVED(registers, bp), shape);
     report(watch, &change);
     if (ring_query(&changes, UNREAD_BYTES) > CHANGES_BYTES / 2) /* keep room for the releases */
         watch->spent_at = change.at;

@@ -76,18 +76,25 @@ INLINE u64 vector_area(u64 task)
     return HAS(fpu, fpstate) ? ADDRESS(fpstate, FIELD(fpu, fpu, fpstate), regs) : ADDRESS(fpu___with_state, fpu, state);
 }
 
+#define PIECE_BYTES 64
+
+/* Writes zeros for address 0. Non-zero if it cannot be read. It keeps its loop short for older JITs (kernel.h). */
+static SEPARATE long write_piece(void *output, u64 address)
+{
+    u64 piece[PIECE_BYTES / 8] = {0};
+    long error = address ? read_kernel(piece, sizeof piece, address) : 0;
+    write_out(output, piece, sizeof piece);
+    return error;
+}
+
 /* In pieces, as the stack is small and several readers may run at once. Gives whether all could be read. */
 INLINE int write_vectors(void *output, u64 task)
 {
-    u64 area = vector_area(task), parts = kernel_number(area + XSAVE_HEADER, 8), piece[8];
+    u64 area = vector_area(task), parts = kernel_number(area + XSAVE_HEADER, 8);
     u32 in_use = parts & AVX512_PARTS ? VECTOR_BYTES : parts & AVX_PART ? UP_TO_AVX : UP_TO_SSE;
     long errors = 0;
-    for (u32 at = 0; at < VECTOR_BYTES; at += sizeof piece) {
-        __builtin_memset(piece, 0, sizeof piece);
-        if (at < in_use)
-            errors |= read_kernel(piece, sizeof piece, area + at);
-        write_out(output, piece, sizeof piece);
-    }
+    for (u32 at = 0; at < VECTOR_BYTES; at += PIECE_BYTES)
+        errors |= write_piece(output, at < in_use ? area + at : 0);
     return !errors;
 }
 

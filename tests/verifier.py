@@ -1,6 +1,7 @@
 """What the kernel makes of each BPF program. `python -m tests.verifier` prints it."""
 
 import ctypes
+import functools
 import os
 import re
 import struct
@@ -11,7 +12,13 @@ from typing import NamedTuple
 from tracer.built import built
 
 LIMIT = 1_000_000  # instructions; the verifier then gives up on a program
-OBJECTS = ("recorder.bpf.o", "hold.bpf.o", "check.bpf.o")
+OBJECTS = ("recorder.bpf.o", "hold.bpf.o", "check.bpf.o", "threads.bpf.o")
+STACK_LIMIT = 512  # bytes, for all the functions of a chain of calls together
+_OLD_STACK_STEP = 32  # what older kernels round each function's stack up to; newer ones take 16
+_INSTRUCTION = struct.Struct("<BBhi")  # operation, registers, offset, immediate
+_CALL_OF_OWN_FUNCTION = (0x85, 0x10)  # its first two fields
+_LOAD, _STORE, _STORE_REGISTER = 1, 2, 3  # the lowest three bits of an operation
+_MOVE, _ADD, _FRAME = 0xBF, 0x07, 10  # of a register; of an immediate; the register that points to the stack
 _LOG_STATISTICS = 4  # BPF_LOG_STATS: only the closing figures, and the reason for a refusal
 _BUFFER_BYTES = 1 << 17
 _PROGRAM_INFO = struct.Struct("<16xI4xQ")  # of bpf_prog_info: jited_prog_len and jited_prog_insns
@@ -21,6 +28,7 @@ _JUMP = re.compile(r"^\s*(\w+):.*\tj\w+\s+0x(\w+)", re.MULTILINE)
 class Loaded(NamedTuple):
     verified_instructions: int
     machine_code: bytes
+    deepest_stack: tuple[int, ...]  # each function's bytes in that chain of calls, as older kernels count
 
 
 class Pointer(ctypes.c_void_p):
@@ -35,10 +43,43 @@ def _machine_code(libbpf, program):
     return code.raw[: _PROGRAM_INFO.unpack_from(info)[0]]
 
 
+def _stack_bytes(function):
+    """How far below the frame pointer it reaches: by a load, a store, or an addition to a copy of it."""
+    lowest, copies = 0, set()
+    for operation, registers, offset, immediate in function:
+        source, destination = divmod(registers, 16)
+        if {_LOAD: source, _STORE: destination, _STORE_REGISTER: destination}.get(operation & 7) == _FRAME:
+            lowest = min(lowest, offset)
+        elif (operation, source) == (_MOVE, _FRAME):
+            copies.add(destination)
+        elif operation == _ADD and destination in copies:
+            lowest = min(lowest, immediate)
+            copies.remove(destination)
+    return -(-max(-lowest, 1) // _OLD_STACK_STEP) * _OLD_STACK_STEP
+
+
+def _deepest_stack(libbpf, program):
+    """It is read from the code, since a newer kernel accepts more and would not tell."""
+    size = libbpf.bpf_program__insn_cnt(program) * _INSTRUCTION.size
+    code = list(_INSTRUCTION.iter_unpack(ctypes.string_at(libbpf.bpf_program__insns(program), size)))
+    calls = {at: at + 1 + each[3] for at, each in enumerate(code) if each[:2] == _CALL_OF_OWN_FUNCTION}
+    starts = sorted({0, *calls.values()})
+    ends = dict(zip(starts, [*starts[1:], len(code)]))
+
+    def deepest_from(start):
+        callees = {callee for at, callee in calls.items() if start <= at < ends[start]}
+        below = max(map(deepest_from, callees), key=sum, default=())
+        return (_stack_bytes(code[start : ends[start]]), *below)
+
+    return deepest_from(0)
+
+
+@functools.cache
 def load(name):
     """Load an object of bpf/. Gives what came of each program, by name."""
     libbpf = ctypes.CDLL(str(built("libbpf.so")))
     libbpf.bpf_object__open_file.restype = libbpf.bpf_object__next_program.restype = Pointer
+    libbpf.bpf_program__insns.restype = Pointer
     libbpf.bpf_program__name.restype = ctypes.c_char_p
     bpf_object = libbpf.bpf_object__open_file(bytes(built(name)), None)
     programs, program = [], None
@@ -51,7 +92,9 @@ def load(name):
         assert not libbpf.bpf_object__load(bpf_object), [(name, log.value) for name, _, log in programs]
         return {
             name: Loaded(
-                int(re.search(rb"processed (\d+) insns", log.value)[1]), _machine_code(libbpf, program)
+                int(re.search(rb"processed (\d+) insns", log.value)[1]),
+                _machine_code(libbpf, program),
+                _deepest_stack(libbpf, program),
             )
             for name, program, log in programs
         }
@@ -71,7 +114,9 @@ def backward_jumps(machine_code):
 
 
 if __name__ == "__main__":
-    print(f"Linux {os.uname().release}: instructions verified, program, bytes that its loops jump back")
+    print(
+        f"Linux {os.uname().release}: instructions verified, program, its stack, bytes that its loops jump back"
+    )
     for each in OBJECTS:
-        for program_name, (count, code) in load(each).items():
-            print(f"{count:10,}  {program_name:22}", *backward_jumps(code))
+        for program_name, (count, code, stack) in load(each).items():
+            print(f"{count:10,}  {program_name:22} {sum(stack)} = {stack}", *backward_jumps(code))
