@@ -79,9 +79,11 @@ INLINE void add_to_flow(struct flow *flow, const struct block *block)
     u64 bytes = block->size << block->shift, others = bytes - block->size;
     ADD(flow->blocks, 1ull << block->shift);
     ADD(flow->bytes, bytes);
+    if (!others) /* the compiler would turn an addition of nothing into an atomic that old kernels lack */
+        return;
     if (bytes >> (VARIANCE_SHIFT - 2))
         ADD(flow->variance_large, (bytes >> VARIANCE_SHIFT / 2) * (others >> VARIANCE_SHIFT / 2));
-    else if (others)
+    else
         ADD(flow->variance_small, bytes * others);
 }
 

@@ -17,6 +17,7 @@ STACK_LIMIT = 512  # bytes, for all the functions of a chain of calls together
 _OLD_STACK_STEP = 32  # what older kernels round each function's stack up to; newer ones take 16
 _INSTRUCTION = struct.Struct("<BBhi")  # operation, registers, offset, immediate
 _CALL_OF_OWN_FUNCTION = (0x85, 0x10)  # its first two fields
+_ATOMIC = (0xC3, 0xDB)  # the operations, on 32 and 64 bits
 _LOAD, _STORE, _STORE_REGISTER = 1, 2, 3  # the lowest three bits of an operation
 _MOVE, _ADD, _FRAME = 0xBF, 0x07, 10  # of a register; of an immediate; the register that points to the stack
 _LOG_STATISTICS = 4  # BPF_LOG_STATS: only the closing figures, and the reason for a refusal
@@ -28,7 +29,7 @@ _JUMP = re.compile(r"^\s*(\w+):.*\tj\w+\s+0x(\w+)", re.MULTILINE)
 class Loaded(NamedTuple):
     verified_instructions: int
     machine_code: bytes
-    deepest_stack: tuple[int, ...]  # each function's bytes in that chain of calls, as older kernels count
+    instructions: list  # a newer kernel accepts more of these than an older one, and does not say so
 
 
 class Pointer(ctypes.c_void_p):
@@ -58,10 +59,18 @@ def _stack_bytes(function):
     return -(-max(-lowest, 1) // _OLD_STACK_STEP) * _OLD_STACK_STEP
 
 
-def _deepest_stack(libbpf, program):
-    """It is read from the code, since a newer kernel accepts more and would not tell."""
+def _instructions(libbpf, program):
     size = libbpf.bpf_program__insn_cnt(program) * _INSTRUCTION.size
-    code = list(_INSTRUCTION.iter_unpack(ctypes.string_at(libbpf.bpf_program__insns(program), size)))
+    return list(_INSTRUCTION.iter_unpack(ctypes.string_at(libbpf.bpf_program__insns(program), size)))
+
+
+def atomic_operations(code):
+    """Their kinds, of which 0 is a plain addition."""
+    return {immediate for operation, _, _, immediate in code if operation in _ATOMIC}
+
+
+def deepest_stack(code):
+    """Each function's bytes in the chain of calls that takes most, as older kernels count them."""
     calls = {at: at + 1 + each[3] for at, each in enumerate(code) if each[:2] == _CALL_OF_OWN_FUNCTION}
     starts = sorted({0, *calls.values()})
     ends = dict(zip(starts, [*starts[1:], len(code)]))
@@ -89,12 +98,12 @@ def load(name):
         libbpf.bpf_program__set_log_level(program, _LOG_STATISTICS)
         programs.append((libbpf.bpf_program__name(program).decode(), program, log))
     try:
-        assert not libbpf.bpf_object__load(bpf_object), [(name, log.value) for name, _, log in programs]
+        assert not libbpf.bpf_object__load(bpf_object), [log.value for *_, log in programs if log.value][-1:]
         return {
             name: Loaded(
                 int(re.search(rb"processed (\d+) insns", log.value)[1]),
                 _machine_code(libbpf, program),
-                _deepest_stack(libbpf, program),
+                _instructions(libbpf, program),
             )
             for name, program, log in programs
         }
@@ -114,9 +123,8 @@ def backward_jumps(machine_code):
 
 
 if __name__ == "__main__":
-    print(
-        f"Linux {os.uname().release}: instructions verified, program, its stack, bytes that its loops jump back"
-    )
+    print(f"Linux {os.uname().release}: instructions verified, program, stack, bytes that loops jump back")
     for each in OBJECTS:
-        for program_name, (count, code, stack) in load(each).items():
+        for program_name, (count, code, instructions) in load(each).items():
+            stack = deepest_stack(instructions)
             print(f"{count:10,}  {program_name:22} {sum(stack)} = {stack}", *backward_jumps(code))

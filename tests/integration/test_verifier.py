@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import require_tool
-from tests.verifier import LIMIT, OBJECTS, STACK_LIMIT, backward_jumps, load
+from tests.verifier import LIMIT, OBJECTS, STACK_LIMIT, atomic_operations, backward_jumps, deepest_stack, load
 
 # A jump of up to 128 bytes has a short form. Before Linux 6.12, the JIT can flip between the two forms for
 # ever in a loop of about that size, and then refuses the program. Kernels differ by some bytes in what they
@@ -21,8 +21,13 @@ def test_each_program_takes_at_most_a_quarter_of_the_verifiers_limit(root, name)
 
 @pytest.mark.parametrize("name", OBJECTS)
 def test_each_chain_of_calls_fits_the_stack_as_older_kernels_count_it(root, name):
-    chains = {program: loaded.deepest_stack for program, loaded in load(name).items()}
+    chains = {program: deepest_stack(loaded.instructions) for program, loaded in load(name).items()}
     assert {program: chain for program, chain in chains.items() if sum(chain) > STACK_LIMIT} == {}
+
+
+def test_the_only_atomic_operation_is_the_addition_that_older_kernels_have(root):
+    programs = [loaded for name in OBJECTS for loaded in load(name).values()]
+    assert set().union(*(atomic_operations(loaded.instructions) for loaded in programs)) == {0}
 
 
 @pytest.mark.kernels
