@@ -3,6 +3,9 @@
 // forgotten it. That object is lost, with all that hangs from it. In a cycle that merely waits, every count is
 // explained, and the collector will find that too.
 //
+// The collector cannot look into an extension's object that has not been written for it. So a cycle that leads
+// through such an object is never freed, and is lost too.
+//
 // Every interpreter and many an extension forget some objects as they start. So a type's forgotten objects
 // count as lost only if they are many or large. Until then they have an owner of their own, whose growth shows.
 #include "python_counts.h"
@@ -12,6 +15,8 @@ enum {
     // pandas and Django leaves less than half of either.
     FEWEST_LEAKED = 200,
     SMALLEST_LEAK = 256 << 10,
+    // Each round frees one more of the extensions' objects in a chain. A longer chain is taken for garbage.
+    MOST_HIDDEN_LEVELS = 8,
 };
 
 struct reckoning {
@@ -67,20 +72,37 @@ static uint64_t flood(struct reckoning *reckoning, uint64_t *set, uint64_t first
     return bytes;
 }
 
-static void count_pointers_from(struct reckoning *reckoning, const struct object *holder)
+typedef void target_visitor(struct reckoning *reckoning, const struct object *target, uint64_t *set);
+
+// For each pointer of the holder's that leads to the start of an unowned object or block.
+static void visit_targets(struct reckoning *reckoning, uint64_t holder_number, target_visitor *visit, uint64_t *set)
 {
     enum { REFERENCE_TAG = 1 }; // from 3.14, in a frame
     struct picture *picture = reckoning->picture;
+    struct object holder = object_of(reckoning, holder_number);
     struct edges edges;
-    for (edges_of_block(&edges, picture, holder->block, holder->type); edges_next(&edges, picture);) {
+    for (edges_of_block(&edges, picture, holder.block, holder.type); edges_next(&edges, picture);) {
         for (uint64_t i = 0; i < edges.count; i++) {
             uint64_t number = blocks_number_at(&picture->blocks, edges.all[i].pointer);
             if (number == NONE || !bit(reckoning->owners->unowned, number))
                 continue;
             struct object target = object_of(reckoning, number);
-            reckoning->pointers[number] += (edges.all[i].pointer & ~REFERENCE_TAG) == start_of(reckoning, &target);
+            if ((edges.all[i].pointer & ~REFERENCE_TAG) == start_of(reckoning, &target))
+                visit(reckoning, &target, set);
         }
     }
+}
+
+static void count_pointer(struct reckoning *reckoning, const struct object *target, uint64_t *set)
+{
+    (void)set;
+    reckoning->pointers[target->block.number]++;
+}
+
+static void discount_pointer(struct reckoning *reckoning, const struct object *target, uint64_t *set)
+{
+    (void)set;
+    reckoning->pointers[target->block.number]--;
 }
 
 static bool is_forgotten(struct reckoning *reckoning, const struct object *object)
@@ -100,7 +122,7 @@ static void find_forgotten(struct reckoning *reckoning)
     FOR_EACH_BIT (number, unowned, count) {
         struct object object = object_of(reckoning, number);
         if (!bit(picture->leaves, number))
-            count_pointers_from(reckoning, &object);
+            visit_targets(reckoning, number, count_pointer, NULL);
         if (type_of(reckoning, &object)->flags & IS_PYTHON)
             flood(reckoning, below_objects, number);
     }
@@ -112,6 +134,76 @@ static void find_forgotten(struct reckoning *reckoning)
                 is_object ? is_forgotten(reckoning, &object) : !bit(below_objects, number));
     }
     work_release(picture->memory->work, below_objects);
+}
+
+static void add_if_native(struct reckoning *reckoning, const struct object *target, uint64_t *hidden)
+{
+    uint64_t number = target->block.number;
+    if (type_of(reckoning, target)->flags & IS_PYTHON || bit(hidden, number) || bit(reckoning->picture->leaves, number))
+        return;
+    bit_set(hidden, number);
+    queue_push(&reckoning->pending, number);
+}
+
+// The unowned blocks whose pointers the collector does not see: extensions' objects, and the memory behind them.
+static uint64_t *find_hidden(struct reckoning *reckoning)
+{
+    struct picture *picture = reckoning->picture;
+    uint64_t *hidden = bits_new(picture->memory->work, picture->blocks.count);
+    FOR_EACH_BIT (number, reckoning->owners->unowned, picture->blocks.count) {
+        struct object object = object_of(reckoning, number);
+        uint64_t flags = type_of(reckoning, &object)->flags;
+        if ((flags & (IS_OF_ONE_SIZE | IS_BUILT_IN | HAS_EXACT_FIELDS)) == IS_OF_ONE_SIZE &&
+            !bit(picture->leaves, number)) {
+            bit_set(hidden, number);
+            queue_push(&reckoning->pending, number);
+        }
+    }
+    for (uint64_t number; (number = queue_take(&reckoning->pending)) != NONE;)
+        visit_targets(reckoning, number, add_if_native, hidden);
+    return hidden;
+}
+
+static bool seems_held(struct reckoning *reckoning, const struct object *object)
+{
+    return type_of(reckoning, object)->flags & IS_PYTHON && is_forgotten(reckoning, object);
+}
+
+static void keep_if_it_seems_held(struct reckoning *reckoning, const struct object *target, uint64_t *kept)
+{
+    if (seems_held(reckoning, target))
+        flood(reckoning, kept, target->block.number);
+}
+
+static void forget_if_it_seems_held(struct reckoning *reckoning, const struct object *target, uint64_t *forgotten)
+{
+    if (seems_held(reckoning, target))
+        bit_set(forgotten, target->block.number);
+}
+
+// To the collector, the target of a hidden pointer seems to be held from outside. It keeps all that such objects
+// lead to, and frees the rest, which may take hidden pointers away. What is left when that ends stays for ever.
+static void find_uncollectable(struct reckoning *reckoning)
+{
+    struct work *work = reckoning->picture->memory->work;
+    uint64_t count = reckoning->picture->blocks.count, *hidden = find_hidden(reckoning);
+    FOR_EACH_BIT (number, hidden, count)
+        visit_targets(reckoning, number, discount_pointer, NULL);
+    bool has_ended = false;
+    for (int round = 0; round < MOST_HIDDEN_LEVELS && !has_ended; round++) {
+        uint64_t *kept = bits_new(work, count);
+        FOR_EACH_BIT (number, hidden, count)
+            visit_targets(reckoning, number, keep_if_it_seems_held, kept);
+        has_ended = true;
+        FOR_EACH_BIT (number, hidden, count)
+            if (!bit(kept, number))
+                bit_clear(hidden, number), has_ended = false;
+        work_release(work, kept);
+    }
+    if (has_ended)
+        FOR_EACH_BIT (number, hidden, count)
+            visit_targets(reckoning, number, forget_if_it_seems_held, reckoning->forgotten);
+    work_release(work, hidden);
 }
 
 // Objects go together by their type, and pymalloc's other blocks by their size. 0 for a block of malloc's.
@@ -167,6 +259,7 @@ void python_claim_unheld(struct suspects *suspects)
     reckoning.forgotten = bits_new(work, count);
     queue_init(&reckoning.pending, work, count);
     find_forgotten(&reckoning);
+    find_uncollectable(&reckoning);
     uint64_t *leaks = find_leaks(&reckoning, below_forgotten);
     FOR_EACH_BIT (number, owners->unowned, count)
         if (!bit(leaks, number))

@@ -18,7 +18,7 @@ enum {
 };
 
 // A type's flags.
-enum { HEAP_TYPE = 1 << 9, READY = 1 << 12, COLLECTED = 1 << 14 };
+enum { READY = 1 << 12, COLLECTED = 1 << 14 };
 enum { TUPLE_SUBCLASS = 1 << 26, STR_SUBCLASS = 1 << 28, DICT_SUBCLASS = 1 << 29 };
 #define IMMORTAL_FROM_3_14 (3ull << 30)
 #define TYPE_SUBCLASS (1ull << 31)
@@ -75,7 +75,8 @@ static struct type describe(struct types *types, uint64_t address)
     uint64_t weak_list = word_at(types, address + TYPE_WEAK_LIST); // negative if it lies before the object
     uint64_t offset = (flags & COLLECTED ? COLLECTORS_LINKS : 0) + (flags & setup->preheader_flags ? 16 : 0);
     struct type type = {.tag = address, .object_offset = offset, .flags = IS_PYTHON, .basic_size = size};
-    type.flags |= (flags & HEAP_TYPE ? 0 : IS_BUILT_IN) | (address == setup->code_type ? IS_OPAQUE : 0);
+    bool is_built_in = address >= setup->start && address < setup->end;
+    type.flags |= (is_built_in ? IS_BUILT_IN : 0) | (address == setup->code_type ? IS_OPAQUE : 0);
     if (flags & COLLECTED) {
         type.flags |= HAS_EXACT_FIELDS;
         type.ignored_words |= word_bit(offset - 16) | word_bit(offset - 8);
@@ -199,6 +200,7 @@ static uint64_t count_at(struct types *types, uint64_t object)
 }
 
 // Tuples, lists, dicts and frames are kept for reuse, off the collector's lists and with their old pointers.
+// An extension's object that looks the same may be one that its `tp_dealloc` forgot to free.
 static bool is_dead(struct types *types, uint64_t address)
 {
     struct memory *memory = types->memory;

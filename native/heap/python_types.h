@@ -14,6 +14,7 @@ struct python_setup {
     uint64_t generator_types[3];                                                // with coroutines, of both kinds
     uint64_t preheader_flags, inline_values_flag;                               // of tp_flags
     uint64_t generator_code;                                                    // an offset
+    uint64_t start, end;                                                        // of the interpreter's module
 };
 
 // An object that many references lead to.

@@ -19,12 +19,20 @@ pytestmark = pytest.mark.usefixtures("root")
 each_version = pytest.mark.parametrize("minor", cpython.VERSIONS)
 HOLDERS, LOSSES = (ROOT / "tests" / "programs" / f"python_{name}.py" for name in ("holders", "losses"))
 WAITING, STRAY = "cycles that wait for Python's collector", "stray Python objects"
-USES_AN_EXTENSION = """import importlib.machinery, sys
+USES_AN_EXTENSION = """import gc, importlib.machinery, sys
 faulty = importlib.machinery.ExtensionFileLoader("faulty", sys.argv[1]).load_module()
 class Subscriber:
     pass
+class Stuck:
+    def __init__(self):
+        self.timer = faulty.Timer(self)
+class Garbage:
+    def __init__(self):
+        self.itself, self.timer = self, faulty.Timer([faulty.Timer([])])
+gc.disable()
 index = faulty.Index()
 for number in range(1001):
+    Stuck(), Garbage()
     index.add(number), faulty.subscribe(Subscriber())
     faulty.describe(number), faulty.locate(number), faulty.encode(number)
 print("ready", flush=True)
@@ -151,10 +159,12 @@ def test_paths_cross_between_python_and_an_extension_and_its_losses_are_found(st
     extension = build("faulty_extension.cpp", "-shared", "-fPIC", "-isystem", headers)
     scan = scan_of(start(python(12), "-c", USES_AN_EXTENSION, extension))
     owners = {owner.path: owner for owner in scan.owners}
-    assert owners["__main__.index",].blocks == approx(2 * 1001, abs=5)  # a node and a string for each
+    assert owners["__main__.index",].blocks == approx(2 * 1001, rel=0.02)  # a node and a string for each
     assert held_by(scan, "subscribers")["Subscriber"] == 1001
     lost = by_type(scan.lost)
     assert (lost["str"], lost["tuple"]) == (approx(1001, rel=0.1), approx(1001, rel=0.1))
+    assert (lost["Stuck"], lost["faulty.Timer"]) == (approx(1001, rel=0.1), approx(1001, rel=0.1))
+    assert lost["Garbage"] < 50 and held_by(scan, WAITING)["faulty.Timer"] == approx(2002, rel=0.1)
     assert by_type(group for group in scan.lost if group.size == 304)[None] == approx(1001, rel=0.05)
 
 

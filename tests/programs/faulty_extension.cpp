@@ -53,6 +53,30 @@ static PyObject *index_add(Index *self, PyObject *number)
     Py_RETURN_NONE;
 }
 
+// It keeps a callback, and does not tell the collector.
+struct Timer {
+    PyObject_HEAD
+    std::vector<PyObject *> *callbacks;
+};
+
+static int timer_init(Timer *self, PyObject *arguments, PyObject *)
+{
+    self->callbacks = new std::vector<PyObject *>{PySequence_GetItem(arguments, 0)};
+    return 0;
+}
+
+static void timer_dealloc(Timer *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+    Py_DECREF(self->callbacks->front());
+    delete self->callbacks;
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyType_Slot timer_slots[] = {{Py_tp_init, (void *)timer_init}, {Py_tp_dealloc, (void *)timer_dealloc}, {}};
+static PyType_Spec timer_spec = {"faulty.Timer", sizeof(Timer), 0, Py_TPFLAGS_DEFAULT, timer_slots};
+
 static PyMethodDef index_methods[] = {{"add", (PyCFunction)index_add, METH_O, nullptr}, {}};
 static PyType_Slot index_slots[] = {{Py_tp_init, (void *)index_init}, {Py_tp_methods, index_methods}, {}};
 static PyType_Spec index_spec = {"faulty.Index", sizeof(Index), 0, Py_TPFLAGS_DEFAULT, index_slots};
@@ -68,5 +92,6 @@ PyMODINIT_FUNC PyInit_faulty()
 {
     PyObject *module = PyModule_Create(&definition);
     PyModule_AddObject(module, "Index", PyType_FromSpec(&index_spec));
+    PyModule_AddObject(module, "Timer", PyType_FromSpec(&timer_spec));
     return module;
 }

@@ -50,7 +50,7 @@ SAME(PyFrameObject, f_frame, 24);
 SAME(PyGenObject, gi_frame, 16);
 #endif
 
-_Static_assert(Py_TPFLAGS_HEAPTYPE == 1 << 9 && Py_TPFLAGS_READY == 1 << 12 && Py_TPFLAGS_HAVE_GC == 1 << 14, "flags");
+_Static_assert(Py_TPFLAGS_READY == 1 << 12 && Py_TPFLAGS_HAVE_GC == 1 << 14, "flags");
 
 int main(void)
 {

@@ -29,7 +29,7 @@ class Runtime(NamedTuple):
 
     @property
     def setup(self) -> list[int]:
-        return [*self.types, *(self.offsets[name] for name in _OFFSETS)]
+        return [*self.types, *(self.offsets[name] for name in _OFFSETS), self.module.start, self.module.end]
 
 
 def find_runtime(memory: Memory) -> tuple[Runtime | None, list[BlindSpot]]:
