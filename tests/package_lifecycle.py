@@ -61,7 +61,7 @@ def host(root, kind, packages, tmp_path):
 
 def start_daemon(host, name):
     """The demo's daemon under another name. It runs until the shutdown."""
-    host.run(f"cp /mnt/leaktop-demo /opt/{name}; cp /mnt/libdemo_utils.so /opt")
+    host.run(f"cp /mnt/leaktop-demo /opt/{name}; cp -n /mnt/libdemo_utils.so /opt")
     host.run(f"systemd-run --unit start-{name} sh -c 'sleep infinity | /opt/{name}'")
     return wait_until(lambda: host.attempt(f"pidof {name}").stdout.strip(), "the daemon")
 
