@@ -72,7 +72,11 @@ def shows_arguments() -> bool:
 
 
 def of_process(command_line: bytes, name: str, executable: str | None) -> str:
-    """From its /proc/PID/cmdline, its name, and the path of its executable if that is known."""
+    """From its /proc/PID/cmdline, its name, and the path of its executable if that is known.
+
+    The first word is believed only if it is the executable's path, or resembles its name or the process's.
+    Otherwise the executable's own path is shown.
+    """
     words = [decode(word) for word in command_line.rstrip(b"\0").split(b"\0")]
     if _shows_arguments:
         return " ".join(words) or name

@@ -41,7 +41,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ring_buffer__consume": (_INT, _POINTER),
     "ring_buffer__free": (None, _POINTER),
 }
-_BATCH = 4096
+_BATCH = 4096  # entries of a map in one system call, which holds up the probes for as long as it takes
 _ON_MESSAGE = ctypes.CFUNCTYPE(_INT, _INT, _TEXT, _POINTER)  # a level, a format and a va_list
 _LIBBPF_WARN = 0
 _LAST_LINES = 40  # of a message: the verifier lists a whole program, and gives its reason at the end

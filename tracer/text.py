@@ -25,6 +25,7 @@ def decode(raw: bytes) -> str:
 
 
 def format_bytes(count: float) -> str:
+    """In three digits at most. The bounds are where rounding would give a fourth."""
     unit, *larger = "B", "kB", "MB", "GB", "TB"
     while larger and abs(count) >= 999.5:
         count, unit = count / 1000, larger.pop(0)
@@ -32,6 +33,7 @@ def format_bytes(count: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    """In the largest unit of which there are at least two, since "1 h" would hide too much."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.0f} {unit}"

@@ -16,8 +16,8 @@ from tracer.target.command import Command
 from tracer.target.ending import signal_name
 
 _STDIN, _STDOUT, _STDERR = range(3)
-_LOOK_AGAIN_SECONDS = 0.005
-_LONGEST_LOOK_SECONDS = 0.1
+# Most commands end at once, and a few after hours. So each wait is a share of the time waited, within bounds.
+_LOOK_AGAIN_SECONDS, _LOOK_AGAIN_SHARE, _LONGEST_LOOK_SECONDS = 0.005, 0.1, 0.1
 _EXITING_SECONDS = 0.5  # a command that was held at its exit is gone by then, and the wait needs no word
 _ECHO_SECONDS = 0.1  # one Ctrl-C often comes twice within this: from the terminal, and again from sudo
 _SIGNAL_BASE = 128  # shells add it to the number of a fatal signal
@@ -48,6 +48,7 @@ def _terminate(command: Command) -> None:
 
 
 def _wait(command: Command, user_ended_the_run: bool) -> None:
+    """The first interrupt sends SIGTERM, and a second one SIGKILL."""
     on_ending_signals(lambda: None)  # they are counted in `interrupts`
     began, heeded, has_said_so = time.monotonic(), len(interrupts), user_ended_the_run
     if user_ended_the_run and not command.has_ended():
@@ -63,7 +64,7 @@ def _wait(command: Command, user_ended_the_run: bool) -> None:
         elif not has_said_so and waited > _EXITING_SECONDS:
             has_said_so = True
             tell(f"the command (pid {command.pid}) runs on untraced; waiting for it to finish")
-        time.sleep(min(_LOOK_AGAIN_SECONDS + waited / 10, _LONGEST_LOOK_SECONDS))
+        time.sleep(min(_LOOK_AGAIN_SECONDS + waited * _LOOK_AGAIN_SHARE, _LONGEST_LOOK_SECONDS))
 
 
 def see_to_its_end(command: Command, user_ended_the_run: bool) -> int:

@@ -29,7 +29,8 @@ from tracer.views.exports.memleak import Layout, render_live
 if TYPE_CHECKING:
     from tracer.session.loop import Session
 
-_DEFAULT_AGE_MS = 500
+_DEFAULT_AGE_MS = 500  # as in BCC
+_SHORTEST_TICK_SECONDS = 0.1  # the loop goes round no faster
 _REFUSED = {
     "trace": "leaktop keeps totals in the kernel, and never sees single calls",
     "percpu": "leaktop does not trace the kernel",
@@ -112,18 +113,36 @@ def _words(command_line: str) -> list[str]:
 @click.command("memleak", short_help="Print outstanding allocations as BCC's memleak does.")
 @click.argument("interval", type=DURATION, default=5)
 @click.argument("count", type=click.IntRange(min=1), required=False)
-@click.option("-p", "--pid", metavar="PID", shell_complete=complete_target, help="Or a name or a unit.")
+@click.option(
+    "-p",
+    "--pid",
+    metavar="PID",
+    shell_complete=complete_target,
+    help="Trace this process: a pid, a name or a unit.",
+)
 @click.option("-c", "--command", "command_line", metavar="COMMAND", help="Run this, and trace it.")
 @click.option("-a", "--show-allocs", is_flag=True, help="List each block's address and size too.")
 @click.option(
     "-o", "--older", type=click.IntRange(min=0), metavar="MS", help="Leave out younger blocks. Default 500."
 )
-@click.option("-T", "--top", type=click.IntRange(min=1), default=10, metavar="N", help="Stacks to show: 10.")
+@click.option(
+    "-T", "--top", type=click.IntRange(min=1), default=10, metavar="N", help="Stacks to show. Default 10."
+)
 @click.option("-z", "--min-size", type=click.IntRange(min=0), metavar="BYTES", help="No smaller blocks.")
 @click.option("-Z", "--max-size", type=click.IntRange(min=0), metavar="BYTES", help="No larger blocks.")
-@click.option("--sort", type=click.Choice(["size", "count"]), default="size", help="Default: size.")
+@click.option(
+    "--sort",
+    type=click.Choice(["size", "count"]),
+    default="size",
+    help="Stacks by bytes, or by blocks. Default size.",
+)
 @click.option("--combined-only", is_flag=True, help="Totals of every age, without reading the blocks.")
-@click.option("--engine", type=click.Choice(["auto", "gate", "uprobe"]), default="auto", help="As for top.")
+@click.option(
+    "--engine",
+    type=click.Choice(["auto", "gate", "uprobe"]),
+    default="auto",
+    help="gate samples, and is cheap; uprobe is exact, and slow. auto prefers the gate.",
+)
 @click.option("-O", "--obj", metavar="OBJECT", help="Not needed: the allocator is found.")
 @click.option("-s", "--sample-rate", type=int, hidden=True)
 @click.option("--wa-missing-free", is_flag=True, hidden=True)
@@ -156,7 +175,7 @@ def command(
     from tracer.session.settings import Settings
 
     # At most a second, and a whole number of them in an interval.
-    tick = max(interval / math.ceil(interval), 0.1)
+    tick = max(interval / math.ceil(interval), _SHORTEST_TICK_SECONDS)
     settings = Settings(given["engine"], may_scan=False, sizes=(smallest, largest), tick_seconds=tick)
 
     def report_on(traced_pid: int, target: Callable[[], Selection | Launch]) -> Session:

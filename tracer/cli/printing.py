@@ -15,6 +15,7 @@ from tracer.model import Snapshot
 from tracer.text import printable
 
 _log = logging.getLogger(__name__)
+_EARLY_SECONDS = 0.05  # a snapshot that comes a little early must not be passed over for a whole tick
 
 
 class _Messages:
@@ -63,7 +64,7 @@ class Interval:
         self._seconds = self._due = seconds
 
     def takes(self, snapshot: Snapshot) -> bool:
-        if snapshot.seconds < self._due - 0.05:
+        if snapshot.seconds < self._due - _EARLY_SECONDS:
             return False
         self._due = max(self._due + self._seconds, snapshot.seconds + self._seconds / 2)
         return True

@@ -34,6 +34,7 @@ from tracer.target.tracee import Call, Event, Tracee
 # With these two, a wait reports only this thread's tracees, and none of leaktop's helpers.
 _WNOTHREAD, _WCLONE = 1 << 29, -(1 << 31)
 _SYSTEM_CALL_STOP = signal.SIGTRAP | 0x80
+_EVENT_SHIFT = 16  # a wait status has the ptrace event above its signal
 _CLONE_VM, _CLONE_THREAD = 0x100, 0x10000
 _RESTART_UNLESS_HANDLED = -514  # ERESTARTNOHAND
 _STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
@@ -84,7 +85,7 @@ class _Group:
     roots: list[Thread] = field(default_factory=list)  # of the threads that end with the process
     leaver: Thread | None = None
     has_left_since: float | None = None  # when the leaver was stopped, while it waits for the others
-    was_seen_off: bool = False
+    exit_was_reported: bool = False
     held: dict[int, int] | None = None  # the signal that each stopped with, while a hold is wanted
     ender: int | None = None  # the thread that waits for the others to be parked
     parking_until: float = 0.0
@@ -98,9 +99,8 @@ class Supervisor:
         self._observer = observer
         self._groups = {pid: _Group(pid, {pid})}
         self._group_of = dict(self._groups)  # by thread
-        self._early: dict[
-            int, tuple[int, float]
-        ] = {}  # the status of threads that their parent has not announced
+        # The status of each thread that its parent has not announced yet, and when it came.
+        self._early: dict[int, tuple[int, float]] = {}
         try:
             Tracee(pid).seize()
         except PermissionError:
@@ -134,15 +134,16 @@ class Supervisor:
                     Tracee(tid).interrupt()
 
     def _give_up_waiting(self) -> None:
+        """Goes on without the stops that are overdue, so that no thread is held for good."""
         overdue = time.monotonic() - _PATIENCE_SECONDS
         for tid, (status, since) in list(self._early.items()):
             if since < overdue and not os.WIFSTOPPED(status):
                 del self._early[tid]
             elif since < overdue:
-                self._welcome(None, tid, flags=0)
+                self._add_thread(None, tid, flags=0)
         for group in list(self._groups.values()):
             if group.has_left_since is not None and group.has_left_since < overdue:
-                self._see_off(group)
+                self._report_exit(group)
             if group.ender and time.monotonic() > group.parking_until:
                 _release_ender(group)
             elif group.parking_until and group.parking_until < overdue:  # it has not ended after all
@@ -155,7 +156,7 @@ class Supervisor:
             self._on_death(group, tid, status)
         else:
             with contextlib.suppress(ProcessLookupError):  # it has been killed, as a later wait will tell
-                self._on_stop(group, Tracee(tid), status >> 16, os.WSTOPSIG(status))
+                self._on_stop(group, Tracee(tid), status >> _EVENT_SHIFT, os.WSTOPSIG(status))
 
     def _on_stop(self, group: _Group, tracee: Tracee, event: int, number: int) -> None:
         if event == Event.EXIT:
@@ -168,7 +169,7 @@ class Supervisor:
         if event == Event.EXEC:
             self._on_exec(group, tracee)
         elif event:
-            self._welcome(group, tracee.event_message(), _clone_flags(group.pid, tracee))
+            self._add_thread(group, tracee.event_message(), _clone_flags(group.pid, tracee))
         elif number == _SYSTEM_CALL_STOP:
             self._step(group)
         elif (claim := self._observer.claims(group.pid, tracee, number)) == Claim.NONE:
@@ -214,7 +215,7 @@ class Supervisor:
         group.steps = self._observer.execed(group.pid, tracee)
         self._step(group)
 
-    def _welcome(self, parent: _Group | None, tid: int, flags: int) -> None:
+    def _add_thread(self, parent: _Group | None, tid: int, flags: int) -> None:
         if parent and flags & _CLONE_THREAD:
             self._group_of[tid] = parent
             parent.running.add(tid)
@@ -249,19 +250,20 @@ class Supervisor:
             return tracee.resume()
         is_leaving = call in (Call.EXIT, Call.EXIT_GROUP)
         group.roots.append(thread := tracee.as_roots(is_leaving))
-        if is_leaving and not group.leaver and not group.was_seen_off:
+        if is_leaving and not group.leaver and not group.exit_was_reported:
             # The others are being killed, and will not wait for it. Should they skip their stop, it is there.
             group.leaver, group.has_left_since = thread, time.monotonic()
         if not group.running:
-            self._see_off(group)
+            self._report_exit(group)
         if group.leaver is not thread:
             tracee.resume()
         return None
 
-    def _see_off(self, group: _Group) -> None:
-        if group.was_seen_off:
+    def _report_exit(self, group: _Group) -> None:
+        """Lets the observer look at the memory, once, and then lets the process finish its exit."""
+        if group.exit_was_reported:
             return
-        group.was_seen_off, group.has_left_since = True, None
+        group.exit_was_reported, group.has_left_since = True, None
         self._observer.exiting(group.pid, group.roots, group.leaver)
         if group.leaver:
             with contextlib.suppress(ProcessLookupError):
@@ -274,7 +276,7 @@ class Supervisor:
             del self._groups[tid]
             self._observer.ended(tid, status)
         elif group.leaver and not group.running:
-            self._see_off(group)
+            self._report_exit(group)
 
 
 def _unpark(group: _Group) -> None:

@@ -19,8 +19,8 @@ from tracer.views.document import (
 from tracer.views.filters import describe_filters, filters_document
 from tracer.views.layout import bulleted, paragraphs, section, wrapped
 
-_FRAMES = 6
-_OWNERS = 12
+_FRAMES = 6  # enough to know a stack by; `report` has the rest
+_OWNERS = 12  # half a screen
 _ID_DIGITS = 12  # of a build id; the JSON has them all
 
 

@@ -18,6 +18,8 @@ _UNITS: dict[Kind, str] = {
     "fd": "descriptor",
     "mmap": "mapping",
 }
+_QUIET_CORES = 0.1  # a share of less CPU time than this is mostly noise
+_EVIDENT_ERRORS = 2  # noise takes a rate further from zero than so many errors about once in twenty
 _BY_GRAVITY: tuple[Verdict, ...] = ("lost", "growing", "undecided", "steady")
 
 
@@ -30,7 +32,7 @@ def plural(count: float, noun: str) -> str:
 
 
 def format_count(count: float) -> str:
-    """At most six characters."""
+    """At most six characters. A unit takes over where rounding would give the smaller one another digit."""
     for suffix, size in (("G", 1e9), ("M", 1e6)):
         if abs(count) >= 0.9995 * size:
             return f"{count / size:.1f}{suffix}"
@@ -101,10 +103,13 @@ def _rate_of(holder: Holder) -> float:
     return holder.blocks_per_second if kind_of(holder) == "fd" else holder.bytes_per_second
 
 
+def is_evident(verdict: Verdict, rate: float, error: float) -> bool:
+    """Whether a table shows this rate. It has no room for the error, and noise would outshout a real leak."""
+    return verdict in LEAKING or abs(rate) > _EVIDENT_ERRORS * error
+
+
 def growth_in_table(holder: Holder) -> str:
-    """A table has no room for the error, and mere noise there would outshout a real leak."""
-    evident = holder.verdict in LEAKING or abs(_rate_of(holder)) > 2 * holder.rate_error
-    return growth_of(holder) if evident else "-"
+    return growth_of(holder) if is_evident(holder.verdict, _rate_of(holder), holder.rate_error) else "-"
 
 
 def with_error(words: str, value: float, error: float) -> str:
@@ -144,7 +149,7 @@ def describe_memory(memory: Memory) -> str:
 
 def cost_percent(cost: Cost) -> float | None:
     """As a share of the target's own CPU time; None if it is too quiet for that to mean much."""
-    return 100 * cost.added / cost.target if cost.target >= 0.1 else None
+    return 100 * cost.added / cost.target if cost.target >= _QUIET_CORES else None
 
 
 def describe_cost(cost: Cost) -> str:
@@ -152,7 +157,8 @@ def describe_cost(cost: Cost) -> str:
     if cost.percent_to_see_all:
         budget += f"; saw {cost.seen_share:.0%} of the time"
     if (share := cost_percent(cost)) is None:
-        quiet = "quiet target; " * (cost.added < 0.1)  # or else the probes leave it little time of its own
+        # If much is added, the target is not quiet: the probes leave it little time of its own.
+        quiet = "quiet target; " * (cost.added < _QUIET_CORES)
         return f"cost {100 * cost.added:.2f}% of a core ({quiet}{budget})"
     return f"cost {share:.1f}% of its CPU time ({budget})"
 

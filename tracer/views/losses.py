@@ -9,6 +9,8 @@ from tracer.text import format_bytes, printable
 from tracer.views.figures import plural
 from tracer.views.names import call_chain, own_frames
 
+_NAME_WIDTH = 50  # what a line of 80 columns has left beside the figures
+
 
 def _lost(site: Site) -> tuple[int, int]:
     """Bytes and blocks."""
@@ -27,11 +29,10 @@ def lost_once(snapshot: Snapshot, found: list[Finding]) -> list[Site]:
 
 def one_offs(sites: Sequence[Site], most: int) -> tuple[str, list[str]]:
     """A heading, and the first of them."""
-    lines = [
-        f"{format_bytes(size)} in {plural(blocks, 'block')}: {call_chain(own_frames(site.stack), 50)}"
-        for site in sites[:most]
-        for size, blocks in [_lost(site)]
-    ]
+    lines = []
+    for site in sites[:most]:
+        (size, blocks), name = _lost(site), call_chain(own_frames(site.stack), _NAME_WIDTH)
+        lines.append(f"{format_bytes(size)} in {plural(blocks, 'block')}: {name}")
     if sites[most:]:
         lines.append(f"and {plural(len(sites) - most, 'smaller site')}")
     total = format_bytes(sum(_lost(site)[0] for site in sites))

@@ -29,7 +29,12 @@ def without_noise(name: str) -> str:
 
 @lru_cache(maxsize=8192)
 def shorten(function: str) -> str:
-    """Drop the return type, parameters and template arguments: `std::vector<>::push_back`."""
+    """Drop the return type, parameters and template arguments: `std::vector<>::push_back`.
+
+    It reads token by token, with a stack of the brackets that are open, and keeps what lies outside them all.
+    Of a lambda's braces it keeps the first word. Spaces out there are marked by NULs, so that they can be
+    told from the one in `operator new`. A name whose brackets do not match is left as it is.
+    """
     name = without_noise(function)
     if name.startswith("<"):  # Rust's <T as Trait>::method, or Python's <module>
         return printable(name)
@@ -146,11 +151,6 @@ def finding_name(finding: Finding, width: int = 0) -> str:
         return call_chain(finding.frames, width)
     if finding.is_unexplained:
         return "unexplained growth"
-    what = (
-        type_name(finding.type)
-        if finding.type
-        else f"{finding.sizes[0]:,} B"
-        if finding.sizes
-        else "any size"
-    )
-    return f"blocks of {what}"
+    if finding.type:
+        return f"blocks of {type_name(finding.type)}"
+    return f"blocks of {finding.sizes[0]:,} B" if finding.sizes else "blocks of any size"

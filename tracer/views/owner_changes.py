@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tracer.comparison import Comparison, LossChange, OwnerChange
-from tracer.model import Loss, Owner
+from tracer.model import LEAKING, Loss, Owner
 from tracer.text import format_bytes, printable
 from tracer.views import figures, names
 from tracer.views.document import Json, finite
@@ -59,7 +59,7 @@ def _row(change: OwnerChange | LossChange) -> Row:
     else:
         name, details = names.owner_name(change.path), _owner_details(change)
     for run, side in zip(("OLD", "NEW"), sides):
-        if side and side.verdict in ("lost", "growing") and side.bytes_per_second:
+        if side and side.verdict in LEAKING and side.bytes_per_second:
             details.append(f"{figures.format_rate(side.bytes_per_second)} in {run}")
     return Row(sizes[0], sizes[1], figures.format_change(change.change_bytes), name, "; ".join(details))
 

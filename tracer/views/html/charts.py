@@ -16,9 +16,10 @@ from tracer.views.figures import HOUR, plural
 from tracer.views.history import Levels, Values, moments, total_at
 from tracer.views.stand_ins import with_stand_ins
 
-_POINTS = 240
-_LAYERS = 8
-_MOST_BOXES = 100_000
+_POINTS = 240  # one for every few pixels
+_LAYERS = 8  # more colours cannot be told apart
+_MOST_BOXES = 100_000  # of the flame graph, which a browser must still draw at once
+_GRAVITY, _FIRST_AMOUNT = 2, 3  # places in a box, after its parent and its label
 _MEASURES = (("Growth of what keeps rising", "B/h"), ("Live bytes", "B"), ("Open descriptors", "descriptors"))
 
 
@@ -118,9 +119,9 @@ class _Tree:
             if full:
                 break
         row = self.boxes[box]
-        row[2] = max(row[2], {"lost": 2, "growing": 1}.get(site.verdict, 0))
+        row[_GRAVITY] = max(row[_GRAVITY], {"lost": 2, "growing": 1}.get(site.verdict, 0))
         for measure, amount in enumerate(_amounts(site)):
-            row[3 + run * len(_MEASURES) + measure] += round(amount)
+            row[_FIRST_AMOUNT + run * len(_MEASURES) + measure] += round(amount)
 
 
 def flame(snapshots: Sequence[Snapshot]) -> Json:

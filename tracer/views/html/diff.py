@@ -21,8 +21,10 @@ from tracer.views.html.page import (
     tag,
 )
 
+# The page is for reading. It says how many it leaves to the JSON.
 _MOST_DIFFERENCES = 100
 _MOST_OWNERS = 50
+_CHAIN_WIDTH = 100  # characters of callers that fit on a line of the page
 
 
 def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
@@ -30,9 +32,8 @@ def render_diff_html(comparison: Comparison, old: Source, new: Source) -> str:
     paths = f"{printable(comparison.old.path)} → {printable(comparison.new.path)}"
     spots = [f"{name}: {printable(spot.text)}" for name, run, _ in runs for spot in run.blind_spots]
     differences = comparison.differences
-    are_only_scans = (
-        comparison.old.engine == comparison.new.engine == "scan"
-    )  # and so have no stacks to chart
+    # Those have no stacks to chart.
+    are_only_scans = comparison.old.engine == comparison.new.engine == "scan"
     body = [
         tag("p", f"leaktop · {paths}", class_="faint"),
         tag("h1", _headline(comparison)),
@@ -99,7 +100,7 @@ def _side(name: str, side: Side, kind: Kind) -> list[Element | str]:
 def _difference(difference: Difference) -> Element:
     sides = (_side("Old", difference.old, difference.kind), _side("New", difference.new, difference.kind))
     owner = None if names.is_named_by_owner(difference.finding) else difference.finding.owner
-    summary = tag("summary", tag("code", names.call_chain(difference.frames, 100)))
+    summary = tag("summary", tag("code", names.call_chain(difference.frames, _CHAIN_WIDTH)))
     return tag(
         "section",
         tag("h3", badge(difference.change), " ", tag("code", names.finding_name(difference.finding))),

@@ -15,6 +15,8 @@ from tracer.model import Frame
 from tracer.views import figures, names
 from tracer.views.document import Json
 
+_LONGEST_LINE = 900  # mail may break a line of more than 998 characters
+
 
 def tag(name: str, *children: Element | str, **attributes: str) -> Element:
     element = Element(name, {key.rstrip("_"): value for key, value in attributes.items()})
@@ -91,6 +93,10 @@ def _base64(content: bytes) -> str:
 
 
 def render_page(title: str, body: Sequence[Element], charts: Json) -> str:
+    """One file that needs no network. Its policy lets only these two scripts run, by their hashes.
+
+    The chart library and the data are packed, and report.js unpacks them.
+    """
     here = Path(__file__).parent
     script = (here / "report.js").read_text("utf-8")
     plotly = built("plotly.js.gz").read_bytes()
@@ -121,4 +127,4 @@ def render_page(title: str, body: Sequence[Element], charts: Json) -> str:
 
 
 def _lines(text: str) -> str:
-    return "\n".join(text[start : start + 900] for start in range(0, len(text), 900))
+    return "\n".join(text[start : start + _LONGEST_LINE] for start in range(0, len(text), _LONGEST_LINE))

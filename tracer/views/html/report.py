@@ -23,9 +23,13 @@ from tracer.views.html.page import (
 )
 from tracer.views.references import rising_counts
 
+# The page is for reading. It says how many it leaves to the JSON.
 _MOST_FINDINGS = 30
 _MOST_STACKS = 8
 _MOST_SITES = 25
+_MOST_LOSSES = 15
+_MOST_MODULES = 10
+_CARD_WIDTH, _CELL_WIDTH = 90, 70  # characters of callers that fit in a finding, and in the table
 
 
 def render_html(source: Source) -> str:
@@ -36,8 +40,8 @@ def render_html(source: Source) -> str:
         *(_finding(number, finding) for number, finding in enumerate(found[:_MOST_FINDINGS], 1)),
         *left_out(len(found) - _MOST_FINDINGS, "finding"),
         *bullets(*piled.account(snapshot), "facts"),
-        *bullets(*losses.one_offs(losses.lost_once(snapshot, found), 15), "facts"),
-        *bullets(*losses.lost_earlier(snapshot, 15), "facts"),
+        *bullets(*losses.one_offs(losses.lost_once(snapshot, found), _MOST_LOSSES), "facts"),
+        *bullets(*losses.lost_earlier(snapshot, _MOST_LOSSES), "facts"),
         *bullets(*rising_counts(snapshot.heap), "facts"),
         *(owner_section(snapshot.heap) if snapshot.heap else ()),
         *chart_sections(),
@@ -75,7 +79,7 @@ def _finding(number: int, finding: Finding) -> Element:
     )
     card.append(tag("p", figures.typeset(evidence.account(finding))))
     for index, site in enumerate(evidence.in_order_of_fixing(finding.sites)[:_MOST_STACKS]):
-        chain = tag("code", names.call_chain(names.own_frames(site.stack), 90))
+        chain = tag("code", names.call_chain(names.own_frames(site.stack), _CARD_WIDTH))
         how = tag("span", f" {evidence.how_lost(site)}", class_="faint")
         summary = tag("summary", f"{figures.growth_of(site)} ", chain, how)
         card.append(details := tag("details", summary, _stack(site, finding.frames[:1])))
@@ -96,7 +100,7 @@ def _sites(snapshot: Snapshot) -> list[Element]:
             "" if site.age is None else format_duration(site.age),
             tag(
                 "details",
-                tag("summary", tag("code", names.call_chain(names.own_frames(site.stack), 70))),
+                tag("summary", tag("code", names.call_chain(names.own_frames(site.stack), _CELL_WIDTH))),
                 _stack(site),
             ),
         ]
@@ -113,7 +117,7 @@ def _run(snapshot: Snapshot, found: list[Finding]) -> list[Element]:
     return [
         tag("h2", "About this run"),
         *bullets("Run", conclusions.run_facts(snapshot), "facts"),
-        *bullets("Growth by module", conclusions.growth_by_module(snapshot, 10), "facts"),
+        *bullets("Growth by module", conclusions.growth_by_module(snapshot, _MOST_MODULES), "facts"),
         *bullets("Suppressed", conclusions.suppressions(snapshot), "facts"),
         *bullets("Build ids", conclusions.build_ids(found[:_MOST_FINDINGS]), "facts"),
     ]

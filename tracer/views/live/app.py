@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import ClassVar, cast
@@ -27,7 +28,9 @@ from tracer.views.live.widgets import MOVES, Cursor, keys
 
 _SHARE_OF_A_CORE = 0.003  # a refresh that costs more is done less often,
 _LONGEST_WAIT = 4.0  # but at least this often
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.5  # how soon the end of a run or of a scan shows
+_FEWEST_LINES_TO_SPLIT = 10  # between the rows and the details of one; fewer would serve neither
+_FILTER_WIDTH = 20  # in the footer
 _HINTS = (  # the last ones give way on a narrow screen
     *(("?", "help"), ("q", "quit"), ("Enter", "details"), ("s", "scan"), ("/", "filter"), ("o", "order")),
     *(("→", "unfold"), ("b", "baseline"), ("p", "pause"), ("i", "summary"), ("w", "save"), ("e", "expand")),
@@ -143,8 +146,8 @@ class LiveView(TerminalApp[None]):
 
     def _draw_rows(self, width: int, height: int) -> list[Text]:
         listing, header = self._listing, self._header.lines(self._trends, width, height)
-        room = height - len(header) - 2
-        detail_room = room // 2 if room >= 10 else 0
+        room = height - len(header) - 2  # the tabs and the headings
+        detail_room = room // 2 if room >= _FEWEST_LINES_TO_SPLIT else 0
         window = self._cursor.window(len(listing), room - detail_room)
         rows = [
             table.row_line(
@@ -177,7 +180,7 @@ class LiveView(TerminalApp[None]):
             "PAUSED" if self._paused else "",
             "" if progress is None else f"scanning {progress:.0%}",
             "" if listing.baseline is None else f"baseline at {format_duration(listing.baseline)}",
-            f"filter: {printable(look.elide(listing.filter, 20))}" if listing.filter else "",
+            f"filter: {printable(look.elide(listing.filter, _FILTER_WIDTH))}" if listing.filter else "",
         ]
         state = " · ".join(filter(None, states))
         right = Text.assemble((f" {state} " if state else "", "bold reverse"))
@@ -216,7 +219,7 @@ class LiveView(TerminalApp[None]):
 
     def action_move(self, direction: int, by: str) -> None:
         if self._page:
-            self._page_top += direction * {"line": 1, "page": self.size.height - 2, "all": 10**9}[by]
+            self._page_top += direction * {"line": 1, "page": self.size.height - 2, "all": sys.maxsize}[by]
         else:
             self._cursor.move(direction, by)
         self._changed()

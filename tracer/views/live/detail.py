@@ -17,8 +17,12 @@ from tracer.views.live.rows import Row
 from tracer.views.live.trends import Trends, floor_of, leading_sites
 from tracer.views.live.widgets import hanging, wrap
 
-_TWO_COLUMNS = 110
-_MOST_STACKS = 20
+_TWO_COLUMNS = 110  # from this width, the preview has the stack beside the facts
+_DIVIDER = " │ "
+_PREVIEW_CHART_LINES, _PAGE_CHART_LINES = 6, 4
+_NARROWEST_CHART, _WIDEST_CHART, _AXIS_WIDTH = 20, 100, 8
+_MOST_SIZES = 6  # they fill a line
+_MOST_STACKS = 20  # on a page of details; reading the blocks of more would hold up the view
 _GRAVEST = "The verdict is the gravest among them."
 _AGES = ((10, "under 10 s"), (60, "to 1 min"), (600, "to 10 min"), (3600, "to 1 h"), (86400, "to a day"))
 
@@ -38,20 +42,25 @@ class Detail(NamedTuple):
             return [self._rule(width), *_cut(facts + chain, room, width)]
         half = width * 2 // 5
         left = self._facts(half)
-        left = _cut(left + self._history(half, min(6, room - len(left) - 1)), room, half)
-        right = self._stack(stack, width - half - 3, room) if stack else self._types()
-        right = _cut(right, room, width - half - 3)
+        left = _cut(left + self._history(half, min(_PREVIEW_CHART_LINES, room - len(left) - 1)), room, half)
+        right = self._stack(stack, width - half - len(_DIVIDER), room) if stack else self._types()
+        right = _cut(right, room, width - half - len(_DIVIDER))
         for line in left:
             line.truncate(half, pad=True)
         pairs = zip_longest(left, right)
         return [
             self._rule(width),
-            *(Text.assemble(a or " " * half, (" │ ", "dim"), b or "") for a, b in pairs),
+            *(Text.assemble(a or " " * half, (_DIVIDER, "dim"), b or "") for a, b in pairs),
         ]
 
     def page(self, width: int, blocks: Sequence[Block]) -> list[Text]:
-        lines = [self._rule(width), *self._facts(width), Text(), *self._history(min(width, 100), 4)]
-        for fact in _census(blocks):
+        lines = [
+            self._rule(width),
+            *self._facts(width),
+            Text(),
+            *self._history(min(width, _WIDEST_CHART), _PAGE_CHART_LINES),
+        ]
+        for fact in _sizes_and_ages(blocks):
             lines += wrap(fact, width)
         lines += self._types()
         sites = sites_behind(self.row)
@@ -111,22 +120,25 @@ class Detail(NamedTuple):
 
     def _history(self, width: int, height: int) -> list[Text]:
         holder = self.row.holder
-        if height < 1 or width < 20:
+        if height < 1 or width < _NARROWEST_CHART:
             return []
-        values = self.trends.of(holder, width - 8)
+        values = self.trends.of(holder, width - _AXIS_WIDTH)
         floor = floor_of(values, holder)
         in_words = figures.format_count if figures.kind_of(holder) == "fd" else format_bytes
         axis = [in_words(max(values)), *[""] * (height - 2), in_words(floor) if floor else "0"]
         values = [value - floor for value in values]
         style = look.VERDICTS[holder.verdict].replace("bold ", "") or "dim"
         lines = [
-            Text.assemble((f"{mark:>7} ", "dim"), (bars, style))
+            Text.assemble((f"{mark:>{_AXIS_WIDTH - 1}} ", "dim"), (bars, style))
             for mark, bars in zip(axis, look.chart(values, height))
         ]
         drawn = len(leading_sites(holder))
         part = f" of its {drawn} leading stacks" if drawn < len(figures.sites_of(holder)) else ""
         part = " of all resident memory" if figures.is_unexplained(holder) else part
-        return [*lines, Text(f"{'':8}the last {format_duration(self.trends.span())}{part}", "dim")]
+        return [
+            *lines,
+            Text(f"{'':{_AXIS_WIDTH}}the last {format_duration(self.trends.span())}{part}", "dim"),
+        ]
 
     def _named(self) -> tuple[Frame, ...]:
         """The frame that names the row, if that is a group."""
@@ -197,14 +209,14 @@ def _stack_heading(number: int, count: int, site: Site) -> Text:
     return Text(f"Stack {number} of {count:,}: {words}", "underline")
 
 
-def _census(blocks: Sequence[Block]) -> list[Text]:
+def _sizes_and_ages(blocks: Sequence[Block]) -> list[Text]:
     sizes: Counter[int] = Counter()
     ages: Counter[str] = Counter()
     for block in sorted(blocks, key=lambda block: block.age):
         sizes[block.size] += block.weight
         ages[next((name for limit, name in _AGES if block.age < limit), "older")] += block.weight
-    by_size = [f"{count:,} of {size:,} B" for size, count in sizes.most_common(6) if size]
-    if len(sizes) > 6:
+    by_size = [f"{count:,} of {size:,} B" for size, count in sizes.most_common(_MOST_SIZES) if size]
+    if len(sizes) > _MOST_SIZES:
         by_size.append(f"others from {format_bytes(min(sizes))} to {format_bytes(max(sizes))}")
     by_age = [f"{count:,} {name}" for name, count in ages.items()]
     parts = (("Sizes: ", by_size), ("Ages:  ", by_age))

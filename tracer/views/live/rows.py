@@ -117,6 +117,7 @@ class Listing:
         return size, blocks
 
     def update(self, snapshot: Snapshot) -> None:
+        """A snapshot may have 100,000 sites, which come ranked. In that order, they need not be read."""
         self._sites, self._skipped = (), 0
         if self.tab == "Owners":
             tree = owners.tree(snapshot.heap) if snapshot.heap else ()
@@ -234,6 +235,7 @@ class Listing:
                 pending += self._level(sites_of(row.holder), row.key, row.indent)[::-1]
 
     def _level(self, sites: Sequence[Site], parent: Key, indent: int) -> list[Row | Site]:
+        """One level of the tree of callers: these sites, grouped by their next frame outwards."""
         depth = len(parent)
         groups: dict[Hashable, list[Site]] = defaultdict(list)
         for site in sites:

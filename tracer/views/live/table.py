@@ -13,18 +13,22 @@ from tracer.views.live.trends import Trends, floor_of
 
 _SUBJECTS = {"Modules": "MODULE", "Callers": "FUNCTION", "Owners": "OWNER"}
 _SHORTEST_CALLERS = 12  # less of a name says nothing
+# On a narrow screen the function needs the room more than the trend or the age does.
+_TREND_CELLS = ((110, 12), (72, 6))  # from which width the trend has how many
+_NARROWEST_WITH_AGE = 100
+_DEEPEST_INDENT = 8
 
 
 def _trend_width(width: int) -> int:
-    return 0 if width < 72 else 6 if width < 110 else 12
+    return next((cells for least, cells in _TREND_CELLS if width >= least), 0)
 
 
 def _shows_age(listing: Listing, width: int) -> bool:
-    """On a narrow screen the function needs the room more."""
-    return width >= 100 or listing.order == "age"
+    return width >= _NARROWEST_WITH_AGE or listing.order == "age"
 
 
 def short_age(seconds: float | None) -> str:
+    """In three characters."""
     if seconds is None:
         return "-"
     for unit, length in (("s", 1), ("m", 60), ("h", 3600)):
@@ -87,7 +91,7 @@ def row_line(row: Row, listing: Listing, trends: Trends, width: int, selected: b
         floor = floor_of(levels, holder)
         line.append(look.sparkline(level - floor for level in levels) + " ", rising)
     marker = ("▾" if row.key in listing.unfolded else "▸") if row.folds else " "
-    line.append(" " * min(row.indent, 8) + marker)
+    line.append(" " * min(row.indent, _DEEPEST_INDENT) + marker)
     line.append_text(_subject(row, width - len(line), short))
     if not selected:
         return line

@@ -10,9 +10,10 @@ from tracer.views.figures import Holder, kind_of, sites_of
 from tracer.views.history import Levels, Values, moments, total_at
 from tracer.views.live.rows import identity
 
-_MOST_SITES = 16
-_MOST_KEPT = 500
-_FLAT_ABOVE = 0.95  # of its peak
+_MOST_SITES = 16  # whose histories are read for one row
+_MOST_KEPT = 500  # rows: several screens
+_READINGS_A_CELL = 4  # a trend is read again once it has moved on by this part of a cell
+_FLAT_ABOVE = 0.95  # of its peak: a chart spans at least the last 5%, so that a smaller wobble looks small
 
 
 def leading_sites(holder: Holder) -> list[Site]:
@@ -45,7 +46,7 @@ class Trends:
         sites = sites_of(holder)
         key = (sites[0].id, len(sites), count) if sites else (identity(holder), count)
         read, values = self._kept.get(key, (0.0, []))
-        if not values or self._now - read > self._now / (4 * count):
+        if not values or self._now - read > self._now / (_READINGS_A_CELL * count):
             if len(self._kept) > _MOST_KEPT:
                 self._kept.clear()
             values = self._read(holder, moments(self._resident, self._now, count)).tolist()
