@@ -1,4 +1,4 @@
-/* leaktop-guard TALLIES_FD ALLOWANCE THREAD THREAD_FD CLEANUP FD OFFSET TOKEN TABLES
+/* leaktop-guard TALLIES_FD ALLOWANCE THREAD THREAD_FD CLEANUP CLEANUP_FD STATE_OFFSET TOKEN TABLES
  *               (PROGRAM_FD entry|return|tracepoint PATH OFFSET ADDRESS)...
  *
  * Owns a set of probes. A probe slows the target for as long as its descriptor is open, and a suspended
@@ -7,9 +7,9 @@
  * go when it is used up or leaktop is suspended. THREAD is one of the target's, or -1 for any process.
  * THREAD_FD is its open directory of /proc, which shows that the number is not a stranger's by now.
  * leaktop may have died when standard input closes, so the guard then sees to its CLEANUP:
- *   gate   switches off the gate whose state is at OFFSET of the memory file FD, if it still holds TOKEN,
+ *   gate   switches off the gate whose state is at STATE_OFFSET of the memory file CLEANUP_FD, if it still holds TOKEN,
  *          and frees the memory of its tables, which are the file at the path TABLES
- *   hold   frees the command THREAD, which the BPF map FD holds, unless leaktop sent a byte before it closed.
+ *   hold   frees the command THREAD, which the BPF map CLEANUP_FD holds, unless leaktop sent a byte before it closed.
  *          It is also freed when leaktop is suspended during a hold, and when the guard is killed.
  *   none
  * Prints "ready" or "failed ERRNO", and "spent" or "suspended" when it gives up. */
@@ -37,8 +37,18 @@
 #include "shared.h"
 #include "wake.h"
 
-#define FIXED_WORDS 10
-#define WORDS_A_PROBE 5
+/* The places of the words of the command line, and of those that describe one probe. */
+enum { TALLIES_FD = 1, ALLOWANCE, THREAD, THREAD_FD, CLEANUP, CLEANUP_FD, STATE_OFFSET, TOKEN, TABLES, FIXED_WORDS };
+enum { PROGRAM_FD, KIND, PATH, OFFSET, ADDRESS, WORDS_A_PROBE };
+
+#define SHARED_BYTES 4096 /* the first page of a BPF map, which has all that is read here */
+#define HIGHEST_NICENESS -20
+#define DECIDING_MICROSECONDS 50000 /* for a probe that has just decided to stop the command to do so */
+/* An allowance is looked at every millisecond at first, while the rate of hits is still unknown. The wait then grows
+ * by a millisecond every few looks, up to 11. */
+#define LOOKS_A_STEP 10
+#define LOOKS_UNTIL_SLOWEST 100
+#define HOLD_LOOK_MILLISECONDS 100 /* how long a suspended leaktop can keep a command held */
 
 static int events[MOST_PROBES], event_count;
 static pid_t thread;
@@ -85,15 +95,15 @@ static int open_idle_uprobe(const char *path, uint64_t offset) { return open_eve
 
 static int open_probe(char **words)
 {
-    if (!strcmp(words[1], "tracepoint"))
-        return open_tracepoint(atoi(words[0]), words[2]);
-    uint64_t offset = strtoull(words[3], NULL, 10);
-    note_breakpoint(thread_directory, strtoull(words[4], NULL, 10), words[2], offset);
-    int event = open_event(words[2], offset, !strcmp(words[1], "return"));
+    if (!strcmp(words[KIND], "tracepoint"))
+        return open_tracepoint(atoi(words[PROGRAM_FD]), words[PATH]);
+    uint64_t offset = strtoull(words[OFFSET], NULL, 10);
+    note_breakpoint(thread_directory, strtoull(words[ADDRESS], NULL, 10), words[PATH], offset);
+    int event = open_event(words[PATH], offset, !strcmp(words[KIND], "return"));
     if (event < 0)
         return -1;
     events[event_count++] = event;
-    return is_thread_ours() ? ioctl(event, PERF_EVENT_IOC_SET_BPF, atoi(words[0])) : -1;
+    return is_thread_ours() ? ioctl(event, PERF_EVENT_IOC_SET_BPF, atoi(words[PROGRAM_FD])) : -1;
 }
 
 static void *close_event(void *event)
@@ -152,14 +162,14 @@ static void switch_gate_off(int memory, off_t state, u32 token)
 static void free_command(volatile struct hold *hold)
 {
     hold->wanted = 0;
-    usleep(50000); /* for a probe that has just decided to stop it */
+    usleep(DECIDING_MICROSECONDS);
     hold->reason = HOLD_NONE;
     wake_command();
 }
 
 static void *map_shared(const char *descriptor, int protection)
 {
-    void *memory = mmap(NULL, 4096, protection, MAP_SHARED, atoi(descriptor), 0);
+    void *memory = mmap(NULL, SHARED_BYTES, protection, MAP_SHARED, atoi(descriptor), 0);
     if (memory == MAP_FAILED)
         finish("failed", errno);
     return memory;
@@ -174,19 +184,20 @@ int main(int argc, char **argv)
     int probe_words = argc - FIXED_WORDS;
     if (probe_words < 0 || probe_words % WORDS_A_PROBE || probe_words > WORDS_A_PROBE * MOST_PROBES)
         finish("failed", EINVAL);
-    int index = atoi(argv[2]);
-    thread = atoi(argv[3]);
-    thread_directory = atoi(argv[4]);
+    int index = atoi(argv[ALLOWANCE]);
+    thread = atoi(argv[THREAD]);
+    thread_directory = atoi(argv[THREAD_FD]);
     const volatile struct allowance *allowance =
-        index < 0 ? NULL : (struct allowance *)map_shared(argv[1], PROT_READ) + index;
-    volatile struct hold *hold = strcmp(argv[5], "hold") ? NULL : map_shared(argv[6], PROT_READ | PROT_WRITE);
+        index < 0 ? NULL : (struct allowance *)map_shared(argv[TALLIES_FD], PROT_READ) + index;
+    volatile struct hold *hold =
+        strcmp(argv[CLEANUP], "hold") ? NULL : map_shared(argv[CLEANUP_FD], PROT_READ | PROT_WRITE);
     char text[64];
     snprintf(text, sizeof text, "/proc/%d/stat", getppid());
     int parent = open(text, O_RDONLY), type = open("/sys/bus/event_source/devices/uprobe/type", O_RDONLY);
     if (parent < 0 || type < 0 || read_text(type, text, sizeof text) < 0)
         finish("failed", errno);
     uprobe_type = atoi(text);
-    int tables = *argv[9] ? open(argv[9], O_WRONLY) : -1;
+    int tables = *argv[TABLES] ? open(argv[TABLES], O_WRONLY) : -1;
 
     if (hold && !(arm_wake(thread) && is_thread_ours()))
         finish("failed", errno);
@@ -201,14 +212,15 @@ int main(int argc, char **argv)
         finish("failed", errno);
     /* The target pays for any time that we wait for a CPU. */
     if (sched_setscheduler(0, SCHED_FIFO | SCHED_RESET_ON_FORK, &(struct sched_param){.sched_priority = 1}) != 0)
-        setpriority(PRIO_PROCESS, 0, -20);
+        setpriority(PRIO_PROCESS, 0, HIGHEST_NICENESS);
     if (allowance && !set_deadline(DEADLINE_SECONDS))
         finish("failed", errno);
     dprintf(STDOUT_FILENO, "ready\n");
 
-    /* Look often at first, when the rate of hits is still unknown. */
     struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
-    for (int looks = 0; poll(&input, 1, allowance ? 1 + looks / 10 : hold ? 100 : -1) <= 0; looks += looks < 100) {
+    for (int looks = 0;; looks += looks < LOOKS_UNTIL_SLOWEST) {
+        if (poll(&input, 1, allowance ? 1 + looks / LOOKS_A_STEP : hold ? HOLD_LOOK_MILLISECONDS : -1) > 0)
+            break;
         if (allowance && !set_deadline(DEADLINE_SECONDS))
             finish("failed", errno);
         if (is_spent(allowance))
@@ -221,8 +233,8 @@ int main(int argc, char **argv)
     }
     if (hold && read(STDIN_FILENO, text, 1) != 1)
         free_command(hold);
-    if (!strcmp(argv[5], "gate"))
-        switch_gate_off(atoi(argv[6]), strtoull(argv[7], NULL, 10), strtoul(argv[8], NULL, 10));
+    if (!strcmp(argv[CLEANUP], "gate"))
+        switch_gate_off(atoi(argv[CLEANUP_FD]), strtoull(argv[STATE_OFFSET], NULL, 10), strtoul(argv[TOKEN], NULL, 10));
     if (tables >= 0) /* the journal behind them stays, for `leaktop detach` */
         fallocate(tables, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, sizeof(struct gate_tables));
     finish("closed", 0);

@@ -31,6 +31,8 @@
 
 #define SEAL_BYTES 8
 #define SYSCALL_INSTRUCTION_BYTES 2
+#define SYSTEM_CALL_STOP (SIGTRAP | 0x80) /* as PTRACE_O_TRACESYSGOOD marks it */
+#define RSEQ_CURRENT_SEQUENCE 8           /* the offset of rseq_cs in struct rseq */
 /* Requests that the C library's headers may be too old to have. */
 #define GET_RSEQ_CONFIGURATION 0x420f
 #define GET_SYSCALL_USER_DISPATCH_CONFIG 0x4211
@@ -97,7 +99,7 @@ static void abort_rseq(struct thread *thread)
     const struct thread_facts *facts = facts_of(thread->tid);
     if (ptrace(GET_RSEQ_CONFIGURATION, thread->tid, sizeof rseq, &rseq) <= 0 && facts) /* before Linux 5.13 */
         rseq.area = facts->rseq_area;
-    if (rseq.area && read_memory(rseq.area + 8, &current, sizeof current) &&
+    if (rseq.area && read_memory(rseq.area + RSEQ_CURRENT_SEQUENCE, &current, sizeof current) &&
         read_memory(current, &sequence, sizeof sequence) && thread->registers.rip - sequence.start < sequence.length)
         thread->registers.rip = sequence.abort_to;
 }
@@ -139,7 +141,7 @@ static void leave_stub(struct thread *thread, uint64_t signal_mask)
     pid_t tid = thread->tid;
     /* Only from this kind of stop is the kernel sure to restart the thread's own system call. */
     must(ptrace(PTRACE_INTERRUPT, tid, 0, 0) == 0 && ptrace(PTRACE_CONT, tid, 0, 0) == 0, "resume");
-    must(next_stop(tid) >> 8 == PTRACE_EVENT_STOP, "resume");
+    must(STOP_EVENT(next_stop(tid)) == PTRACE_EVENT_STOP, "resume");
     must(ptrace(PTRACE_SETSIGMASK, tid, sizeof signal_mask, &signal_mask) == 0, "mask");
     must(ptrace(PTRACE_SETREGS, tid, 0, &thread->registers) == 0, "registers");
     thread->lent = false;
@@ -150,9 +152,9 @@ static void run_to_system_call_stop(pid_t tid)
     for (int signal = 0;;) {
         must(ptrace(PTRACE_SYSCALL, tid, 0, signal) == 0, "resume");
         int status = next_stop(tid);
-        if (status == (SIGTRAP | 0x80))
+        if (status == SYSTEM_CALL_STOP)
             return;
-        signal = status >> 8 ? 0 : status; /* SIGSTOP cannot be blocked; it takes effect when we leave */
+        signal = STOP_EVENT(status) ? 0 : status; /* SIGSTOP cannot be blocked; it takes effect when we leave */
     }
 }
 

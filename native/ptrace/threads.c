@@ -23,7 +23,7 @@
 #define LONGEST_CLOSE_LOOKS (3 * MILLISECOND)
 /* While more threads than this have yet to stop, being woken by each would take the CPU from the rest. */
 #define CROWD 16
-#define CROWD_NAP 200
+#define CROWD_NAP 200 /* microseconds */
 /* A thread that has waited so long for a disk may take seconds more. */
 #define LONGEST_BLOCKED (50 * MILLISECOND)
 /* Waiting for a new wait to begin: its timeout grows by one interval at most, and the kernel itself rounds a
@@ -186,11 +186,11 @@ static bool has_settled(struct thread *thread)
         /* An error here need not mean that it is gone, and it must not be taken for stopped either. */
         if (read_task(thread->tid).state == EXITED)
             thread->phase = GONE;
-    } else if (status >> 8 == PTRACE_EVENT_STOP) {
+    } else if (STOP_EVENT(status) == PTRACE_EVENT_STOP) {
         if (ptrace(PTRACE_GETREGS, thread->tid, 0, &thread->registers) != 0)
             return false; /* it is being killed */
         thread->phase = STOPPED;
-        if ((status & 0xff) == SIGTRAP) /* or else a real SIGSTOP interrupted it */
+        if (STOP_SIGNAL(status) == SIGTRAP) /* or else a real SIGSTOP interrupted it */
             thread->deadline = hide_interruption(thread->tid, thread->seccomp_mode, &thread->registers, &thread->sighting);
     } else if (status) { /* a signal came first: deliver it, and stop at its handler */
         ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
@@ -246,6 +246,8 @@ static bool interrupt_all(int phase)
     return any;
 }
 
+/* It goes in rounds: list the threads, look at each new one and interrupt it unless that would disturb it, and wait
+ * until those have stopped. If that takes too long, the failure lets all go, and leaktop tries again. */
 void stop_threads(long patience)
 {
     /* One that exits before it is seized may have started another, so only a list with no news is final. */

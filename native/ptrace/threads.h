@@ -11,6 +11,10 @@
 
 #include "sighting.h"
 
+/* The status of a stop has the ptrace event, if there is one, above the signal. */
+#define STOP_EVENT(status) ((status) >> 8)
+#define STOP_SIGNAL(status) ((status) & 0xff)
+
 struct thread {
     pid_t tid;
     int seccomp_mode;

@@ -61,6 +61,7 @@ static long carried_deadline(const struct system_call *call, struct timeout time
     }
     if (argument >> MARK_SHIFT != MARK)
         return NO_DEADLINE;
+    /* Of the times that end in the marked bits, the deadline is the one nearest to the present. */
     long present = now() / MILLISECOND, half_range = 1L << (MARK_BITS - 1);
     long ahead = (((argument >> 32) - present + half_range) & ((1L << MARK_BITS) - 1)) - half_range;
     return (present + ahead) * MILLISECOND;

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #define NOBODY 65534
+#define FIRST_TO_BE_KILLED "1000" /* by the OOM killer, so that the target is not */
 
 static void set_timer(int which, double seconds)
 {
@@ -25,7 +26,7 @@ void confine(pid_t parent, double seconds, size_t memory_bytes, bool keeps_user)
 {
     FILE *score = fopen("/proc/self/oom_score_adj", "w");
     if (score) {
-        fputs("1000", score);
+        fputs(FIRST_TO_BE_KILLED, score);
         fclose(score);
     }
     setrlimit(RLIMIT_DATA, &(struct rlimit){memory_bytes, memory_bytes}); /* fails if it is lower already */

@@ -9,7 +9,7 @@
 
 #include "confine.h"
 
-#define LONGEST 4096
+#define LONGEST 4096 /* a short symbol can expand to megabytes, and nobody reads that far */
 
 int main(int argc, char **argv)
 {
