@@ -75,7 +75,7 @@ INLINE int is_in_place(struct walk *walk, u32 slot, const struct settings *now, 
     /* Its head has been paged out. That of a newcomer in the same place would just have been read by the loader. */
     if (module && !fingerprint && (!bias || bias == module->bias))
         return 1;
-    walk->record.stranger = (struct stranger){bias, bias ? fingerprint_at(slot, bias) : 0};
+    walk->record.new_library = (struct new_library){bias, bias ? fingerprint_at(slot, bias) : 0};
     return 0;
 }
 
@@ -94,7 +94,7 @@ SEPARATE int confirm_frame(u32 slot, u32 index)
             *frame = FRAME_ADDRESS(*frame);
             walk->record.depth = index + 1;
             walk->record.end = STACK_NO_RULE;
-            walk->digest = mix(mix(walk->digest, *frame), walk->record.stranger.fingerprint);
+            walk->digest = mix(mix(walk->digest, *frame), walk->record.new_library.fingerprint);
             return 0;
         }
         walk->confirmed_module = id;
@@ -106,7 +106,7 @@ SEPARATE int confirm_frame(u32 slot, u32 index)
 /* Most stacks lie wholly in modules that were loaded at the start, and need no look. */
 INLINE void confirm_frames(struct walk *walk, u32 slot)
 {
-    walk->record.stranger = (struct stranger){0};
+    walk->record.new_library = (struct new_library){0};
     if (!(walk->frame_bits >> FRAME_MODULE_SHIFT & MODULE_UNLOADABLE) && walk->record.end != STACK_NO_RULE)
         return;
     walk->digest = walk->record.shape;

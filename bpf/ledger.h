@@ -5,8 +5,12 @@
 #include "stack_records.h"
 
 #define UNKNOWN_STACK 0
-#define CLAIMS_TRIED 16
+#define CLAIMS_TRIED 16 /* a claim fails only if another CPU claims in the same instant */
+#define MOST_RESIZING 4096 /* threads whose last realloc can still be undone */
+#define SPARE_RECORDS 4 /* room in the ring for this stack's two records, and those of one that races with it */
+#define NANOSECONDS_A_MILLISECOND 1000000
 
+/* realloc gives up its old block before the call. It is kept here, by thread, to be put back if the call fails. */
 struct resizing {
     u64 address;
     struct block block;
@@ -19,7 +23,7 @@ MAP(blocks, MAP_HASH, u64, struct block, 1, 0);
 MAP(keys, MAP_HASH, u64, u64, 1, 0); /* by digest */
 MAP(last_key, MAP_ARRAY, u32, u64, 1, 0);
 MAP(stacks, MAP_ARRAY, u32, struct stack_totals, 1, MAPPABLE);
-MAP(resizing, MAP_LRU_HASH, u32, struct resizing, 4096, 0);
+MAP(resizing, MAP_LRU_HASH, u32, struct resizing, MOST_RESIZING, 0);
 
 /* Several processes' recorders may share `blocks` and `keys`. The lowest bits of a token are its recorder's number
  * among them, and become the top bits of its keys, which no address has. */
@@ -45,7 +49,7 @@ SEPARATE u64 try_next_key(void)
 SEPARATE u64 claim_key(void)
 {
     u64 key = UNKNOWN_STACK;
-    if (ring_query(&new_stacks, UNREAD_BYTES) > NEW_STACKS_BYTES - 4 * sizeof(struct stack_record))
+    if (ring_query(&new_stacks, UNREAD_BYTES) > NEW_STACKS_BYTES - SPARE_RECORDS * sizeof(struct stack_record))
         return key;
 #pragma nounroll
     for (int i = 0; i < CLAIMS_TRIED && key == UNKNOWN_STACK; i++)
@@ -74,6 +78,8 @@ SEPARATE u64 identify_stack(u64 return_address, u64 sp, u64 bp, u32 shape)
     return key ? *key : UNKNOWN_STACK;
 }
 
+/* A sample of weight w adds w(w-1)size^2 to the variance, which is `bytes * others`. Where that would overflow, it is
+ * scaled down and added to a sum of its own. */
 INLINE void add_to_flow(struct flow *flow, const struct block *block)
 {
     u64 bytes = block->size << block->shift, others = bytes - block->size;
@@ -128,6 +134,7 @@ SEPARATE int release_block(u64 address, u32 why)
     return 1;
 }
 
+/* A block that is still recorded at this address must have been freed unseen. */
 INLINE void keep_block(struct tallies *tally, u64 address, const struct block *block)
 {
     address = own_key(address);
@@ -178,7 +185,7 @@ INLINE void record_block(struct tallies *tally, u64 address, struct block *block
 {
     if (block->stack == UNKNOWN_STACK)
         ADD(tally->stacks_dropped, 1);
-    block->born = began / 1000000;
+    block->born = began / NANOSECONDS_A_MILLISECOND;
     keep_block(tally, address, block);
 }
 

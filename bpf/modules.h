@@ -5,8 +5,8 @@
 
 #include "walk.h"
 
-#define CACHE_BITS 15
-#define MOST_ROWS (1 << 24)
+#define CACHE_BITS 15 /* 32,768 return addresses in 512 KiB */
+#define MOST_ROWS (1 << 24) /* as in tracer/engine/recording/tables.py */
 
 /* Two CPUs may fill an entry at once. A mixture of the two fails the check. */
 struct cached {

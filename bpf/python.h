@@ -5,12 +5,17 @@
 
 #include "unwind.h"
 
+/* The search for a thread's state is a loop of loops, which the verifier finds cheaper. It covers 4,096 threads. */
 #define THREADS_AT_A_TIME 64
 #define MOST_THREAD_BATCHES 64
-#define DIGESTED_BYTES 128
+#define DIGESTED_BYTES 128 /* of each text; with its length, that tells code objects apart */
+#define SHORT_TEXT 128     /* most names and paths */
+#define MIDDLING_TEXT 2048 /* most line tables */
+#define NO_MORE_STATES 1   /* in place of a frame's address */
 /* The same in every version. */
 enum { OBJECT_TYPE = 8, OBJECT_LENGTH = 16, BYTES_TEXT = 32 };
 enum { STRING_COMPACT = 1 << 5, STRING_ASCII = 1 << 6 };
+#define STRING_WIDTH(state) ((state) >> 2 & 7)
 enum { OWNED_BY_INTERPRETER = 3, REFERENCE_TAGS = 3 };
 
 /* Only a hint: the state is checked at each use. */
@@ -32,13 +37,13 @@ INLINE u64 frame_of(const struct python *python, u64 state, u32 own_id)
     return python->current_frame == NO_OFFSET ? frame : user_word(frame + python->current_frame);
 }
 
-/* Looks at one more thread state. Gives its frame if it is the one, and 1 after the last. */
+/* Looks at one more thread state. Gives its frame if it is the one, and NO_MORE_STATES after the last. */
 SEPARATE u64 search_next_state(u32 slot, u32 own_id)
 {
     struct walk *walk = element(&walks, slot);
     struct settings *now = settings_of(walk);
     if (!now || !walk)
-        return 1;
+        return NO_MORE_STATES;
     const struct python *python = &now->python;
     struct search *search = (struct search *)walk->scratch;
     if (search->state) {
@@ -47,7 +52,7 @@ SEPARATE u64 search_next_state(u32 slot, u32 own_id)
         search->state = user_word(search->interpreter + python->first_thread);
         search->interpreter = user_word(search->interpreter + python->next_interpreter);
     } else {
-        return 1;
+        return NO_MORE_STATES;
     }
     u64 frame = search->state ? frame_of(python, search->state, own_id) : 0;
     if (frame)
@@ -64,7 +69,8 @@ SEPARATE u64 search_states(u32 slot, u32 own_id)
     return frame;
 }
 
-/* 0 if the thread runs no Python code. */
+/* 0 if the thread runs no Python code. The state that the thread had last time is tried first, and then all the states
+ * of all interpreters. */
 SEPARATE u64 innermost_python_frame(u32 slot)
 {
     struct walk *walk = element(&walks, slot);
@@ -81,7 +87,7 @@ SEPARATE u64 innermost_python_frame(u32 slot)
 #pragma nounroll
     for (int i = 0; i < MOST_THREAD_BATCHES && !frame; i++)
         frame = search_states(slot, ids[0]);
-    return frame == 1 ? 0 : frame;
+    return frame == NO_MORE_STATES ? 0 : frame;
 }
 
 struct text {
@@ -98,7 +104,7 @@ INLINE struct text text_of(const struct python *python, u64 object, enum code_pa
         return (struct text){0};
     if (part == CODE_LINES)
         return (struct text){object + BYTES_TEXT, head[0], 1};
-    u32 state = head[2], width = state & STRING_COMPACT ? state >> 2 & 7 : 0;
+    u32 state = head[2], width = state & STRING_COMPACT ? STRING_WIDTH(state) : 0;
     return (struct text){object + (state & STRING_ASCII ? python->ascii_text : python->wide_text), head[0] * width, width};
 }
 
@@ -144,10 +150,10 @@ SEPARATE int send_text(u64 code, u64 object, u32 part, u32 first_line, u32 proce
         return 0;
     struct text text = text_of(&now->python, object, part);
     struct code_record head = {code, first_line, text.size, part, text.width};
-    if (text.size <= 128)
-        return send_within(128, &head, text.address);
-    if (text.size <= 2048)
-        return send_within(2048, &head, text.address);
+    if (text.size <= SHORT_TEXT)
+        return send_within(SHORT_TEXT, &head, text.address);
+    if (text.size <= MIDDLING_TEXT)
+        return send_within(MIDDLING_TEXT, &head, text.address);
     return send_within(LONGEST_PYTHON_TEXT, &head, text.address);
 }
 

@@ -14,16 +14,21 @@ char licence[] SECTION("license") = "Dual MIT/GPL";
 
 /* ---- The gate ---- */
 
+/* As native/gate/calls.h packs them. */
+#define SHIFT_OF(details) ((details) & 63)
+#define SHAPE_OF(details) ((details) >> 8 & 255)
+#define BUCKET_OF(details) ((u32)(details) >> 16)
+
 PROBE(gate_allocated)
 {
     BEGIN;
     u64 frame[2], details = ARGUMENT_4(registers), frame_address = ARGUMENT_5(registers);
-    struct block block = {.size = ARGUMENT_3(registers), .shift = details & 63, .bucket = (u32)details >> 16};
+    struct block block = {.size = ARGUMENT_3(registers), .shift = SHIFT_OF(details), .bucket = BUCKET_OF(details)};
     if (ARGUMENT_1(registers) != now->token)
         return 0;
     if (is_wanted(now, block.size)) {
         read_user(frame, sizeof frame, frame_address);
-        block.stack = identify_stack(frame[1], frame_address + sizeof frame, frame[0], details >> 8 & 255);
+        block.stack = identify_stack(frame[1], frame_address + sizeof frame, frame[0], SHAPE_OF(details));
         record_block(tally, ARGUMENT_2(registers), &block, began);
     }
     return charge(tally, began);
@@ -88,9 +93,12 @@ SECTION("raw_tracepoint/hrtimer_expire_entry") int timer_expired(void *context)
 
 /* ---- The allocator's functions ---- */
 
-#define MOST_CALLS 16384
-#define DEEPEST_NESTING 16384
-#define LONGEST_CALL 1000000000
+/* A call's size is known at its entry, and its block at its return. So `enter` notes the call by thread, and `leave`
+ * records it. Calls that the allocator makes to itself meanwhile are passed over. */
+
+#define MOST_CALLS 16384        /* threads that are inside the allocator at once */
+#define DEEPEST_NESTING 16384   /* bytes of stack; a call that lies deeper is not the allocator's own */
+#define LONGEST_CALL 1000000000 /* nanoseconds; nor is one that comes later */
 
 /* The outermost allocator call that a thread is in. */
 struct call {

@@ -200,7 +200,7 @@ struct module {
 };
 
 /* A library that the table of modules does not have yet. Both are 0 for code outside every library. */
-struct stranger {
+struct new_library {
     u64 bias;
     u64 fingerprint;
 };
@@ -425,7 +425,7 @@ struct stack_record {
     u16 end;
     u16 shape;
     u16 part;
-    struct stranger stranger; /* holds the last frame, if that has no module id */
+    struct new_library new_library; /* holds the last frame, if that has no module id */
     u64 frames[MAX_FRAMES];
 };
 

@@ -4,7 +4,7 @@
 
 #include "python.h"
 
-#define NEW_STACKS_BYTES (4 << 20)
+#define NEW_STACKS_BYTES (4 << 20) /* over ten thousand stacks of a usual depth, between two of Python's looks */
 
 RING(new_stacks, NEW_STACKS_BYTES);
 

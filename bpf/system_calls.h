@@ -5,14 +5,14 @@
 
 #include "ledger.h"
 
-#define RECENT_BITS 12
-#define CHANGES_BYTES (2 << 20)
-#define DEATHS_A_HALVING 128
-#define BUCKET_FRAMES 4
-#define MOST_MESSAGES 64
-#define MOST_CONTROL_MESSAGES 8
-#define MOST_RIGHTS 253
-#define COUNT_SHIFT 48
+#define RECENT_BITS 12          /* what churns is released before 4,096 other ranges have come */
+#define CHANGES_BYTES (2 << 20) /* tens of thousands of changes, between two of Python's looks */
+#define DEATHS_A_HALVING 128    /* a place is sampled half as often for each so many releases, until Python next steers */
+#define BUCKET_FRAMES 4         /* enough to get out of the C library's wrappers */
+#define MOST_MESSAGES 64        /* of one recvmmsg that are searched for descriptors */
+#define MOST_CONTROL_MESSAGES 8 /* of one message; there are only a few kinds */
+#define MOST_RIGHTS 253         /* descriptors in one message: the kernel's SCM_MAX_FD */
+#define COUNT_SHIFT 48          /* above any user address */
 #define STRETCH_CALLS 256 /* enough that reading the clock for each stretch costs nothing */
 #define NOTICEABLE_PART 25 /* one part in so many, or 4% */
 #define PAGES(size) (((size) + PAGE - 1) / PAGE * PAGE)
@@ -55,6 +55,7 @@ INLINE void report(struct watch *watch, struct change *change)
         ADD(watch->dropped, 1);
 }
 
+/* Reports a release, unless `recent` shows that the range was not sampled. One that it has forgotten is reported. */
 SEPARATE int release(u64 start, u64 size, u32 flags)
 {
     struct watch *watch = element(&watches, 0);

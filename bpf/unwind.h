@@ -1,10 +1,15 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Walks a user stack by the tables that Python has compiled from .eh_frame. */
+/* Walks a user stack by the tables that Python has compiled from .eh_frame.
+ *
+ * For each frame, a recipe says where its CFA is: the stack pointer that the caller had before the call. The return
+ * address lies just below that, and leads to the next frame. Where there is no recipe, the stack ends and says so. */
 #pragma once
 
 #include "identity.h"
 
-#define FRAMES_AT_A_TIME 16
+#define FRAMES_AT_A_TIME 16 /* a walk is a loop of such loops, which the verifier finds cheaper than one long one */
+#define PLT_ENTRY_BYTES 16
+#define PLT_PUSHED_AT 11 /* from here on, an entry has pushed one word */
 
 INLINE u64 word_at(const struct window *window, u64 offset)
 {
@@ -40,7 +45,7 @@ INLINE void note_saved_bp(struct cursor *at, u32 recipe, u64 cfa)
         at->bp_at = cfa - 8 * slot;
 }
 
-/* The window is optional. */
+/* Moves the cursor from a frame to its caller's. The window is optional. */
 INLINE enum stack_end step(struct cursor *at, u32 recipe, struct window *window)
 {
     u64 cfa, return_address;
@@ -62,8 +67,8 @@ INLINE enum stack_end step(struct cursor *at, u32 recipe, struct window *window)
     case RULE_BP:
         cfa = at->bp + RECIPE_CFA_OFFSET(recipe);
         break;
-    case RULE_PLT: /* an entry pushes one word, 11 bytes in */
-        cfa = at->sp + ((at->pc & 15) >= 11 ? 16 : 8);
+    case RULE_PLT:
+        cfa = at->sp + (at->pc % PLT_ENTRY_BYTES >= PLT_PUSHED_AT ? 16 : 8);
         break;
     case RULE_REALIGNED:
         cfa = user_word(at->bp + RECIPE_CFA_OFFSET(recipe));

@@ -6,8 +6,8 @@
 #include "kernel.h"
 
 #define WALKS 512 /* under way at once, on all CPUs together */
-#define WALKS_TRIED 16
-#define WINDOW_WORDS 128
+#define WALKS_TRIED 16 /* all of these are in use only if nearly all walks are */
+#define WINDOW_WORDS 128 /* 1 KiB, which holds several frames of a usual size */
 #define PAGE 4096
 #define GOLDEN 0x9e3779b97f4a7c15ull /* 2^64 over the golden ratio: a product with it spreads the bits well */
 

@@ -131,7 +131,7 @@ MODULE = _struct(
     head="u8",
     fingerprint="u8",
 )
-STRANGER = _struct(bias="u8", fingerprint="u8")
+NEW_LIBRARY = _struct(bias="u8", fingerprint="u8")
 PYTHON = _struct(
     runtime="u8",
     code_type="u8",
@@ -201,7 +201,7 @@ BLOCK = _struct(stack="u8", size="u8", born="u8", shift="u4", bucket="u4")
 FLOW = _struct(blocks="u8", bytes="u8", variance_small="u8", variance_large="u8")
 STACK_TOTALS = _struct(added=FLOW, removed=FLOW, born="u8", live_samples="u4", missed_frees="u4", bucket="u8")
 STACK_RECORD = _struct(
-    key="u8", depth="u2", end="u2", shape="u2", part="u2", stranger=STRANGER, frames=("u8", MAX_FRAMES)
+    key="u8", depth="u2", end="u2", shape="u2", part="u2", new_library=NEW_LIBRARY, frames=("u8", MAX_FRAMES)
 )
 TAP_CONFIG = _struct(token="u8", unsampled="u8", exit="u8")
 REPORT = _struct(address="u8", size="u8", stack="u8", process="u4", what="u4")
