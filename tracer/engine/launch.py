@@ -20,7 +20,7 @@ from tracer.libbpf import BpfObject
 from tracer.target.command import Command
 from tracer.target.loader import entry_module, read_link_map
 from tracer.target.modules import Modules
-from tracer.target.process import Process, stat_fields
+from tracer.target.process import Process, Stat, stat_fields
 from tracer.target.table import read_file
 
 _log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Launch:
         """Why the command stands still, or HOLD_NONE."""
         if not self._hold["reason"] or self._has_ended():
             return layout.HOLD_NONE
-        state = stat_fields(read_file(self.command.pid, "stat"))[0]
+        state = stat_fields(read_file(self.command.pid, "stat"))[Stat.STATE]
         return int(self._hold["reason"]) if state in b"TZ" else layout.HOLD_NONE
 
     def _check_guards(self) -> None:

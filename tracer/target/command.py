@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tracer.errors import LeaktopError
-from tracer.target.process import Identity, stat_fields
+from tracer.target.process import Identity, Stat, stat_fields
 from tracer.target.table import read_file
 
 _NOT_RUN = 127  # the status that shells give a command that they could not start
@@ -70,7 +70,7 @@ class Command:
                 os._exit(_NOT_RUN)
         os.close(parked)
         os.close(error_output)
-        self.identity = Identity(self.pid, int(stat_fields(read_file(self.pid, "stat"))[19]))
+        self.identity = Identity(self.pid, int(stat_fields(read_file(self.pid, "stat"))[Stat.START_TICKS]))
 
     def start(self) -> None:
         """Returns once it has execed."""

@@ -7,7 +7,6 @@ import functools
 import io
 import logging
 import os
-import struct
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -16,13 +15,12 @@ from tracer.errors import MalformedFile, TargetGone
 from tracer.pace import Pace
 from tracer.target.elf import Elf, Segment
 from tracer.target.link_list import Link, LinkList, debug_address, read_link_list
-from tracer.target.maps import GATE_PATH, PAGE, Mapping
+from tracer.target.maps import GATE_PATH, PAGE, Mapping, round_up
 from tracer.target.module_files import ModuleFiles, SharedFiles, UsersFiles
-from tracer.target.process import Process
+from tracer.target.process import AT_ENTRY, Process
 
 _log = logging.getLogger(__name__)
-_AT_ENTRY = 9
-_MOST_UNREADABLE = 50
+_MOST_UNREADABLE = 50  # each is a blind spot, and nobody reads more
 _LOADING_SECONDS = 0.15  # the loader reserves a library's whole range first, and then maps its code
 _LOOKING_SHARE = 0.0005  # of a core
 
@@ -68,7 +66,7 @@ class Module:
         if not self.whole:
             return [(self.code.start, self.code.end)]
         starts = ((self.bias + load.address, load.memory_size) for load in loads)
-        return [(start // PAGE * PAGE, -(-(start + size) // PAGE) * PAGE) for start, size in starts]
+        return [(start // PAGE * PAGE, round_up(start + size)) for start, size in starts]
 
     def holds(self, address: int) -> bool:
         return self.start <= address < self.end and any(start <= address < end for start, end in self.spans)
@@ -90,7 +88,7 @@ def code_as_loaded(elf: Elf, bias: int, file: Mapping) -> Mapping:
     for load in elf.loads:
         if load.executable:
             start, end = bias + load.address, bias + load.address + load.file_size
-            span = start // PAGE * PAGE, -(-end // PAGE) * PAGE
+            span = start // PAGE * PAGE, round_up(end)
             return Mapping(*span, "r-xp", load.offset // PAGE * PAGE, file.device, file.inode, file.path)
     raise MalformedFile(f"{file.path} has no code.")
 
@@ -103,8 +101,7 @@ def _parse_vdso(image: bytes) -> Elf:
 
 def entry_point(process: Process) -> int:
     """Of the program that the kernel executed."""
-    vector = process.read_file("auxv")
-    return int(dict(struct.iter_unpack("<QQ", vector[: len(vector) // 16 * 16])).get(_AT_ENTRY, 0))
+    return process.auxiliary_vector().get(AT_ENTRY, 0)
 
 
 def find_link_list(process: Process, modules: Iterable[Module]) -> LinkList | None:
@@ -165,7 +162,11 @@ class Modules:
             return self.refresh()
 
     def refresh(self) -> bool:
-        """Whether the list has changed."""
+        """Reads the executable mappings again, and gives whether the list has changed.
+
+        A module's first executable mapping stands for it, and further ones within it are passed over. New
+        code that belongs to no file may be a module's that was moved, which the loader's list then tells.
+        """
         known: dict[Mapping, Module | None] = {}
         last: Module | None = None
         for code in self._process.executable_maps():

@@ -8,7 +8,7 @@ cannot be seen, so this takes addresses that the kernel never hands out:
 
 The kernel maps the loader first, at one end of its area for mappings, and everything else to one side of it.
 The other side is within a direct jump of the C library. If it is cramped, or the target has put something
-there by itself, the choice is the desert below where position-independent programs are loaded.
+there by itself, the choice is the empty stretch below where position-independent programs are loaded.
 """
 
 from __future__ import annotations
@@ -16,17 +16,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracer.errors import EngineUnavailable
-from tracer.target.maps import GATE_BYTES, GATE_PATH, Mapping
-from tracer.target.process import Process
+from tracer.target.maps import GATE_BYTES, GATE_PATH, Mapping, round_up
+from tracer.target.process import AT_BASE, AT_ENTRY, Process
 
-_AT_BASE, _AT_ENTRY = 7, 9
 _ALIGNMENT = 2 << 20  # what one page table covers, so that the mapping needs as few as can be
 _MARGIN = 16 << 20  # from any neighbour, which so can grow in place, and still faults when it is overrun
 # A place needs so much nothing around it that leaktop takes about a thousandth of the room, whoever wants it.
 _EMPTY_BYTES = 4 << 30
 # The kernel loads programs from 0x555555554000 up, and other mappings get here only after 40 TiB of them.
 # The address, memory and thread sanitizers all leave this part to the program.
-_DESERT = range(0x5500_0000_0000, 0x5555_0000_0000, 2 * _EMPTY_BYTES)
+_BELOW_PROGRAMS = range(0x5500_0000_0000, 0x5555_0000_0000, 2 * _EMPTY_BYTES)
 
 
 def _is_leaktops(mapping: Mapping, gates: Sequence[int]) -> bool:
@@ -48,9 +47,8 @@ def _stack_room(process: Process, mappings: Sequence[Mapping]) -> list[Mapping]:
 
 def _behind_the_loader(process: Process, theirs: Sequence[Mapping]) -> range:
     """The addresses to try on the loader's empty side, the nearest first. Empty if there is no such side."""
-    vector = memoryview(process.read_file("auxv")).cast("Q")
-    told = dict(zip(vector[::2], vector[1::2]))
-    inside = told.get(_AT_BASE) or told.get(_AT_ENTRY, 0)  # the loader may have been run as the program
+    told = process.auxiliary_vector()
+    inside = told.get(AT_BASE) or told.get(AT_ENTRY, 0)  # the loader may have been run as the program
     if not (found := _overlapping(theirs, inside, inside + 1)):
         return range(0)
     loader = [
@@ -76,14 +74,14 @@ def unused_address(process: Process) -> int:
     # The kernel puts pages for another tool's uprobes near the probed code.
     theirs = [each for each in mappings if not _is_leaktops(each, gates) and "[uprobes" not in each.path]
     theirs += _stack_room(process, mappings)
-    deserts = (
+    empty_stretches = (
         range(middle, middle + _EMPTY_BYTES // 2, _MARGIN)
-        for middle in reversed(_DESERT)
+        for middle in reversed(_BELOW_PROGRAMS)
         if not _overlapping(theirs, middle - _EMPTY_BYTES, middle + _EMPTY_BYTES)
     )
-    for candidates in (_behind_the_loader(process, theirs), next(deserts, range(0))):
+    for candidates in (_behind_the_loader(process, theirs), next(empty_stretches, range(0))):
         for candidate in candidates:
-            address = -(-candidate // _ALIGNMENT) * _ALIGNMENT
+            address = round_up(candidate, _ALIGNMENT)
             if not _overlapping(mappings, address, address + GATE_BYTES):
                 return address
     raise EngineUnavailable(

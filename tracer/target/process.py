@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import enum
 import os
+import struct
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,6 +22,8 @@ from tracer.target.maps import Mapping, parse_executable_maps, parse_maps
 from tracer.text import decode
 
 _KERNEL_THREAD = 0x00200000  # PF_KTHREAD, among the flags of a stat file
+AT_BASE, AT_ENTRY = 7, 9  # in the auxiliary vector: where the loader is, and where the program starts
+_TWO_WORDS = struct.Struct("<QQ")
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 # A path through an exited thread's directory may still be in use. It should fail, and not lead to whatever
 # has got the descriptor's number since, so the last few stay open.
@@ -36,8 +40,14 @@ class Identity(NamedTuple):
     start_ticks: int  # clock ticks since the boot
 
 
+class Stat(enum.IntEnum):
+    """Places among the `stat_fields`. Field N of proc(5) is at N - 3."""
+
+    STATE, PARENT, FLAGS, THREADS, START_TICKS, VIRTUAL_BYTES, RESIDENT_PAGES = 0, 1, 6, 17, 19, 20, 21
+
+
 def stat_fields(stat: bytes) -> list[bytes]:
-    """The fields of a stat file from the state on: field N of proc(5) is at N - 3."""
+    """The fields of a stat file that follow the name, which may have spaces in it."""
     return stat.rpartition(b") ")[2].split()
 
 
@@ -63,15 +73,15 @@ class Process:
         try:
             self.directory = os.open(f"/proc/{pid}", _DIRECTORY)
             stat = stat_fields(self._read("stat"))
-            self.identity = Identity(pid, int(stat[19]))
+            self.identity = Identity(pid, int(stat[Stat.START_TICKS]))
             if target not in (pid, self.identity):
                 raise NoSuchTarget(f"Process {pid} has ended, and another process now has its pid.")
-            if int(stat[6]) & _KERNEL_THREAD:
+            if int(stat[Stat.FLAGS]) & _KERNEL_THREAD:
                 raise NoSuchTarget(
                     f"Process {pid} is a kernel thread, which has no heap.",
                     "Choose a user process; for the kernel's own memory, see slabtop or kmemleak.",
                 )
-            self.start_ticks = int(stat[19])
+            self.start_ticks = int(stat[Stat.START_TICKS])
             name, executable = decode(self._read("comm").rstrip(b"\n")), self._executable()
             self.name = command_line.name_of_process(name, executable)
             self.command = command_line.of_process(self.read_file("cmdline"), name, executable)
@@ -145,7 +155,8 @@ class Process:
 
     def thread_alive(self, thread: int) -> bool:
         stat = stat_fields(self.read_thread_file(thread, "stat"))
-        return bool(stat) and stat[20] != b"0"  # an exiting thread has let go of its address space
+        # An exiting thread has let go of its address space.
+        return bool(stat) and stat[Stat.VIRTUAL_BYTES] != b"0"
 
     def live_thread(self) -> int:
         """The main thread or, once that has exited and its files are empty, the oldest other."""
@@ -213,6 +224,11 @@ class Process:
 
     def status(self) -> dict[str, str]:
         return status_fields(self.read_file("status"))
+
+    def auxiliary_vector(self) -> dict[int, int]:
+        """What the kernel told the program at its exec, such as AT_ENTRY."""
+        vector = self.read_file("auxv")
+        return dict(_TWO_WORDS.iter_unpack(vector[: len(vector) - len(vector) % _TWO_WORDS.size]))
 
     def maps(self) -> list[Mapping]:
         return parse_maps(self.read_file("maps"))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tracer import command_line
 from tracer.target.cgroups import paths_by_version
 from tracer.target.maps import PAGE
-from tracer.target.process import Identity, stat_fields
+from tracer.target.process import Identity, Stat, stat_fields
 from tracer.text import decode
 
 COMM_LENGTH = 15  # the kernel cuts a process's name to this
@@ -103,11 +103,12 @@ def read_entry(pid: int) -> Entry | None:
     stat = read_file(pid, "stat")
     if not (fields := stat_fields(stat)):
         return None
-    state, parent, threads, start_ticks, resident_pages = (fields[index] for index in (0, 1, 17, 19, 21))
-    if state in (b"Z", b"X") and int(threads) <= 1:  # with more threads, only the main one has exited
+    # With more threads, only the main one has exited.
+    if fields[Stat.STATE] in (b"Z", b"X") and int(fields[Stat.THREADS]) <= 1:
         return None
     comm = stat.partition(b"(")[2].rpartition(b") ")[0]
-    return Entry(Identity(pid, int(start_ticks)), int(parent), comm, int(resident_pages) * PAGE)
+    identity = Identity(pid, int(fields[Stat.START_TICKS]))
+    return Entry(identity, int(fields[Stat.PARENT]), comm, int(fields[Stat.RESIDENT_PAGES]) * PAGE)
 
 
 def reread(identity: Identity) -> Entry | None:

@@ -17,7 +17,7 @@ from tracer.engine.image import gate_image
 from tracer.engine.layout import GATE_CODE_BYTES, GATE_STATE_OFFSET, GATE_TABLES, GATE_TABLES_OFFSET
 from tracer.target import selinux
 from tracer.target.inject import Call, CallFailed, Injected, Result, inject
-from tracer.target.maps import GATE_PATH, PAGE, TABLES_PATH, Mapping
+from tracer.target.maps import GATE_PATH, PAGE, TABLES_PATH, Mapping, round_up
 from tracer.target.modules import Module
 from tracer.target.placement import unused_address
 from tracer.target.process import Process
@@ -25,7 +25,7 @@ from tracer.target.ptrace import CannotStop, Forbidden
 
 _log = logging.getLogger(__name__)
 
-TABLES_BYTES = -(-GATE_TABLES.itemsize // PAGE) * PAGE
+TABLES_BYTES = round_up(GATE_TABLES.itemsize)
 _CLOSE, _MMAP, _MUNMAP, _MREMAP, _MADVISE, _MUNLOCK, _MEMFD_CREATE = 3, 9, 11, 25, 28, 150, 319
 _MAP_FIXED, _MAP_NORESERVE, _MAP_FIXED_NOREPLACE = 0x10, 0x4000, 0x100000
 _MADV_WIPEONFORK, _MFD_CLOEXEC = 18, 1

@@ -25,7 +25,7 @@ from tracer.libbpf import BpfObject
 from tracer.target.maps import PAGE
 from tracer.target.process import Process
 
-_MOST_PROCESSES = 4096  # at one time
+_MOST_PROCESSES = 4096  # at one time; each has a row of settings in the kernel
 _LEAST_RECORD_BYTES = 64 << 20  # the stacks' records are weeded when they have grown by this, or have doubled
 _RING_ENTRY = np.dtype([("length", "u4"), ("page", "u4"), *layout.REPORT.descr])
 _BEING_WRITTEN = 1 << 31  # in an entry's length

@@ -33,6 +33,7 @@ _SYSTEM_CALL_AND_RETURN = b"\x0f\x05\xc3"
 _ENDBR64 = b"\xf3\x0f\x1e\xfa"
 # endbr64; movabs rcx, the real function; movabs r8, the plain one; jmp, by this distance, to the tap
 _THUNK = struct.Struct("<6sQ2sQci3x")
+_LOAD_RCX, _LOAD_R8, _JUMP = b"\x48\xb9", b"\x49\xb8", b"\xe9"
 _BYTES_LOOKED_AT = 16  # of a function that is diverted
 # A return, and then the no-ops or traps that pad it to the next function.
 _EMPTY_FUNCTION = re.compile(rb"\xc3(?:\x66*\x2e?\x0f\x1f[\x40\x44\x80\x84]|\x90{4}|\xcc{4})")
@@ -132,7 +133,10 @@ def _entries_at(elf: Elf, addresses: frozenset[int]) -> list[tuple[int, int]]:
 
 
 def bind(process: Process, tap: int, allocators: Iterable[Exports]) -> None:
-    """The code goes in first, so the process is sound at every step."""
+    """Makes a thunk for each allocating function, and points that function's symbols at it.
+
+    The code goes in first, so the process is sound at every step.
+    """
     code, offsets = bytearray(_image().code), _image().offsets
     values = {}
     for allocator in allocators:
@@ -142,7 +146,7 @@ def bind(process: Process, tap: int, allocators: Iterable[Exports]) -> None:
             thunks[address] = tap + len(code)
             plain = allocator.span(_PLAIN[shape])[0] if shape in _PLAIN else 0
             distance = offsets[f"tap_{shape}"] - len(code) - struct.calcsize(_THUNK.format.removesuffix("3x"))
-            code += _THUNK.pack(_ENDBR64 + b"\x48\xb9", bias + address, b"\x49\xb8", plain, b"\xe9", distance)
+            code += _THUNK.pack(_ENDBR64 + _LOAD_RCX, bias + address, _LOAD_R8, plain, _JUMP, distance)
         for at, address in _entries_at(allocator.module.elf, frozenset(thunks)):
             values[bias + at] = thunks[address] - bias & _WORD
     if len(code) > _TAP_BYTES:
