@@ -1,4 +1,8 @@
-"""One moment of a run, packed small."""
+"""One moment of a run, packed small.
+
+The file format calls that a sample, and so does this package. It has nothing to do with the allocations that
+the engines sample.
+"""
 
 from __future__ import annotations
 

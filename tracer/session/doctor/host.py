@@ -194,5 +194,5 @@ def examine_host() -> Iterator[Check]:
         )
         yield Check("lockdown", "limited", f"It is set to {mode}.", remedy)
 
-    symbols = _attempt("symbols", _try_symbols, (), "Reinstall drgn, whose wheel has the elfutils for that.")
+    symbols = _attempt("symbols", _try_symbols, (), "Reinstall leaktop. With pip, reinstall drgn too.")
     yield symbols if symbols.state == "ok" else symbols._replace(state="limited")
