@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -143,25 +144,33 @@ LOSING_OBJECTS = """
 import ctypes, time
 class Ticket: pass
 def lose(thing): ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-for _ in range({times}):
-    for _ in range(500): lose(Ticket())
-    time.sleep({pause})
+for _ in range({at_once}): lose(Ticket())
+for _ in range({slowly}):
+    lose(Ticket())
+    time.sleep(0.1)
 """
 
 
 def test_python_objects_that_are_lost_once_are_listed_and_fail_only_the_strict_check():
-    document = check(sys.executable, "-c", LOSING_OBJECTS.format(times=1, pause=0), status=0)
+    document = check(sys.executable, "-c", LOSING_OBJECTS.format(at_once=500, slowly=0), status=0)
     assert sum(group["blocks"] for group in document["lost_earlier"] if "Ticket" in str(group["type"])) > 450
-    strict = check(sys.executable, "-c", LOSING_OBJECTS.format(times=1, pause=0), options=["--fail-on-lost"])
+    strict = check(
+        sys.executable, "-c", LOSING_OBJECTS.format(at_once=500, slowly=0), options=["--fail-on-lost"]
+    )
     assert any("Ticket" in str(finding["type"]) for finding in strict["findings"])
 
 
+def test_a_test_that_loses_many_objects_fails_however_quick_it_is():
+    document = check(sys.executable, "-c", LOSING_OBJECTS.format(at_once=3000, slowly=0))
+    assert any("Ticket" in str(finding["type"]) for finding in document["findings"])
+
+
 def test_python_objects_that_keep_being_lost_fail(children):
-    command = sys.executable, "-c", LOSING_OBJECTS.format(times=10**6, pause=0.05)
+    command = sys.executable, "-c", LOSING_OBJECTS.format(at_once=300, slowly=10**6)
     children.append(tracer := Tracer("run", "-v", "--fail-on-leak", "--format", "json", "--", *command))
-    readings = 0
-    while readings < 6:
-        readings += "lost objects in process" in tracer.wait_for("")
+    counts = set()
+    while len(counts) < 5:
+        counts.update(re.findall(r" (\d{3,}) lost objects in process", tracer.wait_for("")))
     tracer.send_signal(signal.SIGINT)
     assert any("Ticket" in str(finding["type"]) for finding in tracer.result(3)["findings"])
 

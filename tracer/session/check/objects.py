@@ -3,7 +3,8 @@
 At its exit the interpreter has shut down, and its objects can no longer be read. So the process is held and
 scanned as the shutdown begins, and also from time to time while it runs, beside the supervisor. A type is
 leaking if the number of its lost objects rose several times while no library was being loaded, which is when
-extensions make their one-offs.
+extensions make their one-offs. A test can be over before that is seen, so a type is also leaking if more of
+it are lost than any one-off accounts for.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ from tracer.target.process import Process
 _log = logging.getLogger(__name__)
 
 _MOST_READINGS = 200  # the latest
+_MANY_OBJECTS = 1000  # of one type; ten times what importing numpy, pandas and Django leaves
 
 
 def object_groups(lost: Fates, rows: NDArray[np.bool_] | slice = np.s_[:]) -> list[BlockGroup]:
@@ -143,8 +145,9 @@ class ObjectWatch:
     def findings(self, even_once: bool) -> list[Finding]:
         self.close()
         found = {finding.type: finding for finding in rising_types(self._readings)}
-        for last in self._readings[-1:] if even_once else ():
-            for name in last.blocks.keys() - found.keys():
+        least = 1 if even_once else _MANY_OBJECTS
+        for last in self._readings[-1:]:
+            for name in {name for name, count in last.blocks.items() if count >= least} - found.keys():
                 sizes = last.bytes[name], last.blocks[name]
                 found[name] = Finding((), (), "object", "lost", *sizes, 0.0, 0.0, 0.0, type=name)
         note = f"Python objects, lost by {self._process.command}."
