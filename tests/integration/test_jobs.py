@@ -90,7 +90,8 @@ def test_of_three_jobs_the_one_that_leaks_is_named_and_traced(lab, build, attach
     jobs = {row["pid"]: row["job"] and row["job"]["id"] for row in rows}
     assert (jobs[first], jobs[third]) == ("1.0", "1.2")
     assert {row["job"] for row in rows if row["name"].startswith("condor_")} == {None}
-    assert f"[1.1 {slot['1']} submitter] grid_job" in leaktop("mem", "--tree", startd).stdout
+    text = " ".join(leaktop("mem", "--tree", startd).stdout.split())
+    assert f"[1.1 {slot['1']} submitter] grid_job" in text and "no control group for 3 of the jobs" in text
 
     tracer = attach("job:1.1", "--duration", 4)
     document = tracer.result()

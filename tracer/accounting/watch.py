@@ -12,7 +12,7 @@ from tracer.errors import NoSuchTarget, NotPermitted, TargetGone
 from tracer.footprint import Footprint, MemoryReport
 from tracer.pace import Pace
 from tracer.series import Floats, History
-from tracer.target.jobs import job_of
+from tracer.target.jobs import job_of, running_jobs
 from tracer.target.pagemap import Sharing, read_sharing, shares_its_shared_memory
 from tracer.target.process import Process
 from tracer.target.table import Entry, reread
@@ -106,8 +106,8 @@ def _cleared_below(smallest: int, process: Footprint) -> Footprint:
 
 
 class Watch:
-    def __init__(self, members: Callable[[], Sequence[Entry]]) -> None:
-        self._members = members
+    def __init__(self, members: Callable[[], Sequence[Entry]], is_a_tree: bool = False) -> None:
+        self._members, self._is_a_tree = members, is_a_tree
         self._watched: dict[Entry, _Watched] = {}
         self._exited: list[Footprint] = []
         self._gainers = 1
@@ -156,6 +156,9 @@ class Watch:
         spots = []
         if refused := sum(each.refused for each in self._watched.values()):
             spots.append(memory.PRIVATE_MEMORY_REFUSED(count=refused))
+        in_jobs = [each.member for each in self._watched.values() if each.job and self._is_a_tree]
+        if loose := sum(job.group is None for job in running_jobs(in_jobs)):
+            spots.append(memory.JOBS_WITHOUT_GROUP(count=loose))
         gain = max((each.trend.change_bytes for each in running if each.trend and each.growing), default=0)
         smallest = max(SMALLEST_GROWTH, int(gain * _NEGLIGIBLE))
         running = [_cleared_below(smallest, each) for each in running]

@@ -22,3 +22,8 @@ EXITED_BEFORE_BREAKDOWN = Cause(
     "It exited before its memory could be broken down.",
     "Give a shorter --duration.",
 )
+JOBS_WITHOUT_GROUP = Cause(
+    "job-without-cgroup",
+    "There is no control group for {count:,} of the jobs, so a process that left its parent may be missing.",
+    "Let HTCondor use control groups: see its BASE_CGROUP.",
+)

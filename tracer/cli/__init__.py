@@ -70,7 +70,8 @@ class _Commands(click.Group):
 def leaktop() -> None:
     """Show which call stacks of a running process hold unfreed memory, and whether that is a leak.
 
-    TARGET is a pid, a process name or a systemd unit. `leaktop TARGET` means `leaktop top TARGET`.
+    TARGET is a pid, a process name, a systemd unit, job:123.0, slot:slot1_2 or container:ID.
+    `leaktop TARGET` means `leaktop top TARGET`.
 
     \b
     Example:

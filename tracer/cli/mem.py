@@ -96,7 +96,7 @@ def _watch_tree(target: str) -> Watch:
     selection = select(target, most=None)
     if not read_counters(selection.processes[0]):
         Process(selection.processes[0]).close()  # says why: it is a kernel thread, or has gone
-    return Watch(Tree(selection.processes, selection.unit).members)
+    return Watch(Tree(selection.processes, selection.unit).members, is_a_tree=True)
 
 
 def _choose(watch: Watch) -> Choice | None:

@@ -24,7 +24,9 @@ from tracer.target.process import Identity, status_fields
 from tracer.target.table import Entry, Table, age_of, read_entry, read_file, reread
 from tracer.text import decode
 
-_STARTER = b"condor_starter"
+_STARTER, _STARTD = b"condor_starter", b"condor_startd"
+_GROUP_NAME = re.compile(r"^(?:condor)?_.*_[^@]+@")  # the execute directory with _ for /, and the slot's name
+_MOST_REMEMBERED = 1024  # jobs; more than a host has slots
 _SETTLING_SECONDS = 1.0  # from a fork until the child has its control group and its program
 _LONGEST_LOG_BYTES = 1 << 26  # more than this is not read; HTCondor rotates a log at 10 MB by default
 # A job can ask for a copy of the starter's log, which it may then edit. That one is called .starter.log.
@@ -101,94 +103,96 @@ def _slot_of(starter: Entry) -> str | None:
     return decode(words[words.index(option) + 1]) if option else None
 
 
-class Jobs:
-    """The jobs of the host. It reads the table of processes again only for a process that is newer."""
+def _starter_above(entry: Entry) -> Entry | None:
+    """The outermost, as a starter forks itself to transfer files."""
+    found, ancestor = None, read_entry(entry.parent)
+    while ancestor:
+        found = ancestor if _is_starter(ancestor) else found
+        ancestor = read_entry(ancestor.parent)
+    return found
+
+
+def _group_named_for_a_slot(entry: Entry) -> PurePosixPath | None:
+    """The outermost again: a job may make groups of any name below its own."""
+    group = entry.memory_group()
+    enclosing = reversed((group, *group.parents)) if group else ()
+    return next((each for each in enclosing if _GROUP_NAME.search(each.name)), None)
+
+
+def _is_older_than(moment: float, entry: Entry) -> bool:
+    """Whether what was read at that time.monotonic() can have taken the process in."""
+    return age_of(entry.identity) - _SETTLING_SECONDS > time.monotonic() - moment
+
+
+class _Jobs:
+    """Keeps what is dear to read: the logs, and which starter made which control group."""
 
     def __init__(self) -> None:
-        self._table = Table()
-        self._read_at = -math.inf
-        self._starters: dict[int, Entry] = {}
         self._known: dict[Identity, Job] = {}  # by starter
-        self._groups: dict[PurePosixPath, Entry] = {}  # the starter of each job's control group
-        self._owners: dict[int, dict[str, str]] = {}  # by startd, as of the last reading of the table
+        self._owners: dict[int, tuple[float, dict[str, str]]] = {}  # by startd, with when they were read
+        self._table = Table()
+        self._groups: dict[PurePosixPath, Entry] = {}  # each with its starter
+        self._groups_read_at = -math.inf
 
-    def _catch_up_with(self, entry: Entry) -> None:
-        if time.monotonic() - self._read_at > age_of(entry.identity) - _SETTLING_SECONDS:
-            self._read_starters()
-
-    def _read_starters(self) -> None:
-        self._read_at = time.monotonic()
+    def _read_groups(self) -> None:
+        """A group is a job's if a starter's child is in it and the starter is not."""
+        self._groups_read_at = time.monotonic()
         self._table.refresh()
-        entries = self._table.entries.values()
-        # The startd's fork may have been seen before it became the starter.
-        daemons = (reread(each.identity) for each in entries if each.comm.startswith(b"condor_start"))
-        starters = {each.pid: each for each in daemons if each and _is_starter(each)}
-        self._starters = {pid: each for pid, each in starters.items() if each.parent not in starters}
-        running = {starter.identity for starter in self._starters.values()}
-        self._known = {starter: job for starter, job in self._known.items() if starter in running}
-        self._groups = {group: each for group, each in self._groups.items() if each.identity in running}
-        self._owners = {}
-        placed = {starter.pid for starter in self._groups.values()}
-        for child in entries:
-            if (starter := self._starters.get(child.parent)) and starter.pid not in placed:
-                self._note_group(starter, child)
+        entries, groups = self._table.entries, {}
+        for child in entries.values():
+            # A starter that was seen before its exec has the startd's name.
+            if (parent := entries.get(child.parent)) and parent.comm in (_STARTER, _STARTD):
+                group = _group_named_for_a_slot(child)
+                starter = _starter_above(child) if group else None
+                if group and starter and group != _group_named_for_a_slot(starter):
+                    groups[group] = starter
+        self._groups = groups
 
-    def _note_group(self, starter: Entry, child: Entry) -> None:
-        """The group is named after the slot. The job may have moved to one that it made below it."""
-        group, mark = child.memory_group(), f"_{_slot_of(starter)}@"
-        if group and group != starter.memory_group():
-            named = [each for each in (group, *group.parents) if mark in each.name]
-            if named:
-                self._groups[named[-1]] = starter
+    def starter_of(self, entry: Entry) -> Entry | None:
+        if starter := _starter_above(entry):
+            return None if _is_starter(entry) else starter
+        if not (group := _group_named_for_a_slot(entry)):
+            return None
+        if not _is_older_than(self._groups_read_at, entry):
+            self._read_groups()
+        return self._groups.get(group)
 
-    def _starter_of(self, entry: Entry) -> Entry | None:
-        ancestor: Entry | None = entry
-        while ancestor and ancestor.parent not in self._starters:
-            ancestor = read_entry(ancestor.parent)
-        if ancestor:  # the starter forks itself to transfer files, which is not the job's work
-            return None if _is_starter(entry) else self._starters[ancestor.parent]
-        group = entry.memory_group() if self._groups else None
-        enclosing = (group, *group.parents) if group else ()
-        return next((self._groups[each] for each in enclosing if each in self._groups), None)
-
-    def _job_of(self, starter: Entry) -> Job:
-        if starter.identity in self._known:
-            return self._known[starter.identity]
-        startd, slot = starter.parent, _slot_of(starter)
-        if startd not in self._owners:
-            self._owners[startd] = read_owners(_lines_with((b"Remote owner is",), _open_logs(startd)))
+    def job_of(self, starter: Entry) -> Job:
+        if job := self._known.get(starter.identity):
+            return job
+        read_at, owners = self._owners.get(startd := starter.parent, (-math.inf, {}))
+        if not _is_older_than(read_at, starter):
+            read_at = time.monotonic()
+            owners = read_owners(_lines_with((b"Remote owner is",), _open_logs(startd)))
+            self._owners[startd] = read_at, owners
         own_pids = status_fields(read_file(starter.pid, "status")).get("NSpid", str(starter.pid))
         lines = _lines_with((b"** PID = ", b" job with ID: "), _open_logs(starter.pid))
-        job = Job(read_job_id(lines, int(own_pids.split()[-1])), slot, self._owners[startd].get(slot or ""))
+        slot = _slot_of(starter)
+        job = Job(read_job_id(lines, int(own_pids.split()[-1])), slot, owners.get(slot or ""))
         if job.id:  # until the job's files have arrived, the starter has not logged it
-            self._known[starter.identity] = job
+            self._known = dict([*self._known.items(), (starter.identity, job)][-_MOST_REMEMBERED:])
         return job
 
-    def of(self, identity: Identity) -> Job | None:
-        if not (entry := reread(identity)):
-            return None
-        self._catch_up_with(entry)
-        starter = self._starter_of(entry) if self._starters else None
-        return self._job_of(starter) if starter else None
 
-    def running(self, table: Iterable[Entry]) -> list[RunningJob]:
-        self._read_starters()
-        members: dict[Entry, list[Entry]] = {}
-        for entry in table if self._starters else ():
-            if starter := self._starter_of(entry):
-                members.setdefault(starter, []).append(entry)
-        groups = {starter.pid: group.name for group, starter in self._groups.items()}
-        return [RunningJob(self._job_of(each), own, groups.get(each.pid)) for each, own in members.items()]
-
-
-_JOBS = Jobs()
+_JOBS = _Jobs()
 
 
 def job_of(identity: Identity) -> Job | None:
-    """None for a process that is no job's, such as the starter itself. The answer holds for its life."""
-    return _JOBS.of(identity)
+    """None for a process that is no job's, such as the starter itself."""
+    entry = reread(identity)
+    starter = _JOBS.starter_of(entry) if entry else None
+    return _JOBS.job_of(starter) if starter else None
 
 
 def running_jobs(table: Iterable[Entry]) -> list[RunningJob]:
     """The jobs that these processes belong to."""
-    return _JOBS.running(table)
+    members: dict[Identity, tuple[Entry, list[Entry]]] = {}
+    for entry in table:
+        if starter := _JOBS.starter_of(entry):
+            members.setdefault(starter.identity, (starter, []))[1].append(entry)
+    running = []
+    for starter, processes in members.values():
+        groups = set(map(_group_named_for_a_slot, processes)) - {_group_named_for_a_slot(starter)}
+        name = next((group.name for group in groups if group), None)
+        running.append(RunningJob(_JOBS.job_of(starter), processes, name))
+    return running

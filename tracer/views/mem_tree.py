@@ -9,7 +9,7 @@ from tracer.footprint import Footprint, MemoryReport
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views.choice import Choice, Menu
 from tracer.views.figures import format_change, format_rate, plural
-from tracer.views.layout import in_job, paragraphs, short_command, shortened, with_job, wrapped
+from tracer.views.layout import paragraphs, short_command, shortened, with_job, wrapped
 from tracer.views.mem import closing
 
 _MOST_NAMED = 4
@@ -20,7 +20,7 @@ def _rate(process: Footprint) -> float:
 
 
 def _named(process: Footprint) -> str:
-    return f"{shortened(process.name, 30)} (pid {process.pid}{in_job(process.job)})"
+    return f"{shortened(process.name, 30)} (pid {process.pid})"
 
 
 def _census(processes: Sequence[Footprint]) -> str:
@@ -58,7 +58,7 @@ def _headline(report: MemoryReport) -> str:
         if others := growing[1:]:
             rate = format_rate(sum(map(_rate, others)))
             sentence += f"; {plural(len(others), 'other')} too, by {rate}{' together' * (len(others) > 1)}"
-        return f"{sentence}."
+        return f"{sentence}." + (f" Pid {first.pid} is in {printable(str(first.job))}." if first.job else "")
     if undecided := _with_verdict(report, "undecided"):
         return f"No process is seen to keep growing, but it is too early to clear {len(undecided):,} of them."
     return f"No process kept growing in {format_duration(report.seconds or 0)}."
