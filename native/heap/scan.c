@@ -113,9 +113,13 @@ EXPORTED enum failure scan_search_variables(struct scan *scan, const uint64_t *s
     WORK_BEGIN(&scan->work);
     struct edges edges;
     owners_allow(&scan->owners, GRADE_OWNING);
-    for (uint64_t i = 0; i < count; i++)
-        for (edges_of_range(&edges, slots[i], slots[i] + 8); edges_next(&edges, &scan->picture);)
+    for (uint64_t i = 0; i < count; i++) {
+        for (edges_of_range(&edges, slots[i], slots[i] + 8); edges_next(&edges, &scan->picture);) {
             owners_offer_root(&scan->owners, &edges, &(struct naming){0});
+            // The head of a chain may by now lie in an arena that is newer than the walk. The old head leads on.
+            owners_offer_word(&scan->owners, edges.all[0].pointer, slots[i]);
+        }
+    }
     owners_spread(&scan->owners);
     return FINE;
 }
