@@ -12,6 +12,13 @@ from tracer.views.live import look
 from tracer.views.live.trends import Trends, floor_of
 from tracer.views.live.widgets import wrap
 
+# The rows matter most, so each part gets one line for so many of the screen's: of 24, 2, 3 and 1.
+_LINES_A_NOTE, _LINES_AN_ADVICE, _LINES_A_BLIND_SPOT = 11, 8, 15
+# The parts of the change in memory get a second line on a screen that is this high, and narrower than this.
+_HIGH, _WIDE = 20, 120
+_NARROWEST_WITH_COST = 64  # narrower, the cost would crowd out the target's name
+_SHORT_TREND, _LONG_TREND, _NARROWEST_WITH_LONG_TREND = 8, 20, 110
+
 
 class Header:
     """Reads the sites once a snapshot, not at every key."""
@@ -23,7 +30,7 @@ class Header:
 
     def lines(self, trends: Trends, width: int, height: int) -> list[Text]:
         snapshot, found = self._snapshot, self._found
-        lines = [self._title(width), *self._memory(trends, width, 1 + (height >= 20 and width < 120))]
+        lines = [self._title(width), *self._memory(trends, width, 1 + (height >= _HIGH and width < _WIDE))]
         lines += wrap(Text(self._headline, look.VERDICTS[found[0].verdict] if found else "bold"), width)[:2]
         notes = conclusions.forecasts(snapshot, found)
         if sentences := piled.piled_up(snapshot):
@@ -31,10 +38,10 @@ class Header:
             notes.insert(0, whole if len(whole) <= width else sentences[0])
         elif snapshot.lost_earlier:
             notes.insert(0, f"{losses.lost_earlier(snapshot, 0)[0]} (key i).")
-        lines += [Text(note) for note in notes[: height // 11]]
+        lines += [Text(note) for note in notes[: height // _LINES_A_NOTE]]
         if snapshot.growth and snapshot.growth.advice:
-            lines += wrap(Text(printable(snapshot.growth.advice)), width)[: height // 8]
-        lines += self._blind_spots(width, max(1, height // 15))
+            lines += wrap(Text(printable(snapshot.growth.advice)), width)[: height // _LINES_AN_ADVICE]
+        lines += self._blind_spots(width, max(1, height // _LINES_A_BLIND_SPOT))
         for line in lines:
             line.truncate(width, overflow="ellipsis")
         return lines
@@ -47,7 +54,7 @@ class Header:
             (f"{target.pid} ", "dim"), (with_job(printable(command[:width]), target.job), "bold")
         )
         right = Text(f"{format_duration(snapshot.seconds)} · {printable(snapshot.engine)}")
-        if snapshot.cost and width >= 64:  # narrower, it would crowd out the target's name
+        if snapshot.cost and width >= _NARROWEST_WITH_COST:
             right.append(" · ").append_text(_cost(snapshot.cost))
         return look.spread(left, right, width)
 
@@ -55,7 +62,7 @@ class Header:
         memory, growth = self._snapshot.memory, self._snapshot.growth
         lines = []
         if memory:
-            history = trends.resident(8 if width < 110 else 20)
+            history = trends.resident(_SHORT_TREND if width < _NARROWEST_WITH_LONG_TREND else _LONG_TREND)
             floor = floor_of(history)
             line = Text.assemble("resident ", (format_bytes(memory.resident_bytes), "bold"), " ")
             line.append(look.sparkline(value - floor for value in history), "dim")
