@@ -150,15 +150,15 @@ def judge(
 
 
 def drift(seconds: Floats, levels: Floats) -> Floats:
-    """The rate of each column whose lows and highs both move one way from third to third, and 0 for others.
+    """The slope of each column whose lows and highs both move one way from third to third; 0 for others.
 
     This is a measure, and no proof. It serves for a sawtooth of too few teeth for `judge`.
     """
     parts = np.array_split(np.arange(len(seconds)), min(len(seconds), 3))
     lows, highs = (np.array([end(levels[part], axis=0) for part in parts]) for end in (np.min, np.max))
     directions = np.sign(np.vstack([np.diff(lows, axis=0), np.diff(highs, axis=0)]))
-    length = seconds[parts[-1]].mean() - seconds[parts[0]].mean()
-    rates = (lows[-1] - lows[0] + highs[-1] - highs[0]) / 2 / length
+    centred = seconds - seconds.mean()
+    rates = centred @ levels / (centred @ centred)
     drifts: Floats = np.where((directions == directions[0]).all(axis=0), rates, 0)
     return drifts
 

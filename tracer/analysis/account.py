@@ -43,6 +43,12 @@ class Measured(NamedTuple):
     rising: Counts  # the rate of each count that keeps rising, and 0 for the others
     warm_up_bytes: float  # of the gain in its evidence, so much may be harmless though nothing explains it
 
+    @property
+    def is_large(self) -> bool:
+        """Whether it has gained more than a warm-up does, though perhaps too unevenly for a verdict."""
+        seen = self.evidence
+        return self.verdict != "steady" and seen.gain >= WARM_UP_BYTES and seen.seconds >= SHORTEST_SPAN
+
 
 def is_beyond_chance(kernels: Evidence) -> bool:
     """When an owner wanders up by chance, the process's memory goes with it, and is no second witness.

@@ -178,7 +178,7 @@ class Analyzer:
             if found.lost_blocks or (paths and any(path in paths for path, _ in found.owners))
         ]
         columns = self._ledger.columns_of(ids)
-        if grows and len(tick.ids):
+        if (grows or (self._measured and self._measured.is_large)) and len(tick.ids):
             largest = np.argmax(np.where(tick.judged.verdict == GROWING, 0, tick.now.live_bytes))
             columns = np.append(columns, largest)
         return columns

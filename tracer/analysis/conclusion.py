@@ -96,7 +96,8 @@ def _unexplained(measured: Measured, claims: Sequence[Claim]) -> float:
 
 
 def _is_mostly_unexplained(measured: Measured, claims: Sequence[Claim]) -> bool:
-    return measured.verdict == "growing" and 2 * _unexplained(measured, claims) >= measured.rate
+    rises = measured.verdict == "growing" or measured.is_large
+    return rises and 2 * _unexplained(measured, claims) >= measured.rate
 
 
 def _owners_will_soon_tell(witnesses: Witnesses) -> bool:
@@ -112,10 +113,16 @@ def _with_a_culprit(
     rate = _unexplained(measured, claims)
     taken = {site.id for finding, _ in claims for site in finding.sites}
     free = [site for site in witnesses.sites if site.id not in taken]
-    match = culprits.matching_sites(witnesses, rate, free)
+    match = culprits.matching_sites(witnesses, rate, measured.error, free)
+    if measured.verdict != "growing":
+        if not match:
+            return witnesses, claims
+        rate = match.bytes_per_second  # the kernel's count is the rougher of the two
     if heap := witnesses.heap and culprits.with_a_growing_owner(witnesses.heap, rate, measured, match):
         witnesses = witnesses._replace(heap=heap)
-    elif match and is_beyond_chance(measured.evidence):
+    elif match and (measured.is_large or is_beyond_chance(measured.evidence)):
+        if not match.evidence:
+            match = match._replace(evidence=measured.evidence, rate_error=measured.error)
         return witnesses, [*claims, Claim(match._replace(note=culprits.OWNER_UNCLEAR), {})]
     else:
         witnesses = witnesses._replace(sites=culprits.with_a_growing_site(witnesses, rate, measured, free))
@@ -123,7 +130,7 @@ def _with_a_culprit(
 
 
 def _as_a_finding(measured: Measured, rate: float) -> list[Finding]:
-    if (gain := rate * measured.evidence.seconds) < measured.warm_up_bytes:
+    if measured.verdict != "growing" or (gain := rate * measured.evidence.seconds) < measured.warm_up_bytes:
         return []
     finding = Finding((), (), "mmap", "growing", round(gain), 0, rate, measured.error, 0.0)
     return [finding._replace(evidence=measured.evidence)]

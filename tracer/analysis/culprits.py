@@ -1,6 +1,6 @@
 """Looks for what accounts for measured growth that the findings leave unexplained.
 
-The kernel's count has proved that something grows, and how fast. So a holder that has gained just about that
+The kernel's count has shown that something grows, and how fast. So a holder that has gained just about that
 needs little evidence of its own. This finds a pool or a buffer that doubles: it takes few steps, but its
 pages are touched evenly. It also finds a hoard amid so much churn that scans cannot follow it.
 """
@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracer.analysis.account import SMALLEST_GROWTH, Measured, is_beyond_chance
+from tracer.analysis.account import SMALLEST_GROWTH, WARM_UP_BYTES, Measured, is_beyond_chance
 from tracer.analysis.claims import Witnesses
 from tracer.analysis.findings import finding_of
 from tracer.analysis.hoards import is_seen
-from tracer.growth import rises_and_falls
+from tracer.growth import SHORTEST_SPAN, drift, rises_and_falls
 from tracer.model import UNPLACED, Finding, Heap, Owner, Site
 
 # A holder accounts for the growth if it has gained within this factor of it. One that doubles has gained half
@@ -23,6 +23,8 @@ from tracer.model import UNPLACED, Finding, Heap, Owner, Site
 _ABOUT = 3
 _JUST = 1.25  # for a rate that is well measured; the allocator adds less than this to small blocks
 _SIGMAS = 3
+# The blocks of a steady leak are half as old as the run. With three young ones to each, that is an eighth.
+_AGE_OF_A_HOARD = 1 / 8
 
 OWNER_UNCLEAR = "It grows as fast as the process does. Scans do not agree on who holds its blocks."
 
@@ -36,7 +38,7 @@ def may_account_for_growth(owner: Owner) -> bool:
     return has_gained and scans.rises > 1 and (owner.verdict == "undecided" or not scans.falls)
 
 
-def matching_sites(witnesses: Witnesses, rate: float, free: Sequence[Site]) -> Finding | None:
+def matching_sites(witnesses: Witnesses, rate: float, error: float, free: Sequence[Site]) -> Finding | None:
     """The one bug of the `free` sites that grows at just that rate, if its owners cannot deny it."""
     if not (heap := witnesses.heap):
         return None
@@ -45,17 +47,35 @@ def matching_sites(witnesses: Witnesses, rate: float, free: Sequence[Site]) -> F
     def is_denied(site: Site) -> bool:
         owner = owners.get(site.reachability.holder) if site.reachability else None
         most = (owner.bytes_per_second or 0) + _SIGMAS * owner.rate_error if owner else np.inf
-        return most < site.bytes_per_second / 2
+        # If the whole heap grows by that, some owner does, and the scans have only mistaken which.
+        of_all = (heap.bytes_per_second or 0) if heap.verdict == "growing" else 0
+        return max(most, of_all) < site.bytes_per_second / 2
 
-    growing = [
-        site for site in free if site.verdict == "growing" and is_seen(site, heap) and not is_denied(site)
-    ]
+    seen = (_without_its_churn(site, witnesses) for site in free if is_seen(site, heap))
+    growing = [site for site in seen if site.verdict == "growing" and not is_denied(site)]
     matches = [
         finding
         for finding in map(finding_of, witnesses.by_code(growing))
-        if 1 / _JUST < finding.bytes_per_second / rate < _JUST
+        if (rate - error) / _JUST < finding.bytes_per_second < (rate + error) * _JUST
     ]
     return matches[0] if len(matches) == 1 else None
+
+
+def _without_its_churn(site: Site, witnesses: Witnesses) -> Site:
+    """A garbage collector's sawtooth can hide a large rise from the test for minutes.
+
+    The ages of the blocks show it sooner: the teeth are made of young ones, and those that pile up are old.
+    """
+    is_old = (site.age or 0) >= max(
+        _AGE_OF_A_HOARD * (witnesses.seconds - witnesses.start), SHORTEST_SPAN / 2
+    )
+    if site.verdict == "growing" or site.live_bytes < WARM_UP_BYTES or not is_old:
+        return site
+    seconds, levels = map(np.asarray, witnesses.history(site.id))
+    if (rate := float(drift(seconds, levels[:, None])[0])) <= 0:
+        return site
+    blocks = rate * site.live_blocks / site.live_bytes
+    return site._replace(verdict="growing", bytes_per_second=rate, blocks_per_second=blocks, evidence=None)
 
 
 def with_a_growing_owner(heap: Heap, rate: float, measured: Measured, match: Finding | None) -> Heap | None:

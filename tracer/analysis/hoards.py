@@ -77,7 +77,8 @@ def _bears_out(owner: Owner, sites: Sequence[tuple[Site, int]]) -> bool:
         error += share * site.rate_error * math.sqrt((site.evidence or scans).seconds / scans.seconds)
     # Even if births come like clockwork, deaths may come at random.
     error = max(error, rate / math.sqrt(max(blocks, 1)))
-    enough = max(rate / 2, _BEARS_OUT * error)
+    # A single jump among many scans is as large as its own error.
+    enough = max(rate / 2, _BEARS_OUT * error, 2 * owner.rate_error)
     return scans.seconds >= SHORTEST_SPAN / 2 and not scans.falls and (owner.bytes_per_second or 0) >= enough
 
 

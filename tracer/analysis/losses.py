@@ -136,6 +136,8 @@ def _losers(witnesses: Witnesses, losses: Mapping[_Shape, Loss]) -> Iterator[_Lo
         if not site.exact:  # it may have gone on unseen, while the scans are still making up their mind
             alike = (losses.get((name, size)) for name, size, _ in found.lost_groups)
             is_recent |= any(loss and loss.verdict == "undecided" and _rises(loss) for loss in alike)
+        alike = filter(None, (losses.get((name, size)) for name, size, _ in found.lost_groups))
+        is_recent |= any(loss.verdict == "undecided" and _rises(loss) for loss in alike)
         # A few lost blocks do not explain the rise of a site that holds on to the rest.
         explains = loser.lost_share >= MINOR_SHARE or site.verdict != "growing"
         if (is_recent and explains) or _is_seen_rising(found, losses):

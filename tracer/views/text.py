@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tracer.analysis.grouping import is_named_like_a_wrapper
 from tracer.analysis.objects import is_reused
 from tracer.model import Finding, Frame, Site, Snapshot, Stack
 from tracer.symbols.runtimes import in_runtime
@@ -120,6 +121,9 @@ def _subject(finding: Finding) -> str:
         name += f", {'perhaps ' * is_unsure}filled by {names.frame_name(code)}"
     elif is_unsure:
         name = f"objects of {names.type_name(finding.type or 'dict')}, perhaps from {name}"
+    if code and is_named_like_a_wrapper(code) and finding.frames[1:]:  # its caller is the news
+        code = finding.frames[1]
+        name += f" < {names.frame_name(code)}"
     module = code.module or code.file if code and code.function else None
     return f"{name} in {names.module_name(module)}" if module else name
 
