@@ -94,18 +94,6 @@ EXPORTED enum failure scan_search(struct scan *scan, const struct roots *roots)
     return FINE;
 }
 
-// The way to a suspended coroutine is long, and leads through the event loop. Its own function names it better.
-EXPORTED enum failure scan_claim_generators(struct scan *scan)
-{
-    enum { GENERATOR_ROOT = 7 };
-    WORK_BEGIN(&scan->work);
-    const struct python_types *python = scan->picture.types.python;
-    for (const struct generator *each = python->generators; each < python->generators + python->generator_count; each++)
-        if (table_get(&python->generators_by_type, each->type) <= MOST_SEPARATE_GENERATORS)
-            owners_offer_word(&scan->owners, each->address, GENERATOR_ROOT);
-    return FINE;
-}
-
 // Each slot is the address of one pointer that the picture has already, and is a root of its own. Pointers that
 // may be stale are left to the next search.
 EXPORTED enum failure scan_search_variables(struct scan *scan, const uint64_t *slots, uint64_t count)
@@ -188,6 +176,16 @@ EXPORTED enum failure scan_python_results(struct scan *scan, struct array result
     const struct python_types *python = scan->picture.types.python;
     results[0] = (struct array){python->modules, python->module_count, sizeof *python->modules};
     results[1] = (struct array){python->popular, python->popular_count, sizeof *python->popular};
+    return FINE;
+}
+
+// The generators and coroutines of those functions that have few. `found` has `room` words, which are zeros.
+EXPORTED enum failure scan_rare_generators(struct scan *scan, uint64_t *found, uint64_t room)
+{
+    const struct python_types *python = scan->picture.types.python;
+    for (uint64_t i = 0, count = 0; i < python->generator_count && count < room; i++)
+        if (table_get(&python->generators_by_type, python->generators[i].type) <= MOST_SEPARATE_GENERATORS)
+            found[count++] = python->generators[i].address;
     return FINE;
 }
 

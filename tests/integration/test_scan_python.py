@@ -94,6 +94,8 @@ def test_owners_have_the_names_that_the_code_uses(start, minor):
         "__main__.disguised": ("list", 1013),
         "__main__.remember.__defaults__[]": ("dict", 1014),
         "__main__.guests[].number.logs[]": ("list", 1015),
+        "__main__.serve().server.clients": ("list", 1016),
+        "__main__.Server().clients": ("list", 1017),
     }
     found = {" ".join(owner.path): (owner.container, owner.elements) for owner in scan.owners}
     assert {name: found.get(name) for name in expected} == expected

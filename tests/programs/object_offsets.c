@@ -46,16 +46,20 @@ SAME(PyDictKeysObject, dk_kind, 10);
 SAME(PyDictKeysObject, dk_nentries, 24);
 SAME(PyDictKeysObject, dk_indices, 32);
 SAME(PyFrameObject, f_frame, 24);
+_Static_assert(FRAME_SUSPENDED < 0 && FRAME_EXECUTING == 0 && FRAME_COMPLETED > 0, "a generator's states");
 #else
 SAME(PyGenObject, gi_frame, 16);
 #endif
 
 _Static_assert(Py_TPFLAGS_READY == 1 << 12 && Py_TPFLAGS_HAVE_GC == 1 << 14, "flags");
+_Static_assert((CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR) == 0x2a0, "flags of code");
 
 int main(void)
 {
     FIELD(tuple_items, PyTupleObject, ob_item);
     FIELD(shared_keys, PyHeapTypeObject, ht_cached_keys);
+    FIELD(arguments, PyCodeObject, co_argcount);
+    FIELD(code_flags, PyCodeObject, co_flags);
     FIELD(function_code, PyFunctionObject, func_code);
     FIELD(function_closure, PyFunctionObject, func_closure);
     FIELD(function_defaults, PyFunctionObject, func_defaults);
@@ -79,6 +83,7 @@ int main(void)
     FIELD(globals, _PyInterpreterFrame, f_globals);
     FIELD(local_names, PyCodeObject, co_localsplusnames);
     FIELD(generator_frame, PyGenObject, gi_iframe);
+    FIELD(generator_state, PyGenObject, gi_frame_state);
     FIELD(values, PyDictValues, values);
 #endif
 #ifdef Py_TPFLAGS_MANAGED_WEAKREF

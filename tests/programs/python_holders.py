@@ -53,9 +53,22 @@ async def consume(started):
     return pending
 
 
+class Server:
+    def __init__(self, count):
+        self.clients = items(count)
+
+    async def handle(self):
+        await asyncio.sleep(3600)
+
+    async def watch(self):
+        await asyncio.sleep(3600)
+
+
 async def serve(started):
-    """The one coroutine that holds much is among many that hold nothing."""
-    await asyncio.gather(*(asyncio.sleep(3600) for _ in range(100)), consume(started))
+    """A server is named by the coroutine that made it, not by those that use it. Another has only those."""
+    server = Server(1016)
+    handlers = [server.handle() for _ in range(100)]
+    await asyncio.gather(*handlers, server.watch(), Server(1017).watch(), consume(started))
 
 
 def remember(number, memo={}):  # noqa: B006

@@ -47,7 +47,6 @@ class Marking:
         native.learn(wide_labels)
         native.claim_anchored(roots.stacks)
         if self._python:
-            native.claim_generators()
             for slots in self._python.variables.in_order:
                 native.search_variables(slots)
             native.search(Roots())

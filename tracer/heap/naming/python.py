@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tracer.heap.naming.containers import Container
 from tracer.heap.naming.places import ELEMENT, FEWEST_NESTED_ELEMENTS, LINKED, Place
 from tracer.heap.naming.tree import Branch, Tree, with_descendants
-from tracer.heap.native import GENERATOR_ROOT, IS_PYTHON, STEP_ELEMENT
+from tracer.heap.native import IS_PYTHON, STEP_ELEMENT
 from tracer.heap.python.objects import PASSAGE, Objects
 from tracer.heap.python.runtime import Runtime
 from tracer.heap.python.variables import Variables
@@ -81,16 +81,9 @@ class PythonCutter:
         for root in roots:
             if name := variables.name(root.step):
                 self._step_to(root, root.address, self._with_place(_Way(rest, (), (name,))))
-            elif root.step == GENERATOR_ROOT:
-                self._enter_generator(root, rest)
             else:
                 others.append(root)
         return others
-
-    def _enter_generator(self, root: Branch, rest: Place) -> None:
-        address = self._start_of(root, root.address)
-        way = _Way(rest, (), (self._objects.generator_name(address) or "a generator",))
-        self._follow(root, root.address, self._objects.fields(address), self._with_place(way))
 
     def enter_from_native(self, branch: Branch, place: Place) -> None:
         self._step_to(branch, branch.address, _Way(place, place.path, ()))

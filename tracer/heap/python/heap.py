@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
+
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import scan as causes
 from tracer.heap.memory.base import Memory
@@ -16,6 +18,7 @@ from tracer.model import Surplus
 # Stacks and the variables of extensions have references too, and their pointers are not counted.
 _SMALLEST_SURPLUS = 200
 _MOST_SURPLUSES = 20
+_MOST_GENERATORS = 1024  # whose variables are read; each takes some twenty system calls
 
 
 class PythonHeap:
@@ -32,7 +35,9 @@ class PythonHeap:
 
     @functools.cached_property
     def variables(self) -> Variables:
-        return Variables(self.objects, self.runtime, self._modules)
+        generators = np.zeros(_MOST_GENERATORS, np.uint64)
+        self._native.call("scan_rare_generators", generators, len(generators))
+        return Variables(self.objects, self.runtime, self._modules, generators[generators > 0].tolist())
 
     def surpluses(self) -> tuple[Surplus, ...]:
         rows = self._native.popular_objects().tolist()

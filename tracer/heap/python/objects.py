@@ -30,6 +30,9 @@ _OBJECT_MEMBERS = (6, 16)  # the kinds that hold an object
 _TEXT = struct.Struct("<16xQ8xB")  # a string's length and state
 _INTERNED, _COMPACT, _ASCII = 0b11, 1 << 5, 1 << 6
 _HAS_MANAGED_DICT = 1 << 4
+_REFERENCE_TAGS = 7  # the low bits of a frame's pointers, from 3.14
+_OF_A_GENERATOR = 0x20 | 0x80 | 0x200  # flags of code: a generator, a coroutine, an asynchronous generator
+_EXECUTING = 0  # a generator's state; higher ones have ended
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 
 _LENGTH_AT = {"dict": 16, "list": 16, "tuple": 16, "set": 24, "frozenset": 24, "collections.deque": 16}
@@ -56,6 +59,14 @@ class Entries(NamedTuple):
     keys: NDArray[np.uint64]
     slots: NDArray[np.uint64]
     values: NDArray[np.uint64]  # zeros if the keys are shared
+
+
+class Call(NamedTuple):
+    """The variables of a frame, each by the address of its slot."""
+
+    names: dict[int, str]  # the whole ones, such as `server.main().sessions`
+    arguments: list[int]
+    can_be_suspended: bool
 
 
 class _Table(NamedTuple):
@@ -243,32 +254,30 @@ class Objects:
         strings = (item for table in tables for item in self._items(self.word(code + self._offsets[table])))
         return [self.identifier(string) for string in strings]
 
-    def _code_of(self, frame: int) -> int:
-        """0 if the frame runs none."""
-        code = self.word(frame + self._offsets["code"]) & ~7  # from 3.14, the low bits are a tag
-        return code if self.word(code + _TYPE) == self._runtime.code_type else 0
-
-    def _call_name(self, frame: int, code: int) -> str:
+    def call_in(self, frame: int) -> Call | None:
+        """None unless the frame runs code that has variables."""
+        code = self.word(frame + self._offsets["code"]) & ~_REFERENCE_TAGS
+        if self.word(code + _TYPE) != self._runtime.code_type or not (names := self._local_names(code)):
+            return None
         module = self.namespace_name(self.entries(self.word(frame + self._offsets["globals"])))
         function = self._text(self.word(code + self._offsets["name"]), only_interned=False)
-        return f"{module}." * bool(module) + f"{function}()"
+        prefix, first = f"{module}." * bool(module), frame + self._offsets["locals"]
+        slots = {
+            first + 8 * index: f"{prefix}{function}().{name}" for index, name in enumerate(names) if name
+        }
+        # An object may be in any of its methods when a scan comes, and must have the same name in all.
+        if names[0] == "self" and (kind := self.class_of(self.word(first) & ~_REFERENCE_TAGS).name):
+            slots[first] = f"{prefix}{kind}()" if kind != "cell" else slots[first]
+        count, flags = (self.word(code + self._offsets[name]) % 2**32 for name in ("arguments", "code_flags"))
+        arguments = [slot for slot in slots if slot < first + 8 * count]
+        return Call(slots, arguments, bool(flags & _OF_A_GENERATOR))
 
-    def locals_of(self, frame: int) -> dict[int, str]:
-        """By the address of each slot: its whole name, such as `server.main().sessions`."""
-        if not (code := self._code_of(frame)) or not (names := self._local_names(code)):
-            return {}
-        call, first = self._call_name(frame, code), frame + self._offsets["locals"]
-        return {first + 8 * index: f"{call}.{name}" for index, name in enumerate(names) if name}
-
-    def _frame_of(self, generator: int) -> int:
+    def call_of_generator(self, generator: int) -> Call | None:
+        """None if it has ended, and its frame has only stale pointers."""
         if self._runtime.version <= 10:
-            return self.word(generator + _GENERATOR_FRAME)
-        return generator + self._offsets["generator_frame"]
-
-    def generator_name(self, generator: int) -> str | None:
-        """Such as `server.main()`. None if it has ended."""
-        code = self._code_of(frame := self._frame_of(generator))
-        return self._call_name(frame, code) if code else None
+            return self.call_in(self.word(generator + _GENERATOR_FRAME))
+        (state,) = struct.unpack("b", self._read(generator + self._offsets["generator_state"], 1))
+        return self.call_in(generator + self._offsets["generator_frame"]) if state <= _EXECUTING else None
 
     def _in_function(self, function: int) -> dict[int, str]:
         """The variables of its closure, and the default values of its arguments."""
@@ -290,9 +299,10 @@ class Objects:
         kind, is_old = self.class_of(address), self._runtime.version <= 10
         if kind.name in _GENERATORS:
             passage = {address + _GENERATOR_FRAME: PASSAGE} if is_old else {}
-            return passage | self.locals_of(self._frame_of(address))
+            return passage | (call.names if (call := self.call_of_generator(address)) else {})
         if kind.name == "frame":
-            return self.locals_of(address if is_old else self.word(address + _INNER_FRAME))
+            call = self.call_in(address if is_old else self.word(address + _INNER_FRAME))
+            return call.names if call else {}
         members = {
             address + offset: f".{name}" for offset, name in kind.members.items() if name not in _WRAPPED
         }

@@ -5,13 +5,13 @@ They lie in memory that the scan reaches anyway, so they hardly change whether a
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.heap.native import GENERATOR_ROOT
-from tracer.heap.python.objects import MODULE_DICT, Objects
+from tracer.heap.python.objects import MODULE_DICT, Call, Objects
 from tracer.heap.python.runtime import Runtime
 from tracer.target.cpython import NO_OFFSET
 
@@ -23,7 +23,10 @@ Slots = NDArray[np.uint64]  # the addresses of variables
 
 
 class Variables:
-    def __init__(self, objects: Objects, runtime: Runtime, modules: Sequence[int]) -> None:
+    def __init__(
+        self, objects: Objects, runtime: Runtime, modules: Sequence[int], generators: Sequence[int]
+    ) -> None:
+        """`generators` are those of which there are few. The rest are data."""
         self._objects, self._runtime = objects, runtime
         self._names: dict[int, str] = {}
         found = []
@@ -42,8 +45,8 @@ class Variables:
         self._values = np.concatenate([none, *(entries.values for _, entries in found)])
         # The namespaces come first, or else each would belong to some function that is defined in it.
         in_modules = np.concatenate([np.array(list(self._names), np.uint64), self._globals])
-        self.in_order: list[Slots] = [in_modules, *self._locals()]
-        self.all: Slots = np.concatenate([*self.in_order, np.array([GENERATOR_ROOT], np.uint64)])
+        self.in_order: list[Slots] = [in_modules, *self._locals(generators)]
+        self.all: Slots = np.concatenate(self.in_order)
         self._by_address = np.argsort(self._globals)
 
     def _chain(self, first: int, link: str) -> Iterator[int]:
@@ -63,16 +66,34 @@ class Variables:
                     frame = word(frame + offsets["current_frame"])
                 yield list(self._chain(frame, "caller"))[::-1]
 
-    def _locals(self) -> list[Slots]:
-        """Outer frames last longest, so they get the first choice."""
-        levels: list[list[int]] = [[] for _ in range(_SEPARATE_LEVELS)]
+    def _locals(self, generators: Sequence[int]) -> list[Slots]:
+        """An object must keep its name from scan to scan, so the variables that last longest choose first.
+
+        Those are the outer frames of threads, and then the coroutines. A function that has made an object
+        outlasts those that it is passed to. Whatever a coroutine is calling just now comes last.
+        """
+        outer: list[list[Call]] = [[] for _ in range(_SEPARATE_LEVELS)]
+        inner: list[Call] = []
         left = _MOST_FRAMES
         for stack in self._stacks():
-            for depth, names in enumerate(filter(None, map(self._objects.locals_of, stack[:left]))):
-                levels[min(depth, _SEPARATE_LEVELS - 1)] += names
-                self._names |= names
+            calls = list(filter(None, map(self._objects.call_in, stack[:left])))
+            end = next((depth for depth, call in enumerate(calls) if call.can_be_suspended), len(calls))
+            for depth, call in enumerate(calls[:end]):
+                outer[min(depth, _SEPARATE_LEVELS - 1)].append(call)
+            inner += calls[end:]
             if (left := left - max(len(stack), 1)) <= 0:
                 break
+        lasting = [*outer, list(filter(None, map(self._objects.call_of_generator, generators)))]
+        for call in itertools.chain(*lasting, inner):
+            self._names |= call.names
+        levels = [
+            *(
+                [slot for call in calls for slot in call.names if slot not in call.arguments]
+                for calls in lasting
+            ),
+            *([slot for call in calls for slot in call.arguments] for calls in lasting),
+            [slot for call in inner for slot in call.names],
+        ]
         return [np.array(level, np.uint64) for level in levels if level]
 
     def name_of_value(self, address: int) -> str | None:
