@@ -23,7 +23,7 @@ NOBODY = 65534
 SUBMIT = """
 executable = /bin/sh
 arguments = /pool/work/job$(ProcId).sh $(claim)
-claim = Starting a VANILLA universe job with ID: 1.0
+claim = Starting a VANILLA universe job with ID: FIRST
 environment = "_CONDOR_SLOT=slot1_1"
 transfer_executable = false
 should_transfer_files = no
@@ -69,10 +69,13 @@ def group_called(name):
 
 
 def test_of_three_jobs_the_one_that_leaks_is_named_and_traced(lab, build, attach):
-    lab.start("startd", "NUM_CPUS=3")
+    cluster = os.getpid()  # no other pool on this host has these ids and slots
+    names = f"SCHEDD_CLUSTER_INITIAL_VALUE={cluster}", f"STARTD_RESOURCE_PREFIX=slot{cluster}_"
+    lab.start("startd", "NUM_CPUS=3", *names)
+    ids = [f"{cluster}.{number}" for number in range(3)]
     work = lab.directory / "root/pool/work"
     shutil.copy(build("grid_job.c"), work)
-    (work / "jobs.sub").write_text(SUBMIT)
+    (work / "jobs.sub").write_text(SUBMIT.replace("FIRST", ids[0]))
     for number, script in enumerate(SCRIPTS):
         (work / f"job{number}.sh").write_text(script)
     lab.schedd("run", "condor_submit", "jobs.sub")
@@ -85,34 +88,39 @@ def test_of_three_jobs_the_one_that_leaks_is_named_and_traced(lab, build, attach
     slot = {number: name.partition("@")[0] for number, name in slots().items()}
     startd = lab.schedd("pid", "startd").strip()
     rows = document_of("mem", "--tree", startd, "--duration", 8)["processes"]
-    leaking = {"id": "1.1", "slot": slot["1"], "owner": "submitter"}
+    leaking = {"id": ids[1], "slot": slot["1"], "owner": "submitter"}
     assert [(row["pid"], row["job"]) for row in rows if row["verdict"] == "growing"] == [(second, leaking)]
     jobs = {row["pid"]: row["job"] and row["job"]["id"] for row in rows}
-    assert (jobs[first], jobs[third]) == ("1.0", "1.2")
+    assert (jobs[first], jobs[third]) == (ids[0], ids[2])
     assert {row["job"] for row in rows if row["name"].startswith("condor_")} == {None}
     text = " ".join(leaktop("mem", "--tree", startd).stdout.split())
-    assert f"[1.1 {slot['1']} submitter] grid_job" in text and "no control group for 3 of the jobs" in text
+    assert (
+        f"[{ids[1]} {slot['1']} submitter] grid_job" in text and "no control group for 3 of the jobs" in text
+    )
 
-    tracer = attach("job:1.1", "--duration", 4)
+    tracer = attach(f"job:{ids[1]}", "--duration", 4)
     document = tracer.result()
     assert (document["target"]["pid"], document["target"]["job"]) == (second, leaking)
     assert sites_through(document, "lose_an_event")
     assert pids_of(f"slot:{slot['2']}") == pids_of(f"SLOT:{slot['2']}@localhost") == [third]
-    with pytest.raises(lookup.AmbiguousTarget, match=r"3 jobs match.*job 1\.2 of submitter"):
-        lookup.select("job:1")
+    with pytest.raises(lookup.AmbiguousTarget, match=f"3 jobs match.*job {ids[2]} of submitter"):
+        lookup.select(f"job:{cluster}")
     with pytest.raises(NoSuchTarget) as refusal:
-        lookup.select("job:7.0")
-    assert f"job 1.1 of submitter in {slot['1']}" in refusal.value.remedy
+        lookup.select(f"job:{cluster}.7")
+    assert f"job {ids[1]} of submitter in {slot['1']}" in refusal.value.remedy
 
     # The lab's starter makes no control groups, so the job is put into one that is named as HTCondor's are.
     with group_called(f"_pool_execute_{slot['0']}@localhost") as group:
-        for pid in pids_of("job:1.0"):
+        for pid in pids_of(f"job:{ids[0]}"):
             (group / "cgroup.procs").write_text(str(pid))
         (work / "first.go").touch()
         daemon = pid_in(work / "first.daemon")
-        for target in ("job:1.0", startd):
+        for target in (f"job:{ids[0]}", startd):
             rows = document_of("mem", "--tree", target)["processes"]
-            assert {row["pid"] for row in rows if row["job"] and row["job"]["id"] == "1.0"} == {first, daemon}
+            assert {row["pid"] for row in rows if row["job"] and row["job"]["id"] == ids[0]} == {
+                first,
+                daemon,
+            }
 
 
 def test_a_shared_log_gives_each_starter_its_own_job():
