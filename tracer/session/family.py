@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracer.analysis.findings import suspicion
-from tracer.model import SITE_BITS, Forecast, LimitName, Part, Site, Snapshot
+from tracer.model import SITE_BITS, Finding, Forecast, LimitName, Part, Site, Snapshot
 
 
 def renumbered(snapshot: Snapshot, number: int) -> Snapshot:
@@ -28,13 +28,21 @@ def renumbered(snapshot: Snapshot, number: int) -> Snapshot:
     )
 
 
+def _in_job(finding: Finding, part: Snapshot, main: Snapshot) -> Finding:
+    """Names the job, unless the header does."""
+    if part.target.job in (None, main.target.job):
+        return finding
+    return finding._replace(note=f"{finding.note or ''} In {part.target.job}.".lstrip())
+
+
 def joined(main: Snapshot, others: Sequence[Snapshot]) -> Snapshot:
     """The header is the main process's."""
     parts = [main, *others]
     spots = [spot.in_process(part.target.pid) for part in others for spot in part.blind_spots]
+    findings = [_in_job(each, part, main) for part in parts for each in part.findings]
     return main._replace(
         sites=sorted((site for part in parts for site in part.sites), key=suspicion),
-        findings=sorted((finding for part in parts for finding in part.findings), key=suspicion),
+        findings=sorted(findings, key=suspicion),
         emptied=None if main.emptied is None else [site for part in parts for site in part.emptied or ()],
         blind_spots=(*main.blind_spots, *spots),
         lost_earlier=tuple(sorted((g for part in parts for g in part.lost_earlier), key=lambda g: -g.bytes)),

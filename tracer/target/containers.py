@@ -14,9 +14,9 @@ _GROUP = re.compile(r"(?!.*conmon)(?:.*[-:])?([0-9a-f]{64})(?:\.scope)?$")
 _USERS_OWN = re.compile(r"user@\d+\.service$")
 # What a runtime keeps running beside the work. None is the user's code, and to stop a FUSE server would stop
 # whatever reads from it.
-_HELPERS = frozenset(
-    b"starter starter-suid squashfuse squashfuse_ll fuse-overlayfs fuse2fs gocryptfs "
-    b"tini docker-init catatonit dumb-init".split()
+_HELPER = re.compile(
+    rb".*/((apptainer|singularity)/bin/starter(-suid)?|squashfuse(_ll)?|fuse-overlayfs|fuse2fs|gocryptfs"
+    rb"|tini|docker-init|catatonit|dumb-init)$"
 )
 
 
@@ -31,7 +31,7 @@ class Container(NamedTuple):
 
 
 def is_a_runtimes_helper(entry: Entry) -> bool:
-    return entry.executable().rpartition(b"/")[2] in _HELPERS
+    return bool(_HELPER.match(entry.executable()))
 
 
 def containers_called(start_of_id: str, table: Iterable[Entry]) -> dict[Container, list[Entry]]:

@@ -29,8 +29,7 @@ _GROUP_NAME = re.compile(r"^(?:condor)?_.*_[^@]+@")  # the execute directory wit
 _MOST_REMEMBERED = 1024  # jobs; more than a host has slots
 _SETTLING_SECONDS = 1.0  # from a fork until the child has its control group and its program
 _LONGEST_LOG_BYTES = 1 << 26  # more than this is not read; HTCondor rotates a log at 10 MB by default
-# A job can ask for a copy of the starter's log, which it may then edit. That one is called .starter.log.
-_LOG_NAME = re.compile("^Start(er)?Log")
+_LOG_NAME = re.compile("/(Starter|Start|Sched)Log[^/]*$")  # the schedd starts jobs of the local universe
 # The time and tags such as "(pid:7)". No free text fits, so the job's arguments cannot pass for a line.
 _HEADER = rb"[\d/:.+TZ -]*((?:\([\w:|+ ]+\) )*)"
 _STARTED = re.compile(_HEADER + rb"\*\* PID = (\d+)")
@@ -52,25 +51,29 @@ def _is_starter(entry: Entry) -> bool:
     return status_fields(read_file(entry.pid, "status")).get("Uid", "").split()[:1] == ["0"]
 
 
-def _open_logs(pid: int) -> Iterator[str]:
-    """Paths to the logs that a daemon is writing, each after the one that it was rotated from."""
+class _Log(NamedTuple):
+    paths: list[str]  # the one that it was rotated from, if that can be found, and itself
+    account: int  # that owns it
+
+
+def _open_logs(pid: int) -> Iterator[_Log]:
+    """Those that a daemon is writing."""
     with contextlib.suppress(OSError):  # it has exited
         for number in os.listdir(f"/proc/{pid}/fd"):
             held = f"/proc/{pid}/fd/{number}"
             with contextlib.suppress(OSError):  # it has been closed
-                name, facts = os.readlink(held), os.stat(held)
-                if _LOG_NAME.search(os.path.basename(name)) and stat.S_ISREG(facts.st_mode):
+                if _LOG_NAME.search(name := os.readlink(held)) and stat.S_ISREG(
+                    (facts := os.stat(held)).st_mode
+                ):
                     # The kernel gives the name as from our root after a chroot, and from its own otherwise.
-                    for path in (name, f"/proc/{pid}/root{name}"):
-                        if os.path.exists(path) and os.path.samestat(os.stat(path), facts):
-                            yield f"{path}.old"
-                            break
-                    yield held
+                    found = filter(os.path.exists, (name, f"/proc/{pid}/root{name}"))
+                    older = [f"{path}.old" for path in found if os.path.samestat(os.stat(path), facts)]
+                    yield _Log([*older[:1], held], facts.st_uid)
 
 
-def _lines_with(words: tuple[bytes, ...], paths: Iterable[str]) -> Iterator[bytes]:
+def _lines_with(words: tuple[bytes, ...], logs: Iterable[_Log]) -> Iterator[bytes]:
     wanted = re.compile(b"|".join(map(re.escape, words))).search
-    for path in paths:
+    for path in (path for log in logs for path in log.paths):
         try:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as log:
                 log.seek(max(0, os.fstat(log.fileno()).st_size - _LONGEST_LOG_BYTES))
@@ -166,7 +169,10 @@ class _Jobs:
             owners = read_owners(_lines_with((b"Remote owner is",), _open_logs(startd)))
             self._owners[startd] = read_at, owners
         own_pids = status_fields(read_file(starter.pid, "status")).get("NSpid", str(starter.pid))
-        lines = _lines_with((b"** PID = ", b" job with ID: "), _open_logs(starter.pid))
+        # A job can have the starter write to a file of any name, but that file is then the job's own.
+        accounts = {log.account for log in _open_logs(startd)}
+        logs = (log for log in _open_logs(starter.pid) if log.account in accounts)
+        lines = _lines_with((b"** PID = ", b" job with ID: "), logs)
         slot = _slot_of(starter)
         job = Job(read_job_id(lines, int(own_pids.split()[-1])), slot, owners.get(slot or ""))
         if job.id:  # until the job's files have arrived, the starter has not logged it
