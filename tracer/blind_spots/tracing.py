@@ -37,6 +37,24 @@ MODULE_NOT_TRACED = Cause(
     "`leaktop mem` shows whether more grows than the sites account for.",
     could_hide_leak=True,
 )
+ALLOCATOR_LEFT_TO_SCANS = Cause(
+    "allocator-left-to-scans",
+    "The calls to the allocator in {module} are not counted; scans watched its heap for growth. {stacks}",
+    "{remedy}",
+)
+ALLOCATOR_UNWATCHED = Cause(
+    "allocator-unwatched",
+    "The calls to the allocator in {module} are not counted, and no scans watched its heap for growth.",
+    "Allow scans, and run for longer.",
+    could_hide_leak=True,
+)
+# What the first of those two goes on to say.
+STACKS_FROM_BURSTS = "Stacks come from short bursts of probes, which can miss a rare leak."
+RAISE_THE_BUDGET = "A higher --budget gives longer bursts, and --engine uprobe counts every call at its full cost."
+NO_SYMBOL_TO_PROBE = "There are no stacks, since it has no symbols to place probes by."
+NO_SLOW_PATH_TO_PROBE = "There are no stacks for operator new, since no function beneath it has a symbol."
+TRACE_WITH_SYMBOLS = "For stacks, trace a build that has its symbol table."
+LINK_DYNAMICALLY = "For stacks, trace a build that links its allocator dynamically."
 OPERATOR_NEW_NOT_PROBED = Cause(
     "operator-new-not-probed",
     "Blocks from the operator new of {module} are not seen: a uprobe there could end the target.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Literal
 
 from tracer.engine.base import Engine, EngineStopped, Subject
@@ -33,8 +34,10 @@ def _started(engine: Engine, trial_seconds: float = 0) -> Engine:
 
 
 def start_engine(
-    subject: Subject, choice: EngineChoice, percent: float | None, sizes: tuple[int, int]
+    subject: Subject, choice: EngineChoice, percent: float | None, sizes: tuple[int, int],
+    scans_can_answer: Callable[[], bool] = lambda: False,
 ) -> Engine:
+    """If scans can answer, `auto` goes on without probes where there can be none, or they cost too much."""
     require_x86_64(subject.process)
     if choice == "uprobe":
         return _started(UprobeEngine(subject, percent, sizes))
@@ -47,10 +50,10 @@ def start_engine(
         _log.info("the gate cannot be used", exc_info=True)
         no_gate = error
     try:
-        engine = _started(UprobeEngine(subject, percent, sizes), _TRIAL_SECONDS)
+        engine = _started(UprobeEngine(subject, percent, sizes, scans_can_answer), _TRIAL_SECONDS)
     except (EngineUnavailable, EngineStopped) as error:
         particular = "" if no_gate.remedy == EngineUnavailable.remedy else no_gate.remedy
         remedies = dict.fromkeys(filter(None, (particular, error.remedy)))
         raise EngineUnavailable(f"{no_gate} {error}", " ".join(remedies)) from None
-    engine.notices.append(f"using the uprobe engine. {no_gate}")
+    engine.notices.insert(0, f"using the uprobe engine. {no_gate}")
     return engine

@@ -3,6 +3,9 @@
 Most samples are then given up. But a finding has its stack from samples that a scan found lost, or in an
 owner that grows. Those are kept, and each later scan checks on them: one that is no longer in use, or no
 longer has the same holder, is dropped.
+
+Blocks can also be offered before any scan has seen them. Their addresses may have changed hands by the time that
+one does, so they are kept only from sites of whose offered blocks most turn out to be suspect.
 """
 
 from __future__ import annotations
@@ -36,13 +39,19 @@ class Handover:
         self._recorded = recorded
         self._lock = threading.Lock()
         self._kept, self._kept_holders = NO_BLOCKS, np.zeros(0, np.int64)  # `age` holds minus their birth
+        self._offered = NO_BLOCKS  # likewise
         self._scanned, self._scanned_at = (NO_BLOCKS.address, self._kept_holders), 0.0
-        self._suspects = [NO_HOLDER]
+        self._suspects, self._offered_at = [NO_HOLDER], 0.0
+
+    @property
+    def scanned_at(self) -> float:
+        """When the last scan began that was noted."""
+        return self._scanned_at
 
     def blocks(self) -> Blocks:
-        """The recorded ones, and those that were kept."""
+        """The recorded ones, and those that were kept or are on offer."""
         with self._lock:
-            recorded, kept = self._recorded(), self._kept
+            recorded, kept = self._recorded(), self._kept.joined(self._offered)
         kept = kept._replace(age=kept.age + time.monotonic())
         return recorded.joined(kept.only(~np.isin(kept.address, recorded.address)))
 
@@ -55,7 +64,26 @@ class Handover:
             is_unchanged = _holders_of(self._kept, *self._scanned) == self._kept_holders
             changed = self._kept.address[~is_unchanged]
             self._keep_only(is_unchanged)
+            if self._offered_at < began:
+                changed = np.append(changed, self._settle_offers())
         return blocks._replace(weight=blocks.weight * ~np.isin(blocks.address, changed))
+
+    def offer(self, blocks: Blocks) -> None:
+        """Blocks whose frees were seen until just now. They count for nothing until a scan has seen them."""
+        with self._lock:
+            self._keep_only(~np.isin(self._kept.address, blocks.address))
+            self._offered, self._offered_at = blocks._replace(age=blocks.age - time.monotonic()), time.monotonic()
+
+    def _settle_offers(self) -> NDArray[np.uint64]:
+        """Gives the addresses of those that it drops."""
+        offered, self._offered = self._offered, NO_BLOCKS
+        holders = _holders_of(offered, *self._scanned)
+        is_suspect = np.isin(holders, self._suspects)
+        is_believed = 2 * np.bincount(offered.site, is_suspect) >= np.bincount(offered.site)
+        wanted = is_suspect & is_believed[offered.site]
+        self._kept = self._kept.joined(offered.only(wanted))
+        self._kept_holders = np.append(self._kept_holders, holders[wanted])
+        return offered.address[~wanted]
 
     def suspect(self, holders: Collection[int]) -> None:
         """The owners that grow."""
@@ -95,5 +123,6 @@ class Handover:
             live_blocks=blocks,
             variance_added=totals.variance_added + by_site(weight * (weight - 1) * size**2),
             live_samples=totals.live_samples + by_site(None),
+            exact=totals.exact & (by_site(None) == 0),
             mean_age=ages / np.where(blocks > 0, blocks, np.nan),
         )

@@ -24,7 +24,7 @@ _PYTHON_LIBRARY = re.compile(r"^<frozen |/lib(?:64)?/python3\.\d+/(?!(?:site|dis
 _FUNCTION = re.compile(
     r"(?:std|__gnu_cxx|__cxxabiv1|__rustc|tcmalloc)::"
     r"|_?Py[A-Za-z]*_\w+$"
-    r"|operator (?:new|delete)\b"
+    r"|operator (?:new|delete)\b|(?:fallback_impl|fallbackNewImpl|newImpl)$"  # the latter are jemalloc's
     r"|(?:__cxa_|__rust_|__rdl_|__rg_|__libc_|_IO_|_rjem_)\w+$"
     r"|_?(?:je|tc|mi)_\w*(?:alloc|new|memalign)\w*$"
     r"|_*(?:[mcv]alloc|realloc|reallocarray|aligned_alloc|posix_memalign|memalign|strn?dup|v?asprintf"

@@ -21,6 +21,7 @@ class Counts(NamedTuple):
     missed_frees: int = 0
     ticks: int = 0  # timers that interrupted the target
     ticks_in_gate: int = 0
+    last_hit: float = 0.0  # by time.monotonic()
 
 
 class SharedMemory:
@@ -44,4 +45,5 @@ class SharedMemory:
             missed_frees=int(tallies["missed_frees"]),
             ticks=int(tallies["ticks"]),
             ticks_in_gate=int(tallies["ticks_in_gate"]),
+            last_hit=int(tallies["last_return"]) / 1e9,
         )

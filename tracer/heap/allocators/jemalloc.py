@@ -11,7 +11,7 @@ import numpy as np
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import scan as causes
 from tracer.heap.allocators.base import Layout, Walked
-from tracer.heap.allocators.jemalloc_state import SMALLEST_ROOT, Classes, Globals, lie_within, read_globals
+from tracer.heap.allocators.jemalloc_state import Classes, Globals, lie_within, read_globals
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.base import Memory
 from tracer.heap.memory.mappings import anonymous_ranges, is_unnamed
@@ -20,6 +20,7 @@ from tracer.heap.ranges import Range, merged, without
 from tracer.target.modules import Module
 
 _GRANULE_BITS = 3
+_LARGEST_ROOT = 2 << 20  # of a radix tree
 _MOST_BASES = 1 << 16  # each arena has some, and each is larger than the last
 _MOST_NEIGHBOURS = 4096  # globals around the table of size classes that are tried as the list of threads
 PATIENCE_MICROSECONDS = 1000  # the first wait for a thread that is in the middle of malloc
@@ -43,7 +44,7 @@ def _variables(found: Globals, table: Classes, bases: Sequence[Range], roots: Se
     order = np.argsort(np.abs(found.addresses.astype(np.int64) - table.address), kind="stable")
     addresses, into_bases = found.addresses[order], lie_within(found.values[order], bases)
     is_near = np.cumsum(~into_bases) <= _MOST_NEIGHBOURS
-    is_taken = lie_within(addresses, merged(Range(root, root + 8 * SMALLEST_ROOT) for root in roots))
+    is_taken = lie_within(addresses, merged(Range(root, root + _LARGEST_ROOT) for root in roots))
     return addresses[(into_bases | is_near) & ~(is_taken & into_bases)]
 
 

@@ -7,21 +7,17 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracer.errors import MalformedFile
 from tracer.heap.caching import per_file
 from tracer.heap.memory.base import Memory
 from tracer.heap.native import Words
 from tracer.heap.ranges import Range
-from tracer.target.elf import Elf
+from tracer.target import jemalloc
 from tracer.target.maps import PAGE
 from tracer.target.modules import Module
 
-_SIGNATURE = b"<jemalloc>: "  # begins its messages, which stripping leaves
-SMALLEST_ROOT = (
-    256 << 10
-)  # of the radix tree. It is a global, so a module with fewer of those has no jemalloc 5.
-_MOST_SEARCHED = 256 << 20  # of a file's constants
 _WINDOW = 4 << 20  # of the globals, that is read at once
 
 # A row of `bin_infos`: the block's size, the slab's size, its slots (and shards), its slots again, and the
@@ -48,19 +44,10 @@ class Globals(NamedTuple):
     values: Words
 
 
-@per_file
-def has_jemalloc(elf: Elf) -> bool:
-    with contextlib.suppress(MalformedFile):
-        if any(load.memory_size - load.file_size >= SMALLEST_ROOT for load in elf.loads):
-            section = elf.section(".rodata")
-            parts = [section] if section else [load for load in elf.loads if not load.writable]
-            return any(
-                _SIGNATURE in elf.read_at(each.offset, min(each.file_size, _MOST_SEARCHED)) for each in parts
-            )
-    return False
+has_jemalloc = per_file(jemalloc.has_jemalloc)
 
 
-def lie_within(values: Words, ranges: Sequence[Range]) -> np.typing.NDArray[np.bool_]:
+def lie_within(values: Words, ranges: Sequence[Range]) -> NDArray[np.bool_]:
     """The ranges are sorted, and apart."""
     starts, ends = (np.array([each[field] for each in ranges], np.uint64) for field in (0, 1))
     return starts.searchsorted(values, "right") > ends.searchsorted(values, "right")
