@@ -174,6 +174,21 @@ class Surplus(NamedTuple):
     per_second: float | None = None
 
 
+class Coverage(NamedTuple):
+    """How much of a process's private memory, resident or swapped, a scan has judged."""
+
+    judged_bytes: int
+    rest: tuple[tuple[str, int], ...] = ()  # such as ("thread stacks", 4096); the largest first
+
+    @property
+    def private_bytes(self) -> int:
+        return self.judged_bytes + sum(size for _, size in self.rest)
+
+    @property
+    def share(self) -> float:
+        return self.judged_bytes / max(self.private_bytes, 1)
+
+
 class Heap(NamedTuple):
     """What is kept of one scan. Its rates and verdicts come from comparing it with the scans before it."""
 
@@ -188,6 +203,7 @@ class Heap(NamedTuple):
     bytes_per_second: float | None = None
     scans: int = 1  # how many were compared
     surpluses: tuple[Surplus, ...] = ()  # the largest few
+    coverage: Coverage | None = None
 
     @property
     def lost_bytes(self) -> int:

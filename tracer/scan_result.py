@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.blind_spots import BlindSpot
-from tracer.model import BlockGroup, Heap, Loss, Owner, Surplus
+from tracer.model import BlockGroup, Coverage, Heap, Loss, Owner, Surplus
 
 
 class Fate(enum.IntEnum):
@@ -45,6 +45,10 @@ class Effort(NamedTuple):
     paused_seconds: float = 0.0  # the longest pause of each of those, summed
     longest_pause: float = 0.0
 
+    def plus(self, other: Effort) -> Effort:
+        summed = Effort._make(map(sum, zip(self, other)))
+        return summed._replace(longest_pause=max(self.longest_pause, other.longest_pause))
+
 
 class Scan(NamedTuple):
     blind_spots: tuple[BlindSpot, ...]
@@ -55,6 +59,7 @@ class Scan(NamedTuple):
     overhead_bytes: int | None = None  # their headers and padding
     lost: tuple[BlockGroup, ...] | None = None  # None if reachability was not checked
     owners: tuple[Owner, ...] | None = None  # likewise. Like the groups, the largest come first.
+    coverage: Coverage | None = None  # None if reachability was not checked
     traced: Fates | None = None  # of the addresses that the scan was given, in their order
     lost_blocks: Fates | None = None  # of every lost block, if the scan was asked for that
     contents: Mapping[BlockGroup, bytes] = {}  # the start of one block of each lost group, likewise
@@ -92,4 +97,5 @@ class Scan(NamedTuple):
             self.free_bytes,
             self.overhead_bytes,
             surpluses=self.surpluses,
+            coverage=self.coverage,
         )

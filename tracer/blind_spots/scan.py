@@ -58,6 +58,18 @@ SECOND_MALLOC = Cause(
     "Reachability was not checked for the blocks of {module}, which has a malloc of its own.",
     "A trace shows what grows there.",
 )
+MOSTLY_UNJUDGED = Cause(
+    "mostly-unjudged",
+    "Only {share} of the target's {total} of private memory could be checked: {size} is {what}.",
+    "A pool of the program's own, or a runtime's heap, may lie there. `leaktop mem -d 1m` shows whether it grows.",
+    could_hide_leak=True,
+)
+ONLY_TRACED_JUDGED = Cause(
+    "only-traced-judged",
+    "Only the traced blocks were checked, and none has an owner: {reason}",
+    "A leak from before the attach is not seen, and a lost block may pass for a held one.",
+    could_hide_leak=True,
+)
 JEMALLOC_UNREAD = Cause(
     "jemalloc-unread",
     "The blocks of {module} were not checked: its jemalloc is damaged, or of an unknown build.",

@@ -11,6 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.blind_spots import scan as causes
+from tracer.heap.allocators.finding import Allocators
+from tracer.heap.allocators.traced import Traced
+from tracer.heap.coverage import if_mostly_unjudged, measure_coverage
+from tracer.heap.ranges import Range
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.marking import Marking
 from tracer.heap.memory.base import Memory
@@ -125,8 +129,10 @@ class _Scanner:
             tree = prune(nodes, len(types), python.variables.all if python else words(()))
             owners = cut_into_owners(memory, tree, RootNames(memory, self.roots), names, types, python)
             owners = owners._replace(owners=with_untouched_bytes(memory, native, self._heap.areas, owners))
+        coverage = measure_coverage(memory, self._heap, self.roots.stacks)
         return census._replace(
-            blind_spots=(*spots, *(self.marking.unread if lost else ())),
+            coverage=coverage,
+            blind_spots=(*if_mostly_unjudged(coverage), *spots, *(self.marking.unread if lost else ())),
             lost=lost,
             owners=owners.owners if owners else None,
             traced=None if traced is None else _fates(native.look_up(traced), owners, names, of_objects),
@@ -145,12 +151,18 @@ def scan_heap(
     name_owners: bool = True,
     list_lost: bool = False,
     contents: bool = False,
+    sizes: NDArray[np.uint64] | None = None,
 ) -> Scan:
     """`keep_going` gets the share that is done, now and then. Raises only TargetGone.
 
     `traced` are addresses whose fates are wanted. A caller that needs only the losses saves some time by
     turning off `name_owners`. `list_lost` and `contents` fill the fields of `Scan` that they are named after.
+    Given their `sizes`, the traced blocks are judged in place of any allocator's, and all else is a root.
     """
+    stand_in = None
+    if traced is not None and sizes is not None:
+        blocks = [Range(start, start + size) for start, size in zip(traced.tolist(), sizes.tolist())]
+        stand_in = Allocators([Traced(blocks)], [])
     began, began_cpu = time.monotonic(), time.thread_time()
     expected, done = _EXPECTED_READINGS * memory.private_bytes + 1, 0.0
 
@@ -167,7 +179,8 @@ def scan_heap(
     modest = min(_MODEST_BYTES, max(memory.private_bytes, 1 << 20))
     scanner, walked_at = None, 0.0
     try:
-        with walked(memory, report, max(modest, int(_SHARE_FOR_POINTERS * memory.private_bytes))) as heap:
+        allowance = max(modest, int(_SHARE_FOR_POINTERS * memory.private_bytes))
+        with walked(memory, report, allowance, stand_in) as heap:
             walked_at = (began + time.monotonic()) / 2
             scanner = _Scanner(memory, heap, name_owners, check)
             scan = scanner.scan(traced, list_lost, contents)

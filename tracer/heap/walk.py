@@ -85,11 +85,15 @@ def _walk_once(
 
 @contextlib.contextmanager
 def walked(
-    memory: Memory, keep_going: Callable[[int], bool] = lambda _: True, pointer_allowance: int = 0
+    memory: Memory, keep_going: Callable[[int], bool] = lambda _: True, pointer_allowance: int = 0,
+    allocators: Allocators | None = None,
 ) -> Iterator[WalkedHeap]:
-    """With no allowance of bytes for pointers, only malloc's blocks are listed. Raises HeapUnreadable."""
+    """With no allowance of bytes for pointers, only malloc's blocks are listed. Raises HeapUnreadable.
+
+    `allocators` take the place of those that the target has.
+    """
     memory.source()  # its complaint is the more telling one
-    allocators = find_allocators(memory, only_malloc=not pointer_allowance)
+    allocators = allocators or find_allocators(memory, only_malloc=not pointer_allowance)
     failures = 0
     while True:
         with NativeScan(memory, keep_going) as native:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -12,12 +13,13 @@ import numpy as np
 
 from tracer.analysis import fates, objects
 from tracer.blind_spots import BlindSpot, session
-from tracer.engine.base import Engine
+from tracer.engine.base import Engine, Subject
 from tracer.engine.handover import NO_HOLDER, NOT_IN_USE, Holders
 from tracer.engine.recording.totals import BIRTH_SECONDS, Blocks
 from tracer.errors import TargetGone
 from tracer.model import ON_HEAP, BlockGroup, Heap, Owner, Reachability
 from tracer.scan_result import Effort, Fate, Fates
+from tracer.session import unwalked
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +32,19 @@ class ScanResult(NamedTuple):
     heap: Heap | None = None  # dated by the same clock
     effort: Effort = Effort()
     small_object_bytes: int | None = None  # in use in Python's arenas
+    saw_most: bool = False  # it walked the heap, and left nothing out that could hide a leak
+
+
+def can_walk(subject: Subject) -> bool:
+    """Whether scans can read every malloc that the target has."""
+    from tracer.heap import LiveMemory
+    from tracer.heap.allocators.finding import find_allocators
+    from tracer.heap.errors import HeapUnreadable
+
+    with contextlib.suppress(HeapUnreadable), LiveMemory(subject.process, subject.modules.loaded) as memory:
+        memory.source()
+        return not find_allocators(memory, only_malloc=True).foreign
+    return False
 
 
 def holder_of(owner: Owner) -> int:
@@ -79,6 +94,11 @@ class Scan:
             most_swap = 0 if self.is_automatic else swap_allowance(engine.process)
             with LiveMemory(engine.process, engine.modules.loaded, most_swap) as memory:
                 scan = scan_heap(memory, blocks.address, self._keep_going)
+                # An allocator that cannot be walked takes a scan of its own, with other roots.
+                others, second = unwalked.left_unjudged(scan, blocks), None
+                if len(others.address):
+                    second = scan_heap(memory, others.address, self._keep_going, name_owners=False, sizes=others.size)
+                    scan = scan._replace(effort=scan.effort.plus(second.effort))
         except TargetGone:
             self._result = ScanResult(blind_spots=(session.SCAN_TOO_LATE(reason="the target ended first"),))
             return
@@ -89,16 +109,22 @@ class Scan:
         if scan.traced and scan.owners is not None:
             blocks = engine.handover.note_scan(blocks, _holders(scan.traced, scan.owners), began)
         by_site = fates.by_site(scan, blocks)
+        spots, is_checked, lost_earlier = scan.blind_spots, scan.checked, fates.lost_earlier(scan, by_site)
+        if second and second.checked:
+            by_site = unwalked.losers(second, self._if_lasting(others, began)) | by_site
+            doubts = (spot for spot in second.blind_spots if not spot.could_hide_leak and spot not in spots)
+            spots, is_checked = (*map(unwalked.reworded, spots), *doubts), True
         effort = scan.effort._replace(cpu_seconds=time.thread_time() - began_cpu)
         _log.info("scanned process %d: %s", engine.process.pid, effort)
         self._result = ScanResult(
             by_site,
-            fates.lost_earlier(scan, by_site),
-            scan.blind_spots,
-            began if scan.checked else None,
+            lost_earlier,
+            spots,
+            began if is_checked else None,
             scan.as_heap(scan.walked_at),
             effort,
             scan.small_object_bytes,
+            saw_most=scan.checked and not any(spot.could_hide_leak for spot in spots),
         )
 
     def result(self, wait: float = 0) -> ScanResult | None:

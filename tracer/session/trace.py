@@ -24,13 +24,14 @@ from tracer.engine.choose import start_engine
 from tracer.engine.claim import claim
 from tracer.engine.exports import ExportsCache
 from tracer.engine.resources.watcher import Resources
+from tracer.engine.uprobes.bursts import Bursts
 from tracer.errors import LeaktopError, TargetGone
 from tracer.model import Snapshot, Target
 from tracer.pace import Pace
 from tracer.session.emptied import emptied_sites
 from tracer.session.naming import Namer
 from tracer.session.python_heap import PythonHeap
-from tracer.session.scanning import Scan, ScanResult, holder_of
+from tracer.session.scanning import Scan, ScanResult, can_walk, holder_of
 from tracer.session.schedule import ScanSchedule
 from tracer.session.settings import Settings
 from tracer.target.ending import UNKNOWN, EndingWatch
@@ -99,8 +100,11 @@ class Trace:
             if own_engine:
                 self.engine = own_engine(subject)
             else:
-                self.engine = start_engine(subject, settings.engine, settings.budget_percent, settings.sizes)
+                self.engine = start_engine(subject, settings.engine, settings.budget_percent, settings.sizes,
+                    lambda: settings.may_scan and can_walk(subject))
             undo.callback(self.engine.close)
+            self._bursts = Bursts(self.engine)
+            undo.callback(self._bursts.close)
             launched = int(status["PPid"]) == os.getpid() and status["State"].startswith("T")
             self._resources = Resources(self.engine, from_the_start=launched)
             undo.callback(self._resources.close)
@@ -134,6 +138,7 @@ class Trace:
                 raise self.process.gone()
             modules_changed = self.engine.watch()
             self._resources.watch()
+            self._bursts.watch(modules_changed)
             if modules_changed or self._resources.is_watching:
                 self._stirred_at = time.monotonic()
             is_due = time.monotonic() >= self._steer_at
@@ -189,7 +194,9 @@ class Trace:
         self._totals, self._seconds = totals, time.monotonic() - self.began
 
     def _blind_spots(self) -> tuple[BlindSpot, ...]:
-        spots = [*self.extra_blind_spots, *self.engine.blind_spots(), *self._resources.blind_spots()]
+        is_scanned = len(self.analyzer.scans.kept) > 1 and self._scanned.saw_most
+        of_engine = self._bursts.blind_spots(self.engine.blind_spots(), is_scanned)
+        spots = [*self.extra_blind_spots, *of_engine, *self._resources.blind_spots()]
         spots += [*self._namer.blind_spots, *self._meter.blind_spots]
         if self.stopped:
             spots.insert(
@@ -199,7 +206,6 @@ class Trace:
                 ),
             )
         if (cost := self.engine.cost()) and cost.percent_to_see_all:
-            is_scanned = len(self.analyzer.scans.kept) > 1 and self._scanned.heap
             cause = gate.GATE_STAYED_OUT if is_scanned else gate.GATE_STAYED_OUT_UNSCANNED
             spots.append(cause(share=f"{cost.seen_share:.1%}", percent=f"{cost.percent_to_see_all:g}"))
         stacks = self.engine.recorder.stacks
@@ -249,7 +255,8 @@ class Trace:
             self.schedule.stir()
         if verdicts.findings or self.analyzer.rising > rising:
             self._grew_at = time.monotonic()
-        self.engine.hunt(quarry_of(verdicts.findings))
+        self.engine.hunt(quarry := quarry_of(verdicts.findings))
+        self._bursts.hunt(is_wanted=quarry is not None)
         owners = verdicts.heap.owners if verdicts.heap else ()
         self.engine.handover.suspect([holder_of(owner) for owner in owners if owner.verdict == "growing"])
         spots, growth = self._blind_spots(), verdicts.growth
@@ -284,6 +291,7 @@ class Trace:
                 self.attend()
             self._catch_up(last=True)
             self._resources.close()
+            self._bursts.close()
             self.engine.close()
             snapshot = self._judge(_NAMING_SECONDS)
             for spot in snapshot.blind_spots:

@@ -125,7 +125,8 @@ class Bursts:
             check_return_probes(engine.process)
             subject = engine.process, engine.modules, engine.exports
             self._recorder = Recorder(*subject, _CAPACITY, engine.recorder.sizes, GATE_PROGRAMS)
-        # A C library's malloc beside one that is linked in is mostly idle, so all are probed at once.
+        # All are probed at once. A C library's malloc beside another is mostly idle, so it can come first.
+        candidates.sort(key=lambda each: not engine.exports[each[0]].is_c_library)
         probes = [probe for each in candidates for probe in probes_for(engine.modules, *each)]
         if self._guard:
             self._guard.close()
@@ -148,7 +149,7 @@ class Bursts:
         blocks = _born_early(recorder.give_up_samples(), self._ended_at - counts.last_hit if is_cut_short else 0)
         own_sites, rows = np.unique(blocks.site, return_inverse=True)
         sites = np.array([engine.recorder.site_of(recorder.stacks[site]) for site in own_sites.tolist()], np.int64)
-        _log.info("a burst cost %.1f ms, and %d blocks outlasted it", 1000 * cost, len(rows))
+        _log.info("a burst cost %.1f ms and left %d blocks, after %s and %s", 1000 * cost, len(rows), period, counts)
         engine.handover.offer(blocks._replace(site=sites[rows]))
 
     def blind_spots(self, of_engine: Sequence[BlindSpot], is_scanned: bool) -> list[BlindSpot]:

@@ -1,0 +1,49 @@
+"""Finds the lost ones among the traced blocks of an allocator that cannot be walked."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracer.analysis import fates
+from tracer.analysis.findings import MINOR_SHARE
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots import scan as causes
+from tracer.engine.recording.totals import Blocks
+from tracer.model import Reachability
+from tracer.scan_result import Fate, Scan
+
+# Each block cuts the roots in two, and those are gathered anew for every pass.
+_MOST_BLOCKS, _MOST_SITES = 1024, 128
+_UNWALKED = {cause.code for cause in (causes.FOREIGN_MALLOC, causes.NO_KNOWN_HEAP, causes.SECOND_MALLOC, causes.JEMALLOC_UNREAD)}
+
+
+def left_unjudged(scan: Scan, blocks: Blocks) -> Blocks:
+    """Some of the blocks that the scan had no allocator for, weighted to stand for all of their sites."""
+    if not any(spot.code in _UNWALKED for spot in scan.blind_spots):
+        return blocks.only(np.zeros(0, np.int64))
+    if scan.traced:
+        blocks = blocks.only(scan.traced.fate == Fate.UNKNOWN)
+    largest = np.argsort(-np.bincount(blocks.site, blocks.size * blocks.weight))[:_MOST_SITES]
+    blocks = blocks.only(np.isin(blocks.site, largest))
+    # Evenly through each site's blocks, by age.
+    blocks = blocks.only(np.lexsort((blocks.age, blocks.site)))
+    _, firsts, rows, counts = np.unique(blocks.site, return_index=True, return_inverse=True, return_counts=True)
+    steps = -(-counts * len(counts) // _MOST_BLOCKS)[rows]
+    is_chosen = (np.arange(len(rows)) - firsts[rows]) % steps == steps // 2
+    return blocks._replace(weight=blocks.weight * steps.astype(np.uint64)).only(is_chosen)
+
+
+def losers(scan: Scan, blocks: Blocks) -> dict[int, Reachability]:
+    """Any stale pointer holds a block in such a scan, so a site that seems to hold its blocks stays unchecked."""
+    return {
+        site: found
+        for site, found in fates.by_site(scan._replace(owners=()), blocks).items()
+        if found.lost_blocks and found.direct_bytes + found.indirect_bytes >= MINOR_SHARE * found.held_bytes
+    }
+
+
+def reworded(spot: BlindSpot) -> BlindSpot:
+    """Once the traced blocks have been judged, it is no longer true that nothing was checked."""
+    if spot.code not in (causes.FOREIGN_MALLOC.code, causes.NO_KNOWN_HEAP.code):
+        return spot
+    return causes.ONLY_TRACED_JUDGED(reason=spot.sentence.partition(": ")[2])
