@@ -1,15 +1,21 @@
-"""Probes the allocator's own functions. Exact, and slow on a busy target."""
+"""Probes the allocator's own functions. Exact, and slow on a busy target.
+
+Where scans can answer in its place, it does not give up on such a target, nor on one with nothing to probe. It
+leaves, and stays attached with no probes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tracer.blind_spots import BlindSpot, gate, tracing
-from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped
+from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped, Subject
 from tracer.engine.exports import Exports, is_operator
 from tracer.engine.guard import Guard, Probe
 from tracer.engine.image import gate_image
 from tracer.engine.recording.recorder import Capacity
+from tracer.engine.recording.totals import Quarry, Totals
+from tracer.engine.uprobes.probes import allocator_functions, misses_operator_new, probes_for
 from tracer.engine.uprobes.return_probes import check_return_probes
 from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
@@ -18,18 +24,13 @@ from tracer.target.loader import entry_module
 from tracer.target.modules import Module
 from tracer.target.symbol_table import Symbol
 
-_HOTTEST = ("realloc", "calloc", "malloc", "free")
-_OWN_OPERATORS = ("mallocx", "tc_malloc", "mi_malloc")  # allocators whose new does not call malloc
 _MEM_REMEDY = "`leaktop mem` works on any process."
 
 _File = tuple[str, int, Elf]  # device, inode and contents: an overwritten file needs its probes elsewhere
 
 
-def allocator_functions(exports: Exports, program: Module | None) -> dict[str, Symbol]:
-    """Empty unless the module has an allocator that can be probed."""
-    defined = exports.defined if exports.module is program else exports.dynamic
-    is_loader = "_dl_debug_state" in exports.dynamic and exports.family != "musl"
-    return defined if not is_loader and any(name.endswith("malloc") for name in defined) else {}
+def _file_of(module: Module) -> _File:
+    return module.code.device, module.code.inode, module.elf
 
 
 class NoAllocator(EngineUnavailable):
@@ -47,8 +48,15 @@ class UprobeEngine(Engine):
     capacity = Capacity(blocks=1 << 20, stacks=1 << 17)
     unused_programs = GATE_PROGRAMS
 
+    def __init__(
+        self, subject: Subject, budget_percent: float | None, sizes: tuple[int, int],
+        scans_can_answer: Callable[[], bool] = lambda: False,
+    ) -> None:
+        super().__init__(subject, budget_percent, sizes)
+        self._scans_can_answer = scans_can_answer
+        self.has_left = False
+
     def start(self) -> None:
-        check_return_probes(self.process)
         self._program = entry_module(self.process, self.modules)
         self._guards: dict[_File, Guard] = {}
         self._probed: set[_File] = set()
@@ -56,12 +64,43 @@ class UprobeEngine(Engine):
         self._thread = self.process.live_thread()
         self._undo.callback(self._remove_probes)
         self._set_limit()
-        self._probe(self.modules.loaded)
-        if not self._guards:
-            obstacles = [spot for spot in self._spots if spot.code == tracing.ALLOCATOR_NOT_PROBED.code]
-            if not obstacles and self.modules.unreadable:  # the allocator may be in one of them
-                raise EngineUnavailable(" ".join(self.modules.unreadable.values()), _MEM_REMEDY)
-            raise EngineUnavailable(obstacles[0].sentence, _MEM_REMEDY) if obstacles else NoAllocator
+        try:
+            check_return_probes(self.process)
+            self._probe(self.modules.loaded)
+            if not self._guards:
+                raise self._why_no_probes()
+        except EngineUnavailable:
+            if not self._leave("Its allocator cannot be probed"):
+                raise
+
+    def _why_no_probes(self) -> EngineUnavailable:
+        if obstacles := [spot for spot in self._spots if spot.code == tracing.ALLOCATOR_NOT_PROBED.code]:
+            return EngineUnavailable(obstacles[0].sentence, _MEM_REMEDY)
+        if self.modules.unreadable:  # the allocator may be in one of them
+            return EngineUnavailable(" ".join(self.modules.unreadable.values()), _MEM_REMEDY)
+        return NoAllocator()
+
+    def _leave(self, reason: str) -> bool:
+        """Says whether it could."""
+        if not self._scans_can_answer():
+            return False
+        self._remove_probes()
+        self.handover.take(self.recorder.give_up_samples)
+        self.has_left, self._spots = True, {}
+        self.notices.append(f"{reason}, so scans will say what grows.")
+        return True
+
+    def is_probing(self, module: Module) -> bool:
+        return _file_of(module) in self._guards
+
+    def hunt(self, quarry: Quarry | None) -> None:
+        """What grows with no stack may come from operator new, which only bursts can sample."""
+        if quarry and self._guards and any(spot.code == tracing.OPERATOR_NEW_NOT_PROBED.code for spot in self._spots):
+            self._leave("Its operator new cannot be probed")
+
+    def totals(self) -> Totals:
+        totals = super().totals()
+        return self.handover.added_to(totals._replace(exact=totals.exact & (not self.has_left)))
 
     def _remove_probes(self) -> None:
         for guard in self._guards.values():
@@ -71,38 +110,16 @@ class UprobeEngine(Engine):
         self._probed.clear()
 
     def _probes_in(self, exports: Exports) -> list[Probe]:
-        module, shapes = exports.module, gate_image().shapes
-        defined = allocator_functions(exports, self._program)
-        if not module.code.inode or not defined:
+        module, functions = exports.module, allocator_functions(exports, self._program)
+        if not module.code.inode:
             return []
-        # A return probe on a function that throws ends the target, so new is seen by the malloc beneath it.
-        throwing = {
-            symbol.address for name, symbol in defined.items() if shapes.get(name, "").startswith("NEW")
-        }
-        own_operators = any(name in defined for name in _OWN_OPERATORS)
-        if throwing and own_operators:
+        if misses_operator_new(functions):
             self._spots[tracing.OPERATOR_NEW_NOT_PROBED(module=module.name)] = None
-        probes: dict[int, list[Probe]] = {}
-        for name in sorted(defined, key=lambda name: _HOTTEST.index(name) if name in _HOTTEST else -1):
-            shape, symbol = shapes.get(name, "OPEN"), defined[name]
-            unwanted = shape == "OPEN" or symbol.address in throwing or not exports.can_trace(name)
-            if unwanted or (is_operator(name) and not own_operators):
-                continue
-            offset = cheap_probe_offset(module.elf, symbol.address)
-            path = self.modules.probe_path(module, symbol.address)
-            probes.pop(offset, None)  # an alias
-            probes[offset] = [Probe(f"enter_{shape.lower()}", path, offset)]
-            if shape != "FREE":
-                probes[offset].insert(0, Probe("leave", path, offset, "return"))
-        found = [probe for pair in probes.values() for probe in pair]
-        # A block must never be recorded before its free could be.
-        return sorted(found, key=lambda probe: probe.program != "enter_free")
+        return probes_for(self.modules, module, functions)
 
     def _probe(self, modules: Iterable[Module]) -> None:
         """Probes the allocators among these modules. A probe holds its file, so those of any others go."""
-        by_file = {
-            (module.code.device, module.code.inode, module.elf): module for module in modules if module.whole
-        }
+        by_file = {_file_of(module): module for module in modules if module.whole}
         for file in self._probed - by_file.keys():
             self._probed.remove(file)
             if guard := self._guards.pop(file, None):
@@ -118,6 +135,8 @@ class UprobeEngine(Engine):
                 self._spots[tracing.ALLOCATOR_NOT_PROBED(reason=error)] = None
 
     def _follow_modules(self, changed: bool) -> None:
+        if self.has_left:
+            return
         # The kernel knows the target by one of its threads, and falls silent when that one exits.
         if not self.process.thread_alive(self._thread):
             self._thread = self.process.live_thread()
@@ -134,6 +153,8 @@ class UprobeEngine(Engine):
     def _check_guards(self) -> None:
         for guard in self._guards.values():
             if (reason := guard.gave_up()) == "spent":
+                if self._leave("It allocates too often to probe every call"):
+                    return
                 raise EngineStopped(
                     "The target allocates too often for the uprobe engine to keep within the budget.",
                     "Raise --budget, or give --engine uprobe to accept the full cost.",
