@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from tracer.analysis.forecast import expected
 from tracer.blind_spots import BlindSpot
+from tracer.model import Coverage
 from tracer.model import (
     BlockGroup,
     Cost,
@@ -230,9 +231,19 @@ def _heap(heap: Heap) -> Json:
         "lost_bytes": heap.lost_bytes,
         "free_bytes": heap.free_bytes,
         "overhead_bytes": heap.overhead_bytes,
+        "judged": heap.coverage and coverage_document(heap.coverage),
         "verdict": heap.verdict,
         "losses": list(map(_loss, heap.losses)),
         "rising_counts": rising_counts_document(heap),
+    }
+
+
+def coverage_document(coverage: Coverage) -> Json:
+    return {
+        "share": round(coverage.share, 4),
+        "bytes": coverage.judged_bytes,
+        "private_bytes": coverage.private_bytes,
+        "rest": [{"name": name, "bytes": size} for name, size in coverage.rest],
     }
 
 

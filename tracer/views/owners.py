@@ -158,4 +158,6 @@ def describe_heap(heap: Heap) -> str:
         parts.append(f"{format_bytes(heap.lost_bytes)} of it lost{'' if is_certain else ' or probably so'}")
     if heap.free_bytes is not None:
         parts.append(f"{format_bytes(heap.free_bytes)} free")
+    if heap.coverage:
+        parts.append(f"{heap.coverage.share:.0%} of private memory judged")
     return ", ".join(parts)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from tracer.blind_spots.scan import MOSTLY_UNJUDGED
+from tracer.model import Coverage
+from tracer.views.document import coverage_document
 from tracer.model import LEAKING, BlockGroup, Heap, Loss, Snapshot
 from tracer.scan_result import Scan
 from tracer.text import format_bytes, format_duration, printable
@@ -72,6 +75,7 @@ def scan_document(snapshot: Snapshot, scan: Scan) -> Json:
         "direct_bytes": None if lost is None else _bytes(lost) - _indirect_bytes(lost),
         "indirect_bytes": None if lost is None else _indirect_bytes(lost),
         "probable_bytes": None if lost is None else _probable_bytes(lost),
+        "judged": scan.coverage and coverage_document(scan.coverage),
         "seconds": round(snapshot.seconds, 3),
         "scans": heap.scans if heap else 1,
         "passes": scan.effort.passes,
@@ -145,9 +149,21 @@ def _growth_headline(snapshot: Snapshot, heap: Heap) -> list[str]:
     return [f"No owner and no loss kept growing in {span}."]
 
 
+def _mostly_unjudged(snapshot: Snapshot) -> list[str]:
+    return [spot.text for spot in snapshot.blind_spots if spot.code == MOSTLY_UNJUDGED.code]
+
+
+def _judged(coverage: Coverage) -> list[str]:
+    rest = ", ".join(f"{name} ({format_bytes(size)})" for name, size in coverage.rest)
+    judged = f"Judged: {coverage.share:.0%} of {format_bytes(coverage.private_bytes)} of private memory."
+    return wrapped(judged + f" The rest is {rest}." * bool(rest))
+
+
 def _loss_headline(snapshot: Snapshot, scan: Scan) -> str:
     if scan.lost is None:
         return "Could not tell what is lost."
+    if not scan.lost and _mostly_unjudged(snapshot):
+        return "Could not tell whether anything is lost. The part that was checked has no lost block."
     if not scan.lost:
         where = "in the part of the heap that could be checked" if snapshot.blind_spots else "in the heap"
         return f"Nothing is lost: something points to every block {where}."
@@ -192,13 +208,17 @@ def render_scan(snapshot: Snapshot, scan: Scan, rows: int) -> str:
     in_use = []
     if scan.census is not None:
         in_use = [f"In use: {format_bytes(scan.live_bytes)} in {plural(scan.live_blocks, 'block')}."]
+    first = _mostly_unjudged(snapshot)
+    spots = [spot.text for spot in snapshot.blind_spots if spot.text not in first]
     return paragraphs(
+        [line for text in first for line in wrapped(text)],
         [title],
         [printable(line) for line in _growth_headline(snapshot, heap)] if heap and times else [],
         [_loss_headline(snapshot, scan), *_lost_table(scan, heap, rows)],
         _caveat(scan.lost or ()),
         section(*rising_counts(heap)),
-        [line for spot in snapshot.blind_spots for line in wrapped(f"Blind spot: {printable(spot.text)}")],
+        [line for text in spots for line in wrapped(f"Blind spot: {printable(text)}")],
+        _judged(scan.coverage) if scan.coverage else [],
         [*in_use, *map(printable, owner_table(heap.owners, rows) if heap else ())],
         _census_table(scan.census or (), min(rows, _CENSUS_ROWS) if heap else rows),
         wrapped(_advice(snapshot, scan, heap)) if heap else [],

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from tracer.blind_spots import BlindSpot, check, filters
-from tracer.blind_spots.scan import HEAP_INCONSISTENT
+from tracer.blind_spots.scan import HEAP_INCONSISTENT, MOSTLY_UNJUDGED
 from tracer.engine import layout
 from tracer.engine.tap.exchange import Exchange
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
@@ -209,6 +209,8 @@ class Examination:
     def _take_result(self, examinee: Examinee, scan: Scan, has_exited: bool) -> None:
         pid, modules, wanted = examinee.process.pid, examinee.subject.modules, self._settings.module
         for spot in scan.blind_spots:
+            if spot.code == MOSTLY_UNJUDGED.code and pid != self._command.pid and examinee.system().has_all_the_code:
+                continue  # a compiler has a pool of its own, and a suite's author can mend nothing in it
             if spot.could_hide_leak:
                 reason = spot.sentence.removeprefix("Reachability was not checked: ")
                 spot = check.PROCESS_NOT_CHECKED(who=examinee.who, reason=reason, remedy=spot.remedy)
