@@ -1,7 +1,8 @@
 // Loses 100 kB a second through new[], beside churn of the same size. With an argument it keeps them in a list.
 #include <cstdio>
 #include <cstring>
-#include <unistd.h>
+
+#include "pace.h"
 
 enum { SIZE = 1000, CHURN = 20 };
 
@@ -23,7 +24,7 @@ int main(int argc, char **)
 {
     puts("ready");
     fflush(stdout);
-    for (;; usleep(10000)) {
+    for (;; next_beat(10000)) {
         Note *note = reinterpret_cast<Note *>(make_note());
         if (argc > 1)
             note->next = notes, notes = note;
