@@ -74,6 +74,7 @@ class Trace:
         self._module = settings.module
         self._shown = operator.methodcaller("passes_through", settings.module) if settings.module else None
         self._scanned = ScanResult()
+        self._suspects: set[int] = set()  # the holders that grow
         self._python_heap = PythonHeap()
         self._placement: Placement | None = None
         self._latest: Snapshot | None = None
@@ -258,7 +259,13 @@ class Trace:
         self.engine.hunt(quarry := quarry_of(verdicts.findings))
         self._bursts.hunt(is_wanted=quarry is not None)
         owners = verdicts.heap.owners if verdicts.heap else ()
-        self.engine.handover.suspect([holder_of(owner) for owner in owners if owner.verdict == "growing"])
+        # A young verdict can waver, and the samples that give an owner its stack must outlast that.
+        self._suspects = {
+            holder_of(owner)
+            for owner in owners
+            if owner.verdict == "growing" or (owner.verdict == "undecided" and holder_of(owner) in self._suspects)
+        }
+        self.engine.handover.suspect(self._suspects)
         spots, growth = self._blind_spots(), verdicts.growth
         # No figure is true of a leak in what could not be seen.
         is_blind = any(spot.could_hide_leak for spot in spots)

@@ -149,7 +149,7 @@ class Bursts:
         blocks = _born_early(recorder.give_up_samples(), self._ended_at - counts.last_hit if is_cut_short else 0)
         own_sites, rows = np.unique(blocks.site, return_inverse=True)
         sites = np.array([engine.recorder.site_of(recorder.stacks[site]) for site in own_sites.tolist()], np.int64)
-        _log.info("a burst cost %.1f ms and left %d blocks, after %s and %s", 1000 * cost, len(rows), period, counts)
+        _log.info("a burst cost %.1f ms, and %d blocks outlasted it", 1000 * cost, len(rows))
         engine.handover.offer(blocks._replace(site=sites[rows]))
 
     def blind_spots(self, of_engine: Sequence[BlindSpot], is_scanned: bool) -> list[BlindSpot]:
