@@ -61,7 +61,7 @@ SECOND_MALLOC = Cause(
 MOSTLY_UNJUDGED = Cause(
     "mostly-unjudged",
     "Only {share} of the target's {total} of private memory could be checked: {size} is {what}.",
-    "A pool of the program's own, or a runtime's heap, may lie there. `leaktop mem -d 1m` shows whether it grows.",
+    "It may be a pool, or a runtime's own heap. `leaktop mem -d 1m` shows whether it grows.",
     could_hide_leak=True,
 )
 ONLY_TRACED_JUDGED = Cause(

@@ -50,7 +50,9 @@ ALLOCATOR_UNWATCHED = Cause(
 )
 # What the first of those two goes on to say.
 STACKS_FROM_BURSTS = "Stacks come from short bursts of probes, which can miss a rare leak."
-RAISE_THE_BUDGET = "A higher --budget gives longer bursts, and --engine uprobe counts every call at its full cost."
+RAISE_THE_BUDGET = (
+    "A higher --budget gives longer bursts, and --engine uprobe counts every call at its full cost."
+)
 NO_SYMBOL_TO_PROBE = "There are no stacks, since it has no symbols to place probes by."
 NO_SLOW_PATH_TO_PROBE = "There are no stacks for operator new, since no function beneath it has a symbol."
 TRACE_WITH_SYMBOLS = "For stacks, trace a build that has its symbol table."

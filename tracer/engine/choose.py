@@ -34,7 +34,10 @@ def _started(engine: Engine, trial_seconds: float = 0) -> Engine:
 
 
 def start_engine(
-    subject: Subject, choice: EngineChoice, percent: float | None, sizes: tuple[int, int],
+    subject: Subject,
+    choice: EngineChoice,
+    percent: float | None,
+    sizes: tuple[int, int],
     scans_can_answer: Callable[[], bool] = lambda: False,
 ) -> Engine:
     """If scans can answer, `auto` goes on without probes where there can be none, or they cost too much."""

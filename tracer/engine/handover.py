@@ -4,8 +4,8 @@ Most samples are then given up. But a finding has its stack from samples that a 
 owner that grows. Those are kept, and each later scan checks on them: one that is no longer in use, or no
 longer has the same holder, is dropped.
 
-Blocks can also be offered before any scan has seen them. Their addresses may have changed hands by the time that
-one does, so they are kept only from sites of whose offered blocks most turn out to be suspect.
+Blocks can also be offered before any scan has seen them. Their addresses may have changed hands by the time
+that one does, so they are kept only from sites of whose offered blocks most turn out to be suspect.
 """
 
 from __future__ import annotations
@@ -72,7 +72,10 @@ class Handover:
         """Blocks whose frees were seen until just now. They count for nothing until a scan has seen them."""
         with self._lock:
             self._keep_only(~np.isin(self._kept.address, blocks.address))
-            self._offered, self._offered_at = blocks._replace(age=blocks.age - time.monotonic()), time.monotonic()
+            self._offered, self._offered_at = (
+                blocks._replace(age=blocks.age - time.monotonic()),
+                time.monotonic(),
+            )
 
     def _settle_offers(self) -> NDArray[np.uint64]:
         """Gives the addresses of those that it drops."""

@@ -41,7 +41,9 @@ def measure_coverage(memory: Memory, heap: WalkedHeap, stacks: Sequence[Stack]) 
     }
     # Pages that were only read look like the target's own here, but not in the kernel's total.
     rest[_ANONYMOUS] = min(take(left), max(memory.private_bytes - judged - sum(rest.values()), 0))
-    return Coverage(judged, tuple(sorted(((what, size) for what, size in rest.items() if size), key=lambda row: -row[1])))
+    return Coverage(
+        judged, tuple(sorted(((what, size) for what, size in rest.items() if size), key=lambda row: -row[1]))
+    )
 
 
 def if_mostly_unjudged(coverage: Coverage) -> list[BlindSpot]:

@@ -14,7 +14,6 @@ from tracer.blind_spots import scan as causes
 from tracer.heap.allocators.finding import Allocators
 from tracer.heap.allocators.traced import Traced
 from tracer.heap.coverage import if_mostly_unjudged, measure_coverage
-from tracer.heap.ranges import Range
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.marking import Marking
 from tracer.heap.memory.base import Memory
@@ -24,6 +23,7 @@ from tracer.heap.naming.roots import RootNames
 from tracer.heap.naming.tree import prune
 from tracer.heap.naming.types import name_types
 from tracer.heap.native import IS_PYTHON, words
+from tracer.heap.ranges import Range
 from tracer.heap.roots import RootFinder
 from tracer.heap.untouched import with_untouched_bytes
 from tracer.heap.walk import WalkedHeap, walked

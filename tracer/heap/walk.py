@@ -85,7 +85,9 @@ def _walk_once(
 
 @contextlib.contextmanager
 def walked(
-    memory: Memory, keep_going: Callable[[int], bool] = lambda _: True, pointer_allowance: int = 0,
+    memory: Memory,
+    keep_going: Callable[[int], bool] = lambda _: True,
+    pointer_allowance: int = 0,
     allocators: Allocators | None = None,
 ) -> Iterator[WalkedHeap]:
     """With no allowance of bytes for pointers, only malloc's blocks are listed. Raises HeapUnreadable.

@@ -97,7 +97,9 @@ class Scan:
                 # An allocator that cannot be walked takes a scan of its own, with other roots.
                 others, second = unwalked.left_unjudged(scan, blocks), None
                 if len(others.address):
-                    second = scan_heap(memory, others.address, self._keep_going, name_owners=False, sizes=others.size)
+                    second = scan_heap(
+                        memory, others.address, self._keep_going, name_owners=False, sizes=others.size
+                    )
                     scan = scan._replace(effort=scan.effort.plus(second.effort))
         except TargetGone:
             self._result = ScanResult(blind_spots=(session.SCAN_TOO_LATE(reason="the target ended first"),))

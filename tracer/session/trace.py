@@ -101,8 +101,13 @@ class Trace:
             if own_engine:
                 self.engine = own_engine(subject)
             else:
-                self.engine = start_engine(subject, settings.engine, settings.budget_percent, settings.sizes,
-                    lambda: settings.may_scan and can_walk(subject))
+                self.engine = start_engine(
+                    subject,
+                    settings.engine,
+                    settings.budget_percent,
+                    settings.sizes,
+                    lambda: settings.may_scan and can_walk(subject),
+                )
             undo.callback(self.engine.close)
             self._bursts = Bursts(self.engine)
             undo.callback(self._bursts.close)
@@ -263,7 +268,8 @@ class Trace:
         self._suspects = {
             holder_of(owner)
             for owner in owners
-            if owner.verdict == "growing" or (owner.verdict == "undecided" and holder_of(owner) in self._suspects)
+            if owner.verdict == "growing"
+            or (owner.verdict == "undecided" and holder_of(owner) in self._suspects)
         }
         self.engine.handover.suspect(self._suspects)
         spots, growth = self._blind_spots(), verdicts.growth

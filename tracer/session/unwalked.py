@@ -14,7 +14,10 @@ from tracer.scan_result import Fate, Scan
 
 # Each block cuts the roots in two, and those are gathered anew for every pass.
 _MOST_BLOCKS, _MOST_SITES = 1024, 128
-_UNWALKED = {cause.code for cause in (causes.FOREIGN_MALLOC, causes.NO_KNOWN_HEAP, causes.SECOND_MALLOC, causes.JEMALLOC_UNREAD)}
+_UNWALKED = {
+    cause.code
+    for cause in (causes.FOREIGN_MALLOC, causes.NO_KNOWN_HEAP, causes.SECOND_MALLOC, causes.JEMALLOC_UNREAD)
+}
 
 
 def left_unjudged(scan: Scan, blocks: Blocks) -> Blocks:
@@ -27,14 +30,16 @@ def left_unjudged(scan: Scan, blocks: Blocks) -> Blocks:
     blocks = blocks.only(np.isin(blocks.site, largest))
     # Evenly through each site's blocks, by age.
     blocks = blocks.only(np.lexsort((blocks.age, blocks.site)))
-    _, firsts, rows, counts = np.unique(blocks.site, return_index=True, return_inverse=True, return_counts=True)
+    _, firsts, rows, counts = np.unique(
+        blocks.site, return_index=True, return_inverse=True, return_counts=True
+    )
     steps = -(-counts * len(counts) // _MOST_BLOCKS)[rows]
     is_chosen = (np.arange(len(rows)) - firsts[rows]) % steps == steps // 2
     return blocks._replace(weight=blocks.weight * steps.astype(np.uint64)).only(is_chosen)
 
 
 def losers(scan: Scan, blocks: Blocks) -> dict[int, Reachability]:
-    """Any stale pointer holds a block in such a scan, so a site that seems to hold its blocks stays unchecked."""
+    """Any stale pointer holds a block here, so a site that seems to hold its blocks stays unchecked."""
     return {
         site: found
         for site, found in fates.by_site(scan._replace(owners=()), blocks).items()

@@ -26,7 +26,9 @@ def has_jemalloc(elf: Elf) -> bool:
         if any(load.memory_size - load.file_size >= _SMALLEST_ROOT for load in elf.loads):
             section = elf.section(".rodata")
             parts = [section] if section else [load for load in elf.loads if not load.writable]
-            return any(_SIGNATURE in elf.read_at(each.offset, min(each.file_size, _MOST_SEARCHED)) for each in parts)
+            return any(
+                _SIGNATURE in elf.read_at(each.offset, min(each.file_size, _MOST_SEARCHED)) for each in parts
+            )
     return False
 
 
@@ -45,7 +47,9 @@ def jemalloc_functions(elf: Elf, names: Collection[str]) -> list[tuple[str, Symb
     found: dict[int, tuple[str, Symbol]] = {}
     for table in (elf.dynamic_symbols(), elf.static_symbols()):
         # Every build has this variable, whichever functions the linker has dropped.
-        public = [prefix for prefix in _prefixes(table, "malloc_conf") if table.defined([prefix + "malloc_conf"])]
+        public = [
+            prefix for prefix in _prefixes(table, "malloc_conf") if table.defined([prefix + "malloc_conf"])
+        ]
         plain = {prefix + name: name for prefix in public for name in names}
         plain |= {name: name for name in names if name.startswith("_Z") and public}
         plain |= {prefix + SLOW_PATH: SLOW_PATH for prefix in _prefixes(table, SLOW_PATH)}

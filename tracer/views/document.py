@@ -11,10 +11,10 @@ from typing import IO, Any
 
 from tracer.analysis.forecast import expected
 from tracer.blind_spots import BlindSpot
-from tracer.model import Coverage
 from tracer.model import (
     BlockGroup,
     Cost,
+    Coverage,
     Evidence,
     Finding,
     Forecast,

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tracer.blind_spots.scan import MOSTLY_UNJUDGED
-from tracer.model import Coverage
-from tracer.views.document import coverage_document
-from tracer.model import LEAKING, BlockGroup, Heap, Loss, Snapshot
+from tracer.model import LEAKING, BlockGroup, Coverage, Heap, Loss, Snapshot
 from tracer.scan_result import Scan
 from tracer.text import format_bytes, format_duration, printable
-from tracer.views.document import Json, document, finite, rising_counts_document
+from tracer.views.document import Json, coverage_document, document, finite, rising_counts_document
 from tracer.views.figures import format_rate, plural
 from tracer.views.layout import in_job, paragraphs, section, shortened, wrapped
 from tracer.views.names import finding_name

@@ -1,12 +1,13 @@
 """Finds the stacks of what grows on an allocator that is linked in.
 
-Such an allocator is called directly, so the gate has no slot to take, and probes on every call cost too much. Scans
-still say what grows. Once they have, the allocator is probed for a few thousand calls at a time, as often as the
-budget allows. The blocks that outlast a burst are offered to the next scan, which keeps those that are lost or in
-an owner that grows.
+Such an allocator is called directly, so the gate has no slot to take, and probes on every call cost too much.
+Scans still say what grows. Once they have, the allocator is probed for a few thousand calls at a time, as
+often as the budget allows. The blocks that outlast a burst are offered to the next scan, which keeps those
+that are lost or in an owner that grows.
 
-No free is seen between bursts, and the leak may then take the address of a block that was only passing through.
-So a block counts only if it was born early in its burst, and has been watched for twice as long again.
+No free is seen between bursts, and the leak may then take the address of a block that was only passing
+through. So a block counts only if it was born early in its burst, and has been watched for twice as long
+again.
 """
 
 from __future__ import annotations
@@ -100,13 +101,17 @@ class Bursts:
         """Cheap enough for ten times a second."""
         engine, burst = self._engine, self._burst
         if modules_changed:
-            self._jemallocs = {each: known for each, known in self._jemallocs.items() if each in engine.modules.loaded}
+            self._jemallocs = {
+                each: known for each, known in self._jemallocs.items() if each in engine.modules.loaded
+            }
             if self._recorder:
                 self._recorder.publish_modules()
         if burst:
             if burst.guard.gave_up() or time.monotonic() > burst.began + _LONGEST_SECONDS:
                 self._end(burst)
-        elif self._count < self._wanted and not self._obstacle and engine.handover.scanned_at > self._ended_at:
+        elif (
+            self._count < self._wanted and not self._obstacle and engine.handover.scanned_at > self._ended_at
+        ):
             try:
                 self._begin()
             except LeaktopError as error:
@@ -119,7 +124,11 @@ class Bursts:
         engine, budget = self._engine, self._engine.budget
         candidates = [each for each in self._unseen().items() if each[1] and each[0].code.inode]
         hits = min(max(int(budget.sampling.credit / self._prices.hit_seconds), _FEWEST_HITS), _MOST_HITS)
-        if not candidates or not budget.sampling.in_credit or budget.cap.left < hits * self._prices.hit_seconds:
+        if (
+            not candidates
+            or not budget.sampling.in_credit
+            or budget.cap.left < hits * self._prices.hit_seconds
+        ):
             return
         if not self._recorder:
             check_return_probes(engine.process)
@@ -146,9 +155,13 @@ class Bursts:
         period = Period(self._ended_at - burst.began, engine.process.cpu_seconds() - burst.cpu_seconds)
         counts = recorder.counts()
         engine.budget.sampling.spend(cost := self._prices.cost(period, counts))
-        blocks = _born_early(recorder.give_up_samples(), self._ended_at - counts.last_hit if is_cut_short else 0)
+        blocks = _born_early(
+            recorder.give_up_samples(), self._ended_at - counts.last_hit if is_cut_short else 0
+        )
         own_sites, rows = np.unique(blocks.site, return_inverse=True)
-        sites = np.array([engine.recorder.site_of(recorder.stacks[site]) for site in own_sites.tolist()], np.int64)
+        sites = np.array(
+            [engine.recorder.site_of(recorder.stacks[site]) for site in own_sites.tolist()], np.int64
+        )
         _log.info("a burst cost %.1f ms, and %d blocks outlasted it", 1000 * cost, len(rows))
         engine.handover.offer(blocks._replace(site=sites[rows]))
 
@@ -169,7 +182,10 @@ class Bursts:
         if not names:
             return {"stacks": tracing.NO_SYMBOL_TO_PROBE, "remedy": tracing.TRACE_WITH_SYMBOLS}
         if self._obstacle:
-            return {"stacks": f"It cannot be probed for stacks. {self._obstacle}", "remedy": tracing.LINK_DYNAMICALLY}
+            return {
+                "stacks": f"It cannot be probed for stacks. {self._obstacle}",
+                "remedy": tracing.LINK_DYNAMICALLY,
+            }
         if misses_operator_new(functions) and len(names) == len(dict(functions)):
             return {"stacks": tracing.NO_SLOW_PATH_TO_PROBE, "remedy": tracing.TRACE_WITH_SYMBOLS}
         return {"stacks": tracing.STACKS_FROM_BURSTS, "remedy": tracing.RAISE_THE_BUDGET}

@@ -1,7 +1,7 @@
 """Probes the allocator's own functions. Exact, and slow on a busy target.
 
-Where scans can answer in its place, it does not give up on such a target, nor on one with nothing to probe. It
-leaves, and stays attached with no probes.
+Where scans can answer in its place, it does not give up on such a target, nor on one with nothing to probe.
+It leaves, and stays attached with no probes.
 """
 
 from __future__ import annotations
@@ -10,19 +10,16 @@ from collections.abc import Callable, Iterable
 
 from tracer.blind_spots import BlindSpot, gate, tracing
 from tracer.engine.base import GATE_PROGRAMS, Engine, EngineStopped, Subject
-from tracer.engine.exports import Exports, is_operator
+from tracer.engine.exports import Exports
 from tracer.engine.guard import Guard, Probe
-from tracer.engine.image import gate_image
 from tracer.engine.recording.recorder import Capacity
 from tracer.engine.recording.totals import Quarry, Totals
 from tracer.engine.uprobes.probes import allocator_functions, misses_operator_new, probes_for
 from tracer.engine.uprobes.return_probes import check_return_probes
-from tracer.engine.x86 import cheap_probe_offset
 from tracer.errors import EngineUnavailable, MalformedFile
 from tracer.target.elf import Elf
 from tracer.target.loader import entry_module
 from tracer.target.modules import Module
-from tracer.target.symbol_table import Symbol
 
 _MEM_REMEDY = "`leaktop mem` works on any process."
 
@@ -49,7 +46,10 @@ class UprobeEngine(Engine):
     unused_programs = GATE_PROGRAMS
 
     def __init__(
-        self, subject: Subject, budget_percent: float | None, sizes: tuple[int, int],
+        self,
+        subject: Subject,
+        budget_percent: float | None,
+        sizes: tuple[int, int],
         scans_can_answer: Callable[[], bool] = lambda: False,
     ) -> None:
         super().__init__(subject, budget_percent, sizes)
@@ -95,7 +95,11 @@ class UprobeEngine(Engine):
 
     def hunt(self, quarry: Quarry | None) -> None:
         """What grows with no stack may come from operator new, which only bursts can sample."""
-        if quarry and self._guards and any(spot.code == tracing.OPERATOR_NEW_NOT_PROBED.code for spot in self._spots):
+        if (
+            quarry
+            and self._guards
+            and any(spot.code == tracing.OPERATOR_NEW_NOT_PROBED.code for spot in self._spots)
+        ):
             self._leave("Its operator new cannot be probed")
 
     def totals(self) -> Totals:

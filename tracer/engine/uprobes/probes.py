@@ -36,7 +36,7 @@ def _has_own_operators(functions: Functions) -> bool:
 
 
 def misses_operator_new(functions: Functions) -> bool:
-    """A return probe on a function that throws ends the target, so new is seen only by a malloc beneath it."""
+    """A return probe on a function that throws ends the target, so new is seen only by what it calls."""
     return _has_own_operators(functions) and any(_shape(name).startswith("NEW") for name, _ in functions)
 
 
@@ -45,9 +45,16 @@ def probes_for(modules: Modules, module: Module, functions: Functions) -> list[P
     throwing = {symbol.address for name, symbol in functions if _shape(name).startswith("NEW")}
     own_operators = _has_own_operators(functions)
     probes: dict[int, list[Probe]] = {}
-    for name, symbol in sorted(functions, key=lambda each: _HOTTEST.index(each[0]) if each[0] in _HOTTEST else -1):
+    for name, symbol in sorted(
+        functions, key=lambda each: _HOTTEST.index(each[0]) if each[0] in _HOTTEST else -1
+    ):
         shape = _shape(name)
-        if shape == "OPEN" or symbol.address in throwing or symbol.indirect or (is_operator(name) and not own_operators):
+        if (
+            shape == "OPEN"
+            or symbol.address in throwing
+            or symbol.indirect
+            or (is_operator(name) and not own_operators)
+        ):
             continue
         offset = cheap_probe_offset(module.elf, symbol.address)
         path = modules.probe_path(module, symbol.address)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.errors import MalformedFile
 from tracer.heap.caching import per_file
 from tracer.heap.memory.base import Memory
 from tracer.heap.native import Words

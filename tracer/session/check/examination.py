@@ -209,7 +209,11 @@ class Examination:
     def _take_result(self, examinee: Examinee, scan: Scan, has_exited: bool) -> None:
         pid, modules, wanted = examinee.process.pid, examinee.subject.modules, self._settings.module
         for spot in scan.blind_spots:
-            if spot.code == MOSTLY_UNJUDGED.code and pid != self._command.pid and examinee.system().has_all_the_code:
+            if (
+                spot.code == MOSTLY_UNJUDGED.code
+                and pid != self._command.pid
+                and examinee.system().has_all_the_code
+            ):
                 continue  # a compiler has a pool of its own, and a suite's author can mend nothing in it
             if spot.could_hide_leak:
                 reason = spot.sentence.removeprefix("Reachability was not checked: ")

@@ -7,15 +7,18 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from tracer.blind_spots import BlindSpot
+from tracer.blind_spots.tracing import TRACE_WITH_SYMBOLS
 from tracer.engine.base import Subject
 from tracer.engine.exports import ExportsCache
 from tracer.engine.gate.hooks import Hooks
 from tracer.engine.recording.tables import UnwindTables
-from tracer.engine.uprobes.engine import NoAllocator, allocator_functions
+from tracer.engine.uprobes.engine import NoAllocator
+from tracer.engine.uprobes.probes import allocator_functions
 from tracer.engine.uprobes.return_probes import check_return_probes
 from tracer.errors import EngineUnavailable, MalformedFile, NotPermitted
 from tracer.model import Frame
 from tracer.session.doctor.check import BOTH, GATE, UPROBE, Check
+from tracer.session.scanning import can_walk
 from tracer.symbols.files import DebugFiles, debug_file_of, has_dwarf
 from tracer.symbols.runtimes import in_runtime
 from tracer.target import selinux
@@ -41,6 +44,9 @@ def _allocator(subject: Subject) -> Check:
     except EngineUnavailable as error:
         program = entry_module(process, modules)
         if not any(allocator_functions(exports[module], program) for module in modules.loaded):
+            if can_walk(subject):
+                finding = "No malloc was found to probe. Scans can still say what grows, but without stacks."
+                return Check("allocator", "limited", finding, TRACE_WITH_SYMBOLS, GATE)
             return Check("allocator", "failed", str(NoAllocator()), NoAllocator().remedy, BOTH)
         sends_here = error.remedy == EngineUnavailable.remedy
         remedy = "The gate needs one allocator, linked dynamically." if sends_here else error.remedy
