@@ -90,7 +90,7 @@ def test_under_a_seccomp_filter(root, build, number, name, failing, ending):
     [
         (("-Wl,--no-as-needed", "-ljemalloc"), "ok", "jemalloc", "either engine"),
         (("-static",), "limited", "statically linked", "only with the uprobe engine"),
-        (("-static", "-s"), "failed", "No malloc", "cannot work"),
+        (("-static", "-s"), "limited", "without stacks", "only with the uprobe engine"),
     ],
 )
 def test_the_targets_allocator(root, build, start, flags, state, words, ending):

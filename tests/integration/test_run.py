@@ -28,7 +28,7 @@ def saver(build, children):
 
 
 def test_it_finishes_when_leaktop_gives_up(saver):
-    tracer = saver(flags=["-static"])  # too busy for uprobes
+    tracer = saver("--no-scan", flags=["-static"])  # too busy for uprobes
     tracer.wait_for(f"the command (pid {tracer.command}) runs on untraced")
     assert tracer.ask("") == "finished"
     assert tracer.wait(PATIENCE) == 1 and "budget" in tracer.messages

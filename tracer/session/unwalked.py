@@ -14,6 +14,9 @@ from tracer.scan_result import Fate, Scan
 
 # Each block cuts the roots in two, and those are gathered anew for every pass.
 _MOST_BLOCKS, _MOST_SITES = 1024, 128
+# A block may still have the allocator's link to the next that was handed out. So one that is left out, and is
+# thus a root, holds those after it, up to the end of their batch. Blocks are chosen in runs of some batches.
+_IN_A_ROW = 256
 _UNWALKED = {
     cause.code
     for cause in (causes.FOREIGN_MALLOC, causes.NO_KNOWN_HEAP, causes.SECOND_MALLOC, causes.JEMALLOC_UNREAD)
@@ -28,14 +31,15 @@ def left_unjudged(scan: Scan, blocks: Blocks) -> Blocks:
         blocks = blocks.only(scan.traced.fate == Fate.UNKNOWN)
     largest = np.argsort(-np.bincount(blocks.site, blocks.size * blocks.weight))[:_MOST_SITES]
     blocks = blocks.only(np.isin(blocks.site, largest))
-    # Evenly through each site's blocks, by age.
-    blocks = blocks.only(np.lexsort((blocks.age, blocks.site)))
+    blocks = blocks.only(np.lexsort((-blocks.age, blocks.site)))
     _, firsts, rows, counts = np.unique(
         blocks.site, return_index=True, return_inverse=True, return_counts=True
     )
-    steps = -(-counts * len(counts) // _MOST_BLOCKS)[rows]
-    is_chosen = (np.arange(len(rows)) - firsts[rows]) % steps == steps // 2
-    return blocks._replace(weight=blocks.weight * steps.astype(np.uint64)).only(is_chosen)
+    quota = _MOST_BLOCKS // max(len(counts), 1)
+    places, steps = np.arange(len(rows)) - firsts[rows], -(-counts // quota)[rows]
+    is_chosen = places // min(quota, _IN_A_ROW) % steps == 0
+    scales = counts / np.bincount(rows, is_chosen, len(counts))
+    return blocks._replace(weight=np.rint(blocks.weight * scales[rows]).astype(np.uint64)).only(is_chosen)
 
 
 def losers(scan: Scan, blocks: Blocks) -> dict[int, Reachability]:
