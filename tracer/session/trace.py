@@ -134,8 +134,8 @@ class Trace:
 
     @property
     def is_steady(self) -> bool:
-        """Whether it is calm, and nothing in it has grown for minutes."""
-        return self.is_calm and time.monotonic() > self._grew_at + _STEADY_SECONDS
+        """Whether nothing in it has grown for minutes."""
+        return time.monotonic() > self._grew_at + _STEADY_SECONDS
 
     def attend(self) -> None:
         """The engine's upkeep."""
@@ -150,7 +150,7 @@ class Trace:
             is_due = time.monotonic() >= self._steer_at
             if is_due or self.engine.is_urgent():
                 gap = self.engine.steer_seconds = (
-                    _STEADY_STEER_SECONDS if is_due and self.is_steady else STEER_SECONDS
+                    _STEADY_STEER_SECONDS if is_due and self.is_calm and self.is_steady else STEER_SECONDS
                 )
                 self.engine.steer()
                 now = time.monotonic()
