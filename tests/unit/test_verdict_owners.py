@@ -253,6 +253,13 @@ def test_a_leak_in_bursts_keeps_its_verdict_and_its_name_between_them():
     assert seen[90].findings[0].bytes_per_second == approx(40 * 100 / 25, rel=0.2)
 
 
+def test_a_hoard_that_comes_in_regular_bursts_is_found_after_a_few():
+    bursts = blocks(np.repeat(np.arange(-95.5, END, 10), 300), size=300)
+    _, seen = watch([Part("open_session", "sessions", bursts)])
+    assert named(seen[END].findings) == [("growing", "open_session", ("sessions",))]
+    assert seen[END].findings[0].bytes_per_second == approx(9000, rel=0.1)
+
+
 def test_a_hoard_that_is_freed_on_the_way_out_keeps_its_finding():
     born = np.arange(0, 50, 0.01)
     hoard = Part("remember", "history", blocks(born, 50.5 - born, 1000))

@@ -102,6 +102,20 @@ def test_one_scan_that_gives_a_hoard_to_another_owner_changes_no_verdict():
     assert heap.owners[1].bytes_per_second == approx(10_000, rel=0.01)
 
 
+def test_a_containers_own_count_decides_where_scans_often_misplace_its_blocks():
+    def owners(t):
+        entries, strays = round(3e5 + 100 * t), 2 * t
+        misplaced = entries * (TIMES.index(t) in (1, 2, 6, 9))
+        return [
+            owner("pool", 1 + entries - misplaced, elements=entries),
+            owner("history", 2e4 + strays, elements=20_000),
+        ]
+
+    heap = scanned(owners)
+    assert verdicts(heap.owners) == ["growing", "steady"]
+    assert heap.owners[0].bytes_per_second == approx(10_000, rel=0.01)
+
+
 def test_a_part_that_becomes_an_owner_is_no_change():
     def owners(t):
         apart = t > 20

@@ -117,7 +117,7 @@ def _with_a_culprit(
     if measured.verdict != "growing":
         if not match:
             return witnesses, claims
-        rate = match.bytes_per_second  # the kernel's count is the rougher of the two
+        rate = (rate + match.bytes_per_second) / 2  # both are rough
     if heap := witnesses.heap and culprits.with_a_growing_owner(witnesses.heap, rate, measured, match):
         witnesses = witnesses._replace(heap=heap)
     elif match and (measured.is_large or is_beyond_chance(measured.evidence)):

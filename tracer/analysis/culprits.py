@@ -47,18 +47,19 @@ def matching_sites(witnesses: Witnesses, rate: float, error: float, free: Sequen
     def is_denied(site: Site) -> bool:
         owner = owners.get(site.reachability.holder) if site.reachability else None
         most = (owner.bytes_per_second or 0) + _SIGMAS * owner.rate_error if owner else np.inf
-        # If the whole heap grows by that, some owner does, and the scans have only mistaken which.
-        of_all = (heap.bytes_per_second or 0) if heap.verdict == "growing" else 0
-        return max(most, of_all) < site.bytes_per_second / 2
+        return most < site.bytes_per_second / 2
+
+    def only_match(sites: Sequence[Site]) -> Finding | None:
+        bugs = map(finding_of, witnesses.by_code(sites))
+        near = [bug for bug in bugs if (rate - error) / _JUST < bug.bytes_per_second < (rate + error) * _JUST]
+        return near[0] if len(near) == 1 else None
 
     seen = (_without_its_churn(site, witnesses) for site in free if is_seen(site, heap))
-    growing = [site for site in seen if site.verdict == "growing" and not is_denied(site)]
-    matches = [
-        finding
-        for finding in map(finding_of, witnesses.by_code(growing))
-        if (rate - error) / _JUST < finding.bytes_per_second < (rate + error) * _JUST
-    ]
-    return matches[0] if len(matches) == 1 else None
+    growing = [site for site in seen if site.verdict == "growing"]
+    # If the whole heap grows by that, some owner does, and the scans may only have mistaken which.
+    is_on_the_heap = heap.verdict == "growing" and (heap.bytes_per_second or 0) > rate / 2
+    match = only_match([site for site in growing if not is_denied(site)])
+    return match or (only_match(growing) if is_on_the_heap else None)
 
 
 def _without_its_churn(site: Site, witnesses: Witnesses) -> Site:

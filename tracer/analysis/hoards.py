@@ -15,6 +15,7 @@ import numpy as np
 from tracer.analysis.claims import Claim, Witnesses
 from tracer.analysis.findings import MINOR_SHARE, finding_of
 from tracer.analysis.objects import is_reused
+from tracer.analysis.scans import LOST_REPEATEDLY
 from tracer.growth import SHORTEST_SPAN
 from tracer.model import ON_HEAP, UNPLACED, Finding, Heap, Owner, OwnerPath, Site
 
@@ -75,6 +76,8 @@ def _bears_out(owner: Owner, sites: Sequence[tuple[Site, int]]) -> bool:
         rate += share * site.bytes_per_second
         blocks += share * site.blocks_per_second * scans.seconds
         error += share * site.rate_error * math.sqrt((site.evidence or scans).seconds / scans.seconds)
+    if scans.rises > LOST_REPEATEDLY:  # enough to show that bursts are regular, if they are
+        error = min(error, owner.rate_error)
     # Even if births come like clockwork, deaths may come at random.
     error = max(error, rate / math.sqrt(max(blocks, 1)))
     # A single jump among many scans is as large as its own error.

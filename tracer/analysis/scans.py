@@ -28,6 +28,8 @@ LOST_REPEATEDLY = 3  # blocks. One or two may be lost once, as even `sort` does.
 _SLACK_BYTES = 16
 # Usual steps by which a reading must stand out to be skipped. Mere noise hardly ever does.
 _FAR_STEPS = 4
+# Stale pointers can add up to this share to a container whose own count stands still.
+_STRAY_SHARE = 0.02
 # The scans that are kept: several for each window of a span, unless they have very many owners and losses.
 _MOST_SCANS, _MOST_ROWS, _FEWEST_SCANS = 48, 100_000, 16
 
@@ -82,7 +84,8 @@ class _OwnerLevels(NamedTuple):
     """A row for each scan, and a column for each owner of the last."""
 
     bytes: Floats  # that are filled, so that a vector that doubles rises evenly
-    counts: Floats  # blocks and elements together
+    blocks: Floats
+    elements: Floats  # by the container's own count; failing that, its blocks
     touched: Floats  # bytes in pages that have been used
 
 
@@ -98,10 +101,13 @@ def _owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> _OwnerLevels:
             if (column := column_of.get(owner.path)) is not None:
                 levels[:, row, column] = (
                     owner.bytes - owner.spare_bytes,
-                    owner.blocks + (owner.elements or 0),
+                    owner.blocks,
+                    np.nan if owner.elements is None else owner.elements,
                     owner.bytes - owner.untouched_bytes,
                 )
                 seen[row, column] = True
+
+    _fill_in_elements(seconds, _OwnerLevels(*levels))
 
     # A part of an owner becomes an owner itself once it is large enough. That is no change in either of them.
     for column in np.flatnonzero(~seen[0]).tolist():
@@ -129,6 +135,16 @@ def _owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> _OwnerLevels:
     return _OwnerLevels(*levels)
 
 
+def _fill_in_elements(seconds: Floats, levels: _OwnerLevels) -> None:
+    """A container that changes just as it is read has no count in that scan. Other owners never have one."""
+    is_unknown = np.isnan(levels.elements)
+    is_no_container = 2 * is_unknown.sum(axis=0) >= (levels.blocks > 0).sum(axis=0)
+    levels.elements[:, is_no_container] = levels.blocks[:, is_no_container]
+    for column in np.flatnonzero(is_unknown.any(axis=0) & ~is_no_container).tolist():
+        known = ~is_unknown[:, column]
+        levels.elements[:, column] = np.interp(seconds, seconds[known], levels.elements[known, column])
+
+
 def _skip_outliers(seconds: Floats, levels: Floats) -> None:
     """Now and then one scan misses a block that is being moved, or follows a stale pointer to it.
 
@@ -146,26 +162,45 @@ def _skip_outliers(seconds: Floats, levels: Floats) -> None:
 
 
 def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
-    """An owner grows if its bytes keep rising, or its blocks and elements do."""
+    """An owner grows if its bytes keep rising, or its elements do, or the pages that it has touched."""
     owners, levels = heaps[-1].owners, _owner_levels(seconds, heaps)
-    counted = judge(seconds, levels.counts)
-    slack = _SLACK_BYTES * np.array([owner.blocks for owner in owners])
-    judged = judge(seconds, levels.bytes, least=np.where(counted.verdict == STEADY, slack, 0))
-    jumps = (judged.verdict != GROWING) | (judged.error * counted.rate > 2 * counted.error * judged.rate)
-    for column in np.flatnonzero((counted.verdict == GROWING) & jumps).tolist():
-        # Its bytes jump as a table doubles. Most scans fall between the jumps, and show what an element
-        # takes.
-        more = np.diff(levels.counts[:, column])
-        each = float(np.median(ratio(np.diff(levels.bytes[:, column]), more)[more > 0]))
-        if each > 0:
-            judged.put(np.array([column]), counted.only(np.array([column])))
-            for figure in (judged.rate, judged.error, judged.gain):
-                figure[column] *= each
+    by_blocks, by_elements = judge(seconds, levels.blocks), judge(seconds, levels.elements)
+    slack = np.where(by_blocks.verdict == STEADY, _SLACK_BYTES * levels.blocks[-1], 0)
+    strays = np.minimum(_STRAY_SHARE * levels.bytes[-1], EVEN_WARM_UP_BYTES) * (by_elements.verdict == STEADY)
+    judged = judge(seconds, levels.bytes, least=np.maximum(slack, strays))
+    _follow_elements(levels, judged, by_elements)
     _follow_pools(seconds, levels, judged)
+    _follow_bursts(seconds, levels.bytes, judged)
     _doubt_sawteeth(seconds, levels.bytes, judged)
     judged.verdict[[owner.path == UNPLACED for owner in owners]] = UNDECIDED
     evidence = _evidence(seconds, levels.bytes, judged)
     return tuple(_judged(owner, judged, column, evidence[column]) for column, owner in enumerate(owners))
+
+
+def _follow_elements(levels: _OwnerLevels, judged: Judgement, counted: Judgement) -> None:
+    """A container's own count rises evenly, though its bytes jump as a table doubles or a scan errs."""
+    jumps = (judged.verdict != GROWING) | (judged.error * counted.rate > 2 * counted.error * judged.rate)
+    for column in np.flatnonzero((counted.verdict == GROWING) & jumps).tolist():
+        # Each pair of scans says what an element takes, and most pairs have no such jump.
+        elements, sizes = levels.elements[:, column], levels.bytes[:, column]
+        more, larger = elements[:, None] - elements, sizes[:, None] - sizes
+        if (each := float(np.median(ratio(larger, more)[more > 0]))) > 0:
+            judged.put(np.array([column]), counted.only(np.array([column])))
+            for figure in (judged.rate, judged.error, judged.gain):
+                figure[column] *= each
+
+
+def _follow_bursts(seconds: Floats, levels: Floats, judged: Judgement) -> None:
+    """Windows cut bursts anywhere. From one burst to the next, the rate of regular ones is well known."""
+    rises, falls = rises_and_falls(levels)
+    is_stepwise = (judged.verdict == UNDECIDED) & (falls == 0) & (rises > LOST_REPEATEDLY)
+    for column in np.flatnonzero(is_stepwise).tolist():
+        rows = np.flatnonzero(np.diff(levels[:, column]) > 0) + 1
+        gaps, steps = np.diff((seconds[rows - 1] + seconds[rows]) / 2), np.diff(levels[rows, column])
+        rate = steps.sum() / gaps.sum()
+        error = np.std(steps - rate * gaps, ddof=1) * np.sqrt(len(steps)) / gaps.sum()
+        if error < judged.error[column] and seconds[-1] - seconds[rows[-1]] <= gaps.max():
+            judged.rate[column], judged.error[column] = rate, error
 
 
 def _follow_pools(seconds: Floats, levels: _OwnerLevels, judged: Judgement) -> None:
