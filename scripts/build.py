@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -27,6 +28,9 @@ IN_THE_TARGET = [
     *("-fcf-protection=branch", "-Wl,-z,max-page-size=4096", "-s"),
 ]
 LIBRARY = [*HOST, "-shared", "-fPIC"]
+# The scan counts bits and compares pages, which processors since 2013 do much faster. So it is built twice.
+SCAN_SOURCES = ["native/heap/*.c", "native/heap/allocators/*.c"]
+SCAN = [*LIBRARY, "-fvisibility=hidden", "-flto"]
 # As distributions build C++, but with line information. -fno-builtin keeps the needless allocations.
 DEMO = [
     *("-target", "x86_64-linux-gnu.2.28", "-O2", "-g", "-fdebug-compilation-dir=.", "-fomit-frame-pointer"),
@@ -47,7 +51,8 @@ PARTS: dict[str, tuple[list[str], list[str]]] = {
     "leaktop-demangle": (["native/sandbox/*.c"], HOST),
     "libconfine.so": (["native/sandbox/confine.c"], LIBRARY),
     "libcfi.so": (["native/cfi/*.c"], LIBRARY),
-    "libheap.so": (["native/heap/*.c", "native/heap/allocators/*.c"], [*LIBRARY, "-fvisibility=hidden"]),
+    "libheap.so": (SCAN_SOURCES, [*SCAN, "-mcpu=x86_64_v3"]),
+    "libheap-baseline.so": (SCAN_SOURCES, SCAN),
     "link-only.so": (["native/demo/libstdc++.c"], [*LIBRARY, "-Wl,-soname,libstdc++.so.6"]),
     "libdemo_utils.so": (
         ["native/demo/query.cpp"],
@@ -96,6 +101,9 @@ def main() -> None:
             compile_part(name, output)
     if not arguments.names:
         charts.provide(output)
+    if not arguments.names and output == OUTPUT:
+        # As pip does for an installed copy. Where Python may not write bytecode, each start would compile.
+        compileall.compile_dir(OUTPUT.parent, quiet=1)
     # It takes longer than all the rest, and no edit here changes it.
     if "libbpf.so" in arguments.names or not (arguments.names or (output / "libbpf.so").exists()):
         libbpf.provide(output)

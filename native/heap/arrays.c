@@ -46,3 +46,20 @@ void arrays_find(const struct likeness *all, uint64_t count, uint64_t shortest, 
         }
     }
 }
+
+struct range arrays_part_in_use(struct picture *picture, uint64_t location, struct block block)
+{
+    enum { VECTOR_END = 8, VECTOR_LIMIT = 16, DEQUE_FIRST_CHUNK = 40, DEQUE_LAST_CHUNK = 72 }; // in libstdc++
+    uint64_t start = block.address, end = start + block.size;
+    if (picture_pointer_at(picture, location) != start)
+        return (struct range){start, end};
+    uint64_t used = picture_pointer_at(picture, location + VECTOR_END),
+             limit = picture_pointer_at(picture, location + VECTOR_LIMIT);
+    if (start <= used && used <= limit && limit <= end && end - limit <= block.size / 4 + SLACK)
+        return (struct range){start, used};
+    uint64_t first = picture_pointer_at(picture, location + DEQUE_FIRST_CHUNK),
+             last = picture_pointer_at(picture, location + DEQUE_LAST_CHUNK);
+    if (!used && start <= first && first <= last && last < end)
+        return (struct range){first, last + 8};
+    return (struct range){start, end};
+}

@@ -57,16 +57,25 @@ void blocks_finish(struct blocks *blocks)
     blocks->line_of_pieces[noted] = line_count;
 }
 
+// The place of the set bit that has `earlier` set bits below it.
+static uint64_t nth_bit(uint64_t bits, uint64_t earlier)
+{
+#ifdef __BMI2__
+    return __builtin_ctzll(__builtin_ia32_pdep_di(1ull << earlier, bits));
+#else
+    for (; earlier; earlier--)
+        bits &= bits - 1;
+    return __builtin_ctzll(bits);
+#endif
+}
+
 uint64_t blocks_granule_of(const struct blocks *blocks, uint64_t number)
 {
     uint64_t index = blocks->line_of_pieces[number / 64];
     for (uint64_t count = blocks->line_of_pieces[number / 64 + 1] - index + 1; count > 1; count -= count / 2)
         if (blocks->lines[index + count / 2].before <= number)
             index += count / 2;
-    uint64_t starts = blocks->lines[index].starts;
-    for (uint64_t earlier = number - blocks->lines[index].before; earlier; earlier--)
-        starts &= starts - 1;
-    return 64 * index + __builtin_ctzll(starts);
+    return 64 * index + nth_bit(blocks->lines[index].starts, number - blocks->lines[index].before);
 }
 
 static struct block block_from(const struct blocks *blocks, uint64_t area_index, uint64_t number, uint64_t granule)

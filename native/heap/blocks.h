@@ -67,16 +67,19 @@ static inline uint64_t starts_up_to(const struct line *line, uint64_t granule)
     return line->starts & UINT64_MAX >> (63 - granule % 64);
 }
 
+static inline uint64_t blocks_number_in(const struct blocks *blocks, const struct area *area, uint64_t address)
+{
+    uint64_t granule = blocks_granule_at(blocks, area, address);
+    const struct line *line = &blocks->lines[granule / 64];
+    return line->before + __builtin_popcountll(starts_up_to(line, granule)) - 1;
+}
+
 // The number of the piece that an address lies in, or NONE. A pointer just past a block's end still lies in
 // its piece if the allocator has overhead there.
 static inline uint64_t blocks_number_at(struct blocks *blocks, uint64_t address)
 {
     const struct area *area = blocks_area_at(blocks, address);
-    if (!area || address >= area->end)
-        return NONE;
-    uint64_t granule = blocks_granule_at(blocks, area, address);
-    const struct line *line = &blocks->lines[granule / 64];
-    return line->before + __builtin_popcountll(starts_up_to(line, granule)) - 1;
+    return area && address < area->end ? blocks_number_in(blocks, area, address) : NONE;
 }
 
 // As `blocks_get`, but quicker where an address within the piece is at hand.
@@ -90,8 +93,8 @@ static inline bool is_allocators_link(struct blocks *blocks, struct block target
 }
 
 // Visits every piece, in order. It is inline so that the visitor can be too.
-static inline void blocks_visit_all(struct blocks *blocks, void (*visit)(void *context, struct block piece),
-                                    void *context)
+__attribute__((always_inline)) static inline void
+blocks_visit_all(struct blocks *blocks, void (*visit)(void *context, struct block piece), void *context)
 {
     uint64_t number = 0;
     for (uint64_t i = 0; i < blocks->area_count; i++) {

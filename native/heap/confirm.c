@@ -15,7 +15,9 @@ struct examination {
 
     const struct area *area;
     uint64_t page;
-    uint64_t words_in_use[PAGE_WORDS / 64]; // of that page, by what its allocator says now
+    bool is_changed;
+    struct range all_owned; // up to the next block that has to be looked at
+    uint64_t words_in_use[PAGE_WORDS / 64]; // of a changed page, by what its allocator says now
 };
 
 static bool is_open(const struct examination *examination, uint64_t number)
@@ -56,16 +58,19 @@ static void examine_piece(void *context, uint64_t start, uint64_t end, enum use 
     struct examination *examination = context;
     struct blocks *blocks = &examination->picture->blocks;
     uint64_t page = examination->page, from = MAX(start, page), to = MIN(end, page + PAGE);
-    for (uint64_t word = from; word < to && use == PIECE_BLOCK; word += 8)
+    for (uint64_t word = from; word < to && use == PIECE_BLOCK && examination->is_changed; word += 8)
         bit_set(examination->words_in_use, (word - page) / 8);
 
     from = MAX(start, examination->area->start), to = MIN(end, examination->area->end);
-    if (from >= to)
+    if (from >= to || (from >= examination->all_owned.start && to <= examination->all_owned.end))
         return;
     uint64_t number = blocks_number_at(blocks, from), last = blocks_number_at(blocks, to - 1);
     for (; (number = bits_next(examination->owners->unowned, number, last + 1)) != NONE; number++)
         if (is_open(examination, number) && (use != PIECE_BLOCK || !is_untouched(examination, number, start, end)))
             suspects_note_alive(examination->suspects, number);
+    uint64_t farthest = MIN(last + PAGE_WORDS, blocks->count - 1);
+    uint64_t next = MIN(bits_next(examination->owners->unowned, last + 1, farthest), farthest);
+    examination->all_owned = (struct range){to, blocks_get(blocks, next).address};
 }
 
 static bool is_link(struct examination *examination, uint64_t pointer)
@@ -190,6 +195,7 @@ static uint64_t examine_area(struct examination *examination, const struct area 
         bool is_changed = page == to_read && pointers_read(&picture->pointers, page);
         if (is_changed || page == open) {
             examination->page = page;
+            examination->is_changed = is_changed;
             memset(examination->words_in_use, 0, sizeof examination->words_in_use);
             uint64_t from = MAX(page, area->start), until = MIN(page + PAGE, area->end);
             if (!broken_at) // each attempt waits long for the layout to mend itself
@@ -253,8 +259,8 @@ static void note_cached(void *context, uint64_t number) { suspects_note_alive(co
 static struct examination examination_of(struct confirmation *confirmation, bool is_full)
 {
     struct suspects *suspects = confirmation->suspects;
-    return (struct examination){confirmation, suspects, suspects->owners, suspects->owners->picture, is_full, NULL, 0,
-                                {0}};
+    struct owners *owners = suspects->owners;
+    return (struct examination){confirmation, suspects, owners, owners->picture, .is_full = is_full};
 }
 
 void confirm_begin(struct confirmation *confirmation, struct suspects *suspects, const struct roots *roots)

@@ -6,8 +6,10 @@ enum {
     FARTHEST_ANCHOR = 32,      // from the pointer into a container to the header that its nodes point back to
     WORDS_OF_LINKS = 4,        // from where the pointers into a node lead: a tree's colour, parent and two children
     LINKS_FOR_HABIT = 32,      // by then a structure has shown each of its links
+    LINKS_OF_A_LIST = 2,
+    SMALLEST_POOL = 1024,      // bytes; the nodes of a container are seldom so large
     SMALLEST_TABLE = 512,      // bytes of buckets. Chains in a smaller one are too short to be worth the system call.
-    BUCKETS_BEFORE_CHAIN = 16, // in libstdc++'s hash table: the buckets, their number, and the first node
+    CHAIN_AFTER_BUCKETS = 16,  // in libstdc++'s hash table: the buckets, their number, and the first node
 };
 
 // ---- Looking at links ----
@@ -30,7 +32,15 @@ static uint64_t link_words_of(const struct object *object) { return object->kind
 
 static bool is_mutual(struct owners *owners, const struct holder *holder, struct edge edge, const struct object *target)
 {
-    return picture_points_back(owners->picture, target->block, edge.pointer, holder->object.block.address, holder->object.block.size);
+    struct block block = holder->object.block;
+    if (!holder->is_fresh)
+        return picture_points_back(owners->picture, target->block, edge.pointer, block.address, block.size);
+    // The picture is out of date here. A node's links lie together, so the one back is near this one's place.
+    uint64_t offset = edge.location - block.address, reach = 8 * (WORDS_OF_LINKS - 1);
+    for (uint64_t at = offset - MIN(offset, reach); at <= offset + reach && at < target->block.size; at += 8)
+        if (memory_word(owners->picture->memory, target->block.address + at) - block.address < block.size)
+            return true;
+    return false;
 }
 
 bool links_is_anchor(struct owners *owners, struct edge edge, const struct object *target)
@@ -119,27 +129,26 @@ static void note_entry(struct owners *owners, uint32_t index, uint64_t holder, s
 
 // libstdc++ threads one chain through a whole hash table, so a wrong link into it would take all the rest. Its
 // buckets lead to every second or third node. With those claimed first, a wrong link gets no further than that.
-static void claim_buckets(struct owners *owners, uint32_t node, uint64_t location, const struct object *first)
+static void claim_buckets(struct owners *owners, uint32_t node, uint64_t location, struct block buckets)
 {
     struct picture *picture = owners->picture;
-    uint64_t number, pointer = picture_pointer_at(picture, location - BUCKETS_BEFORE_CHAIN);
-    if (!(link_words_of(first) & 1) || search_look(owners, pointer, &number) == NOTHING)
+    if (buckets.size < SMALLEST_TABLE || buckets.number == NONE || bit(picture->leaves, buckets.number) ||
+        !picture_pointer_at(picture, location + CHAIN_AFTER_BUCKETS) || picture_pointer_at(picture, location + 8))
         return;
-    struct block buckets = blocks_around(&picture->blocks, number, pointer);
-    if (buckets.address != pointer || buckets.size < SMALLEST_TABLE)
-        return;
-    uint64_t size = 8 * memory_word(picture->memory, location - 8);
-    if (size > buckets.size || buckets.size - size > MIN(PAGE, size)) // a mapped block ends with its page
+    uint64_t number, size = 8 * memory_word(picture->memory, location + 8);
+    if (size > buckets.size || buckets.size - size > size / 4 + SLACK) // as much as an allocator rounds up
         return;
     struct edges edges;
-    for (edges_of_range(&edges, pointer, pointer + size); edges_next(&edges, picture);) {
+    for (edges_of_range(&edges, buckets.address, buckets.address + size); edges_next(&edges, picture);) {
         for (struct edge *edge = edges.all; edge < edges.all + edges.count; edge++) {
             if (search_look(owners, edge->pointer, &number) != UNOWNED)
                 continue;
             struct object target = search_object_around(owners, number, edge->pointer);
-            if (target.block.address == edge->pointer && target.type == first->type &&
-                sizes_agree(target.block.size, first->block.size))
-                search_claim(owners, &target, node);
+            if (target.block.address != edge->pointer || !(link_words_of(&target) & 1))
+                continue;
+            uint32_t elements = paths_child(&owners->paths, node, STEP_ELEMENT, target.type);
+            note_entry(owners, elements, buckets.address, *edge, &target);
+            search_claim(owners, &target, elements);
         }
         work_spend(picture->memory->work, 1 + edges.count / 16);
     }
@@ -149,12 +158,11 @@ void links_enter(struct owners *owners, uint32_t index, uint64_t holder, struct 
 {
     const struct node *node = &owners->paths.nodes[index];
     note_entry(owners, index, holder, edge, target);
-    if (!has_links(target) || node->is_array || node->step == STEP_ELEMENT) {
-        search_claim(owners, target, index);
-        return;
-    }
-    (node->entries == 1 && !node->depth_in_container ? claim_as_it_is_now : search_claim)(owners, target, index);
-    claim_buckets(owners, index, edge.location, target);
+    bool is_element = node->is_array || node->step == STEP_ELEMENT;
+    bool is_way_in = has_links(target) && !is_element && node->entries == 1 && !node->depth_in_container;
+    (is_way_in ? claim_as_it_is_now : search_claim)(owners, target, index);
+    if (!is_element && edge.pointer == target->block.address)
+        claim_buckets(owners, index, edge.location, target->block);
 }
 
 bool links_may_take_back(struct owners *owners, struct edge edge, uint64_t number, struct object *target)
@@ -181,9 +189,18 @@ static uint64_t habit_of(const struct holder *holder, struct edge edge, bool mut
     return 1ull << (edge.location - holder->object.block.address) / 8 % 32 << 32 * mutual;
 }
 
+// Where the nodes point back to their header, they point back to each other too.
 static bool is_unlike(const struct node *node, uint64_t habit)
 {
-    return node->links >= LINKS_FOR_HABIT && !(node->habits & habit);
+    return !(node->habits & habit) && (node->links >= LINKS_FOR_HABIT || (node->is_anchored && habit & ONE_WAY_LINKS));
+}
+
+// Pools form trees, and the program has a variable for each that matters. Those are no cursors into one structure.
+static bool is_named_pool(struct owners *owners, const struct node *node)
+{
+    const struct kind *kind = kinds_find(owners->fields->kinds, node->type, node->size);
+    return node->parent == NO_NODE && node->entries == 1 && node->size >= SMALLEST_POOL && kind &&
+           __builtin_popcountll(kind->link_words) > LINKS_OF_A_LIST;
 }
 
 // Two searches have met within one linked structure, as those from a list's head and its tail do. They become
@@ -195,10 +212,13 @@ static void join(struct owners *owners, const struct holder *holder, struct edge
     bool mutual = is_mutual(owners, holder, edge, target);
     bool is_their_entry = their->address == target->block.address && their->entries == 1;
     bool we_lead_there = !mutual && is_their_entry && !their->is_anchored && our->blocks >= SHORTEST_UPSTREAM;
-    bool are_peers = our->round == their->round && our->round == owners->round;
+    bool are_of_one_round = our->round == their->round, are_peers = are_of_one_round && our->round == owners->round;
     bool are_one_member = our->parent != NO_NODE && our->parent == their->parent && our->step < STEP_DEEPER &&
                           our->step + FARTHEST_ANCHOR - their->step <= 2 * FARTHEST_ANCHOR;
-    if (!we_lead_there && !(are_peers && (mutual || is_their_entry || are_one_member)))
+    bool are_two_ends = are_of_one_round && are_one_member && mutual;
+    if (!we_lead_there && !are_two_ends && !(are_peers && (mutual || is_their_entry || are_one_member)))
+        return;
+    if (is_named_pool(owners, our) && is_named_pool(owners, their))
         return;
     if (is_unlike(our, habit_of(holder, edge, mutual)) || is_unlike(their, mutual ? ~ONE_WAY_LINKS : ONE_WAY_LINKS) ||
         !is_still_there(owners, edge))
@@ -214,18 +234,22 @@ static void take(struct owners *owners, const struct holder *holder, struct edge
 {
     uint32_t index = paths_resolve(&owners->paths, holder->node);
     struct node *node = &owners->paths.nodes[index];
-    if (holder->is_fresh) { // what has just changed leads to more that has
-        claim_as_it_is_now(owners, target, index);
-        return;
-    }
-    uint64_t habit = habit_of(holder, edge, is_mutual(owners, holder, edge, target));
+    uint64_t one_way = habit_of(holder, edge, false);
+    bool is_settled = node->links >= LINKS_FOR_HABIT && node->habits & one_way; // so a look at the target is saved
+    uint64_t habit = is_settled ? one_way : habit_of(holder, edge, is_mutual(owners, holder, edge, target));
     if (is_unlike(node, habit) && owners->worst_allowed == GRADE_OWNING) {
         // A link that should be mutual may only have been seen at a bad moment.
         if (node->habits & habit_of(holder, edge, true) && search_may_read_again(owners) &&
             is_still_there(owners, edge))
             claim_as_it_is_now(owners, target, index);
-        else
+        else if (holder->object.block.number != NONE)
             queue_push(&owners->deferred, holder->object.block.number);
+        else
+            queue_push(&owners->weakly_reached, target->block.number);
+        return;
+    }
+    if (holder->is_fresh) { // what has just changed leads to more that has, and teaches nothing
+        claim_as_it_is_now(owners, target, index);
         return;
     }
     node->habits |= node->links < LINKS_FOR_HABIT ? habit : 0;
@@ -255,6 +279,7 @@ static bool is_mutual_link(struct owners *owners, const struct holder *holder, s
     return holder->object.type == target->type && !holder->is_fresh && !is_indexed(target) &&
            !bit(owners->picture->leaves, target->block.number) &&
            (sizes_agree(holder->object.block.size, target->block.size) ||
+            owners->paths.nodes[holder->node].habits & habit_of(holder, edge, true) ||
             goes_on_alike(owners, holder, edge, target)) &&
            is_mutual(owners, holder, edge, target);
 }

@@ -32,6 +32,23 @@ static bool is_entry(struct owners *owners, struct edge edge, const struct objec
     return has_links(target) && offset_in(owners->fields, target, edge.pointer) == target->kind->entry_offset;
 }
 
+// Where blocks have no headers between them, a pointer just past one block's end leads to the start of the next.
+// A vector and a deque's iterator have such a one, after two others into their own block or to its end.
+static bool is_past_an_end(struct owners *owners, struct edge edge, const struct object *target)
+{
+    struct picture *picture = owners->picture;
+    if (edge.pointer != target->block.address || blocks_area_at(&picture->blocks, edge.pointer)->overhead)
+        return false;
+    uint64_t before = blocks_number_at(&picture->blocks, edge.pointer - 1), inside = 0, at_end = 0;
+    const int64_t neighbours[] = {-16, -8, 8};
+    for (size_t i = 0; i < sizeof neighbours / sizeof *neighbours && before != NONE; i++) {
+        uint64_t pointer = picture_pointer_at(picture, edge.location + neighbours[i]);
+        inside += neighbours[i] < 0 && blocks_number_at(&picture->blocks, pointer) == before;
+        at_end += pointer == edge.pointer;
+    }
+    return inside && inside + at_end >= 2;
+}
+
 // A pointer that is not usual for the holder's kind.
 static enum grade grade_of_exception(struct owners *owners, struct edge edge, const struct object *target,
                                      bool is_member)
@@ -64,6 +81,10 @@ static enum grade grade_of(struct owners *owners, const struct object *holder, s
                            const struct object *target, enum in_array in_array, bool is_member)
 {
     bool is_interior = offset_in(owners->fields, target, edge.pointer);
+    if (is_past_an_end(owners, edge, target))
+        return GRADE_UNUSUAL;
+    if (is_indexed(target) && holder->type == target->type)
+        return GRADE_REFERRING;
     if (in_array == HABITUAL_IN_ARRAY)
         return is_interior ? GRADE_REFERRING : GRADE_OWNING;
     enum grade grade = fields_is_usual(owners->fields, holder, edge, target)
@@ -74,7 +95,9 @@ static enum grade grade_of(struct owners *owners, const struct object *holder, s
     return grade == GRADE_REFERRING && has_no_rival ? GRADE_OWNING : grade;
 }
 
-static void follow_field(struct owners *owners, const struct holder *holder, struct edge edge, enum in_array in_array)
+// `is_spare` says that the pointer lies in the unused part of a container's storage.
+static void follow_field(struct owners *owners, const struct holder *holder, struct edge edge, enum in_array in_array,
+                         bool is_spare)
 {
     const struct object *object = &holder->object;
     uint64_t number, offset = edge.location - object->block.address;
@@ -102,7 +125,7 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
     if (!is_exact && (is_before_object(owners, &target, edge.pointer) ||
                       (sight == UNOWNED && links_follow_mutual(owners, holder, edge, &target))))
         return;
-    enum grade grade = GRADE_OWNING;
+    enum grade grade = is_spare ? GRADE_REFERRING : GRADE_OWNING;
     if (sight == UNOWNED && !python_grade(owners, holder, edge, &target, &grade))
         grade = MAX(grade, grade_of(owners, object, edge, &target, in_array, is_member));
     if (grade > owners->worst_allowed) {
@@ -144,9 +167,16 @@ static void follow_fields(struct owners *owners, const struct holder *holder, co
     bool may_be_array = edges->count >= ARRAY_IN_A_BLOCK && !has_named_fields(owners, holder);
     if (may_be_array)
         find_arrays(owners, edges, ARRAY_IN_A_BLOCK, in_array);
-    for (uint64_t i = 0; i < edges->count; i++)
-        if (!links_follow(owners, holder, edges->all[i]))
-            follow_field(owners, holder, edges->all[i], may_be_array ? in_array[i] : NOT_IN_ARRAY);
+    const struct node *node = &owners->paths.nodes[holder->node];
+    struct range in_use = {0, NONE};
+    if (node->address == holder->object.block.address) // only the first way into a node is known
+        in_use = arrays_part_in_use(owners->picture, node->location, holder->object.block);
+    for (uint64_t i = 0; i < edges->count; i++) {
+        struct edge edge = edges->all[i];
+        bool is_spare = edge.location < in_use.start || edge.location >= in_use.end;
+        if (is_spare || !links_follow(owners, holder, edge))
+            follow_field(owners, holder, edge, may_be_array ? in_array[i] : NOT_IN_ARRAY, is_spare);
+    }
 }
 
 static void expand(struct owners *owners, struct block block, uint64_t from, uint64_t to)
@@ -175,6 +205,8 @@ static void expand_newborn(struct owners *owners, struct newborn newborn)
 // A root has no fields to learn from. A pointer in it is as good as the place to which it leads.
 static enum grade grade_in_root(struct owners *owners, struct edge edge, const struct object *target, bool is_stack)
 {
+    if (is_past_an_end(owners, edge, target))
+        return GRADE_REFERRING;
     if (has_links(target) && is_stack) // a stack has many passing pointers into lists and trees
         return links_is_anchor(owners, edge, target) ? GRADE_OWNING : GRADE_REFERRING;
     return !offset_in(owners->fields, target, edge.pointer) || is_entry(owners, edge, target) ? GRADE_OWNING

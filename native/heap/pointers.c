@@ -53,20 +53,28 @@ static uint32_t checksum_of(const uint64_t *words)
     return checksum >> 32;
 }
 
-// Programs keep tags and counters in the upper bits of pointers, so those are left out of the comparison.
+// A bit for each of 64 words that lies in [low, low + extent). Programs keep tags and counters in the upper bits of
+// pointers, so those are left out of the comparison.
+static uint64_t candidates_in(const uint64_t *words, uint64_t low, uint64_t extent)
+{
+    uint64_t found = 0;
+    for (uint64_t i = 0; i < 64; i++) // the compiler makes vector instructions of this
+        found |= (uint64_t)(pointer_in(words[i]) - low < extent) << i;
+    return found;
+}
+
 static void collect(struct pointers *pointers, uint64_t page, const uint64_t *words)
 {
     struct blocks *blocks = pointers->blocks;
-    uint64_t low = blocks->low, extent = blocks->high - low, *fresh = pointers->fresh, candidates = 0, count = 0;
-    // Without a branch, which the processor could not predict. A word that is no candidate is overwritten.
-    for (uint64_t i = 0; i < PAGE_WORDS; i++) {
-        uint64_t pointer = pointer_in(words[i]);
-        fresh[candidates] = i << PLACE_SHIFT | pointer;
-        candidates += pointer - low < extent;
+    uint64_t count = 0;
+    for (uint64_t first = 0; first < PAGE_WORDS; first += 64) {
+        for (uint64_t left = candidates_in(words + first, blocks->low, blocks->high - blocks->low); left;
+             left &= left - 1) {
+            uint64_t i = first + __builtin_ctzll(left), pointer = pointer_in(words[i]);
+            if (blocks_area_at(blocks, pointer))
+                pointers->fresh[count++] = i << PLACE_SHIFT | pointer;
+        }
     }
-    for (uint64_t i = 0; i < candidates; i++)
-        if (blocks_area_at(blocks, pointer_in(fresh[i])))
-            fresh[count++] = fresh[i];
     pointers->fresh_page = page;
     pointers->fresh_count = count;
 }
@@ -113,23 +121,23 @@ bool pointers_read(struct pointers *pointers, uint64_t address)
     return true;
 }
 
-// How many of the sorted sightings are below this value.
-static uint64_t count_below(const uint64_t *sightings, uint64_t count, uint64_t value)
+// How many of a page's sightings lie before this word. Pointers are spread about evenly over most pages, so the
+// search starts where that would put the answer, and takes a step or two within one line of the cache.
+static uint64_t count_before(const uint64_t *sightings, uint64_t count, uint64_t word)
 {
-    if (!count)
-        return 0;
-    uint64_t below = 0;
-    for (; count > 1; count -= count / 2)
-        below += sightings[below + count / 2 - 1] < value ? count / 2 : 0;
-    return below + (sightings[below] < value);
+    uint64_t before = count * word / PAGE_WORDS, value = word << PLACE_SHIFT;
+    while (before < count && sightings[before] < value)
+        before++;
+    while (before && sightings[before - 1] >= value)
+        before--;
+    return before;
 }
 
 bool pointers_had(const struct pointers *pointers, uint64_t location, uint64_t pointer)
 {
     uint64_t count = pointers->previous_page == location / PAGE * PAGE ? pointers->previous_count : 0;
-    uint64_t sighting = location % PAGE / 8 << PLACE_SHIFT | pointer,
-             index = count_below(pointers->previous, count, sighting);
-    return index < count && pointers->previous[index] == sighting;
+    uint64_t word = location % PAGE / 8, index = count_before(pointers->previous, count, word);
+    return index < count && pointers->previous[index] == (word << PLACE_SHIFT | pointer);
 }
 
 uint64_t pointers_skip_calm(struct pointers *pointers, uint64_t from, uint64_t to)
@@ -176,7 +184,7 @@ struct sightings pointers_within(struct pointers *pointers, uint64_t from, uint6
         return (struct sightings){pointers->fresh, 0};
     struct sightings whole = note->is_kept ? (struct sightings){&pointers->kept[note->first], note->count}
                                            : read_again(pointers, note, page);
-    uint64_t first = count_below(whole.all, whole.count, (from - page + 7) / 8 << PLACE_SHIFT), end = first;
+    uint64_t first = count_before(whole.all, whole.count, (from - page + 7) / 8), end = first;
     for (uint64_t limit = (to - page) / 8 << PLACE_SHIFT; end < whole.count && whole.all[end] < limit;)
         end++;
     return (struct sightings){whole.all + first, end - first};

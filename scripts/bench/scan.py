@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Measures `leaktop scan`. Needs root and gcc; `schedd` needs the lab of tests/condor.
 
-Usage: scan.py sizes [MEGABYTES...]   time and memory, for several shapes of heap
+Usage: scan.py sizes [MEGABYTES...]   time over that of a bare read, and memory, for several shapes of heap
+       scan.py chap PATH              the same for the chap at that path, which needs gcore
        scan.py pauses                 the longest pause, with many threads and deep stacks
        scan.py schedd [JOBS]          the real schedd with a full queue, idle and under load
        scan.py python [PYTHON...]     a million Python objects, some lost, while the program works
@@ -14,6 +15,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,7 +26,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from tests.support import ROOT, compile_program
 
 LAB = ROOT / "tests/condor"
-SHAPES = [(24, ""), (120, ""), (120, "shuffled"), (4000, "")]  # block size, and the order of the pointers
+# A block's size, and the words for scan_large.c.
+SHAPES = [(120, "idle whole"), (120, "idle"), (120, ""), (120, "shuffled"), (56, ""), (24, ""), (4000, "")]
+READ_BYTES = 256 << 10  # the size at which a bare read is fastest
+PAIRS = 3
 LOAD = r"""
 while [ ! -e enough ]; do
     cluster=$(printf 'executable=/bin/true\nhold=true\nqueue 100' | condor_submit -terse - | cut -d. -f1)
@@ -73,7 +78,7 @@ def describe(result: dict[str, Any]) -> str:
 @contextlib.contextmanager
 def target(*arguments: object) -> Iterator[tuple[int, Callable[[], list[int]]]]:
     """Its pid, and a way to ask for its lost blocks and the longest stall that it has felt."""
-    command = [compile_program("scan_large.c"), *(str(word) for word in arguments if word != "")]
+    command = [compile_program("scan_large.c"), *" ".join(map(str, arguments)).split()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
 
         def ask() -> list[int]:
@@ -85,17 +90,42 @@ def target(*arguments: object) -> Iterator[tuple[int, Callable[[], list[int]]]]:
         yield child.pid, ask
 
 
+def bare_read(pid: int) -> float:
+    """The seconds that it takes to read the heap once, and do nothing with it."""
+    (line,) = (line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if line.endswith("[heap]"))
+    start, end = (int(word, 16) for word in line.split()[0].split("-"))
+    buffer, began = bytearray(READ_BYTES), time.monotonic()
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        for address in range(start, end, READ_BYTES):
+            os.preadv(memory.fileno(), [buffer], address)
+    return time.monotonic() - began
+
+
 def sizes(*megabytes: str) -> None:
-    for size in map(int, megabytes or ("100", "1000")):
-        for block, order in SHAPES if size <= 2000 else SHAPES[1:2]:
-            with target(size, block, 0, 0, order) as (pid, ask):
-                result = scan(pid)
+    for size in map(int, megabytes or ("1024",)):
+        for block, words in SHAPES if size <= 2000 else SHAPES[2:3]:
+            with target(size, block, 0, 0, words) as (pid, ask):
+                pairs = [(bare_read(pid), scan(pid)) for _ in range(PAIRS if size <= 2000 else 1)]
                 lost, stall = ask()
+            bare, result = sorted(pairs, key=lambda pair: pair[1]["wall"] / pair[0])[len(pairs) // 2]
             print(
-                f"{size:6} MiB of {block:4} B {order:8} {describe(result)}, felt {stall / 1000:.2f} ms; "
-                f"{result['cpu'] / size * 1024:.1f} CPU s/GiB, memory {result['peak'] / (size << 20):.1%}, "
-                f"found {result['lost_blocks']} of {lost}"
+                f"{size:6} MiB of {block:4} B {words:10} {result['wall'] / bare:5.1f} reads, "
+                f"{describe(result)}, felt {stall / 1000:.2f} ms; "
+                f"memory {result['peak'] / (size << 20):.1%}, found {result['lost_blocks']} of {lost}"
             )
+
+
+def chap(path: str) -> None:
+    with target(1024, 120, 0, 0) as (pid, _), tempfile.TemporaryDirectory() as folder:
+        bare, began = bare_read(pid), time.monotonic()
+        subprocess.run(["gcore", "-o", f"{folder}/core", str(pid)], check=True, capture_output=True)
+        dumped = time.monotonic()
+        with subprocess.Popen([path, f"{folder}/core.{pid}"], stdin=subprocess.PIPE) as analyzer:
+            analyzer.stdin.write(b"count leaked\n")
+            analyzer.stdin.close()
+            peak = 1024 * os.wait4(analyzer.pid, 0)[2].ru_maxrss
+        reads = (time.monotonic() - dumped) / bare
+    print(f"chap: {reads:.0f} reads and {peak / 1e6:.0f} MB, after a gcore of {dumped - began:.1f} s")
 
 
 def pauses() -> None:
@@ -148,7 +178,7 @@ def python(*interpreters: str) -> None:
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
-    benchmarks = {"sizes": sizes, "pauses": pauses, "schedd": schedd, "python": python}
+    benchmarks = {"sizes": sizes, "chap": chap, "pauses": pauses, "schedd": schedd, "python": python}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         sys.exit(__doc__)
     benchmarks[sys.argv[1]](*sys.argv[2:])

@@ -11,8 +11,10 @@ from pytest import approx
 from tests.support import Tracer, leaktop, require, wait_until
 from tracer.accounting import breakdown
 from tracer.footprint import Footprint
+from tracer.heap.memory import live
 from tracer.target import pagemap
-from tracer.target.memory import sizes
+from tracer.target.memory import read_memory, sizes
+from tracer.target.modules import Modules
 from tracer.target.process import Process
 
 MIB = 1 << 20
@@ -104,13 +106,18 @@ def test_another_allocator_gives_null_and_says_why(root, build, start):
 
 
 def test_a_target_that_is_partly_in_swap_is_read_only_on_request(shapes, monkeypatch):
+    """A test must not turn swap on for the whole host, so cleared pages stand in for those in it."""
     shapes.ask("blocks 1000")
-    monkeypatch.setattr(breakdown, "sizes", lambda text: sizes(text) | {"VmSwap": 4096})
+    monkeypatch.setattr(live, "read_memory", lambda process: read_memory(process)._replace(swap_bytes=4096))
     bare = Footprint(shapes.pid, "", "", 1, 0, 0, 4096)
     with Process(shapes.pid) as process:
-        spared, (spot,) = breakdown.break_down(process, bare, False, lambda: True)
+        with live.LiveMemory(process, Modules(process).loaded) as memory:
+            assert not memory.source().may_swap_in
         read, spots = breakdown.break_down(process, bare, True, lambda: True)
-    assert spared.heap_in_use_bytes is None and "--swap-in" in spot
+        (heap,) = (mapping for mapping in process.maps() if mapping.path == "[heap]")
+        process.write(heap.start + 65536, bytes(8192))
+        spared, (spot,) = breakdown.break_down(process, bare, False, lambda: True)
+    assert spared.heap_in_use_bytes is None and "--swap-in" in spot.sentence
     assert read.heap_in_use_bytes == approx(1_000_000, rel=0.02) and not spots
 
 

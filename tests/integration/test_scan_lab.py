@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.scanning import scan
+from tests.scanning import check_owners_add_up, scan
 
 LOST_PER_CLUSTER = 5264
 LEAKED_SIZES = {size + spare for size in (24, 520, 648, 4104) for spare in (0, 16)}
@@ -30,3 +30,28 @@ def test_finds_the_leak_and_nothing_else(lab):
     assert after["lost_blocks"] <= 4 * 200
     assert {group["size"] for group in after["groups"]} <= LEAKED_SIZES
     assert after["indirect_bytes"] > 0.7 * after["lost_bytes"]
+
+
+def owner_of(document, type_name):
+    """The owner that has the most blocks of the type, and how many."""
+    counts = (
+        (each["blocks"], index)
+        for index, found in enumerate(document["owners"])
+        for each in found["types"]
+        if each["type"] == type_name
+    )
+    blocks, index = max(counts)
+    return document["owners"][index], blocks
+
+
+def test_names_the_owners_after_mixed_loads(lab):
+    pid = lab.start()
+    lab.load("throughput", 3)
+    lab.load("factory", 60)
+    lab.load("fill", 10000)
+    document = scan(pid)
+    check_owners_add_up(document)
+    assert 0.8 <= document["lost_bytes"] / (60 * LOST_PER_CLUSTER) <= 1.1
+    assert owner_of(document, "JobQueueJob")[1] >= 9500
+    assert "ClassAdCache" in " ".join(owner_of(document, "classad::CacheEntry")[0]["path"])
+    assert ["SecMan::m_default_session_cache"] in [each["path"] for each in document["owners"]]

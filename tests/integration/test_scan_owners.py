@@ -110,3 +110,14 @@ def test_paths_compare_across_a_restart(holders, start, tmp_path):
 def test_the_text_names_the_largest_owners(holders, start):
     text = leaktop("scan", start(holders).pid).stdout
     assert "Nothing is lost" in text and "job_queue: std::map of 2,000 elements" in text
+
+
+def test_the_way_in_that_names_the_holder_wins(build, start):
+    document = scan(start(build("scan_tangles.cpp", EAGER, "-rdynamic", "-s")).pid)
+    check_owners_add_up(document)
+    # The variable that points into the ring has its one task.
+    assert {"type": "Task", "bytes": 1999 * 56, "blocks": 1999} in owner(document, "registry", "+0x8")[
+        "types"
+    ]
+    assert owner(document, "pool")["blocks"] == 8
+    assert owner(document, "top_context", "+0x28")["blocks"] == 9

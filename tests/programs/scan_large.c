@@ -1,7 +1,7 @@
-/* scan_large MEGABYTES BLOCK_SIZE THREADS STACK_KILOBYTES [shuffled]: a tree of blocks with one in a hundred
- * lost, and sleeping threads with deep stacks. The main thread keeps allocating. For each line of input it
- * says the number of lost blocks, and the longest time in microseconds for which it was neither running
- * nor waiting for a processor nor asleep of its own will. */
+/* scan_large MEGABYTES BLOCK_SIZE THREADS STACK_KILOBYTES [shuffled] [idle] [whole]: a tree of blocks, and sleeping
+ * threads with deep stacks. One block in a hundred is lost, unless it is `whole`. The main thread keeps
+ * allocating, unless it is `idle`. For each line of input it says the number of lost blocks, and the longest time
+ * in microseconds for which it was neither running nor waiting for a processor nor asleep of its own will. */
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
@@ -16,14 +16,14 @@ enum { CHILDREN = 2, NAP_MICROSECONDS = 500, CHURN = 1000 };
 static void *volatile root, *volatile churn[CHURN];
 static pthread_barrier_t started;
 
-__attribute__((noinline)) static size_t plant(size_t count, size_t size, int shuffled)
+__attribute__((noinline)) static size_t plant(size_t count, size_t size, int shuffled, int whole)
 {
     void ***blocks = mmap(NULL, 8 * count, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     size_t kept = 0;
     uint64_t state = 1;
     for (size_t i = 0; i < count; i++) {
         void **block = escape(memset(escape(malloc(size)), 0, size));
-        if (i % 100 == 50)
+        if (i % 100 == 50 && !whole)
             continue;
         size_t place = shuffled ? draw(&state, kept + 1) : kept;
         blocks[kept++] = blocks[place];
@@ -64,9 +64,15 @@ static long own_microseconds(int statistics)
     return now.tv_sec * 1000000 + (now.tv_nsec - waited[0]) / 1000;
 }
 
+static int has_word(char **words, const char *word)
+{
+    return *words && (!strcmp(*words, word) || has_word(words + 1, word));
+}
+
 int main(int argc, char **argv)
 {
-    size_t size = atol(argv[2]), lost = plant((atol(argv[1]) << 20) / (size + 8), size, argc > 5);
+    size_t size = atol(argv[2]), count = (atol(argv[1]) << 20) / (size + 8);
+    size_t lost = plant(count, size, has_word(argv, "shuffled"), has_word(argv, "whole"));
     pthread_barrier_init(&started, NULL, atoi(argv[3]) + 1);
     pthread_t thread;
     for (int i = 0; i < atoi(argv[3]); i++)
@@ -75,6 +81,8 @@ int main(int argc, char **argv)
     pthread_barrier_wait(&started);
     scrub();
     say("ready");
+    while (has_word(argv, "idle") && hear())
+        say("%zu 0", lost);
 
     int statistics = open("/proc/thread-self/schedstat", O_RDONLY);
     uint64_t state = 2;

@@ -36,6 +36,7 @@ GENERATOR_ROOT = 7  # from native/heap/scan.c
 # Steps that are no offset, and the parent of a root; from native/heap/paths.h.
 STEP_ELEMENT, STEP_LEAF, STEP_DEEPER = (2**64 - 1 - n for n in (1, 2, 3))
 NO_NODE = 2**32 - 1
+_X86_64_V3 = {"abm", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "popcnt"}  # as the kernel names them
 
 
 class RootFlags(enum.IntFlag):
@@ -113,7 +114,9 @@ class Results(NamedTuple):
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(built("libheap.so")))
+    with open("/proc/cpuinfo") as lines:
+        flags = next((line.split() for line in lines if line.startswith("flags")), [])
+    return ctypes.CDLL(str(built("libheap.so" if _X86_64_V3.issubset(flags) else "libheap-baseline.so")))
 
 
 def _copied(address: int, count: int, stride: int, members: list[tuple[str, str]]) -> NDArray[Any]:

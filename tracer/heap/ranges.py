@@ -30,7 +30,8 @@ def without(ranges: Iterable[Range], holes: Iterable[Range]) -> list[Range]:
     gaps = merged(holes)
     gap_ends = [gap.end for gap in gaps]
     pieces = []
-    for start, end, flags in ranges:
+    for whole in ranges:
+        start, end, flags = whole
         index = bisect_right(gap_ends, start)
         while index < len(gaps) and gaps[index].start < end:
             if start < gaps[index].start:
@@ -38,7 +39,7 @@ def without(ranges: Iterable[Range], holes: Iterable[Range]) -> list[Range]:
             start = gaps[index].end
             index += 1
         if start < end:
-            pieces.append(Range(start, end, flags))
+            pieces.append(whole if start == whole.start else Range(start, end, flags))
     return pieces
 
 

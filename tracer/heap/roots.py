@@ -75,6 +75,20 @@ def _flagged(ranges: Iterable[Range], flags: int) -> list[Range]:
     return [each._replace(flags=each.flags | flags) for each in ranges]
 
 
+def _split(ranges: Sequence[Range], bounds: Sequence[Range]) -> tuple[list[Range], list[Range]]:
+    return within(ranges, bounds), without(ranges, bounds)
+
+
+class _Parts(NamedTuple):
+    """The memory that may hold roots, before the threads' parts are taken out of it."""
+
+    mappings: Sequence[Mapping]
+    all: list[Range]
+    in_modules: list[Range]
+    old: list[Range]
+    newer: list[Range]  # than the walk
+
+
 class RootFinder:
     """For the passes of one scan. It also keeps what the last pass saw, and what the stops cost."""
 
@@ -94,6 +108,7 @@ class RootFinder:
             for bound in _array_bounds(module.elf)
         )
         self._hidden = HiddenRoots((), ())
+        self._parts: _Parts | None = None
         self._obstacle: str | None = None
         self.capture = Capture((), 0.0)
         self.stacks: list[Stack] = []
@@ -121,6 +136,28 @@ class RootFinder:
         if is_whole or len(self.pauses) == 1:
             self._obstacle = None if is_whole else capture.obstacle or ""
 
+    def _divide(self, mappings: Sequence[Mapping]) -> _Parts:
+        """A large program has a thousand mappings, and they seldom change from one pass to the next."""
+        if not self._parts or self._parts.mappings != mappings:
+            whole = without(
+                (
+                    Range(each.start, each.end, _flags_of(each))
+                    for each in mappings
+                    if may_hold_pointers(each)
+                ),
+                [*self._not_roots, *gate_ranges(mappings)],
+            )
+            in_modules, rest = _split(whole, self._in_modules)
+            old, newer = _split(rest, self._old)
+            self._parts = _Parts(
+                mappings,
+                whole,
+                split_at(in_modules, self._bounds),
+                _flagged(old, RootFlags.AS_ONE),
+                _flagged(newer, RootFlags.UNPLACED),
+            )
+        return self._parts
+
     def gather(self, thorough: bool) -> RootSet:
         """Unless `thorough`, what rarely changes and is slow to find is taken to be as it was."""
         memory = self._memory
@@ -129,26 +166,22 @@ class RootFinder:
         self._capture()
         self.mappings = mappings = memory.mappings()
         self.stacks = stacks = self._stack_finder.find(mappings, self.capture.threads, thorough)
-        rest = without(
-            (Range(each.start, each.end, _flags_of(each)) for each in mappings if may_hold_pointers(each)),
-            [*self._not_roots, *gate_ranges(mappings)],
-        )
-
-        def take(ranges: Iterable[Range], flags: int) -> list[Range]:
-            nonlocal rest
-            ranges = list(ranges)
-            taken, rest = within(rest, ranges), without(rest, ranges)
-            return _flagged(taken, flags)
-
+        parts = self._divide(mappings)
         size = thread_local_bytes(memory.modules)
         pointers = sorted(
             thread.thread_pointer for thread in self.capture.threads if thread.thread_pointer > size
         )
-        thread_locals = take((Range(pointer - size, pointer) for pointer in pointers), 0)
-        on_stacks = take((Range(stack.live, stack.end) for stack in stacks), RootFlags.STACK)
-        dead = take((Range(stack.start, stack.live) for stack in stacks), RootFlags.DEAD)
-        in_modules = split_at(take(self._in_modules, 0), self._bounds)
-        others = take(self._old, RootFlags.AS_ONE)
+        of_threads = (
+            [Range(pointer - size, pointer) for pointer in pointers],
+            [Range(stack.live, stack.end) for stack in stacks],
+            [Range(stack.start, stack.live) for stack in stacks],
+        )
+        taken = merged(each for ranges in of_threads for each in ranges)
+        thread_locals, rest = _split(within(parts.all, taken), of_threads[0])
+        on_stacks, dead = _split(rest, of_threads[1])
+        in_modules, others, newer = (
+            without(each, taken) for each in (parts.in_modules, parts.old, parts.newer)
+        )
         registers = {
             word + offset
             for thread in self.capture.threads
@@ -159,8 +192,8 @@ class RootFinder:
             Roots([*in_modules, *thread_locals]),
             Roots(others, [(word % 2**64, KERNEL_ROOT) for word in self._hidden.words]),
             Roots(
-                sorted(on_stacks, reverse=True),
+                sorted(_flagged(on_stacks, RootFlags.STACK), reverse=True),
                 [(word % 2**64, REGISTERS_ROOT) for word in sorted(registers)],
             ),
-            Roots([*dead, *_flagged(rest, RootFlags.UNPLACED)]),
+            Roots([*_flagged(dead, RootFlags.DEAD), *newer]),
         )

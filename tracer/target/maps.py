@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import NamedTuple
 
 from tracer.text import decode
 
 PAGE = 4096
+_LINES_REMEMBERED = 4096  # a scan reads the maps at each pass, and few programs have more
 # The gate's code is mapped from a memfd of the first name. One page of state follows it and, during a trace,
 # its tables, from a memfd of the second. All lie within so many bytes, where the target has nothing of its
 # own.
@@ -34,6 +36,7 @@ class Mapping(NamedTuple):
         return self.permissions[2] == "x"
 
 
+@functools.lru_cache(maxsize=_LINES_REMEMBERED)
 def parse_mapping(line: bytes) -> Mapping:
     span, permissions, offset, device, inode, *name = line.split(None, 5)
     start, end = span.split(b"-")

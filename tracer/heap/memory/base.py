@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import abc
 import errno
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.blind_spots import BlindSpot
@@ -93,8 +94,13 @@ class Memory(abc.ABC):
         data = self.read(address, 8)
         return int.from_bytes(data, "little") if len(data) == 8 else 0
 
+    @functools.cached_property
+    def _module_of_page(self) -> Callable[[int], Module | None]:
+        """Thousands of roots lie in a few pages, and a program may have hundreds of modules."""
+        return functools.cache(lambda page: module_at(self.modules, page * PAGE))
+
     def module_at(self, address: int) -> Module | None:
-        return module_at(self.modules, address)
+        return self._module_of_page(address // PAGE)
 
 
 def data_segments(whole: Segment) -> Iterator[Segment]:

@@ -39,7 +39,7 @@ class CoreMemory(Memory):
     def __init__(self, path: str, directories: Sequence[str] = ()) -> None:
         with contextlib.ExitStack() as self._files:
             try:
-                descriptor = self._files.enter_context(Root("/").open(os.path.realpath(path))).fileno()
+                descriptor = self._files.enter_context(open(path, "rb")).fileno()
                 self.file = core = read_core(descriptor, path)
                 self._segments = [
                     part
