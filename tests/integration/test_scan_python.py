@@ -13,6 +13,7 @@ from tests.support import ROOT, leaktop, require
 from tracer.analysis.scans import Scans
 from tracer.target import cpython
 from tracer.views.document import rising_counts_document
+from tracer.views.names import owner_name
 from tracer.views.references import rising_counts
 
 pytestmark = pytest.mark.usefixtures("root")
@@ -63,7 +64,7 @@ def by_type(groups):
 
 
 def held_by(scan, name):
-    return by_type(share for owner in scan.owners if owner.path == (name,) for share in owner.types)
+    return by_type(share for owner in scan.owners if owner_name(owner.path) == name for share in owner.types)
 
 
 @each_version
@@ -97,7 +98,7 @@ def test_owners_have_the_names_that_the_code_uses(start, minor):
         "__main__.serve().server.clients": ("list", 1016),
         "__main__.Server().clients": ("list", 1017),
     }
-    found = {" ".join(owner.path): (owner.container, owner.elements) for owner in scan.owners}
+    found = {owner_name(owner.path): (owner.container, owner.elements) for owner in scan.owners}
     assert {name: found.get(name) for name in expected} == expected
     for name, (_, elements) in expected.items():
         kind = "ValueError" if name.endswith("errors") else "Item"
@@ -161,7 +162,7 @@ def test_paths_cross_between_python_and_an_extension_and_its_losses_are_found(st
     extension = build("faulty_extension.cpp", "-shared", "-fPIC", "-isystem", headers)
     scan = scan_of(start(python(12), "-c", USES_AN_EXTENSION, extension))
     owners = {owner.path: owner for owner in scan.owners}
-    assert owners["__main__.index",].blocks == approx(2 * 1001, rel=0.02)  # a node and a string for each
+    assert owners["__main__", ".index"].blocks == approx(2 * 1001, rel=0.02)  # a node and a string for each
     assert held_by(scan, "subscribers")["Subscriber"] == 1001
     lost = by_type(scan.lost)
     assert (lost["str"], lost["tuple"]) == (approx(1001, rel=0.1), approx(1001, rel=0.1))
@@ -177,8 +178,10 @@ def test_one_offs_do_not_fail_a_check_and_a_leak_does(start):
     assert held_by(scan_of(child), STRAY)["Session"] >= 40
     assert leaktop("scan", child.pid, "--fail-on-leak").returncode == 0
     child.ask("trees 500")
+    child.ask("generated 1")
     done = leaktop("scan", child.pid, "--fail-on-leak", "--format", "json")
     assert done.returncode == 3
+    assert ["__main__", "kept"] in [owner["path"] for owner in json.loads(done.stdout)["owners"]]
     assert ("Session", "python") in {
         (each["type"], each["language"]) for each in json.loads(done.stdout)["groups"]
     }

@@ -24,6 +24,7 @@ SAME(PyTypeObject, tp_flags, 168);
 SAME(PyTypeObject, tp_weaklistoffset, 208);
 SAME(PyTypeObject, tp_members, 240);
 SAME(PyTypeObject, tp_base, 256);
+SAME(PyTypeObject, tp_dict, 264);
 SAME(PyTypeObject, tp_dictoffset, 288);
 SAME(PyWeakReference, wr_object, 16);
 SAME(PyWeakReference, wr_prev, 40);

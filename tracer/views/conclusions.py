@@ -10,6 +10,7 @@ from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.blind_spots import Cause, scan
 from tracer.comparison import Run
 from tracer.model import LEAKING, ON_HEAP, UNPLACED, Finding, Forecast, LimitName, Site, Snapshot, Target
+from tracer.owner_paths import as_written
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
 from tracer.views.figures import HOUR, format_rate, plural
@@ -135,7 +136,9 @@ def _large_doubt(snapshot: Snapshot) -> str | None:
     for owner in heap.owners if heap else ():
         gain = owner.evidence.gain if owner.evidence and owner.path != UNPLACED else 0
         if owner.verdict == "undecided" and gain >= _LARGE_BYTES:
-            return f"{printable(owner.path[0])} has gained {format_bytes(gain)}, and may be growing"
+            return (
+                f"{printable(as_written(owner.path)[0])} has gained {format_bytes(gain)}, and may be growing"
+            )
     for site in takewhile(
         lambda site: site.verdict in LEAKING or site.live_bytes >= _LARGE_BYTES, snapshot.sites
     ):

@@ -6,6 +6,7 @@ from collections import Counter
 
 from tracer.comparison import CHANGES, Comparison, Difference, Run, Side
 from tracer.model import LEAKING, Kind
+from tracer.owner_paths import bare_steps
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views import conclusions, figures, names, owner_changes
 from tracer.views.document import (
@@ -156,7 +157,7 @@ def diff_document(comparison: Comparison) -> Json:
                 "old": _side_document(difference.old, difference.kind),
                 "new": _side_document(difference.new, difference.kind),
                 "note": difference.note,
-                "owner": difference.finding.owner and list(difference.finding.owner),
+                "owner": difference.finding.owner and bare_steps(difference.finding.owner),
                 "type": difference.finding.type,
                 "frames": list(map(frame_document, difference.frames)),
             }

@@ -29,6 +29,7 @@ from tracer.model import (
     Snapshot,
     Target,
 )
+from tracer.owner_paths import bare_steps
 from tracer.views.filters import filters_document
 from tracer.views.names import finding_name
 from tracer.views.references import rising
@@ -164,7 +165,7 @@ def _finding(finding: Finding, frame: Callable[[Frame], Json]) -> Json:
         "kind": finding.kind,
         **_judgement(finding, finding.kind == "fd"),
         "name": finding_name(finding),
-        "owner": None if finding.owner is None else list(finding.owner),
+        "owner": None if finding.owner is None else bare_steps(finding.owner),
         "type": finding.type,
         "sizes": list(finding.sizes),
         "piled_bytes": finding.piled_bytes,
@@ -198,7 +199,7 @@ def _net_growth(level: Owner | Loss) -> Json:
 def owners_document(owners: Sequence[Owner]) -> list[Json]:
     return [
         {
-            "path": list(owner.path),
+            "path": bare_steps(owner.path),
             "bytes": owner.bytes,
             "blocks": owner.blocks,
             "elements": owner.elements,
@@ -273,7 +274,7 @@ def _reachability(scan: Reachability) -> Json:
         "indirectly_lost_bytes": scan.indirect_bytes,
         "lost_blocks": scan.lost_blocks,
         "held_bytes": scan.held_bytes,
-        "held_by": list(scan.holder),
+        "held_by": bare_steps(scan.holder),
         "type": scan.type,
     }
 

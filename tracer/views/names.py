@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import groupby
 
 from tracer.model import Finding, Frame, OwnerPath, Stack
+from tracer.owner_paths import as_written
 from tracer.symbols.suffixes import without_marks
 from tracer.text import printable
 
@@ -125,7 +126,7 @@ def type_name(name: str, short: bool = True) -> str:
 
 def owner_steps(path: OwnerPath, short: bool = True) -> list[str]:
     """From the root inward. A list or a tree may repeat its step."""
-    runs = ((type_name(step, short), len(list(run))) for step, run in groupby(path))
+    runs = ((type_name(step, short), len(list(run))) for step, run in groupby(as_written(path)))
     return [step if count == 1 else f"{step} (x{count})" for step, count in runs]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tracer.comparison import Comparison, LossChange, OwnerChange
 from tracer.model import LEAKING, Loss, Owner
+from tracer.owner_paths import bare_steps
 from tracer.text import format_bytes, printable
 from tracer.views import figures, names
 from tracer.views.document import Json, finite
@@ -78,7 +79,7 @@ def changes_document(comparison: Comparison) -> Json:
     return {
         "owners": None
         if owners is None
-        else [{"path": list(change.path), **_sides(change)} for change in owners],
+        else [{"path": bare_steps(change.path), **_sides(change)} for change in owners],
         "losses": None
         if losses is None
         else [{"type": change.type, "size": change.size, **_sides(change)} for change in losses],
@@ -100,4 +101,4 @@ def _side(side: Owner | Loss | None) -> Json | None:
     }
     if isinstance(side, Loss):
         return figures_of_both | {"probable_blocks": side.probable_blocks}
-    return figures_of_both | {"path": list(side.path), "elements": side.elements}
+    return figures_of_both | {"path": bare_steps(side.path), "elements": side.elements}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tracer.analysis.suppressions.lines import Line
 from tracer.analysis.suppressions.patterns import PatternIndex
 from tracer.model import Finding, Frame, Stack
+from tracer.owner_paths import as_written
 from tracer.symbols.suffixes import split_suffix
 
 # Only such rules are tried on findings, so that one for a function never hides an owner of a similar name.
@@ -62,7 +63,7 @@ def python_line(frame: Frame) -> str | None:
 def finding_name(finding: Finding) -> str | None:
     """A name for what scans know of a finding, by which a rule can hide one that has no stack."""
     if finding.owner and finding.verdict != "lost":
-        return f"held by {' -> '.join(finding.owner)}"
+        return f"held by {' -> '.join(as_written(finding.owner))}"
     if finding.sites:
         return None
     if finding.is_unexplained:

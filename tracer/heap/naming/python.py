@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from tracer.heap.naming.containers import Container
-from tracer.heap.naming.places import ELEMENT, FEWEST_NESTED_ELEMENTS, LINKED, Place
+from tracer.heap.naming.places import FEWEST_NESTED_ELEMENTS, LINKED, Place
 from tracer.heap.naming.tree import Branch, Tree, with_descendants
 from tracer.heap.native import IS_PYTHON, STEP_ELEMENT
 from tracer.heap.python.objects import PASSAGE, Objects
 from tracer.heap.python.runtime import Runtime
 from tracer.heap.python.variables import Variables
 from tracer.model import OwnerPath
+from tracer.owner_paths import PYTHON_ELEMENT
 
 
 class NativeCutter(Protocol):
@@ -35,14 +36,12 @@ class _Way(NamedTuple):
     """How a branch was reached."""
 
     place: Place  # which has its blocks, unless it is an owner itself
-    native: OwnerPath  # the steps before the Python ones
-    steps: tuple[str, ...]
+    path: OwnerPath
     siblings: int | None = None  # the length of the container that it is in, if it is in one
 
-    def then(self, step: str) -> _Way:
-        if step.startswith((".", ELEMENT)):
-            return self._replace(steps=(*self.steps, step))
-        return self._replace(native=(), steps=(step,))  # a local variable needs no way to it
+    def then(self, steps: OwnerPath) -> _Way:
+        """A module or a local variable begins without a dot, and needs no way to it."""
+        return self._replace(path=(*self.path, *steps) if steps[0].startswith(".") else steps)
 
 
 def _elements_below(branch: Branch) -> int:
@@ -80,18 +79,16 @@ class PythonCutter:
         others = []
         for root in roots:
             if name := variables.name(root.step):
-                self._step_to(root, root.address, self._with_place(_Way(rest, (), (name,))))
+                self._step_to(root, root.address, self._with_place(_Way(rest, name)))
             else:
                 others.append(root)
         return others
 
     def enter_from_native(self, branch: Branch, place: Place) -> None:
-        self._step_to(branch, branch.address, _Way(place, place.path, ()))
+        self._step_to(branch, branch.address, _Way(place, place.path))
 
     def _with_place(self, way: _Way) -> _Way:
-        return way._replace(
-            place=self._cutter.place(Place((*way.native, "".join(way.steps)), above=way.place))
-        )
+        return way._replace(place=self._cutter.place(Place(way.path, above=way.place)))
 
     def _step_to(self, branch: Branch, block: int, way: _Way) -> None:
         """`block` is the one of the branch's blocks that is read for them all."""
@@ -112,14 +109,14 @@ class PythonCutter:
             way = way._replace(siblings=branch.blocks)
         if (length := objects.length(address)) is None:
             if branch.blocks == 1 and (module := objects.module_name(address)):  # whoever has imported it
-                way = self._with_place(way.then(module)._replace(siblings=None))
+                way = self._with_place(way.then((module,))._replace(siblings=None))
             self._follow(branch, block, objects.fields(address), way)
             return
         if branch.blocks > 1:
             length = _elements_below(branch) // branch.blocks
         is_nested_owner = way.siblings is not None and length >= max(FEWEST_NESTED_ELEMENTS, way.siblings)
         if is_nested_owner:
-            way = self._with_place(way) if way.steps else way
+            way = way if way.path == way.place.path else self._with_place(way)
             way.place.is_one_of_many = True
         if is_nested_owner or way.siblings is None:
             kind = objects.class_of(address).name or "container"
@@ -127,7 +124,7 @@ class PythonCutter:
                 address, Container(kind, address, 0, length, self._spare(branch, address))
             )
         siblings = max(length * branch.blocks, way.siblings or 0)
-        self._follow(branch, block, {}, way.then(ELEMENT)._replace(siblings=siblings))
+        self._follow(branch, block, {}, way.then((PYTHON_ELEMENT,))._replace(siblings=siblings))
 
     def _spare(self, branch: Branch, container: int) -> int:
         """0 unless the walk saw a table that has so much room. The container may have grown since."""
@@ -143,7 +140,7 @@ class PythonCutter:
         is_like = ours and 0 <= theirs - child.address < child.size
         return location, ours - (theirs - child.address) if is_like else child.address
 
-    def _follow(self, branch: Branch, block: int, names: dict[int, str], way: _Way) -> None:
+    def _follow(self, branch: Branch, block: int, names: dict[int, OwnerPath], way: _Way) -> None:
         way.place.branches.append(branch)
         for child in branch.children:
             location, target = self._example(block, child)
@@ -152,7 +149,7 @@ class PythonCutter:
                 self._follow(child, target, names, way)
             elif name is None:
                 self._step_to(child, target, way)
-            elif name in way.steps[-1:]:  # as in `head.next.next`
+            elif name == way.path[-len(name) :]:  # as in `head.next.next`
                 if way.siblings is None:
                     way.place.containers.setdefault(0, Container(LINKED, 0, 0, None))
                 way.place.branches += with_descendants(child)

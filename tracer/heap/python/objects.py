@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 
 from tracer.heap.memory.base import Memory
 from tracer.heap.python.runtime import Runtime
+from tracer.model import OwnerPath
 
 # These are the same in every version. tests/programs/object_offsets.c checks that.
 _TYPE, _LENGTH = 8, 16
 _NAME, _BASIC_SIZE, _FLAGS, _MEMBERS, _BASE, _DICT_OFFSET = 24, 32, 168, 240, 256, 288  # of a type
 _KEYS, _VALUES = 32, 40  # of a dict
+_TYPE_DICT = 264
 _LIST_ROOM = _SET_MASK = 32
 _SET_ENTRY_BYTES = 16
 MODULE_DICT = _CELL_CONTENTS = _GENERATOR_FRAME = 16  # the last up to 3.10
@@ -44,7 +46,7 @@ _MODULE_NAME = re.compile(r"[\w.-]+")
 _LONGEST_NAME, _MOST_BASES, _MOST_MEMBERS, _MOST_LOCALS, _MOST_ENTRIES = 200, 16, 256, 1024, 1 << 16
 _MOST_ATTRIBUTES = 1024  # an object that has more is used as a table, so its attributes are data
 
-PASSAGE = ""  # as the name of a field that only leads on to the object's other fields
+PASSAGE: OwnerPath = ()  # as the name of a field that only leads on to the object's other fields
 
 
 class Class(NamedTuple):
@@ -64,7 +66,7 @@ class Entries(NamedTuple):
 class Call(NamedTuple):
     """The variables of a frame, each by the address of its slot."""
 
-    names: dict[int, str]  # the whole ones, such as `server.main().sessions`
+    names: dict[int, OwnerPath]  # the whole ones, as of `server.main().sessions`
     arguments: list[int]
     can_be_suspended: bool
 
@@ -80,6 +82,10 @@ class _Table(NamedTuple):
 
 
 _NO_ENTRIES = Entries(*np.zeros((3, 0), np.uint64))
+
+
+def _call_of(module: str | None, name: str) -> OwnerPath:
+    return (module, f".{name}()") if module else (f"{name}()",)
 
 
 class Objects:
@@ -124,9 +130,9 @@ class Objects:
     def type_name(self, type_address: int) -> str | None:
         return self._c_string(self.word(type_address + _NAME))
 
-    def namespace_name(self, entries: Entries) -> str | None:
+    def namespace_name(self, entries: Entries, key: str = "__name__") -> str | None:
         """A module's first global is its name."""
-        if not len(entries.keys) or self.identifier(int(entries.keys[0])) != "__name__":
+        if not len(entries.keys) or self.identifier(int(entries.keys[0])) != key:
             return None
         name = self._text(self.word(int(entries.slots[0])), only_interned=False)
         return name if _MODULE_NAME.fullmatch(name) else None
@@ -177,11 +183,13 @@ class Objects:
         is_module = "module" in self.class_of(address).lineage
         return self.namespace_name(self.entries(self.word(address + MODULE_DICT))) if is_module else None
 
-    def describe(self, address: int, variable: str | None) -> str:
+    def describe(self, address: int, variable: OwnerPath | None) -> str:
         kind = self.class_of(address)
         if "type" in kind.lineage:
             return f"the class {self.type_name(address)}"
-        return f"the {kind.name or 'object'} {variable}" if variable else f"one {kind.name or 'object'}"
+        return (
+            f"the {kind.name or 'object'} {''.join(variable)}" if variable else f"one {kind.name or 'object'}"
+        )
 
     # ---- Dicts ----
 
@@ -208,21 +216,21 @@ class Objects:
     def entries(self, dictionary: int) -> Entries:
         return self._entries(*self._words(dictionary + _KEYS, 2).tolist())
 
-    def _named(self, entries: Entries) -> dict[int, str]:
+    def _named(self, entries: Entries) -> dict[int, OwnerPath]:
         pairs = (
             zip(entries.slots.tolist(), entries.keys.tolist())
             if len(entries.keys) <= _MOST_ATTRIBUTES
             else ()
         )
-        return {slot: f".{name}" for slot, key in pairs if (name := self.identifier(key))}
+        return {slot: (f".{name}",) for slot, key in pairs if (name := self.identifier(key))}
 
-    def _in_dict_at(self, location: int) -> dict[int, str]:
+    def _in_dict_at(self, location: int) -> dict[int, OwnerPath]:
         if not (dictionary := self.word(location)):
             return {}
         passages = dict.fromkeys((location, dictionary + _KEYS, dictionary + _VALUES), PASSAGE)
         return passages | self._named(self.entries(dictionary))
 
-    def _attributes(self, address: int) -> dict[int, str]:
+    def _attributes(self, address: int) -> dict[int, OwnerPath]:
         """Up to 3.10 they are in a dict. Later versions make that only on demand, each in its own way."""
         version, type_address = self._runtime.version, self.word(address + _TYPE)
         flags = self.word(type_address + _FLAGS)
@@ -254,6 +262,13 @@ class Objects:
         strings = (item for table in tables for item in self._items(self.word(code + self._offsets[table])))
         return [self.identifier(string) for string in strings]
 
+    def _instance_name(self, address: int) -> OwnerPath | None:
+        """As of `server.Server()`. A class that is written in Python begins with its module's name."""
+        type_address = self.word(address + _TYPE)
+        entries = self.entries(self.word(type_address + _TYPE_DICT))
+        module, kind = self.namespace_name(entries, "__module__"), self.type_name(type_address)
+        return _call_of(module, kind) if module and kind else None
+
     def call_in(self, frame: int) -> Call | None:
         """None unless the frame runs code that has variables."""
         code = self.word(frame + self._offsets["code"]) & ~_REFERENCE_TAGS
@@ -261,13 +276,11 @@ class Objects:
             return None
         module = self.namespace_name(self.entries(self.word(frame + self._offsets["globals"])))
         function = self._text(self.word(code + self._offsets["name"]), only_interned=False)
-        prefix, first = f"{module}." * bool(module), frame + self._offsets["locals"]
-        slots = {
-            first + 8 * index: f"{prefix}{function}().{name}" for index, name in enumerate(names) if name
-        }
+        call, first = _call_of(module, function), frame + self._offsets["locals"]
+        slots = {first + 8 * index: (*call, f".{name}") for index, name in enumerate(names) if name}
         # An object may be in any of its methods when a scan comes, and must have the same name in all.
-        if names[0] == "self" and (kind := self.class_of(self.word(first) & ~_REFERENCE_TAGS).name):
-            slots[first] = f"{prefix}{kind}()" if kind != "cell" else slots[first]
+        if names[0] == "self" and (instance := self._instance_name(self.word(first) & ~_REFERENCE_TAGS)):
+            slots[first] = instance
         count, flags = (self.word(code + self._offsets[name]) % 2**32 for name in ("arguments", "code_flags"))
         arguments = [slot for slot in slots if slot < first + 8 * count]
         return Call(slots, arguments, bool(flags & _OF_A_GENERATOR))
@@ -279,22 +292,22 @@ class Objects:
         (state,) = struct.unpack("b", self._read(generator + self._offsets["generator_state"], 1))
         return self.call_in(generator + self._offsets["generator_frame"]) if state <= _EXECUTING else None
 
-    def _in_function(self, function: int) -> dict[int, str]:
+    def _in_function(self, function: int) -> dict[int, OwnerPath]:
         """The variables of its closure, and the default values of its arguments."""
         closure = self.word(location := function + self._offsets["function_closure"])
         cells = self._items(closure) if closure else []
         names = self._local_names(self.word(function + self._offsets["function_code"])) if cells else []
-        fields = {
+        fields: dict[int, OwnerPath] = {
             location: PASSAGE,
-            function + self._offsets["function_defaults"]: ".__defaults__",
-            function + self._offsets["function_keyword_defaults"]: ".__kwdefaults__",
+            function + self._offsets["function_defaults"]: (".__defaults__",),
+            function + self._offsets["function_keyword_defaults"]: (".__kwdefaults__",),
         }
         for index, (cell, name) in enumerate(zip(cells, names[-len(cells) :])):
             fields[closure + self._offsets["tuple_items"] + 8 * index] = PASSAGE
-            fields[cell + _CELL_CONTENTS] = f".{name}" if name else PASSAGE
+            fields[cell + _CELL_CONTENTS] = (f".{name}",) if name else PASSAGE
         return fields
 
-    def fields(self, address: int) -> dict[int, str]:
+    def fields(self, address: int) -> dict[int, OwnerPath]:
         """By the address of each pointer: `.attribute`, the whole name of a local variable, or PASSAGE."""
         kind, is_old = self.class_of(address), self._runtime.version <= 10
         if kind.name in _GENERATORS:
@@ -304,7 +317,7 @@ class Objects:
             call = self.call_in(address if is_old else self.word(address + _INNER_FRAME))
             return call.names if call else {}
         members = {
-            address + offset: f".{name}" for offset, name in kind.members.items() if name not in _WRAPPED
+            address + offset: (f".{name}",) for offset, name in kind.members.items() if name not in _WRAPPED
         }
         of_function = self._in_function(address) if kind.name == "function" else {}
         return members | self._attributes(address) | of_function

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tracer.heap.python.objects import MODULE_DICT, Call, Objects
 from tracer.heap.python.runtime import Runtime
+from tracer.model import OwnerPath
 from tracer.target.cpython import NO_OFFSET
 
 _MOST_FRAMES = 4096  # of all threads together; each takes some twenty system calls
@@ -28,13 +29,13 @@ class Variables:
     ) -> None:
         """`generators` are those of which there are few. The rest are data."""
         self._objects, self._runtime = objects, runtime
-        self._names: dict[int, str] = {}
+        self._names: dict[int, OwnerPath] = {}
         found = []
         for module in set(modules):
             entries = objects.entries(objects.word(module + MODULE_DICT))
             if name := objects.namespace_name(entries):
                 found.append((name, entries))
-                self._names[module + MODULE_DICT] = name
+                self._names[module + MODULE_DICT] = (name,)
         # An object that several modules have imported goes by its name in the script, if it has one there.
         found.sort(key=lambda each: (each[0] != "__main__", each[0]))
         self._modules = [name for name, _ in found]
@@ -96,12 +97,12 @@ class Variables:
         ]
         return [np.array(level, np.uint64) for level in levels if level]
 
-    def name_of_value(self, address: int) -> str | None:
+    def name_of_value(self, address: int) -> OwnerPath | None:
         """That of a module's variable which refers to this object, if there is one."""
         found = np.flatnonzero(self._values == np.uint64(address))
         return self.name(int(self._globals[found[0]])) if len(found) else None
 
-    def name(self, slot: int) -> str | None:
+    def name(self, slot: int) -> OwnerPath | None:
         """None if no variable lies at this address."""
         if slot in self._names:
             return self._names[slot]
@@ -110,4 +111,4 @@ class Variables:
             return None
         module = self._modules[np.searchsorted(self._ends, index, "right")]
         name = self._objects.identifier(int(self._keys[index]))
-        return f"{module}.{name}" if name else module
+        return (module, f".{name}") if name else (module,)
