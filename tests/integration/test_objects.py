@@ -11,8 +11,9 @@ import pytest
 from tests import safety
 from tests.engines import Traced
 from tests.support import PROGRAMS, ROOT, require, sites_through, wait_until
+from tracer.analysis.scans import Scans
 from tracer.engine import layout
-from tracer.model import Frame
+from tracer.model import Frame, Heap, Owner, TypeShare
 from tracer.session.python_heap import PythonHeap
 from tracer.target.cpython import VERSIONS
 
@@ -186,7 +187,17 @@ def test_a_run_traces_lines_once_its_scans_show_that_pythons_heap_grows(service,
 @pytest.mark.parametrize("levels", [[None] * 30, [5000] * 30, [5000, 5400] * 15, [1000, *[5000] * 29]])
 def test_a_heap_that_does_not_grow_is_not_hooked(levels):
     heap = PythonHeap()
-    assert not any(heap.seems_to_grow(1.5 * scan, level) for scan, level in enumerate(levels))
+    assert not any(heap.seems_to_grow(Heap(1.5 * scan, 0, 0), level, ()) for scan, level in enumerate(levels))
+
+
+@pytest.mark.parametrize(("kind", "is_hooked"), [("Event", True), ("std::string", False)])
+def test_a_slow_hoard_of_objects_is_hooked_while_garbage_makes_the_heap_swing(kind, is_hooked):
+    heap, scans = PythonHeap(), Scans()
+    for scan in range(8):
+        hoard = Owner(("seen",), 9000 + 500 * scan, 90 + 5 * scan, types=(TypeShare(kind, 9000, 90),))
+        judged = scans.add(Heap(1.5 * scan, 0, 0, (hoard,)))
+        seems_to_grow = heap.seems_to_grow(judged, 1_000_000 * (5 - scan % 4), {"Event"})
+    assert seems_to_grow == is_hooked
 
 
 def test_debug_hooks_are_declined(service):

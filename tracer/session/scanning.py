@@ -32,6 +32,7 @@ class ScanResult(NamedTuple):
     heap: Heap | None = None  # dated by the same clock
     effort: Effort = Effort()
     small_object_bytes: int | None = None  # in use in Python's arenas
+    python_types: frozenset[str] = frozenset()
     saw_most: bool = False  # it walked the heap, and left nothing out that could hide a leak
 
 
@@ -126,6 +127,7 @@ class Scan:
             scan.as_heap(scan.walked_at),
             effort,
             scan.small_object_bytes,
+            scan.python_types,
             saw_most=scan.checked and not any(spot.could_hide_leak for spot in spots),
         )
 

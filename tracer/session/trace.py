@@ -191,8 +191,8 @@ class Trace:
             spots = tuple(spot._replace(could_hide_leak=False) for spot in spots)
         self._scanned = (result if result.checked_at else self._scanned)._replace(blind_spots=spots)
         if result.heap:
-            self.analyzer.scans.add(result.heap._replace(seconds=result.heap.seconds - self.began))
-            if self._python_heap.seems_to_grow(result.heap.seconds - self.began, result.small_object_bytes):
+            heap = self.analyzer.scans.add(result.heap._replace(seconds=result.heap.seconds - self.began))
+            if self._python_heap.seems_to_grow(heap, result.small_object_bytes, result.python_types):
                 self.engine.trace_objects()
 
     def _read_totals(self, last: bool = False) -> None:
