@@ -45,7 +45,7 @@ DEBUG_ROOT_UNREADABLE = Cause(
 DEBUGINFOD_FAILED = Cause(
     "debuginfod-failed",
     "Some debug files could not be fetched by debuginfod ({reason}).",
-    "Check DEBUGINFOD_URLS.",
+    "Check DEBUGINFOD_URLS, and that libdebuginfod1 or elfutils-debuginfod-client is installed.",
 )
 DEBUG_DIR_UNUSED = Cause(
     "debug-dir-unused",
