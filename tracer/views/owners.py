@@ -14,7 +14,7 @@ from tracer.views.names import owner_name, type_name
 
 LOST = "(lost)"  # the first step of the paths under which lost blocks are listed beside the owners
 ITSELF = "(itself)"  # the last step for what an owner holds apart from the owners inside it
-_MAIN_TYPE_SHARE = 0.5
+_MAIN_TYPE_SHARE = 0.5  # for "mostly"
 
 
 class Branch(NamedTuple):
@@ -71,6 +71,7 @@ def tree(heap: Heap) -> tuple[Branch, ...]:
 
 
 def _branches(owners: Iterable[Owner], parent: OwnerPath) -> tuple[Branch, ...]:
+    """Groups the owners below `parent` by their next step. A group of several becomes a branch, and so on."""
     depth = len(parent)
     groups: dict[OwnerPath, list[Owner]] = defaultdict(list)
     for owner in owners:
@@ -129,9 +130,9 @@ def contents(owner: Owner) -> str:
 
 
 def growth_of(item: Owner | Branch) -> str:
-    """For a table, where mere noise would outshout a real rise."""
+    """For a table."""
     rate = item.bytes_per_second
-    is_evident = rate is not None and (item.verdict in LEAKING or abs(rate) > 2 * item.rate_error)
+    is_evident = rate is not None and figures.is_evident(item.verdict, rate, item.rate_error)
     return figures.format_rate(rate or 0) if is_evident else "-"
 
 

@@ -13,15 +13,20 @@ from tracer.views import conclusions, evidence, figures, losses, names, owners, 
 from tracer.views.layout import WIDTH, bulleted, paragraphs, section, wrapped
 from tracer.views.references import rising_counts
 
+# A summary is to fit on a page of a mail. A report has room for more.
 _SUMMARY_FINDINGS = 3
 _SUMMARY_FRAMES = 12
 _OTHER_FINDINGS = 5
 # A finding is noise in a mail if its rate is within two errors of nothing, and under this share of the whole.
 _NEGLIGIBLE_SHARE = 0.01
 _SUMMARY_OWNERS, _REPORT_OWNERS = 5, 20
+_SUMMARY_MODULES, _REPORT_MODULES = 3, 10
+_BATCH_SITES, _REPORT_SITES = 15, 30
+_OTHER_LOSSES = 5
+_SITE_NAME_WIDTH, _FINDING_NAME_WIDTH = 66, 76  # callers are added to a name while they fit
 
 
-def render_table(snapshot: Snapshot, rows: int = 15) -> str:
+def render_table(snapshot: Snapshot, rows: int = _BATCH_SITES) -> str:
     found = conclusions.suspects(snapshot)
     lines = [conclusions.title(snapshot), *conclusions.state(snapshot), conclusions.headline(snapshot, found)]
     lines += [f"blind spot: {printable(spot.text)}" for spot in snapshot.blind_spots]
@@ -42,7 +47,7 @@ def render_summary(snapshot: Snapshot, conclusion_last: bool = False) -> str:
         *(_finding(number, finding, _SUMMARY_FRAMES) for number, finding in enumerate(shown, 1)),
         _others(clear[len(shown) :], len(found) - len(clear)),
         _owners(snapshot, _SUMMARY_OWNERS),
-        section("Growth by module", conclusions.growth_by_module(snapshot, 3)),
+        section("Growth by module", conclusions.growth_by_module(snapshot, _SUMMARY_MODULES)),
         *_closing(snapshot, found, shown),
     ]
     if conclusion_last:
@@ -64,8 +69,8 @@ def render_report(snapshot: Snapshot) -> str:
         *(_finding(number, finding, None) for number, finding in enumerate(found, 1)),
         section(*piled.account(snapshot)),
         _owners(snapshot, _REPORT_OWNERS),
-        section("Growth by module", conclusions.growth_by_module(snapshot, 10)),
-        _table(snapshot.sites, 30),
+        section("Growth by module", conclusions.growth_by_module(snapshot, _REPORT_MODULES)),
+        _table(snapshot.sites, _REPORT_SITES),
         *_closing(snapshot, found, found),
     )
 
@@ -92,7 +97,7 @@ def _table(sites: Sequence[Site], rows: int) -> list[str]:
                 figures.format_count(site.live_blocks),
                 figures.growth_in_table(site),
                 "-" if site.age is None else format_duration(site.age),
-                tag + names.call_chain(names.own_frames(site.stack), 66 - len(tag)),
+                tag + names.call_chain(names.own_frames(site.stack), _SITE_NAME_WIDTH - len(tag)),
             )
         )
     if rest := sites[rows:]:
@@ -129,7 +134,8 @@ def _subject(finding: Finding) -> str:
 
 
 def _in_one_line(finding: Finding) -> str:
-    return f"{finding.verdict:<7} {figures.growth_of(finding):>11}  {names.finding_name(finding, 76)}"
+    name = names.finding_name(finding, _FINDING_NAME_WIDTH)
+    return f"{finding.verdict:<7} {figures.growth_of(finding):>11}  {name}"
 
 
 def _heading(number: int, finding: Finding) -> str:
@@ -212,8 +218,8 @@ def _closing(snapshot: Snapshot, found: list[Finding], shown: list[Finding]) -> 
     ]
     run = (line for fact in facts for line in wrapped(fact, "", "  "))
     return [
-        section(*losses.one_offs(losses.lost_once(snapshot, found), 5)),
-        section(*losses.lost_earlier(snapshot, 5)),
+        section(*losses.one_offs(losses.lost_once(snapshot, found), _OTHER_LOSSES)),
+        section(*losses.lost_earlier(snapshot, _OTHER_LOSSES)),
         section(*rising_counts(snapshot.heap)),
         section("Blind spots", bulleted(spot.text for spot in snapshot.blind_spots)),
         section("Suppressed", conclusions.suppressions(snapshot)),
