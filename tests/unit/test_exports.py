@@ -11,7 +11,7 @@ from tests import sample_run
 from tracer.blind_spots import BlindSpot
 from tracer.errors import LeaktopError
 from tracer.model import Job
-from tracer.session.family import joined, part_of, renumbered
+from tracer.session.joining import joined, part_of, renumbered
 from tracer.standing import Board, Standing
 from tracer.views import formats
 from tracer.views.exports import classad, memleak, metrics, prometheus

@@ -13,7 +13,7 @@ from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
 from tracer.growth import SHORTEST_SPAN
 from tracer.model import SITE_BITS, Heap, Part, Series, Snapshot
 from tracer.pace import Pace
-from tracer.session.family import joined, part_of, renumbered
+from tracer.session.joining import joined, part_of, renumbered
 from tracer.session.relatives import Departed, Relatives
 from tracer.session.schedule import ScanSchedule
 from tracer.session.settings import Settings

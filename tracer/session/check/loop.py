@@ -20,7 +20,7 @@ from tracer.errors import LeaktopError
 from tracer.model import SITE_BITS, Block, BlockGroup, Heap, Series, Snapshot, Target
 from tracer.pace import Pace
 from tracer.session.check.examination import Examination
-from tracer.session.family import joined, renumbered
+from tracer.session.joining import joined, renumbered
 from tracer.session.settings import Settings
 from tracer.target.command import Command
 from tracer.target.supervisor import Supervisor
