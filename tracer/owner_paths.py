@@ -1,7 +1,7 @@
 """The two ways to write an owner's path.
 
-A step through Python's objects is kept with a dot before it, as in ("app", ".tracker", ".seen", ".[]"). People
-read such steps as Python writes them, and scripts get each by its bare name.
+A step through Python's objects is kept with a dot before it, as in ("app", ".tracker", ".seen", ".[]").
+People read such steps as Python writes them, and scripts get each by its bare name.
 """
 
 from __future__ import annotations

@@ -133,9 +133,7 @@ def _losers(witnesses: Witnesses, losses: Mapping[_Shape, Loss]) -> Iterator[_Lo
         pause = float(pauses.sum() / max(np.count_nonzero(pauses), 1))
         loser = _Loser(site, found, float(levels[-1] - levels[0]), began, last_rise, len(highs), pause)
         is_recent = length <= max(SHORTEST_SPAN, _PATIENCE * (last_rise - start))
-        if not site.exact:  # it may have gone on unseen, while the scans are still making up their mind
-            alike = (losses.get((name, size)) for name, size, _ in found.lost_groups)
-            is_recent |= any(loss and loss.verdict == "undecided" and _rises(loss) for loss in alike)
+        # It may have gone on unseen, while the scans are still making up their mind.
         alike = filter(None, (losses.get((name, size)) for name, size, _ in found.lost_groups))
         is_recent |= any(loss.verdict == "undecided" and _rises(loss) for loss in alike)
         # A few lost blocks do not explain the rise of a site that holds on to the rest.

@@ -32,7 +32,6 @@ IS_PYTHON = 1  # among the flags of a type
 UNPLACED_ROOT, REGISTERS_ROOT, KERNEL_ROOT = 1, 2, 3
 WAITING_ROOT, STRAY_ROOT = 4, 5  # from native/heap/python_counts.h
 SMALL_VARIABLES_ROOT = 6
-GENERATOR_ROOT = 7  # from native/heap/scan.c
 # Steps that are no offset, and the parent of a root; from native/heap/paths.h.
 STEP_ELEMENT, STEP_LEAF, STEP_DEEPER = (2**64 - 1 - n for n in (1, 2, 3))
 NO_NODE = 2**32 - 1
@@ -200,9 +199,6 @@ class NativeScan:
 
     def search(self, roots: Roots) -> None:
         self._with_roots("scan_search", roots, 0)
-
-    def claim_generators(self) -> None:
-        self.call("scan_claim_generators")
 
     def search_variables(self, slots: Words) -> None:
         self.call("scan_search_variables", slots, len(slots))
