@@ -80,9 +80,10 @@ def test_the_schedds_leaks_are_told_from_its_caches_and_its_queue(lab, attach, t
     assert buffer["verdict"] == "growing" and 1000 < buffer["bytes_per_second"] < 2 * 16384  # load slows cron
 
     hourly = round(3600 * sum(finding["bytes_per_second"] for finding in document["findings"]))
-    wait_until(lambda: shown_in_pool(lab).startswith("lost"), "the ClassAd")
-    _, rate, function = shown_in_pool(lab).split()
-    assert int(rate) == pytest.approx(hourly) and function in str(first["frames"][0]["function"])
+    # The pool shows earlier ads of the run first. Rounding may differ in the last digit.
+    last_ads = [["lost", str(hourly + off)] for off in (-1, 0, 1)]
+    wait_until(lambda: shown_in_pool(lab).split()[:2] in last_ads, "the last ClassAd")
+    assert shown_in_pool(lab).split()[2] in str(first["frames"][0]["function"])
 
 
 def test_submit_is_lost_and_query_is_not(lab, start, attach):
