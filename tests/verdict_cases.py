@@ -1,6 +1,6 @@
 """Programs whose growth is known, and what a plain run of leaktop must say of each.
 
-CI runs each once, side by side. scripts/verdicts repeats them.
+CI runs all but the dearest once, side by side. scripts/verdicts repeats them.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ class Case(NamedTuple):
     check: Callable[[dict], None]  # is given the JSON
     options: tuple = ("--scan",)
     stopped_after: Optional[float] = None  # seconds, by SIGTERM
+    is_in_ci: bool = True
 
 
 def compiled(source, *arguments, flags=()):
@@ -32,6 +33,11 @@ def compiled(source, *arguments, flags=()):
 def node(script):
     require_tool("node")
     return ["node", HERE / script]
+
+
+def java(source):
+    require_tool("java")
+    return ["java", HERE / source]
 
 
 def name_of(finding):
@@ -63,6 +69,11 @@ def only_the_pool_grows(document):
     assert finding["bytes_per_second"] == approx(211e6 / 3600, rel=0.2)
     verdicts = {tuple(owner["path"]): owner["verdict"] for owner in document["owners"]}
     assert verdicts["job_queue",] == verdicts["history",] == "steady"
+
+
+def the_pool_fills(document):
+    first_is("growing", 200_000)(document)
+    assert [finding["owner"] for finding in document["findings"]] == [["pool"]]
 
 
 def nothing_grows(document):
@@ -117,6 +128,8 @@ CASES = {
     ),
     "node": Case(lambda: node("node_keeps_buffers.js"), first_is("growing", 400_000)),
     "full caches": Case(compiled("full_caches.c"), nothing_grows, options=()),
+    "warm JVM": Case(lambda: java("BoundedMap.java"), nothing_grows, options=(), is_in_ci=False),
+    "large pool": Case(compiled("fills_a_pool.c"), the_pool_fills, options=()),
     "untouched blocks": Case(compiled("untouched_blocks.c"), untouched_blocks_are_no_memory),
     "closed files": Case(compiled("file_without_descriptor.c"), closed_files_are_no_descriptors),
     "address space": Case(

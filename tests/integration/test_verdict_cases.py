@@ -4,7 +4,7 @@ import pytest
 
 from tests.verdict_cases import CASES, fault_in, run_side_by_side
 
-NAMES = list(CASES)
+NAMES = [name for name, case in CASES.items() if case.is_in_ci]
 
 
 @pytest.mark.parametrize("names", [NAMES[::2], NAMES[1::2]], ids=["half", "other half"])

@@ -117,13 +117,17 @@ def _with_a_culprit(
     if measured.verdict != "growing":
         if not match:
             return witnesses, claims
-        rate = (rate + match.bytes_per_second) / 2  # both are rough
+        # Both are rough, and the site's more so: it has the whole sawtooth, and the kernel only its peaks.
+        rate = (2 * rate + match.bytes_per_second) / 3
     if heap := witnesses.heap and culprits.with_a_growing_owner(witnesses.heap, rate, measured, match):
         witnesses = witnesses._replace(heap=heap)
     elif match and (measured.is_large or is_beyond_chance(measured.evidence)):
+        shares = {site.id: site.bytes_per_second / match.bytes_per_second for site in match.sites}
         if not match.evidence:
-            match = match._replace(evidence=measured.evidence, rate_error=measured.error)
-        return witnesses, [*claims, Claim(match._replace(note=culprits.OWNER_UNCLEAR), {})]
+            match = match._replace(
+                bytes_per_second=rate, rate_error=measured.error, evidence=measured.evidence
+            )
+        return witnesses, [*claims, Claim(match._replace(note=culprits.OWNER_UNCLEAR), shares)]
     else:
         witnesses = witnesses._replace(sites=culprits.with_a_growing_site(witnesses, rate, measured, free))
     return witnesses, _claims(witnesses)

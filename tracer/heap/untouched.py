@@ -31,6 +31,8 @@ def with_untouched_bytes(
 ) -> tuple[Owner, ...]:
     step = max(sum(area.end - area.start for area in areas) // _MOST_PROBES // PAGE * PAGE, _SHORTEST_STEP)
     wide = [area for area in areas if area.end - area.start >= _LARGE_STEPS * step]
+    # An area that begins with a header has been unmapped since the walk if that is gone.
+    wide = [area for area in wide if not (area.overhead and memory.untouched_bytes(area.start, 1))]
     probes = [np.arange(area.start // PAGE * PAGE + PAGE, area.end, step, dtype=np.uint64) for area in wide]
     if not probes:
         return owners.owners
