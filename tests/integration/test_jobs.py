@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,8 +14,10 @@ import pytest
 from tests.cgroups import cgroup
 from tests.support import PATIENCE, leaktop, require_tool, sites_through, wait_until
 from tracer.errors import NoSuchTarget
-from tracer.target import lookup
+from tracer.target import fuse, lookup
 from tracer.target.jobs import read_job_id, read_owners
+from tracer.target.modules import Modules
+from tracer.target.process import Process
 from tracer.target.tree import Tree
 
 pytestmark = pytest.mark.usefixtures("root")
@@ -63,7 +66,7 @@ def group_called(name):
         finally:
             for pid in (directory / "cgroup.procs").read_text().split():
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(pid), 9)
+                    os.kill(int(pid), signal.SIGKILL)
             wait_until(lambda: not (directory / "cgroup.procs").read_text(), "the group to empty")
             directory.rmdir()
 
@@ -102,6 +105,7 @@ def test_of_three_jobs_the_one_that_leaks_is_named_and_traced(lab, build, attach
     document = tracer.result()
     assert (document["target"]["pid"], document["target"]["job"]) == (second, leaking)
     assert sites_through(document, "lose_an_event")
+    assert [each["job"] for each in document["processes"]] == [leaking] * 2  # with its shell
     assert pids_of(f"slot:{slot['2']}") == pids_of(f"SLOT:{slot['2']}@localhost") == [third]
     with pytest.raises(lookup.AmbiguousTarget, match=f"3 jobs match.*job {ids[2]} of submitter"):
         lookup.select(f"job:{cluster}")
@@ -187,7 +191,7 @@ squashfuse {1} image mounted && exec chroot mounted /family'
 
 
 @pytest.mark.parametrize("options", ["-o allow_other", ""], ids=["for its namespace", "for its user"])
-def test_a_program_on_a_users_fuse_mount_is_traced_and_scanned(build, start, attach, options):
+def test_a_program_on_a_users_fuse_mount_is_traced_and_scanned(build, start, attach, options, monkeypatch):
     require_tool("squashfuse")
     with tempfile.TemporaryDirectory() as name:
         os.chmod(folder := Path(name), 0o755)
@@ -209,3 +213,14 @@ def test_a_program_on_a_users_fuse_mount_is_traced_and_scanned(build, start, att
         (site,) = sites_through(document, "leak_on_request")
         assert document["engine"] == "gate" and site["stack_complete"] and site["frames"][0]["line"]
         assert site["reachability"] and document["blind_spots"] == []
+
+        # The user's server stops answering. A process in a namespace of pids has it as its child.
+        server = int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
+        monkeypatch.setattr(fuse, "_PATIENCE_SECONDS", 0.5)
+        os.kill(server, signal.SIGSTOP)
+        try:
+            with Process(pid) as process:
+                reasons = Modules(process).unreadable.values()
+        finally:
+            os.kill(server, signal.SIGCONT)
+        assert reasons and all("does not answer" in reason for reason in reasons)

@@ -44,6 +44,7 @@ def document(snapshot: Snapshot) -> Json:
     return {
         "schema": SCHEMA,
         "target": target_document(snapshot.target),
+        "processes": [target_document(part.target) for part in snapshot.parts],
         "engine": snapshot.engine,
         "started": finite(snapshot.started),
         "seconds": finite(snapshot.seconds),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 
 from tracer.blind_spots import BlindSpot
@@ -47,6 +48,8 @@ def _allocator(subject: Subject) -> Check:
             if can_walk(subject):
                 finding = "No malloc was found to probe. Scans can still say what grows, but without stacks."
                 return Check("allocator", "limited", finding, TRACE_WITH_SYMBOLS, GATE)
+            if unreadable := " ".join(modules.unreadable.values()):
+                return Check("allocator", "failed", unreadable, "Its malloc may be in such a file.", BOTH)
             return Check("allocator", "failed", str(NoAllocator()), NoAllocator().remedy, BOTH)
         sends_here = error.remedy == EngineUnavailable.remedy
         remedy = "The gate needs one allocator, linked dynamically." if sends_here else error.remedy
@@ -141,7 +144,10 @@ def examine_target(identity: Identity) -> Iterator[Check]:
         subject = Subject(process, Modules(process), ExportsCache())
         if not entry_module(process, subject.modules):
             why = next(iter(subject.modules.unreadable.values()), "Its program is not mapped.")
-            yield Check("target", "failed", why, "leaktop needs root, and an x86-64 program.", BOTH)
+            remedy = (
+                "leaktop needs root." if os.geteuid() else "leaktop needs an x86-64 program that it can read."
+            )
+            yield Check("target", "failed", why, remedy, BOTH)
             return
         yield Check("target", "ok", f"Process {process.pid}: {process.command[:200]}")
         yield _allocator(subject)
