@@ -56,6 +56,9 @@ static bool switch_off_if_abandoned(void)
     return true;
 }
 
+/* After one sample in 2^this comes an empty second trap, by which the recorder times a trap. */
+#define ECHO_BITS 5
+
 /* Takes what `choose` has decided. */
 static void follow(u64 address, u64 size, enum shape shape, u32 bucket, int shift, const u64 *frame)
 {
@@ -64,7 +67,7 @@ static void follow(u64 address, u64 size, enum shape shape, u32 bucket, int shif
     } else if (shift != SKIP && remember(address)) {
         spend_credit(bucket);
         probe_allocated(state->control.token, address, size, bucket << 16 | shape << 8 | shift, frame);
-        if (!random_bits(5))
+        if (!random_bits(ECHO_BITS))
             probe_released(state->control.token, 0, RELEASE_ECHO);
     }
 }

@@ -1,18 +1,25 @@
 /* Decides which calls are recorded, and with what weight. Threads that share a bucket can race here;
- * that costs a little accuracy and nothing else. */
+ * that costs a little accuracy and nothing else.
+ *
+ * A bucket's calls are cut into runs of 2^shift, and one call of each run is picked at random. It stands for the whole
+ * run. leaktop writes the shift that it wishes for each bucket. Between its visits the gate protects the target by
+ * itself: a bucket that begins many runs lengthens them, and once the credit is spent, picks are dropped at random and
+ * the others weigh more. */
 #pragma once
 
 #include "address_set.h"
 
 #define SKIP (-1)
 #define SCOUT (-2)
-#define SCOUT_EPOCHS 2
-#define FAVOURED_BURST 32
-#define FAVOURED_HALVINGS 8
+#define SCOUT_EPOCHS 2        /* a scout that outlives so many of leaktop's visits has survived */
+#define BURSTS_IN_CREDIT 8    /* a bucket may begin runs for one part in so many of the credit, before it lengthens them */
+#define FAVOURED_BURST 32     /* and a favoured one so many, however little credit is left */
+#define LONGEST_BURST 255     /* it is counted in a byte */
+#define FAVOURED_HALVINGS 8   /* that a favoured bucket is spared in a debt */
 #define FAVOURED_SIZE_CLASS 7 /* each doubling from here is spared one halving */
-#define LARGE_SIZE_CLASS 15
+#define LARGE_SIZE_CLASS 15   /* 32 KiB. Such calls are dear anyway, and one missed block is many bytes. */
 #define LARGE_HALVINGS 16
-#define UNPLANNED_SCOUT_BITS 2
+#define UNPLANNED_SCOUT_BITS 2 /* in place of SCOUT_BITS, for a bucket that is much hotter than leaktop expected */
 
 /* The caller, the depth of the stack and the size class stand in for the call stack. Each run hashes them
  * differently, so that two sites that collide in one are apart in the next. */
@@ -48,14 +55,14 @@ INLINE u32 random_bits(u32 count)
 /* A bucket that is hotter than leaktop expected thins itself, and never stops doing so if leaktop is gone. */
 INLINE void plan_run(struct plan *plan, u32 first_call, u32 wish, u8 epoch)
 {
-    int shift = plan->shift, burst = ONCE(state->control.credit) / 8;
+    int shift = plan->shift, burst = ONCE(state->control.credit) / BURSTS_IN_CREDIT;
     if (wish & WISH_FAVOURED && burst < FAVOURED_BURST)
         burst = FAVOURED_BURST;
     if (plan->epoch != epoch || shift < (int)(wish & WISH_SHIFT)) {
         plan->epoch = epoch;
         plan->burst = 0;
         shift = wish & WISH_SHIFT;
-    } else if (++plan->burst > burst || plan->burst == 255) {
+    } else if (++plan->burst > burst || plan->burst == LONGEST_BURST) {
         plan->burst = 0;
         shift++;
     }

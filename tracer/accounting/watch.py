@@ -18,7 +18,7 @@ from tracer.target.process import Process
 from tracer.target.table import Entry, reread
 from tracer.target.tree import Counters, read_counters, share_an_address_space
 
-_MOST_EXITED = 20
+_MOST_EXITED = 20  # that grew; a pool can end thousands of jobs in a day
 _NEGLIGIBLE = 0.03  # of the culprit's gain; a daemon's one small step is no cause for doubt beside that
 _MEASURING_SHARE = 0.005  # of a core, for each process
 

@@ -10,8 +10,12 @@ from tracer.views.layout import in_job, paragraphs, shortened, wrapped
 from tracer.views.names import module_name
 
 _FILES_LISTED = 5
-_NOTABLE = 16 << 20
-_WORTH_A_TRIM = 1 << 20
+_FILE_WIDTH, _COMMAND_WIDTH = 48, 60  # what a line of 80 columns has left for each
+# The explanation mentions a thing only if it is large in itself, and also beside the rest.
+_SECOND_PART_SHARE = 1 / 3  # of the largest
+_WORTH_A_TRIM, _TRIM_SHARE = 1 << 20, 0.05
+_NOTABLE_SWAP, _SWAP_SHARE = 16 << 20, 0.1
+_NOTABLE_VIRTUAL, _VIRTUAL_TIMES = 256 << 20, 4
 
 
 def _breakdown_document(parts: Breakdown) -> Json:
@@ -74,7 +78,7 @@ def _table(process: Footprint, parts: Breakdown) -> list[str]:
     ]
     lines = [f"{'RESIDENT':>8} {'SHARE':>6}"]
     lines += [f"{format_bytes(size):>8} {size / (parts.total or 1):>6.0%}  {name}" for size, name in rows]
-    files = [(size, shortened(module_name(path), 48)) for path, size in parts.files[:_FILES_LISTED]]
+    files = [(size, shortened(module_name(path), _FILE_WIDTH)) for path, size in parts.files[:_FILES_LISTED]]
     if rest := parts.files[_FILES_LISTED:]:
         files.append((sum(size for _, size in rest), plural(len(rest), "other")))
     return lines + [f"{'':17}{format_bytes(size):>8}  {name}" for size, name in files]
@@ -115,20 +119,20 @@ def _parts_in_words(process: Footprint, parts: Breakdown) -> list[tuple[int, str
 def _meaning(process: Footprint, parts: Breakdown) -> list[str]:
     first, second, *_ = sorted(_parts_in_words(process, parts), key=lambda part: -part[0])
     # Files are often the largest part, and hardly ever the answer.
-    both = first[0] == parts.file_bytes or second[0] > first[0] / 3
+    both = first[0] == parts.file_bytes or second[0] > first[0] * _SECOND_PART_SHARE
     sentences = [f"{format_bytes(parts.total)} is resident."]
     sentences += [words.format(format_bytes(size)) for size, words in [first, *[second] * both]]
-    if (trimmable := process.trimmable_bytes or 0) > max(_WORTH_A_TRIM, parts.total / 20):
+    if (trimmable := process.trimmable_bytes or 0) > max(_WORTH_A_TRIM, parts.total * _TRIM_SHARE):
         sentences.append(
             f"`leaktop trim {process.pid}` would return about {format_bytes(trimmable)} to the system."
         )
     present = process.resident_bytes + process.swap_bytes
-    if process.virtual_bytes > 4 * present + 16 * _NOTABLE:
+    if process.virtual_bytes > _VIRTUAL_TIMES * present + _NOTABLE_VIRTUAL:
         unused = format_bytes(process.virtual_bytes - present)
         sentences.append(
             f"The virtual size misleads: {unused} of it is only address space, and takes no RAM."
         )
-    if process.swap_bytes > max(_NOTABLE, present / 10):
+    if process.swap_bytes > max(_NOTABLE_SWAP, present * _SWAP_SHARE):
         swapped = format_bytes(process.swap_bytes)
         sentences.append(f"Another {swapped} is in swap, where leaked memory tends to end up.")
     return sentences
@@ -156,7 +160,7 @@ def render_process(report: MemoryReport) -> str:
     process = report.processes[0]
     parts = process.breakdown
     return paragraphs(
-        [f"{shortened(process.command, 60)} (pid {process.pid}{in_job(process.job)})"],
+        [f"{shortened(process.command, _COMMAND_WIDTH)} (pid {process.pid}{in_job(process.job)})"],
         _totals(process),
         _table(process, parts) if parts else [],
         wrapped(" ".join([*(_meaning(process, parts) if parts else ()), _trend(process)])),

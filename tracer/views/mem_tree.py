@@ -12,7 +12,8 @@ from tracer.views.figures import format_change, format_rate, plural
 from tracer.views.layout import paragraphs, short_command, shortened, with_job, wrapped
 from tracer.views.mem import closing
 
-_MOST_NAMED = 4
+_MOST_NAMED, _MOST_COUNTED = 4, 8  # in one sentence: processes with their change, and names with their count
+_NAME_WIDTH, _COMMAND_WIDTH = 30, 44
 
 
 def _rate(process: Footprint) -> float:
@@ -20,14 +21,13 @@ def _rate(process: Footprint) -> float:
 
 
 def _named(process: Footprint) -> str:
-    return f"{shortened(process.name, 30)} (pid {process.pid})"
+    return f"{shortened(process.name, _NAME_WIDTH)} (pid {process.pid})"
 
 
-def _census(processes: Sequence[Footprint]) -> str:
+def _counted(processes: Sequence[Footprint]) -> str:
     names = Counter(process.name for process in processes)
-    listed = [
-        printable(name) + (f" x {count:,}" if count > 1 else "") for name, count in names.most_common(8)
-    ]
+    commonest = names.most_common(_MOST_COUNTED)
+    listed = [printable(name) + (f" x {count:,}" if count > 1 else "") for name, count in commonest]
     return ", ".join(listed) + (" and others" if len(names) > len(listed) else "")
 
 
@@ -80,12 +80,12 @@ def _verdicts(report: MemoryReport) -> list[str]:
                 sentences.append(f"Grew until they exited: {_changes(exited)}.")
         cleared = {each.pid for each in steady}
         if above := [each for each in _ancestors(culprit, report) if each.pid in cleared]:
-            sentences.append(f"Cleared, above it: {_census(above)}.")
+            sentences.append(f"Cleared, above it: {_counted(above)}.")
             steady = [each for each in steady if each not in above]
         if steady:
-            sentences.append(f"{'Also cleared' if above else 'Cleared'}: {_census(steady)}.")
+            sentences.append(f"{'Also cleared' if above else 'Cleared'}: {_counted(steady)}.")
     elif steady and undecided:
-        sentences.append(f"Cleared: {_census(steady)}.")
+        sentences.append(f"Cleared: {_counted(steady)}.")
     if undecided:
         sentences.append(f"Rose only at times, or not watched for long enough: {_changes(undecided)}.")
     if report.seconds and _with_verdict(report, "steady"):
@@ -122,7 +122,7 @@ def _table(report: MemoryReport, rows: int) -> list[str]:
     for each in report.processes[:rows]:
         private = "?" if each.private_bytes is None else format_bytes(each.private_bytes)
         rate = format_rate(_rate(each)) if each.trend and each.trend.verdict != "steady" else "-"
-        command = with_job(shortened(short_command(each.command), 44), each.job)
+        command = with_job(shortened(short_command(each.command), _COMMAND_WIDTH), each.job)
         resident = format_bytes(each.resident_bytes)
         lines.append(layout.format(each.pid, each.parent, private, resident, rate, _note(each), command))
     if rest := report.processes[rows:]:

@@ -17,7 +17,7 @@ from tracer.errors import EngineUnavailable, MalformedFile
 from tracer.target.modules import Module, Modules
 from tracer.target.process import Process
 
-_HITS = 200
+_HITS = 200  # of one check: they cost about a millisecond, and show a bypass of one call in fifty
 _EVERY_SECONDS = 300  # for so many hits; a target that is quieter still is watched throughout
 _BUSY_CALLS = 50_000  # through the gate in a second, at which its being watchful begins to cost
 
@@ -48,7 +48,7 @@ class Audit:
             self._began = -math.inf
 
     def step(
-        self, allocator: Exports, innocent: Sequence[tuple[int, int]], call_rate: float, may_begin: bool
+        self, allocator: Exports, expected: Sequence[tuple[int, int]], call_rate: float, may_begin: bool
     ) -> int:
         """Takes the gate's calls a second. Gives the hits, which the target has paid for."""
         hits = self._check.calls().seen
@@ -60,21 +60,21 @@ class Audit:
             if is_busy or is_due or self._guard.gave_up():
                 self._finish()
         elif self.wants_watchful_gate:  # since the last step, so no thread is still on its way past
-            self._begin(allocator, innocent)
+            self._begin(allocator, expected)
         elif is_due and may_begin and self._account.in_credit:  # a probe that goes late runs up a debt
             self.close()
             self.wants_watchful_gate = True
         return fresh
 
-    def _begin(self, allocator: Exports, innocent: Sequence[tuple[int, int]]) -> None:
+    def _begin(self, allocator: Exports, expected: Sequence[tuple[int, int]]) -> None:
         module = allocator.module
         self._began, self._hits, self._bypassed = time.monotonic(), 0, 0
         self._loaded_before = self._modules.loaded
         try:
             malloc = allocator.dynamic["malloc"].address
             path = self._modules.probe_path(module, malloc)
-            path, offset = path, cheap_probe_offset(module.elf, malloc)
-            self._guard = self._check.begin(path, offset, self._process, innocent, _HITS)
+            offset = cheap_probe_offset(module.elf, malloc)
+            self._guard = self._check.begin(path, offset, self._process, expected, _HITS)
         except (EngineUnavailable, MalformedFile) as error:
             self._lasting = causes.SPOT_CHECK_FAILED(reason=error)
             self._finish()

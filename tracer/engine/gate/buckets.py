@@ -14,9 +14,10 @@ from tracer.engine.recording.recorder import Recorder
 
 Floats = NDArray[np.float64]
 
+# Rates are kept over two spans: a few steers, to follow a change, and long enough to remember a burst.
 _RECENT_SECONDS = 3.0
 _LASTING_SECONDS = 30.0
-_LEARNING_GROWTH = 1.02
+_LEARNING_GROWTH = 1.02  # of the number of buckets, from one steer to the next
 _TAG_TO_FILTER = 32 - layout.FILTER_BITS + int(math.log2(layout.SET_LINES))  # see address_set.h
 
 
@@ -52,7 +53,11 @@ class Buckets:
         return int((counters["calls"] - self._counts[:, 0]).astype(np.int32).sum())  # a split takes some back
 
     def observe(self, elapsed: float, tables: Any, recorder: Recorder) -> Observation:
-        """`tables` is a copy of the gate's, at least up to the filter."""
+        """`tables` is a copy of the gate's, at least up to the filter.
+
+        A survivor is a sample that is still live, a scout that grew old, or the present scout if its bit in
+        the filter is still set.
+        """
         buckets = np.flatnonzero(tables["counters"]["calls"] != 0)
         self._seen, self.is_learning = len(buckets), len(buckets) > self._seen * _LEARNING_GROWTH
         plans, counters = tables["plans"].take(buckets), tables["counters"].take(buckets)

@@ -70,9 +70,8 @@ class Hunt:
     def __init__(self, budget: Budget, stacks: Sequence[RawStack]) -> None:
         self.quarry: Quarry | None = None
         self.allocated = Allocated(np.zeros(0), np.zeros(0))  # the engine keeps this up to date
-        self.makers: dict[
-            int, tuple[int, ...]
-        ] = {}  # all sites that make blocks of a usable size, where known
+        # All the sites that make blocks of a usable size, where that is known.
+        self.makers: dict[int, tuple[int, ...]] = {}
         self.parts = np.zeros(layout.BUCKETS, bool)  # buckets that saw calls only during a split
         self._cap, self._account, self._stacks = budget.cap, budget.spot_checks, stacks
         self._calls_left = 0  # of the round, when they were last billed
