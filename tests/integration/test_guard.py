@@ -86,7 +86,7 @@ def test_another_tools_uprobe_still_fires_after_leaktops_has_gone(target):
     with contextlib.ExitStack() as later:
         with Traced(target, "uprobe") as traced:
             exports = (traced.engine.exports[module] for module in traced.engine.modules.loaded)
-            libc = next(each for each in exports if each.family == "glibc")
+            libc = next(each for each in exports if each.library == "glibc")
             offset = cheap_probe_offset(libc.module.elf, libc.dynamic["malloc"].address)
             count = later.enter_context(counting_uprobe(target.pid, libc.module.path.encode(), offset))
         before = count()

@@ -56,7 +56,7 @@ def follows_plugin(traced):
 
 def code_of(traced, function):
     exports = (traced.engine.exports[module] for module in traced.engine.modules.loaded)
-    libc = next(each for each in exports if each.family == "glibc")
+    libc = next(each for each in exports if each.library == "glibc")
     return traced.process.read(*libc.span(function)), libc.module.elf.read(*libc.dynamic[function][:2])
 
 
@@ -69,7 +69,7 @@ def test_every_kind_of_slot_is_patched_in_libc_too(hazards, age):
         assert held.pop("site_in_libc").bytes > 1000
         assert held == {"site_leak": (1, 100), "site_lazy": (1, 100), "site_initialised": (1, 110)}
         [gate] = find_gates(traced.process)
-        in_libc = [value for slot, value in slot_values(traced).items() if slot.owner.family == "glibc"]
+        in_libc = [value for slot, value in slot_values(traced).items() if slot.owner.library == "glibc"]
         assert len(in_libc) >= 4 and all(gate.start <= value < gate.end for value in in_libc)
 
 
@@ -121,7 +121,7 @@ def test_a_slot_that_holds_the_programs_own_plt_entry_does_not_loop(hazards):
     target = hazards("-no-pie", "-fno-pic")
     with Traced(target, "gate") as traced:
         program = read_link_map(traced.process, traced.engine.modules).modules[0]
-        in_libc = [value for slot, value in slot_values(traced).items() if slot.owner.family == "glibc"]
+        in_libc = [value for slot, value in slot_values(traced).items() if slot.owner.library == "glibc"]
         assert any(program.start <= value < program.end for value in in_libc)
         do(target, "libc", "initialised", "leak")
         assert traced.held().keys() == {"site_in_libc", "site_initialised", "site_leak"}

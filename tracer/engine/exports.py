@@ -18,15 +18,17 @@ from tracer.target.symbol_table import Symbol, SymbolTable
 
 _log = logging.getLogger(__name__)
 
-Family = Literal["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc", "c++"]
-_MARKS: dict[str, Family] = {
+# The libraries that leaktop knows. Each is recognised by a symbol that only it exports.
+Library = Literal["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc", "c++"]
+_MARKS: dict[str, Library] = {
     "gnu_get_libc_version": "glibc",
     "_dl_debug_addr": "musl",
     "mallctl": "jemalloc",
     "tc_malloc": "tcmalloc",
     "mi_malloc": "mimalloc",
 }
-_WRAPPERS: dict[Family | None, tuple[str, ...]] = {
+# These only pass their call on to another hooked function, which would record it a second time.
+_WRAPPERS: dict[Library | None, tuple[str, ...]] = {
     "glibc": ("reallocarray",),
     "musl": ("reallocarray", "memalign", "valloc"),
 }
@@ -42,7 +44,8 @@ _ENTRY_POINT = re.compile(
 )
 # From the messages of each, which stripping leaves.
 _SIGNATURES = {b"<jemalloc>: ": "jemalloc", b"TCMALLOC_": "tcmalloc", b"mimalloc: ": "mimalloc"}
-_MOST_SEARCHED = 64 << 20
+_MOST_SEARCHED = 64 << 20  # bytes of read-only data, which is searched at the attach
+_MOST_NAMED = 5  # functions in one sentence
 
 
 class Entry(NamedTuple):
@@ -74,7 +77,7 @@ class Exports:
         self.dynamic: dict[str, Symbol] = {}
         self.entries: dict[int, Entry] = {}  # of the hooked functions, by their place in the table
         self.relocations: list[Relocation] = []
-        self.family: Family | None = None
+        self.library: Library | None = None
         self.indirect: list[str] = []  # their symbols are not the functions, but code that picks them
         if not module.whole:
             return
@@ -88,7 +91,7 @@ class Exports:
             names = table.indices(functions)
             self.entries = {index: self._entry(table, index, name) for index, name in names.items()}
             self.relocations = module.elf.relocations(names)
-            self.family = self._family()
+            self.library = self._library()
             self.problem = (
                 self._indirect_functions()
                 or self._bundled_allocator()
@@ -103,24 +106,24 @@ class Exports:
         version = self.module.elf.version_of(index)
         return Entry(function, address, version, table.is_ordinary(index), table.is_weak(index))
 
-    def _family(self) -> Family | None:
+    def _library(self) -> Library | None:
         if self.module.name.startswith(_CXX_RUNTIMES):
             return "c++"
         return next((_MARKS[mark] for mark in _MARKS if mark in self.dynamic), None)
 
     @property
     def is_c_library(self) -> bool:
-        return self.family in ("glibc", "musl")
+        return self.library in ("glibc", "musl")
 
     @property
     def only_allocates(self) -> bool:
         """Whether this is an allocator's own library, rather than one that has it linked in."""
-        return self.family in _ALLOCATORS and self.module.name.startswith(f"lib{self.family}")
+        return self.library in _ALLOCATORS and self.module.name.startswith(f"lib{self.library}")
 
     def can_trace(self, function: str) -> bool:
         """Not an ifunc, nor what the C library only passes on to another hooked function, maybe by a jump."""
         symbol = self.dynamic.get(function) or self.defined[function]
-        return not symbol.indirect and function not in _WRAPPERS.get(self.family, ())
+        return not symbol.indirect and function not in _WRAPPERS.get(self.library, ())
 
     def _indirect_functions(self) -> str | None:
         names = ", ".join(self.indirect)
@@ -128,8 +131,8 @@ class Exports:
 
     def _bundled_allocator(self) -> str | None:
         is_library = not self.module.elf.segment("PT_INTERP")
-        if self.family in _ALLOCATORS and is_library and not self.only_allocates:
-            return f"{self.module.name} has {self.family} linked in, and can call it directly."
+        if self.library in _ALLOCATORS and is_library and not self.only_allocates:
+            return f"{self.module.name} has {self.library} linked in, and can call it directly."
         return None
 
     def _untraced_import(self, table: SymbolTable) -> str | None:
@@ -138,12 +141,12 @@ class Exports:
             for index, name in table.beginning([b"mi_", b"xal"]).items()
             if not table.entries["section"][index] and _ENTRY_POINT.fullmatch(name)
         }
-        untraced = ", ".join(sorted(names - gate_image().shapes.keys())[:5])
+        untraced = ", ".join(sorted(names - gate_image().shapes.keys())[:_MOST_NAMED])
         return f"{self.module.name} uses {untraced}, which leaktop does not trace." if untraced else None
 
     def _hidden_allocator(self) -> str | None:
         elf, name = self.module.elf, self.module.name
-        if self.family or not elf.segment("PT_INTERP") or "Py_Initialize" in self.dynamic:
+        if self.library or not elf.segment("PT_INTERP") or "Py_Initialize" in self.dynamic:
             return None
         if elf.section(".go.buildinfo"):
             return f"{name} is written in Go, which has an allocator of its own."

@@ -52,17 +52,17 @@ class Hooks:
         if not is_operator(function) and not shape.startswith("NEW"):
             return True
         # The gate answers new with malloc. That is only right where new is known to do the same.
-        if definer.family == "c++":
+        if definer.library == "c++":
             return shape != "FREE" and self._first(_scalar(function)) is definer
         checks_pairs = "debug" in definer.module.name
-        return definer is self.allocator and definer.family is not None and not checks_pairs
+        return definer is self.allocator and definer.library is not None and not checks_pairs
 
     def _first(self, function: str) -> Exports | None:
         return self._definers[function][0] if function in self._definers else None
 
     def _hook(self, function: str) -> Hook:
         definer = self._definers[function][0]
-        runtime = definer if definer.family == "c++" else None
+        runtime = definer if definer.library == "c++" else None
         # The runtime's new[] jumps to new through a slot, and would be counted twice.
         real = _scalar(function) if runtime else function
         return Hook(definer.span(function)[0], definer.span(real)[0], runtime)
@@ -73,7 +73,7 @@ class Hooks:
         ranges: set[tuple[int, int]] = set()
         for function in self.by_function:
             definer = self._definers[function][0]
-            if is_operator(function) and definer.family == "c++":
+            if is_operator(function) and definer.library == "c++":
                 continue
             if definer.only_allocates or (definer is self.allocator and definer is not self._libc):
                 ranges.update((start, end - start) for start, end in definer.module.code_spans)
@@ -83,7 +83,7 @@ class Hooks:
 
     @property
     def can_trim(self) -> bool:
-        return self.allocator.family == "glibc" and all(name in self.allocator.dynamic for name in FOR_TRIMS)
+        return self.allocator.library == "glibc" and all(name in self.allocator.dynamic for name in FOR_TRIMS)
 
     def config(self, gate: int) -> bytes:
         config = np.zeros(1, layout.GATE_CONFIG)
@@ -100,7 +100,7 @@ class Hooks:
         operators = [
             definer.span(function)
             for function in self.by_function
-            if is_operator(function) and (definer := self._definers[function][0]).family == "c++"
+            if is_operator(function) and (definer := self._definers[function][0]).library == "c++"
         ]
         inner = [(gate, layout.GATE_CODE_BYTES), *operators, *self.allocator_ranges]
         config["inner"][0, : len(inner)] = inner[: layout.INNER_RANGES]

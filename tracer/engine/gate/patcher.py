@@ -197,7 +197,7 @@ class Patcher:
         if self._failure:
             cause = causes.LIBRARY_NOT_PATCHED if self._is_behind else causes.LIBRARY_PATCHED_LATE
             spots.append(cause(reason=self._failure))
-        if not allocator.family:
+        if not allocator.library:
             spots.append(causes.ALLOCATOR_UNKNOWN(module=allocator.module.name))
         if not allocator.is_c_library and "strdup" in allocator.dynamic:
             spots.append(causes.ALLOCATOR_HAS_OWN_STRDUP(module=allocator.module.name))

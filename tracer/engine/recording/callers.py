@@ -78,7 +78,7 @@ class Callers:
         exports = self._exports[module]
         function, slot = call_before(module.elf, after)
         if function:
-            defined = exports.dynamic if exports.family else exports.defined
+            defined = exports.dynamic if exports.library else exports.defined
             return next((name for name, symbol in defined.items() if symbol.address == function), None)
         return next((each.symbol for each in exports.relocations if each.address == slot), None)
 
@@ -110,7 +110,7 @@ class Callers:
         return _VARIANT.sub(r"\1", name, 1) if name and name != "syscall" else None
 
     def _wrapper_around(self, frame: Location) -> str | None:
-        if not frame.module or not (exports := self._exports[frame.module]).family:
+        if not frame.module or not (exports := self._exports[frame.module]).library:
             return None
         inside = (name for name, at in exports.dynamic.items() if 0 <= frame.offset - at.address < at.size)
         return next((name for name in inside if name in gate_image().shapes), None)
@@ -132,7 +132,7 @@ class Callers:
                 function, first = callee, index
             elif index and (wrapper := self._wrapper_around(frames[index - 1])):  # called through a pointer
                 function, first = wrapper, index
-            elif not frame.module or not self._exports[frame.module].family:
+            elif not frame.module or not self._exports[frame.module].library:
                 break  # the program's own code: whoever called that, it did the allocating
         kind: Kind = "file" if gate_image().shapes[function] == "OPEN" else "heap"
         return RawStack(kind, _readable(function), frames[first:], complete)

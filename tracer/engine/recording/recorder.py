@@ -173,7 +173,7 @@ class Recorder:
 
     def publish_modules(self) -> None:
         loaded = self._modules.loaded
-        musl = any(self._exports[module].family == "musl" for module in loaded)
+        musl = any(self._exports[module].library == "musl" for module in loaded)
         with self._lock:
             self._admit()  # those that came before the change
             self._stacks.python.publish(self._shared.settings["python"], loaded, self._program, musl)

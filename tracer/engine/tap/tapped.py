@@ -67,7 +67,7 @@ class Tapped:
         if pythons := [module for module in modules.loaded if _may_be_python(exports[module])]:
             namespace = os.stat(process.path("ns/pid"))
             settings["namespace_device"], settings["namespace_inode"] = namespace.st_dev, namespace.st_ino
-            is_musl = any(exports[module].family == "musl" for module in modules.loaded)
+            is_musl = any(exports[module].library == "musl" for module in modules.loaded)
             self._stacks.python.publish(settings["python"], pythons, self._program, is_musl)
         self._exchange.tables.publish(self._table, settings, modules.loaded)
 

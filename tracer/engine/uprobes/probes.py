@@ -21,7 +21,7 @@ Functions = Collection[tuple[str, Symbol]]
 def allocator_functions(exports: Exports, program: Module | None) -> list[tuple[str, Symbol]]:
     """Empty unless the module has an allocator that can be probed."""
     defined = exports.defined if exports.module is program else exports.dynamic
-    is_loader = "_dl_debug_state" in exports.dynamic and exports.family != "musl"
+    is_loader = "_dl_debug_state" in exports.dynamic and exports.library != "musl"
     if is_loader or not any(name.endswith("malloc") for name in defined):
         return []
     return [(name, symbol) for name, symbol in defined.items() if exports.can_trace(name)]

@@ -181,7 +181,7 @@ class Examination:
         if not (examinee := self.examinees.get(pid)):
             return False
         module = examinee.subject.modules.at(address)
-        return bool(module and examinee.subject.exports[module].family not in (None, "c++"))
+        return bool(module and examinee.subject.exports[module].library not in (None, "c++"))
 
     def exiting(self, pid: int, threads: Sequence[Thread], leaver: Thread | None) -> None:
         with self._concerning(pid):

@@ -54,8 +54,8 @@ def _allocator(subject: Subject) -> Check:
         sends_here = error.remedy == EngineUnavailable.remedy
         remedy = "The gate needs one allocator, linked dynamically." if sends_here else error.remedy
         return Check("allocator", "limited", str(error), remedy, GATE)
-    if allocator.family:
-        return Check("allocator", "ok", f"{allocator.family}, in {allocator.module.path}.")
+    if allocator.library:
+        return Check("allocator", "ok", f"{allocator.library}, in {allocator.module.path}.")
     finding = f"malloc comes from {allocator.module.path}, which leaktop does not know."
     return Check("allocator", "limited", finding, "Only its standard functions will be traced.")
 
