@@ -125,13 +125,13 @@ def test_a_child_must_outlive_the_brief_ones_before_it(server, monkeypatch):
     assert found.take_lasting().pid == lasting and found.take_lasting() is None
 
 
-def test_of_a_stream_of_children_only_two_are_taken_until_it_ends(server, monkeypatch):
+def test_of_a_stream_of_children_only_one_is_taken_until_it_ends(server, monkeypatch):
     ages = {int(server.ask("worker")): age for age in (8, 7, 6, 0.5)}
     monkeypatch.setattr(relatives, "age_of", lambda identity: ages[identity.pid])
     found = Relatives([identity(server.pid)], lambda entry: True)
-    assert len(list(iter(found.take_lasting, None))) == 2
+    assert len(list(iter(found.take_lasting, None))) == 1
     ages = {pid: age + 3 for pid, age in ages.items()}
-    assert len(list(iter(found.take_lasting, None))) == 2
+    assert len(list(iter(found.take_lasting, None))) == 3
 
 
 def test_workers_share_the_large_tables_and_one_that_ends_takes_only_its_own(server, attach):

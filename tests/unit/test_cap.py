@@ -58,6 +58,13 @@ def test_a_gate_that_can_be_afforded_never_leaves(busy, passing):
     assert target.presence.share_in == 1
 
 
+def test_while_nothing_grows_the_cap_allows_for_prices_that_are_a_quarter_too_low():
+    target = Simulated(1, 0.014)
+    target.budget.cap.something_grows = False
+    target.run(130)
+    assert target.dearest_minute() <= 0.75 * 60 * 0.02
+
+
 def test_a_short_burst_does_not_drive_it_out():
     target = Simulated(0.01, 0.04)
     target.run(100)

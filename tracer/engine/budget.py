@@ -175,7 +175,8 @@ class Budget:
         self._recently_own = self._recently_own * fade + own
         self.cap.add(Sums(period.seconds, own, added, passing))
 
-        planned = PLANNED_SHARE * max(own * (self.percent or 0) / 100, QUIET_ALLOWANCE * period.seconds)
+        by_work = self.cap.earned(Sums(own=own)) if self.percent else 0
+        planned = PLANNED_SHARE * max(by_work, QUIET_ALLOWANCE * period.seconds)
         affordable = self.cap.spare * min(period.seconds / _THRIFT_SECONDS, 1)
         income = max(min(planned - passing, affordable), planned * _PAID_AT_LEAST)
         room = self._room()

@@ -15,7 +15,7 @@ from tracer.text import decode
 _BRIEF_SECONDS = 30.0
 _MARGIN = 2  # a child counts as lasting at this many times the longest brief life of its name
 _STREAM_SECONDS = 3.0  # a name's children are a stream while the youngest is younger than this
-_MOST_ON_TRIAL = 2  # of a stream
+_MOST_ON_TRIAL = 1  # of a stream
 
 
 class Relatives:
@@ -24,7 +24,7 @@ class Relatives:
     An attach stops a process and costs tenths of a second, which is wasted on one that is about to exit.
     So a child must first have lived for a second. If earlier children of its name came and went, as a
     schedd's query workers do, it must also have clearly outlived them. And while more of its name keep
-    coming, they are a stream of jobs rather than a pool, so only a couple are taken before they prove
+    coming, they are a stream of jobs rather than a pool, so only one is taken before it proves
     lasting.
     """
 

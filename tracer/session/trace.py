@@ -47,6 +47,7 @@ _CALM_SECONDS = 15.0
 # Once nothing has grown for so long, leaktop saves its own time. It steers less often, and judges with this
 # share of a core, though at least every few seconds.
 _STEADY_SECONDS, _STEADY_STEER_SECONDS = 180.0, 3.0
+_SUSPICION_SECONDS = 20.0  # in which scans can make a finding of a site that has begun to rise
 _STEADY_JUDGING_SHARE, _LONGEST_JUDGING_GAP = 0.0005, 4.5
 _NAMING_SECONDS = 30.0  # at the end, at most
 # The lines of /proc/PID/status that explain most failures to attach.
@@ -119,7 +120,7 @@ class Trace:
             self._read_totals()
             self._undo = undo.pop_all()
         self._steer_at, self._stirred_at = self.began + _FIRST_STEER_SECONDS, self.began
-        self._grew_at = self.began
+        self._steady_at = self.began + _STEADY_SECONDS
         versions = (("leaktop", __version__), ("kernel", os.uname().release))
         self._target = Target(pid, process.command, os.uname().nodename, versions, job_of(process.identity))
 
@@ -135,7 +136,7 @@ class Trace:
     @property
     def is_steady(self) -> bool:
         """Whether nothing in it has grown for minutes."""
-        return time.monotonic() > self._grew_at + _STEADY_SECONDS
+        return time.monotonic() > self._steady_at
 
     def attend(self) -> None:
         """The engine's upkeep."""
@@ -259,8 +260,10 @@ class Trace:
         )
         if self.schedule and self.analyzer.rising > rising:
             self.schedule.stir()
+        self.engine.budget.cap.something_grows = bool(verdicts.findings)
         if verdicts.findings or self.analyzer.rising > rising:
-            self._grew_at = time.monotonic()
+            wait = _STEADY_SECONDS if verdicts.findings else _SUSPICION_SECONDS
+            self._steady_at = max(self._steady_at, time.monotonic() + wait)
         self.engine.hunt(quarry := quarry_of(verdicts.findings))
         self._bursts.hunt(is_wanted=quarry is not None)
         owners = verdicts.heap.owners if verdicts.heap else ()

@@ -45,6 +45,9 @@ _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
 _LATE_SECONDS = 4  # after a steer was due
 _LEARNING_STEER_SECONDS = 0.35
 _SCOUTS_SHARE = 0.2  # of the allowance
+_MOST_FOR_SCOUTS = (
+    0.003  # of each busy core. That is tens of thousands a second, and a larger budget needs no more.
+)
 _MOST_SURPLUS = 0.005  # seconds
 _LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
 _RETRY_SECONDS = 5.0  # after the slots could not be restored
@@ -299,10 +302,12 @@ class GateEngine(Engine):
         thrift = min(max(0.7 + 0.5 * account.credit / account.most_credit, 0.3), 1)
         # A quiet target's savings buy exact counts for a while.
         surplus = min(account.credit - account.most_credit / 2, _MOST_SURPLUS) / self.steer_seconds
+        cost = self.budget.cost()
+        for_scouts = min(account.rate * _SCOUTS_SHARE, _MOST_FOR_SCOUTS * max(cost.target if cost else 0, 1))
         return Allowance(
             max(thrift * account.rate * (1 - _SCOUTS_SHARE), surplus) / sample_seconds,
             thrift * QUIET_ALLOWANCE / 2 / sample_seconds,
-            thrift * account.rate * _SCOUTS_SHARE / self._gate_prices.visit_seconds,
+            thrift * for_scouts / self._gate_prices.visit_seconds,
         )
 
     def _look_for_bypasses(self, call_rate: float, missed: int) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from tracer.engine.cap import CAPPED_SECONDS, USABLE_SHARE, Cap, Sums
+from tracer.engine.cap import CAPPED_SECONDS, SHARE_WHILE_NOTHING_GROWS, USABLE_SHARE, Cap, Sums
 
 # Shares of the budget that passing may take.
 _DEAR = 0.7  # above this, the gate cannot stay for good: samples and stops need the rest
@@ -71,7 +71,7 @@ class Presence:
     def percent_to_stay(self) -> int:
         """A budget that would have let it stay."""
         needed = 100 * self._stays.passing / max(self._stays.own, 1e-9) / _DEAR
-        return math.ceil(needed / USABLE_SHARE)
+        return math.ceil(needed / USABLE_SHARE / SHARE_WHILE_NOTHING_GROWS)
 
     def must_leave(self, is_wanted: bool) -> bool:
         cap, stay, last = self._cap, self._since_change, self._cap.last_period
