@@ -18,7 +18,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from tests.support import LEAKTOP, ROOT, Child, compile_program
 from tracer.target.memory import sizes
 from tracer.views.exports.collectors import Collectors
 from tracer.watching.case import boot_seconds
@@ -27,6 +26,8 @@ from tracer.watching.notices import Notices
 from tracer.watching.roster import Roster
 from tracer.watching.service import Plan, Service
 
+ROOT = Path(__file__).resolve().parents[2]
+LEAKTOP = [sys.executable, "-m", "tracer"]
 SETTLING_SECONDS = 30
 STEPS_A_DAY, DAYS = 8, 30
 
@@ -56,7 +57,7 @@ def in_real_time(pid: int, seconds: float, directory: Path) -> None:
             watch.terminate()
 
 
-def over_a_month(target: Child, directory: Path) -> None:
+def over_a_month(target: subprocess.Popen[bytes], directory: Path) -> None:
     now, folder = boot_seconds(), Folder(directory / "month")
     collectors = Collectors(directory / "leaktop.prom", None, directory / "leaktop.ad")
     with folder.claimed(), contextlib.closing(collectors):
@@ -74,23 +75,23 @@ def over_a_month(target: Child, directory: Path) -> None:
                 now += 86400 / STEPS_A_DAY
                 service.step()
             step_seconds = (time.process_time() - began) / STEPS_A_DAY
-            assert target.ask("") == "ok"
+            target.stdin.write(b"\n")
+            assert target.stdout.readline()
             if day in (1, 5, 10, 20, 25, DAYS):
                 size, count = megabytes(os.getpid(), "VmRSS"), len(service.census.members)
                 print(f"day {day}: {count:,} processes, {size:.1f} MB, {1000 * step_seconds:.0f} ms a step")
 
 
 def main(processes: str = "1000", seconds: str = "360") -> None:
-    target = Child(
-        [compile_program(Path(__file__).resolve().with_name("watch_target.c")), int(processes) - 1]
-    )
-    try:
-        assert target.line() == "ready"
-        with tempfile.TemporaryDirectory() as directory:
+    """Nothing of the tests is imported, since pytest would count as the service's memory."""
+    with tempfile.TemporaryDirectory() as directory:
+        program, pipes = Path(directory, "target"), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        subprocess.run(["gcc", "-O2", Path(__file__).with_name("watch_target.c"), "-o", program], check=True)
+        with subprocess.Popen([program, str(int(processes) - 1)], bufsize=0, **pipes) as target:
+            assert target.stdout.readline()
+            time.sleep(6)  # younger children are not watched yet
             in_real_time(target.pid, float(seconds), Path(directory))
             over_a_month(target, Path(directory))
-    finally:
-        target.end()
 
 
 if __name__ == "__main__":

@@ -78,7 +78,6 @@ class Census:
         return [each for each in come if each.ended_at is None], gone, is_judged
 
     def _sweep(self) -> tuple[list[Member], list[Member]]:
-        is_first = not self.members
         with self._sweeping.working():
             come, gone = self._admit()
             gone += self._read(self.members.values())
@@ -87,7 +86,7 @@ class Census:
                 for each in self.members.values()
                 if each.has_just_gained or each.trend.verdict == "growing" or each in self._alarmed
             ]
-        if is_first and come:  # getting to know a crowd costs many sweeps, which must not put off the second
+        if 2 * len(come) > len(self.members):  # meeting a crowd costs many sweeps, but only once
             self._sweeping.hurry(within=2 * _SHORTEST_GAP)
         return come, gone
 

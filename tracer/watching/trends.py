@@ -49,7 +49,7 @@ STILL = Trend("steady", 0.0)
 
 class Trends:
     def __init__(self) -> None:
-        self._history = History()
+        self._history = History(np.float32)  # exact to a page for up to 64 GB
         self._row = np.zeros(0)  # the latest reading
         self._slots: dict[Identity, int] = {}  # each is _WIDTH columns
         self._free: list[int] = []
