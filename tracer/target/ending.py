@@ -7,10 +7,12 @@ is a SIGKILL like any other, so the kernel's log is asked about that one.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import logging
 import os
+import re
 import signal
 import socket
 import struct
@@ -33,6 +35,7 @@ _HOSTS_PID_NAMESPACE = 0xEFFFFFFC
 _PATIENCE_SECONDS = 2.0
 _LONGEST_EVENT = 256  # they have 76 bytes today
 _LONGEST_RECORD = 8192  # of /dev/kmsg, which refuses a shorter read
+_VICTIM, _MOST_VICTIMS = re.compile(rb"Killed process (\d+) \("), 256
 
 
 class Ending(NamedTuple):
@@ -74,6 +77,47 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+def _sees_the_hosts_pids() -> bool:
+    return os.stat("/proc/self/ns/pid").st_ino == _HOSTS_PID_NAMESPACE
+
+
+class OomKills:
+    """The victims that the kernel's log has named since this was made. None, where it cannot be read."""
+
+    def __init__(self) -> None:
+        self._log: int | None = None
+        self._victims: collections.deque[int] = collections.deque(maxlen=_MOST_VICTIMS)
+        try:
+            if _sees_the_hosts_pids():
+                self._log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+                os.lseek(self._log, 0, os.SEEK_END)
+        except OSError:
+            _log.info("an OOM kill will not be told from another", exc_info=True)
+
+    def _catch_up(self) -> None:
+        while self._log is not None:
+            try:
+                self._victims.extend(map(int, _VICTIM.findall(os.read(self._log, _LONGEST_RECORD))))
+            except BrokenPipeError:  # older records were overwritten, and reading goes on after them
+                continue
+            except OSError:  # there is no more
+                break
+
+    def __contains__(self, pid: int) -> bool:
+        self._catch_up()
+        return pid in self._victims
+
+    def forget(self, pid: int) -> None:
+        """Another process has that pid now."""
+        while pid in self:
+            self._victims.remove(pid)
+
+    def close(self) -> None:
+        if self._log is not None:
+            os.close(self._log)
+        self._log = None
+
+
 class EndingWatch:
     """Make it while the process lives. Where the kernel does not tell, the ending is UNKNOWN."""
 
@@ -81,13 +125,10 @@ class EndingWatch:
         self._pid = pid
         self._undo = contextlib.ExitStack()
         self._events: socket.socket | None = None
-        self._kernel_log: int | None = None
+        self._oom_kills = self._undo.enter_context(contextlib.closing(OomKills()))
         try:
-            if os.stat("/proc/self/ns/pid").st_ino == _HOSTS_PID_NAMESPACE:
+            if _sees_the_hosts_pids():
                 self._events = self._listen()
-                self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
-                self._undo.callback(os.close, self._kernel_log)
-                os.lseek(self._kernel_log, 0, os.SEEK_END)
         except OSError:
             _log.info("how process %d ends may not be known", pid, exc_info=True)
 
@@ -104,7 +145,7 @@ class EndingWatch:
         return events
 
     def close(self) -> None:
-        self._events = self._kernel_log = None
+        self._events = None
         self._undo.close()
 
     def _last_event(self) -> bytes | None:
@@ -117,18 +158,6 @@ class EndingWatch:
                     self._events.setblocking(False)
         return last
 
-    def _was_oom_killed(self) -> bool:
-        wanted = b"Killed process %d (" % self._pid
-        while self._kernel_log is not None:
-            try:
-                if wanted in os.read(self._kernel_log, _LONGEST_RECORD):
-                    return True
-            except BrokenPipeError:  # older records were overwritten, and reading goes on after them
-                continue
-            except OSError:  # there is no more
-                break
-        return False
-
     def ending(self) -> Ending:
         """To be asked once, when its address space has gone."""
         if not (event := self._last_event()):
@@ -139,5 +168,5 @@ class EndingWatch:
         if not os.WIFSIGNALED(status):
             return Ending(f"exited with status {os.WEXITSTATUS(status)}" if status else "exited")
         number = os.WTERMSIG(status)
-        by_oom = number == signal.SIGKILL and self._was_oom_killed()
+        by_oom = number == signal.SIGKILL and self._pid in self._oom_kills
         return Ending(f"was killed by {'the OOM killer' if by_oom else signal_name(number)}", was_killed=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracer.model import Job
+from tracer.target.ending import OomKills
 from tracer.text import decode, format_bytes
 from tracer.views.exports.common import process_name
 from tracer.watching.case import Case, event_of, headline_of
@@ -13,7 +14,13 @@ from tracer.watching.notices import Notices
 
 class Alerts:
     def __init__(self, notices: Notices, folder: Folder) -> None:
-        self._notices, self._folder = notices, folder
+        self._notices, self._folder, self._oom_kills = notices, folder, OomKills()
+
+    def close(self) -> None:
+        self._oom_kills.close()
+
+    def welcome(self, member: Member) -> None:
+        self._oom_kills.forget(member.identity.pid)
 
     def report(self, member: Member, case: Case) -> None:
         event, headline = event_of(case), f"{member}: {headline_of(case)}"
@@ -34,10 +41,11 @@ class Alerts:
             self._alert("job", member, f"{member}: {member.describe_growth()}. {why}", None)
 
     def report_end(self, member: Member) -> None:
-        """A job that grew and then finished is no news, unless it was close to a limit."""
-        was_near_a_limit = member.alarmed_until > (member.ended_at or 0)
-        if member.alerts - {"job"} or (member.alerts and was_near_a_limit):
-            words = f"{member} has ended, at {format_bytes(member.levels.own_bytes)} of its own memory."
+        """A job that grew and then finished is no news."""
+        was_killed = member.identity.pid in self._oom_kills
+        if member.alerts - {"job"} or (was_killed and (member.alerts or member.is_expected)):
+            how = "was killed by the OOM killer" if was_killed else "has ended"
+            words = f"{member} {how}, at {format_bytes(member.levels.own_bytes)} of its own memory."
             self._alert("ended", member, words, member.case)
         elif member.is_expected:
             self._notices.tell(f"{member} has ended")

@@ -22,7 +22,7 @@ from tracer.watching.roster import Roster
 from tracer.watching.trends import STILL, Trend, Trends
 
 # Shares of a core. With those of the service they stay within the 0.2% that is promised.
-_SWEEP_SHARE, _BETWEEN_SHARE, _JUDGING_SHARE = 0.0007, 0.0003, 0.0004
+_SWEEP_SHARE, _BETWEEN_SHARE, _JUDGING_SHARE = 0.0005, 0.0002, 0.0002
 _ALARMED_SHARE, _LONGEST_ALARMED_GAP, _MOST_ALARMED = 0.001, 2.0, 10
 _SHORTEST_GAP = 1.0  # seconds; this fills the windows of the shortest span
 _LONGEST_SWEEP_GAP = 120.0  # well within the five minutes after which Prometheus takes figures for stale

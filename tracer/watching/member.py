@@ -120,6 +120,12 @@ class Member:
         horizon = min(self._horizon, _FARTHEST_FORECAST * self.growth.seconds)
         return next((each for each in self.forecasts if each.seconds < horizon), None)
 
+    @property
+    def grows_unseen_by_scans(self) -> bool:
+        """In descriptors, or in memory that it does not touch."""
+        own, virtual, descriptors = self.growth.rising
+        return descriptors > 0 or virtual > _SURGE * own
+
     def describe_growth(self) -> str:
         """It completes "because ..."."""
         trend = self.growth

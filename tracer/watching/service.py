@@ -85,7 +85,7 @@ class Service:
         self._publishing = Pace(_PUBLISHING_SHARE, 5, _LONGEST_PUBLISHING_GAP, clock)
         self._trimming = Pace(_TRIM_SHARE, longest=plan.patience, clock=clock)
         self._pruning = Pace(clock=clock)
-        self._saved_at = self.began
+        self._saved_at, self._is_under_way = self.began, False
         self._resume()
 
     def _restored_trends(self) -> Trends:
@@ -125,6 +125,7 @@ class Service:
         end = self.began + (self._plan.duration or math.inf)
         try:
             self.step()
+            self._is_under_way = True
             self._notices.tell(f"watching {count_processes(len(self.census.members))}")
             while not (self._roster.is_over and not self._task) and (left := end - self._clock()) > 0:
                 pause = min(self.census.seconds_until_due, left, _TENDING_SECONDS if self._task else math.inf)
@@ -133,6 +134,7 @@ class Service:
                 self.step()
         finally:
             self._leave()
+            self._alerts.close()
 
     def step(self) -> None:
         come, gone, is_judged = self.census.attend()
@@ -180,7 +182,8 @@ class Service:
             if case.image == member.image:
                 member.take(case)
                 member.alerts.update(filter(None, [event_of(case)]))
-        if member.is_expected and self._clock() > self.began + _TENDING_SECONDS:
+        self._alerts.welcome(member)
+        if member.is_expected and self._is_under_way:
             self._notices.tell(f"watching {member}")
 
     def _prune(self, most_bytes: float, current: str | None = None) -> bool:
@@ -245,7 +248,7 @@ class Service:
 
     def _investigate(self, member: Member) -> None:
         now, patience = self._clock(), self._plan.patience
-        near, (own, virtual, descriptors) = member.near_limit(), member.growth.rising
+        near, own = member.near_limit(), member.growth.rising.own_bytes
         name, reason = new_case_name(member.name, member.identity.pid), member.describe_growth()
         case = Case(
             name, self.boot, *member.identity, member.image, member.command, reason, now, own, bool(near)
@@ -265,13 +268,12 @@ class Service:
         self._notices.tell(f"investigating {member}, because {reason}")
         seconds = min(_SCANNING_SHARE * patience, _URGENT_SHARE * near.seconds if near else math.inf)
         seconds = min(max(seconds, _SHORTEST_SCANNING), _LONGEST_SCANNING)
-        has_stacks = member.case is not None and any(each.frames for each in member.case.findings)
         order = {
             "folder": str(self._folder.path),
             "case": codec.dumps(case),
             "earlier": member.case and codec.dumps(member.case),
             "seconds": seconds,
-            "other_counts_rise": bool(descriptors or virtual) and not own and not has_stacks,
+            "other_counts_rise": member.grows_unseen_by_scans,
         }
         worker = Worker("investigate", order, self._notices.tell)
         self._task = _Task(worker, member.identity, now + _OVERDUE * seconds, member, case)
