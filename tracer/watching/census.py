@@ -25,7 +25,8 @@ from tracer.watching.trends import STILL, Trend, Trends
 _SWEEP_SHARE, _BETWEEN_SHARE, _JUDGING_SHARE = 0.0005, 0.0002, 0.0002
 _ALARMED_SHARE, _LONGEST_ALARMED_GAP, _MOST_ALARMED = 0.001, 2.0, 10
 _SHORTEST_GAP = 1.0  # seconds; this fills the windows of the shortest span
-_LONGEST_SWEEP_GAP = 120.0  # well within the five minutes after which Prometheus takes figures for stale
+_GAP_FOR_EACH = 0.12  # seconds, for a process that takes about 50 microseconds
+_LONGEST_GAP = 120.0  # well within the five minutes after which Prometheus takes figures for stale
 _READINGS_PER_PATIENCE, _JUDGEMENTS_PER_PATIENCE = 15, 6  # at least, of a process that has just gained
 _LIMITS_SECONDS = 600.0  # between two readings of the limits of a process that does not grow
 MOST_LISTED = 50  # processes with series and an ad of their own
@@ -42,10 +43,16 @@ class Census:
         self._stirring: list[Member] = []
         self._alarmed: list[Member] = []
         self._closely = Pace(_ALARMED_SHARE, _SHORTEST_GAP, _LONGEST_ALARMED_GAP, clock)
-        self._sweeping = Pace(_SWEEP_SHARE, 2 * _SHORTEST_GAP, _LONGEST_SWEEP_GAP, clock)
+        self._sweeping = Pace(_SWEEP_SHARE, 2 * _SHORTEST_GAP, self.longest_gap, clock)
         self._between = Pace(_BETWEEN_SHARE, _SHORTEST_GAP, max(patience / _READINGS_PER_PATIENCE, 1), clock)
         self._judging = Pace(
             _JUDGING_SHARE, _SHORTEST_GAP, max(patience / _JUDGEMENTS_PER_PATIENCE, 1), clock
+        )
+
+    def longest_gap(self, _age: float) -> float:
+        """Of work on all of them. A short patience with few processes calls for quick answers."""
+        return min(
+            max(self._patience / 4, _GAP_FOR_EACH * len(self.members), 2 * _SHORTEST_GAP), _LONGEST_GAP
         )
 
     @property
@@ -55,17 +62,19 @@ class Census:
             *[self._between] * bool(self._stirring),
             *[self._closely] * bool(self._alarmed),
         ]
-        return min(pace.seconds_until_due for pace in paces)
+        return min(self._roster.seconds_until_search, *(pace.seconds_until_due for pace in paces))
 
     def attend(self) -> tuple[list[Member], list[Member], bool]:
         """Gives those that have come, those that have gone, and whether the trends are new."""
         come: list[Member] = []
         gone: list[Member] = []
-        if self._sweeping.due:
+        if self._roster.search_when_due() or self._sweeping.due:
             come, gone = self._sweep()
         elif self._stirring and self._between.due:
             with self._between.working():
                 gone = self._read(self._stirring)
+        if any(each.is_expected for each in gone):  # so that the roster begins to look for its successor
+            self._sweeping.hurry(within=_SHORTEST_GAP)
         if is_judged := self._judging.due:
             with self._judging.working():
                 self._judge()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -70,30 +71,32 @@ class _Source:
         """`name` is None for pids, which never come back."""
         self.name, self.selection = name, Selection(())
         self.members: list[Entry] = []
+        self.was_refused = False  # since it was last found
         self.decided: dict[Identity, Admission | None] = {}  # None for a descendant that is not meant
         self._find, self._with_tree = find, with_tree
         self._tree, self._searching, self._has_main = Tree(()), _search_pace(), False
 
-    def search(self) -> None:
+    @property
+    def seconds_until_search(self) -> float:
+        """A second pool may be started beside the first, whereas a name stands for one family."""
+        is_sought = self.name and (not self._has_main or self._find is _find_daemons)
+        return self._searching.seconds_until_due if is_sought else math.inf
+
+    def search(self) -> bool:
+        """Says whether it found anything new."""
         with self._searching.working():
             found = self._find()
-        if found.processes != self.selection.processes:
-            self.selection, self._has_main = found, True
+        if is_new := found.processes != self.selection.processes:
+            self.selection, self._has_main, self.was_refused = found, True, False
             self.decided = {identity: admission for identity, admission in self.decided.items() if admission}
             roots = [*found.processes, *(each.identity for each in self.members)]
             self._tree = Tree(roots, found.unit if self._with_tree else None)
+        return is_new
 
     def refresh(self) -> None:
-        had_any = self._has_main or bool(self.members)
+        self.members = self._tree.members() if self._has_main or self.members else []
         if self._has_main and not reread(self.selection.processes[0]):
             self._has_main, self._searching = False, _search_pace()
-        # A second pool may be started beside the first, and a name stands for one family.
-        if self.name and self._searching.due and (not self._has_main or self._find is _find_daemons):
-            try:
-                self.search()
-            except LeaktopError as error:
-                _log.info("still waiting for %s: %s", self.name, error)
-        self.members = self._tree.members() if had_any or self._has_main else []
 
     def covers(self, entry: Entry) -> bool:
         fits = self.selection.fits
@@ -105,7 +108,7 @@ class Roster:
         self, targets: Sequence[str], with_tree: bool, touches_jobs: bool, tell: Callable[[str], None]
     ) -> None:
         """A name that fits no process yet is waited for, since a service may start before its daemon."""
-        self._touches_jobs, self._is_htcondor = touches_jobs, not targets
+        self._touches_jobs, self._is_htcondor, self._tell = touches_jobs, not targets, tell
         self._sources = [] if targets else [_Source(MASTER, _find_daemons, with_tree=True)]
         pids = [select(each).processes[0] for each in targets if each.isascii() and each.isdigit()]
         if pids:
@@ -126,6 +129,24 @@ class Roster:
     @property
     def is_over(self) -> bool:
         return not any(source.name or source.members for source in self._sources)
+
+    @property
+    def seconds_until_search(self) -> float:
+        return min(source.seconds_until_search for source in self._sources)
+
+    def search_when_due(self) -> bool:
+        """For the names that have no process. Says whether one has come."""
+        has_found = False
+        for source in self._sources:
+            try:
+                has_found |= source.seconds_until_search == 0 and source.search()
+            except NoSuchTarget:
+                _log.debug("still waiting for %s", source.name)
+            except LeaktopError as error:  # such as unrelated processes that have the name
+                if not source.was_refused:
+                    self._tell(f"warning: {error} {error.remedy}")
+                source.was_refused = True
+        return has_found
 
     def forget(self, identity: Identity) -> None:
         """After an exec it is judged anew."""

@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 _TENDING_SECONDS = 1.0  # between two looks at a worker
 _LEAVING_SECONDS = 60.0  # for a worker that is asked to stop: naming its last stacks may take 30
 _SAVE_SECONDS = 600.0  # between two copies of the trends, which is what a kill of the service can lose
-_PUBLISHING_SHARE, _LONGEST_PUBLISHING_GAP = 0.0003, 120.0
+_PUBLISHING_SHARE, _SHORTEST_PUBLISHING_GAP = 0.0003, 5.0
 # Scans may take a third of the patience, within these bounds. The lower gives a verdict twice its time.
 _SCANNING_SHARE, _SHORTEST_SCANNING, _LONGEST_SCANNING = 1 / 3, 40.0, 600.0
 _URGENT_SHARE = 1 / 8  # of the time left, so that the longest trace ends well before the limit
@@ -82,7 +82,7 @@ class Service:
         self._task: _Task | None = None
         self._to_detach: list[Identity] = []
         self._resumed: dict[Identity, list[Case]] = {}
-        self._publishing = Pace(_PUBLISHING_SHARE, 5, _LONGEST_PUBLISHING_GAP, clock)
+        self._publishing = Pace(_PUBLISHING_SHARE, _SHORTEST_PUBLISHING_GAP, self.census.longest_gap, clock)
         self._trimming = Pace(_TRIM_SHARE, longest=plan.patience, clock=clock)
         self._pruning = Pace(clock=clock)
         self._saved_at, self._is_under_way = self.began, False

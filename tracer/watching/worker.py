@@ -7,7 +7,6 @@ stop or has been killed, it leaves the target in order.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -24,7 +23,6 @@ from tracer.target.process import Identity, Process
 from tracer.text import decode, format_bytes, printable
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from tracer.watching.worker import serve; serve()"
-_M_ARENA_MAX = -8  # of <malloc.h>
 _FIRST_TO_BE_KILLED = "1000"  # its oom_score_adj: before the service, and before the target
 # A trim is worth its pause if it returns this much, and this share of the process's own memory.
 LEAST_TRIM_BYTES, _LEAST_TRIM_SHARE = 16 << 20, 0.25
@@ -43,6 +41,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            env={**os.environ, "MALLOC_ARENA_MAX": "1"},  # what one thread has freed, the others can use
             start_new_session=True,  # out of the reach of Ctrl-C and Ctrl-Z
         )
         self._relay = threading.Thread(target=self._relay_lines, args=(tell,), daemon=True)
@@ -147,12 +146,16 @@ def _trim(stop: threading.Event, identity: list[int]) -> bool:
 _ERRANDS: dict[str, Callable[..., bool]] = {"investigate": _investigate, "detach": _detach, "trim": _trim}
 
 
+def _await_end_of_input(stop: threading.Event) -> None:
+    os.read(0, 1)
+    stop.set()
+
+
 def serve() -> None:
-    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # what one thread has freed, the others can use
     Path("/proc/self/oom_score_adj").write_text(_FIRST_TO_BE_KILLED)
     stop, request = threading.Event(), json.loads(sys.stdin.buffer.readline())
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    threading.Thread(target=lambda: (os.read(0, 1), stop.set()), daemon=True).start()  # type: ignore[func-returns-value]
+    threading.Thread(target=_await_end_of_input, args=(stop,), daemon=True).start()
     if request["arguments"]:
         command_line.show_arguments()
     try:
