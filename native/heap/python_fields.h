@@ -52,7 +52,7 @@ static inline bool python_grade(const struct owners *owners, const struct holder
     const struct type *type = type_of(owners, target->type);
     uint64_t words_to_end = (block.address + block.size - edge.location) / 8;
     bool is_storage = holder->object.type == UNTYPED;
-    if (is_storage && block.number != NONE &&
+    if ((is_storage || flags & HAS_STACK) && block.number != NONE &&
         words_to_end <= owners->picture->types.python->spare_words[block.number]) {
         *grade = GRADE_UNUSUAL;
         return true;

@@ -152,28 +152,47 @@ static uint32_t generator_of_code(struct types *types, uint32_t generator, uint6
     return type;
 }
 
-static void note_list(struct types *types, uint64_t list)
+static void note_end(struct types *types, uint64_t end)
 {
     struct python_types *python = types->python;
+    python->ends = work_extend(types->memory->work, python->ends, python->end_count, sizeof *python->ends);
+    python->ends[python->end_count++] = end;
+}
+
+static void note_list(struct types *types, uint64_t list)
+{
     uint64_t items = memory_word(types->memory, list + LIST_ITEMS);
-    if (!items)
-        return;
-    python->list_ends = work_extend(types->memory->work, python->list_ends, python->list_count, sizeof(uint64_t));
-    python->list_ends[python->list_count++] = items + 8 * memory_word(types->memory, list + LIST_LENGTH);
+    if (items)
+        note_end(types, items + 8 * memory_word(types->memory, list + LIST_LENGTH));
+}
+
+// A suspended frame says how much of its stack is in use. The rest still points to what earlier calls have made,
+// which would then pass for the frame's. Up to 3.10 a frame is an object, and later it is part of its generator.
+static void note_stack(struct types *types, uint64_t object, uint64_t block_end)
+{
+    const struct python_setup *setup = &types->python->setup;
+    uint64_t end = memory_word(types->memory, object + setup->stack_top);
+    if (setup->version >= 10 && setup->version <= 13) { // these count slots, and have -1 while they run
+        uint64_t base = object + setup->stack_base;
+        base = setup->version == 10 ? memory_word(types->memory, base) : base;
+        end = (int32_t)end < 0 ? 0 : base + 8ull * (uint32_t)end;
+    }
+    if (end > object && end < block_end)
+        note_end(types, end);
 }
 
 void python_types_finish(struct types *types)
 {
     struct python_types *python = types->python;
     python->spare_words = work_allocate(types->memory->work, types->blocks->count + 1, sizeof *python->spare_words);
-    for (uint64_t i = 0; i < python->list_count; i++) {
+    for (uint64_t i = 0; i < python->end_count; i++) {
         // An empty list ends at its block's start, and a full one at the next block's. So both are passed over.
-        uint64_t end = python->list_ends[i], number = blocks_number_at(types->blocks, end);
+        uint64_t end = python->ends[i], number = blocks_number_at(types->blocks, end);
         struct block block = number == NONE ? (struct block){0, end, 0} : blocks_around(types->blocks, number, end);
         if (block.address < end && end < block.address + block.size)
             python->spare_words[number] = MIN((block.address + block.size - end) / 8, UINT16_MAX);
     }
-    work_release(types->memory->work, python->list_ends);
+    work_release(types->memory->work, python->ends);
 }
 
 static void note(struct types *types, uint64_t object, uint32_t type, uint64_t count)
@@ -250,7 +269,10 @@ uint32_t python_recognise(struct types *types, uint64_t address, uint64_t size)
         uint64_t tag = types->all[type].tag;
         if (tag == setup->tuple_type)
             return tuple_of_length(types, type, memory_word(types->memory, object + OBJECT_HEAD));
-        return is_among(tag, setup->generator_types) ? generator_of_code(types, type, object) : type;
+        bool is_generator = is_among(tag, setup->generator_types);
+        if (!types->is_closed && (setup->version <= 10 ? tag == setup->frame_type : is_generator))
+            note_stack(types, object, address + size);
+        return is_generator ? generator_of_code(types, type, object) : type;
     }
     return UNTYPED;
 }

@@ -10,10 +10,12 @@
 // What tracer/heap/python knows of the interpreter.
 struct python_setup {
     uint64_t type_type, module_type, tuple_type, list_type, set_type, code_type; // addresses
+    uint64_t frame_type;
     uint64_t weak_types[3];                                                     // a reference, and two proxies
     uint64_t generator_types[3];                                                // with coroutines, of both kinds
     uint64_t preheader_flags, inline_values_flag;                               // of tp_flags
-    uint64_t generator_code;                                                    // an offset
+    uint64_t generator_code, stack_top, stack_base;                             // offsets
+    uint64_t version;                                                           // the minor one
     uint64_t start, end;                                                        // of the interpreter's module
 };
 
@@ -39,8 +41,8 @@ struct python_types {
     struct generator *generators; // the first few of each type
     uint64_t generator_count;
     struct table generators_by_type; // how many there are
-    uint64_t *list_ends, list_count; // during the sweep
-    uint16_t *spare_words;           // by piece, after it: the room at the end of a list's block of items
+    uint64_t *ends, end_count;       // during the sweep: of what is in use of lists and of frames
+    uint16_t *spare_words;           // by piece, after it: the room behind those ends
 };
 
 // A count that is no smaller is that of an immortal object, from 3.12 on.

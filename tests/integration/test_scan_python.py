@@ -157,6 +157,16 @@ def test_the_filling_of_the_cache_of_attribute_names_is_no_growth(start, minor):
     assert filled[1] - filled[0] < (after.live_bytes - before.live_bytes) / 5
 
 
+@each_version
+def test_a_suspended_frame_holds_only_what_is_on_its_stack_now(start, minor):
+    child = start(python(minor), LOSSES)
+    child.ask("suspended 1000")
+    scan = scan_of(child)
+    (owner,) = (owner for owner in scan.owners if owner.path == ("__main__", ".kept"))
+    assert "Knot" not in by_type(owner.types) and held_by(scan, WAITING)["Knot"] == approx(1000, rel=0.1)
+    assert owner.blocks >= 4 * 1000 and not scan.lost  # a generator, an iterator, a sequence and its item
+
+
 def test_paths_cross_between_python_and_an_extension_and_its_losses_are_found(start, build):
     headers = prefix(12) / "include" / "python3.12"
     extension = build("faulty_extension.cpp", "-shared", "-fPIC", "-isystem", headers)

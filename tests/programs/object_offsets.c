@@ -14,6 +14,7 @@
 
 #define SAY(name, value) printf(#name " %zu\n", (size_t)(value))
 #define FIELD(name, type, member) SAY(name, offsetof(type, member))
+#define IN_GENERATOR(name, member) SAY(name, offsetof(PyGenObject, gi_iframe) + offsetof(_PyInterpreterFrame, member))
 #define SAME(type, member, offset) _Static_assert(offsetof(type, member) == offset, #member " has moved")
 
 /* These have never moved, so the scan has them as constants. */
@@ -68,9 +69,9 @@ int main(void)
 #if PY_MINOR_VERSION <= 11
     FIELD(generator_code, PyGenObject, gi_code);
 #elif PY_MINOR_VERSION == 12
-    SAY(generator_code, offsetof(PyGenObject, gi_iframe) + offsetof(_PyInterpreterFrame, f_code));
+    IN_GENERATOR(generator_code, f_code);
 #else
-    SAY(generator_code, offsetof(PyGenObject, gi_iframe) + offsetof(_PyInterpreterFrame, f_executable));
+    IN_GENERATOR(generator_code, f_executable);
 #endif
 #if PY_MINOR_VERSION <= 10
     SAY(values, 0); /* a plain array */
@@ -86,6 +87,20 @@ int main(void)
     FIELD(generator_frame, PyGenObject, gi_iframe);
     FIELD(generator_state, PyGenObject, gi_frame_state);
     FIELD(values, PyDictValues, values);
+#endif
+#if PY_MINOR_VERSION == 9
+    FIELD(stack_top, PyFrameObject, f_stacktop);
+#elif PY_MINOR_VERSION == 10
+    FIELD(stack_top, PyFrameObject, f_stackdepth);
+#elif PY_MINOR_VERSION <= 13
+    IN_GENERATOR(stack_top, stacktop);
+#else
+    IN_GENERATOR(stack_top, stackpointer);
+#endif
+#if PY_MINOR_VERSION <= 10
+    FIELD(stack_base, PyFrameObject, f_valuestack);
+#else
+    IN_GENERATOR(stack_base, localsplus);
 #endif
 #ifdef Py_TPFLAGS_MANAGED_WEAKREF
     SAY(preheader_flags, Py_TPFLAGS_PREHEADER);

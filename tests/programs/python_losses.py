@@ -58,6 +58,19 @@ def garbage(_):
     Knot()
 
 
+def suspended(_):
+    """Each generator has had garbage high on its stack, and has something of its own at the bottom."""
+
+    def work():
+        for _ in [Watched()]:
+            max(0, 0, id(Knot()))
+            yield
+
+    gc.disable()
+    kept.append(work())
+    next(kept[-1])
+
+
 def cycles(_):
     forget(Tangle())
 

@@ -51,6 +51,8 @@ _OBJECT_OFFSETS = {
     "generator_code": (32, 24, 16, 72, 72, 72),
     "generator_frame": (_, _, 80, 72, 72, 72),
     "generator_state": (_, _, 75, 67, 67, 67),
+    "stack_top": (72, 80, 144, 136, 136, 136),  # in a frame up to 3.10, and then in a generator
+    "stack_base": (64, 64, 152, 144, 144, 152),
     "arguments": (16, 16, 56, 52, 52, 52),
     "code_flags": (36, 36, 48, 48, 48, 48),
     "locals": (360, 352, 72, 72, 72, 80),

@@ -13,10 +13,11 @@ from tracer.target.modules import Module
 # In the order of `struct python_setup`.
 _TYPES = (
     *("PyType_Type", "PyModule_Type", "PyTuple_Type", "PyList_Type", "PySet_Type", "PyCode_Type"),
+    "PyFrame_Type",
     *("_PyWeakref_RefType", "_PyWeakref_ProxyType", "_PyWeakref_CallableProxyType"),
     *("PyGen_Type", "PyCoro_Type", "PyAsyncGen_Type"),
 )
-_OFFSETS = ("preheader_flags", "inline_values_flag", "generator_code")
+_OFFSETS = ("preheader_flags", "inline_values_flag", "generator_code", "stack_top", "stack_base")
 
 
 class Runtime(NamedTuple):
@@ -29,7 +30,13 @@ class Runtime(NamedTuple):
 
     @property
     def setup(self) -> list[int]:
-        return [*self.types, *(self.offsets[name] for name in _OFFSETS), self.module.start, self.module.end]
+        return [
+            *self.types,
+            *(self.offsets[name] for name in _OFFSETS),
+            self.version,
+            self.module.start,
+            self.module.end,
+        ]
 
 
 def find_runtime(memory: Memory) -> tuple[Runtime | None, list[BlindSpot]]:
