@@ -217,14 +217,14 @@ def test_a_sweep_that_forgets_some_entries_is_never_steady(period, forgets, verd
     assert rates == [approx(6000, rel=0.2)] * (verdict == "growing")
 
 
-@pytest.mark.parametrize("keeps", [False, True])
-def test_a_hoard_is_found_beneath_the_sawtooth_of_a_collector(keeps):
+@pytest.mark.parametrize("keeps, scans", [(False, None), (True, None), (True, [])])
+def test_a_hoard_is_found_beneath_the_sawtooth_of_a_collector(keeps, scans):
     born = np.arange(-20, END, 0.01)
     lives = np.where(keeps & (np.arange(len(born)) % 11 == 0), np.inf, 5.3 - born % 5.3)
     buffers = Part("allocate", "heap", blocks(born, lives, 44_000))
     resident = at_its_peak([buffers])
     resident(-0.02)  # the top of the last tooth before the attach
-    _, seen = watch([buffers], resident=resident)
+    _, seen = watch([buffers], scans, resident=resident)
     assert [each.bytes_per_second for each in seen[END].findings] == [approx(400_000, rel=0.2)] * keeps
 
 

@@ -26,7 +26,7 @@ _SIGMAS = 3
 # The blocks of a steady leak are half as old as the run. With three young ones to each, that is an eighth.
 _AGE_OF_A_HOARD = 1 / 8
 
-OWNER_UNCLEAR = "It grows as fast as the process does. Scans do not agree on who holds its blocks."
+OWNER_UNCLEAR = "It grows as fast as the process does. Scans have not settled who holds its blocks."
 
 
 def may_account_for_growth(owner: Owner) -> bool:
@@ -40,9 +40,8 @@ def may_account_for_growth(owner: Owner) -> bool:
 
 def matching_sites(witnesses: Witnesses, rate: float, error: float, free: Sequence[Site]) -> Finding | None:
     """The one bug of the `free` sites that grows at just that rate, if its owners cannot deny it."""
-    if not (heap := witnesses.heap):
-        return None
-    owners = {owner.path: owner for owner in heap.owners}
+    heap = witnesses.heap
+    owners = {owner.path: owner for owner in heap.owners} if heap and heap.scans > 1 else {}
 
     def is_denied(site: Site) -> bool:
         owner = owners.get(site.reachability.holder) if site.reachability else None
@@ -54,10 +53,12 @@ def matching_sites(witnesses: Witnesses, rate: float, error: float, free: Sequen
         near = [bug for bug in bugs if (rate - error) / _JUST < bug.bytes_per_second < (rate + error) * _JUST]
         return near[0] if len(near) == 1 else None
 
-    seen = (_without_its_churn(site, witnesses) for site in free if is_seen(site, heap))
-    growing = [site for site in seen if site.verdict == "growing"]
+    # One that grows and that no scan has seen speaks for itself, once no scan is about to.
+    unclaimed = (site for site in free if site.verdict != "growing" or is_seen(site, heap))
+    judged = (_without_its_churn(site, witnesses) for site in unclaimed)
+    growing = [site for site in judged if site.verdict == "growing"]
     # If the whole heap grows by that, some owner does, and the scans may only have mistaken which.
-    is_on_the_heap = heap.verdict == "growing" and (heap.bytes_per_second or 0) > rate / 2
+    is_on_the_heap = heap and heap.verdict == "growing" and (heap.bytes_per_second or 0) > rate / 2
     match = only_match([site for site in growing if not is_denied(site)])
     return match or (only_match(growing) if is_on_the_heap else None)
 
@@ -73,6 +74,8 @@ def _without_its_churn(site: Site, witnesses: Witnesses) -> Site:
     if site.verdict == "growing" or site.live_bytes < WARM_UP_BYTES or not is_old:
         return site
     seconds, levels = map(np.asarray, witnesses.history(site.id))
+    if rises_and_falls(levels[:, None])[1][0] < 2:  # it has no teeth
+        return site
     if (rate := float(drift(seconds, levels[:, None])[0])) <= 0:
         return site
     blocks = rate * site.live_blocks / site.live_bytes
