@@ -51,8 +51,10 @@ _MOST_FOR_SCOUTS = (
 _MOST_SURPLUS = 0.005  # seconds
 _LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
 _RETRY_SECONDS = 5.0  # after the slots could not be restored
-_FIRST_SCAN_SECONDS = 0.5  # into a stay that cannot last; the later scans come at twice that, and so on
-_SECONDS_BEFORE_A_SPLIT = 2.0
+_FIRST_SCAN_SECONDS = (
+    0.5  # into a split or a stay that cannot last; the later scans come at twice that, and so on
+)
+_SECONDS_BEFORE_A_SPLIT = 1.2
 _SPLIT_AT = layout.offset_of(layout.GATE_STATE, "split")
 
 
@@ -69,7 +71,7 @@ class GateEngine(Engine):
         self._watchful_until = self._unsteered_seconds = 0.0
         self._superseded = False
         self._hunt = Hunt(self.budget, self.recorder.stacks)
-        self._presence, self._came_at = Presence(self.budget.cap), time.monotonic()
+        self._presence, self._new_samples_at = Presence(self.budget.cap), time.monotonic()
         self._restore_at = math.inf  # when to try taking the gate out of the slots
         self._restored_slots = 0
         self._objects: ObjectWindows | None = None
@@ -251,15 +253,15 @@ class GateEngine(Engine):
             return
         _log.info("the gate is back")
         self._tables.clear()
-        self._buckets, self._came_at = Buckets(), time.monotonic()
+        self._buckets, self._new_samples_at = Buckets(), time.monotonic()
         self._buckets.is_learning = True
         self._presence.come_back()
         self._gate_prices.start_afresh()
         self._renew_credit()
 
     def awaits_a_scan(self, last_began_at: float) -> bool:
-        stay, scanned = time.monotonic() - self._came_at, last_began_at - self._came_at
-        return stay >= max(_FIRST_SCAN_SECONDS, 2 * scanned) and self._presence.is_dear
+        waited, scanned = time.monotonic() - self._new_samples_at, last_began_at - self._new_samples_at
+        return waited >= max(_FIRST_SCAN_SECONDS, 2 * scanned) and self._presence.is_dear
 
     def cost(self) -> Cost | None:
         cost, presence = self.budget.cost(), self._presence
@@ -278,6 +280,7 @@ class GateEngine(Engine):
         elif order := self._hunt.begin_round(seen):
             self.process.write(self._state + _SPLIT_AT, order)
             self._audit.hurry()
+            self._new_samples_at = time.monotonic()
 
     def hunt(self, quarry: Quarry | None) -> None:
         self._hunt.quarry = quarry

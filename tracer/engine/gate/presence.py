@@ -16,10 +16,9 @@ _DEAR = 0.7  # above this, the gate cannot stay for good: samples and stops need
 _CHEAP = 0.35  # below this, it is sure to be able to
 _MAIN_COST = 0.4  # of the cap. If passing has taken less, it is the samples that must give way.
 
-# A gate that is too dear leaves early, so that the minute has funds for when it is wanted. It first stays for
-# long enough that a scan can see its samples, and may overspend by this share of the cap, so that a burst
-# passes.
-_SHORTEST_STAY_SECONDS, _OVERSPENDING = 2.0, 0.25
+# A gate that takes so many times the budget leaves early, so that the minute has funds for when it is wanted.
+# It first stays for long enough that a scan can see its samples, and spends this share of the cap.
+_FAR_TOO_DEAR, _SHORTEST_STAY_SECONDS, _FIRST_SPENDING = 2.0, 2.0, 0.25
 _REACTION_SECONDS = 0.2  # from one upkeep to the next
 
 # The rest doubles with each departure, since the gate that is sent away again and again achieves nothing.
@@ -78,12 +77,14 @@ class Presence:
         # A burst that is over costs no more, and what the gate has recorded is worth keeping.
         if not self.is_in or last.passing <= _DEAR * cap.earned(last):
             return False
-        if stay.passing <= _DEAR * cap.earned(stay._replace(seconds=0)):
+        by_work = cap.earned(Sums(own=stay.own))
+        if stay.passing <= _DEAR * by_work:
             return False  # its calls are paid for by the work that makes them
         if cap.left < _REACTION_SECONDS * last.added / last.seconds:
             return cap.minute.passing > _MAIN_COST * cap.limit
-        overspends = stay.passing - cap.earned(stay) > _OVERSPENDING * cap.limit
-        return overspends and not is_wanted and self.seconds >= _SHORTEST_STAY_SECONDS
+        if is_wanted or not self.is_dear or stay.passing <= _FAR_TOO_DEAR * by_work:
+            return False
+        return self.seconds >= _SHORTEST_STAY_SECONDS and stay.added > _FIRST_SPENDING * cap.limit
 
     def may_come_back(self, is_wanted: bool) -> bool:
         cap, stay, last = self._cap, self._stay, self._cap.last_period
