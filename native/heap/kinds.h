@@ -38,7 +38,7 @@ struct kinds {
     struct table by_key;         // 1 + the index
     uint32_t quick[QUICK_SIZES]; // likewise
     uint64_t *twins;             // by piece
-    uint64_t *shared;            // by piece: the heap has more than one pointer to it
+    uint64_t *shared;            // by piece: more than one block points to it
 };
 
 void kinds_count(struct kinds *kinds, struct picture *picture);

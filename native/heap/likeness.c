@@ -17,6 +17,16 @@ struct census {
     } *of_kinds;
 };
 
+// Whether the holder has pointed there just before, as the header of a vector or a deque does.
+static bool repeats_target(const struct edges *edges, const uint64_t *targets, uint64_t index, struct block holder)
+{
+    enum { HEADER_POINTERS = 8 }; // in a deque's, after the first
+    for (uint64_t i = index - MIN(index, HEADER_POINTERS); i < index; i++)
+        if (targets[i] == targets[index] && edges->all[i].location >= holder.address)
+            return true;
+    return false;
+}
+
 // It goes by pages and not by blocks, since most blocks have a pointer or two, or none.
 static void note_targets(struct census *census, const struct area *area, uint64_t *pointed_to)
 {
@@ -37,7 +47,11 @@ static void note_targets(struct census *census, const struct area *area, uint64_
                 if (edges_ignore(&layout, location))
                     continue;
             }
-            bit_set(bit(pointed_to, targets[i]) ? census->kinds->shared : pointed_to, targets[i]);
+            if (!bit(pointed_to, targets[i]))
+                bit_set(pointed_to, targets[i]);
+            else if (!bit(census->kinds->shared, targets[i]) &&
+                     !repeats_target(&edges, targets, i, blocks_around(blocks, holder, location)))
+                bit_set(census->kinds->shared, targets[i]);
         }
         work_spend(blocks->work, 1 + edges.count / 64);
     }

@@ -9,7 +9,7 @@ enum {
     LINKS_OF_A_LIST = 2,
     SMALLEST_POOL = 1024,      // bytes; the nodes of a container are seldom so large
     SMALLEST_TABLE = 512,      // bytes of buckets. Chains in a smaller one are too short to be worth the system call.
-    CHAIN_AFTER_BUCKETS = 16,  // in libstdc++'s hash table: the buckets, their number, and the first node
+    CHAIN_AFTER_BUCKETS = 16,  // in libstdc++'s hash table: the buckets, their number, the first node, and the nodes' number
 };
 
 // ---- Looking at links ----
@@ -133,7 +133,8 @@ static void claim_buckets(struct owners *owners, uint32_t node, uint64_t locatio
 {
     struct picture *picture = owners->picture;
     if (buckets.size < SMALLEST_TABLE || buckets.number == NONE || bit(picture->leaves, buckets.number) ||
-        !picture_pointer_at(picture, location + CHAIN_AFTER_BUCKETS) || picture_pointer_at(picture, location + 8))
+        !picture_pointer_at(picture, location + CHAIN_AFTER_BUCKETS) || picture_pointer_at(picture, location + 8) ||
+        picture_pointer_at(picture, location + CHAIN_AFTER_BUCKETS + 8))
         return;
     uint64_t number, size = 8 * memory_word(picture->memory, location + 8);
     if (size > buckets.size || buckets.size - size > size / 4 + SLACK) // as much as an allocator rounds up

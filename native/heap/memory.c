@@ -22,7 +22,6 @@ struct page_search {
 #define TOUCHED_CATEGORIES (1 << 3 | 1 << 4)
 #define LONGEST_LEAP (16ull << 30) // the target cannot change its mappings meanwhile
 
-enum { READ_AHEAD_PAGES = 32 }; // beyond this, the cost of the system call no longer shows
 enum page_state { ABSENT, OF_A_FILE, OWN, IN_SWAP };
 
 void memory_init(struct memory *memory, struct work *work, const struct source *source)
@@ -175,10 +174,53 @@ static const uint64_t *fill(struct memory *memory, uint64_t address, uint64_t co
     count = (got + PAGE - 1) / PAGE;
     memset((char *)words + got, 0, count * PAGE - got); // a file may end within a page
     for (uint64_t i = 0; i < count; i++)
-        memory->slots[slot + i] = (struct slot){page + i, memory->generation};
+        memory->slots[slot + i] = (struct slot){page + i, memory->generation, words + i * PAGE_WORDS, NULL};
     memory->work->bytes_read += got;
     work_spend(memory->work, 1 + count);
     return count ? words + address % PAGE / 8 : NULL;
+}
+
+// Orders the pages that follow, as far as they are the target's own and the last look at pagemap reaches.
+static void order_ahead(struct memory *memory)
+{
+    uint64_t end = MIN(memory->window_start + memory->window_pages, memory->read_ahead / PAGE);
+    for (const struct chunk *vacancy; (vacancy = reader_vacancy(memory->reader));) {
+        uint64_t first = memory->ordered_to, page = first;
+        while (page >= memory->window_start && page < MIN(end, first + CHUNK_PAGES) &&
+               state_in(memory->window[page - memory->window_start]) == OWN)
+            page++;
+        if (page == first)
+            return;
+        for (uint64_t i = 0; i < vacancy->pages; i++) {
+            struct slot *slot = &memory->slots[(vacancy->page + i) % CACHED_PAGES];
+            slot->generation = slot->checksum == &vacancy->checksums[i] ? 0 : slot->generation;
+        }
+        reader_order(memory->reader, first, page - first);
+        memory->ordered_to = page;
+    }
+}
+
+// Says whether the page is in the cache now. A read out of turn leaves the orders as they are.
+static bool take_from_reader(struct memory *memory, uint64_t page)
+{
+    const struct chunk *chunk = reader_next(memory->reader);
+    if (!chunk || page - chunk->page >= chunk->pages || memory->order_generation != memory->generation) {
+        if (page != memory->next_page)
+            return false;
+        reader_cancel(memory->reader);
+        memory->ordered_to = page, memory->order_generation = memory->generation;
+    }
+    order_ahead(memory);
+    if (!reader_next(memory->reader))
+        return false;
+    chunk = reader_take(memory->reader);
+    for (uint64_t i = 0; i < chunk->pages_read; i++)
+        memory->slots[(chunk->page + i) % CACHED_PAGES] =
+            (struct slot){chunk->page + i, memory->generation, &chunk->words[i * PAGE_WORDS], &chunk->checksums[i]};
+    memory->next_page = chunk->page + chunk->pages;
+    memory->work->bytes_read += chunk->pages_read * PAGE;
+    work_spend(memory->work, 1 + chunk->pages_read);
+    return page - chunk->page < chunk->pages_read;
 }
 
 const uint64_t *memory_load(struct memory *memory, uint64_t address)
@@ -187,10 +229,19 @@ const uint64_t *memory_load(struct memory *memory, uint64_t address)
     enum page_state state = state_of(memory, address, ahead);
     if (state == ABSENT || (state == IN_SWAP && !memory->source.may_swap_in))
         return NULL;
-    uint64_t most = MIN(READ_AHEAD_PAGES, CACHED_PAGES - page % CACHED_PAGES);
+    if (memory->reader && address < ahead && !segment_at(&memory->source, address) && take_from_reader(memory, page))
+        return memory_cached(memory, address);
+    uint64_t most = MIN(CHUNK_PAGES, CACHED_PAGES - page % CACHED_PAGES);
     while (count < most && (page + count) * PAGE < ahead && state_of(memory, (page + count) * PAGE, ahead) == state)
         count++;
+    memory->next_page = count == CHUNK_PAGES ? page + count : memory->next_page;
     return fill(memory, address, count);
+}
+
+uint32_t memory_checksum(const struct memory *memory, uint64_t address)
+{
+    const struct slot *slot = &memory->slots[address / PAGE % CACHED_PAGES];
+    return slot->checksum ? *slot->checksum : checksum_of_page(slot->words);
 }
 
 const uint64_t *memory_words_again(struct memory *memory, uint64_t address)

@@ -6,9 +6,8 @@
 #pragma once
 
 #include "containers.h"
+#include "reader.h"
 
-#define PAGE 4096ull
-#define PAGE_WORDS (PAGE / 8)
 #define HIGHEST_ADDRESS (1ull << 47)
 
 struct range {
@@ -48,7 +47,13 @@ struct memory {
     uint64_t *cache, generation;
     struct slot {
         uint64_t page, generation;
+        const uint64_t *words;
+        const uint32_t *checksum; // if the words lie in a chunk of the reader's
     } slots[CACHED_PAGES];
+
+    struct reader *reader;      // NULL if there is no second thread
+    uint64_t next_page;         // after the last long read
+    uint64_t ordered_to, order_generation;
 
     uint64_t window_start, window_pages;
     uint64_t window[WINDOW_PAGES];
@@ -71,6 +76,8 @@ void memory_note_failure(struct memory *memory, uint64_t address);
 const uint64_t *memory_load(struct memory *memory, uint64_t address);
 // As `memory_words`, without asking pagemap: for a page that was read a moment ago.
 const uint64_t *memory_words_again(struct memory *memory, uint64_t address);
+// Of a page that `memory_words` has just given.
+uint32_t memory_checksum(const struct memory *memory, uint64_t address);
 // One word, past the cache. It may lie in a page of a file that is not resident. 0 if it cannot be read.
 uint64_t memory_fresh_word(struct memory *memory, uint64_t address);
 
@@ -79,7 +86,7 @@ static inline const uint64_t *memory_cached(const struct memory *memory, uint64_
     uint64_t page = address / PAGE, slot = page % CACHED_PAGES;
     if (memory->slots[slot].page != page || memory->slots[slot].generation != memory->generation)
         return NULL;
-    return &memory->cache[slot * PAGE_WORDS + address % PAGE / 8];
+    return &memory->slots[slot].words[address % PAGE / 8];
 }
 
 // The words from `address` to the end of its page, good until the next read. NULL if the page is not there.

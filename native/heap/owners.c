@@ -90,7 +90,7 @@ static enum grade grade_of(struct owners *owners, const struct object *holder, s
     enum grade grade = fields_is_usual(owners->fields, holder, edge, target)
                            ? grade_by_habit(owners, holder, edge, target)
                            : grade_of_exception(owners, edge, target, is_member);
-    // The heap's only pointer to a block has no rival to wait for. That to a list's first node is such a one.
+    // The only holder of a block has no rival to wait for. That of a list's first node is such a one.
     bool has_no_rival = !is_interior && !bit(owners->fields->kinds->shared, target->block.number);
     return grade == GRADE_REFERRING && has_no_rival ? GRADE_OWNING : grade;
 }

@@ -39,20 +39,6 @@ static struct page_note *make_note_at(struct pointers *pointers, uint64_t addres
     return note_at(pointers, address);
 }
 
-// Fletcher's sums, in lanes that the compiler turns into vector additions. The second sum makes a word count
-// differently in each place, so a pointer that has only moved is noticed too.
-static uint32_t checksum_of(const uint64_t *words)
-{
-    enum { LANES = 8 };
-    uint64_t sums[LANES] = {0}, sums_of_sums[LANES] = {0}, checksum = 0;
-    for (uint64_t i = 0; i < PAGE_WORDS; i += LANES)
-        for (int lane = 0; lane < LANES; lane++)
-            sums_of_sums[lane] += sums[lane] += words[i + lane];
-    for (int lane = 0; lane < LANES; lane++)
-        checksum = mix(mix(checksum + sums[lane]) + sums_of_sums[lane]);
-    return checksum >> 32;
-}
-
 // A bit for each of 64 words that lies in [low, low + extent). Programs keep tags and counters in the upper bits of
 // pointers, so those are left out of the comparison.
 static uint64_t candidates_in(const uint64_t *words, uint64_t low, uint64_t extent)
@@ -103,7 +89,7 @@ bool pointers_read(struct pointers *pointers, uint64_t address)
         memory_note_failure(pointers->memory, page);
         return false;
     }
-    uint32_t checksum = checksum_of(words);
+    uint32_t checksum = memory_checksum(pointers->memory, page);
     note->is_changed = !note->pass || note->is_outdated || checksum != note->checksum;
     note->is_outdated = note->is_probed = false;
     note->pass = pointers->pass;
@@ -157,7 +143,7 @@ bool pointers_probe(struct pointers *pointers, uint64_t address)
         return true;
     if (!note->is_probed && !note->is_restless && !note->is_outdated) {
         const uint64_t *words = memory_words(pointers->memory, address / PAGE * PAGE);
-        note->is_outdated = words && checksum_of(words) != note->checksum;
+        note->is_outdated = words && memory_checksum(pointers->memory, address) != note->checksum;
         note->is_probed = true;
     }
     return note->is_restless || note->is_outdated;
@@ -170,7 +156,7 @@ static struct sightings read_again(struct pointers *pointers, struct page_note *
         if (!words)
             return (struct sightings){pointers->fresh, 0};
         // If it has changed, it may change back before the next pass, which would then take it for followed.
-        note->is_outdated |= checksum_of(words) != note->checksum;
+        note->is_outdated |= memory_checksum(pointers->memory, page) != note->checksum;
         collect(pointers, page, words);
     }
     return (struct sightings){pointers->fresh, pointers->fresh_count};

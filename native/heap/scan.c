@@ -34,7 +34,19 @@ EXPORTED enum failure scan_open(struct scan *scan, const struct source *source, 
     return FINE;
 }
 
-EXPORTED void scan_close(struct scan *scan) { work_release_all(&scan->work); }
+EXPORTED enum failure scan_use_second_thread(struct scan *scan)
+{
+    WORK_BEGIN(&scan->work);
+    scan->memory.reader = reader_start(&scan->work, scan->memory.source.process);
+    return FINE;
+}
+
+EXPORTED void scan_close(struct scan *scan)
+{
+    if (scan->memory.reader)
+        reader_stop(scan->memory.reader);
+    work_release_all(&scan->work);
+}
 
 // What has been passed over since the last call.
 EXPORTED enum failure scan_take_unread(struct scan *scan, struct unread *unread)

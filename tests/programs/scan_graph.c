@@ -94,6 +94,7 @@ static void *work(void *number)
     int thread = (intptr_t)number;
     uint64_t state = seed * THREADS + thread;
     void *volatile stack_roots[ROOTS] = {0};
+    free(escape(malloc(1))); /* glibc 2.43 makes the tcache now, and later its padding could hold an old pointer */
     allocate(thread, &state);
     pthread_barrier_wait(&step);
     connect_and_free(thread, &state);

@@ -68,7 +68,8 @@ def _open(
 
     if is_core:
         return [of_core(stack.enter_context(CoreMemory(target, directories)))]
-    return [of_process(stack.enter_context(Process(each)), swap_in) for each in select(target).processes]
+    processes = (stack.enter_context(Process(each)) for each in select(target).processes)
+    return [of_process(process, swap_in, is_awaited=True) for process in processes]
 
 
 def _inspect(

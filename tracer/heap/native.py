@@ -136,6 +136,8 @@ class NativeScan:
         descriptors = source.process % 2**64, source.pagemap % 2**64
         setup = [*descriptors, *self.lend(source.segments), source.may_swap_in, memory.is_still]
         self.call("scan_open", words(setup), ctypes.cast(self._progress, ctypes.c_void_p).value or 0)
+        if memory.is_read_by_two_threads:
+            self.call("scan_use_second_thread")
 
     def __enter__(self) -> NativeScan:
         return self

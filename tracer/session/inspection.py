@@ -90,12 +90,12 @@ class Inspection:
         )
 
 
-def of_process(process: Process, swap_in: bool) -> Inspection:
+def of_process(process: Process, swap_in: bool, is_awaited: bool = False) -> Inspection:
     modules = Modules(process)
 
     def open_memory() -> LiveMemory:
         modules.refresh()
-        return LiveMemory(process, modules.loaded, swap_allowance(process, swap_in))
+        return LiveMemory(process, modules.loaded, swap_allowance(process, swap_in), is_awaited=is_awaited)
 
     versions = (("leaktop", __version__), ("kernel", os.uname().release))
     target = Target(process.pid, process.command, os.uname().nodename, versions, job_of(process.identity))

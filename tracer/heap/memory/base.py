@@ -47,6 +47,7 @@ class Memory(abc.ABC):
     is_still: bool  # nothing changes while it is read, so one look is enough
     private_bytes: int  # about how much there is to read
     blind_spots: tuple[BlindSpot, ...] = ()
+    is_read_by_two_threads = False
 
     @property
     @abc.abstractmethod

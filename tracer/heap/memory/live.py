@@ -9,6 +9,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import scan as causes
@@ -31,6 +32,12 @@ _KEPT_BY_KERNEL = re.compile(rb"(?:\bdata:\s*|^signal: \d+/)([0-9a-f]+)", re.MUL
 # Shared mappings are read from their files. A database maps far more than this, and keeps no pointers there.
 _MOST_SHARED_BYTES = 256 << 20
 _MOST_SHARED_FILES = 64  # each takes a descriptor
+_LARGE_BYTES = 64 << 20  # less is read in the time that Python takes to start
+
+
+def _has_idle_core() -> bool:
+    running, _, _ = Path("/proc/loadavg").read_text().split()[3].partition("/")  # this thread among them
+    return int(running) < len(os.sched_getaffinity(0))
 
 
 class LiveMemory(Memory):
@@ -38,6 +45,7 @@ class LiveMemory(Memory):
 
     Pages in swap are read, and so brought back, only if there are no more than `most_swap` bytes of them.
     A caller that holds all threads stopped gives them as `held_threads`.
+    If someone waits for the result, a second thread helps on a large heap, where a core is idle.
     """
 
     def __init__(
@@ -46,11 +54,13 @@ class LiveMemory(Memory):
         modules: Sequence[Module],
         most_swap: float = 0,
         held_threads: Sequence[Thread] | None = None,
+        is_awaited: bool = False,
     ) -> None:
         self.pid, self.modules, self.is_still = process.pid, modules, held_threads is not None
         self._process, self._held_threads = process, held_threads
         sizes = read_memory(process)
         self.private_bytes = sizes.anonymous_bytes + sizes.swap_bytes
+        self.is_read_by_two_threads = is_awaited and self.private_bytes >= _LARGE_BYTES and _has_idle_core()
         self._may_swap_in = bool(most_swap) and sizes.swap_bytes <= most_swap
         self._leaves_swap = bool(sizes.swap_bytes) and not self._may_swap_in
         self._files = contextlib.ExitStack()
