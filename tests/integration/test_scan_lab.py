@@ -1,13 +1,15 @@
 """The scan on the real schedd."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.scanning import check_owners_add_up, scan
+from tests.scanning import check_owners_add_up, on_jemalloc, scan
 
 LOST_PER_CLUSTER = 5264
 LEAKED_SIZES = {size + spare for size in (24, 520, 648, 4104) for spare in (0, 16)}
+LEAKED_CLASSES = (16, 512, 640, 4096)  # of jemalloc
 
 
 def test_finds_the_leak_and_nothing_else(lab):
@@ -55,3 +57,15 @@ def test_names_the_owners_after_mixed_loads(lab):
     assert owner_of(document, "JobQueueJob")[1] >= 9500
     assert "ClassAdCache" in " ".join(owner_of(document, "classad::CacheEntry")[0]["path"])
     assert ["SecMan::m_default_session_cache"] in [each["path"] for each in document["owners"]]
+
+
+def test_finds_the_leak_under_a_preloaded_jemalloc(lab, monkeypatch):
+    shutil.copy(on_jemalloc("5.3.1")["LD_PRELOAD"], lab.directory / "root/tmp/libjemalloc.so.2")
+    monkeypatch.setenv("SCHEDD_WRAPPER", "env LD_PRELOAD=/tmp/libjemalloc.so.2")
+    pid = lab.start()
+    before = scan(pid)
+    assert (before["lost_bytes"], before["blind_spots"]) == (0, [])
+    lab.load("factory", 200)
+    after = scan(pid)
+    assert {group["size"] for group in after["groups"]} == set(LEAKED_CLASSES)
+    assert after["lost_bytes"] == pytest.approx(200 * sum(LEAKED_CLASSES), rel=0.15)

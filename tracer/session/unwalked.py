@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from tracer.analysis import fates
-from tracer.analysis.findings import MINOR_SHARE
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import scan as causes
 from tracer.engine.recording.totals import Blocks
@@ -17,6 +16,8 @@ _MOST_BLOCKS, _MOST_SITES = 1024, 128
 # A block may still have the allocator's link to the next that was handed out. So one that is left out, and is
 # thus a root, holds those after it, up to the end of their batch. Blocks are chosen in runs of some batches.
 _IN_A_ROW = 256
+# Such links hold about half of a sampled leak. A site that holds far more does not grow by its losses.
+_HELD_FOR_EACH_LOST = 4
 _UNWALKED = {
     cause.code
     for cause in (causes.FOREIGN_MALLOC, causes.NO_KNOWN_HEAP, causes.SECOND_MALLOC, causes.JEMALLOC_UNREAD)
@@ -43,11 +44,14 @@ def left_unjudged(scan: Scan, blocks: Blocks) -> Blocks:
 
 
 def losers(scan: Scan, blocks: Blocks) -> dict[int, Reachability]:
-    """Any stale pointer holds a block here, so a site that seems to hold its blocks stays unchecked."""
+    """Any stale pointer holds a block here, so one that seems to be held counts as not checked."""
     return {
-        site: found
+        site: found._replace(
+            held_bytes=0, usable_bytes=sum(size * count for _, size, count in found.lost_groups)
+        )
         for site, found in fates.by_site(scan._replace(owners=()), blocks).items()
-        if found.lost_blocks and found.direct_bytes + found.indirect_bytes >= MINOR_SHARE * found.held_bytes
+        if found.lost_blocks
+        and _HELD_FOR_EACH_LOST * (found.direct_bytes + found.indirect_bytes) >= found.held_bytes
     }
 
 
