@@ -206,5 +206,12 @@ class Analyzer:
         allocated, mapped = round(held[kinds != "mmap"].sum()), round(held[kinds == "mmap"].sum())
         is_explained = any(not each.sites and not each.is_unexplained for each in conclusion.findings)
         objects, free = round(held[kinds == "object"].sum()), conclusion.heap and conclusion.heap.free_bytes
+        # The meter reads only glibc's totals. What scans saw beyond is jemalloc's, which has no trim.
+        sizes = [
+            each.live_bytes + (each.free_bytes or 0) + (each.overhead_bytes or 0) for each in self.scans.kept
+        ]
+        scanned = sizes[-1] - sizes[0] - placement.python_growth if sizes else 0
+        if scanned > 2 * max(placement.heap_growth, 0):
+            placement, free = placement._replace(heap_growth=scanned), 0
         growth = place_growth(placement, allocated, mapped, is_explained, objects, free or 0)
         return with_account(growth, conclusion, self._measured)

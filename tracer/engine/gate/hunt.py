@@ -39,6 +39,7 @@ _SHARE_OF_THE_CAP = 0.5  # of what is left of it, that a round may cost
 _NEAR_FRAMES = 4  # of a stack, in whose modules a split looks for return addresses
 # The most that an allocator adds to a size: to a small one, and to one that gets a mapping of its own.
 _SMALL_PADDING, _MAPPED_PADDING, _MAPPED_BYTES = 24, 4096 + 24, 128 << 10
+_CLASS_ALIGNMENT = 32  # no usable size of glibc's is a multiple of this
 
 
 class Allocated(NamedTuple):
@@ -63,6 +64,8 @@ class _Round(NamedTuple):
 
 def _asked_for(usable: int) -> range:
     padding = _MAPPED_PADDING if usable >= _MAPPED_BYTES else _SMALL_PADDING
+    if usable and usable % _CLASS_ALIGNMENT == 0:  # jemalloc has four size classes for each doubling
+        padding = max(padding, 1 << (usable - 1).bit_length() - 3)
     return range(max(usable - padding, 0), usable + 1)
 
 
