@@ -160,6 +160,13 @@ def test_python_objects_that_are_lost_once_are_listed_and_fail_only_the_strict_c
     assert any("Ticket" in str(finding["type"]) for finding in strict["findings"])
 
 
+def test_arenas_that_outlast_python_are_no_unjudged_memory():
+    """Also in a fork, which shuts Python down for itself."""
+    script = "import os\nkept = [str(n) for n in range(300_000)][::50]\nif os.fork(): os.wait()"
+    script = f"import ctypes\n{script}\nctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))"
+    assert check(sys.executable, "-c", script, status=0)["checked_processes"] == 2
+
+
 def test_a_test_that_loses_many_objects_fails_however_quick_it_is():
     document = check(sys.executable, "-c", LOSING_OBJECTS.format(at_once=3000, slowly=0))
     assert any("Ticket" in str(finding["type"]) for finding in document["findings"])

@@ -136,6 +136,12 @@ class Examination:
             self._trace_numbers[examinee.process.pid] = self._trace_count = self._trace_count + 1
             self.traces[self._trace_count] = examinee.trace
 
+    def _watch_from_the_start(self, examinee: Examinee) -> None:
+        if examinee.wants_uprobes and self._has_bpf:
+            self._begin_trace(examinee)
+        elif self._exchange and (interpreter := examinee.interpreter):
+            examinee.objects.await_shutdown(self._exchange, interpreter)
+
     def execed(self, pid: int, tracee: Tracee) -> Iterator[None]:
         """What the old program had allocated has gone with its address space."""
         self._hosts.pop(pid, None)
@@ -145,10 +151,7 @@ class Examination:
             if pid == self._command.pid:
                 self.command_line = examinee.process.command
             yield from examinee.start_after_exec(tracee, self._exchange)
-            if examinee.wants_uprobes and self._has_bpf:
-                self._begin_trace(examinee)
-            elif self._exchange and (interpreter := examinee.interpreter):
-                examinee.objects.await_shutdown(self._exchange, interpreter)
+            self._watch_from_the_start(examinee)
             if not self._has_announced:
                 self._has_announced = True
                 self._tell(
@@ -163,8 +166,7 @@ class Examination:
         with self._concerning(child):
             examinee = self.examinees[child] = Examinee(child, self._files)
             examinee.start_after_fork(self.examinees.get(owner), self._exchange)
-            if examinee.wants_uprobes and self._has_bpf:
-                self._begin_trace(examinee)
+            self._watch_from_the_start(examinee)
 
     def claims(self, pid: int, tracee: Tracee, number: int) -> Claim:
         examinee = self.examinees.get(owner := self._hosts.get(pid, pid))
@@ -208,7 +210,11 @@ class Examination:
 
     def _take_result(self, examinee: Examinee, scan: Scan, has_exited: bool) -> None:
         pid, modules, wanted = examinee.process.pid, examinee.subject.modules, self._settings.module
-        for spot in scan.blind_spots:
+        spots = list(scan.blind_spots)
+        if examinee.interpreter and scan.python_version is None and examinee.objects.unjudged is not None:
+            # Python has shut down, so its arenas now look like any memory. They were judged before that.
+            spots = [spot for spot in spots if spot.code != MOSTLY_UNJUDGED.code] + examinee.objects.unjudged
+        for spot in spots:
             if (
                 spot.code == MOSTLY_UNJUDGED.code
                 and pid != self._command.pid

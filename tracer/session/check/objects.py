@@ -21,6 +21,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.analysis.scans import LOST_REPEATEDLY
+from tracer.blind_spots import BlindSpot
+from tracer.blind_spots.scan import MOSTLY_UNJUDGED
 from tracer.engine.guard import Guard
 from tracer.engine.tap.exchange import Exchange
 from tracer.errors import EngineUnavailable, LeaktopError, MalformedFile
@@ -82,7 +84,8 @@ class ObjectWatch:
         self._thread: threading.Thread | None = None
         self._is_cancelled = False
         self._shutdown: tuple[Guard, Module] | None = None  # its probe, and the module that this is in
-        self.lost: list[BlockGroup] = []  # as of the last scan
+        self.lost: list[BlockGroup] = []  # this and the next: as of the last scan
+        self.unjudged: list[BlindSpot] | None = None
 
     def await_shutdown(self, exchange: Exchange, interpreter: Module) -> None:
         try:
@@ -128,6 +131,7 @@ class ObjectWatch:
         libraries = len(self._modules.loaded) + len(self._modules.visitors)
         reading = Reading(scan.walked_at, libraries, Counter(), Counter())
         self.lost = object_groups(scan.lost_blocks)
+        self.unjudged = [spot for spot in scan.blind_spots if spot.code == MOSTLY_UNJUDGED.code]
         for group in self.lost:
             reading.blocks[group.type] += group.blocks
             reading.bytes[group.type] += group.bytes
