@@ -9,7 +9,7 @@ import pytest
 
 from tests.scanning import EAGER, LIBRARIES, for_any_glibc, on_glibc, scans
 from tests.support import PATIENCE, require_tool
-from tracer.heap import scan_heap
+from tracer.heap import LiveMemory, scan_heap
 from tracer.heap.memory import live
 from tracer.target.modules import Modules
 from tracer.target.process import Process
@@ -107,10 +107,12 @@ def test_two_threads_read_the_same_heap(build, start, monkeypatch, size):
     child = start(build("scan_large.c"), 80, size, 0, 0, "shuffled")
     lost = int(child.ask("?").split()[0])
     monkeypatch.setattr(live, "_has_idle_core", lambda: True)
-    with Process(child.pid) as process:
-        with live.LiveMemory(process, Modules(process).loaded, is_awaited=True) as memory:
-            assert memory.is_read_by_two_threads
-            result = scan_heap(memory)
+    with (
+        Process(child.pid) as process,
+        LiveMemory(process, Modules(process).loaded, is_awaited=True) as memory,
+    ):
+        assert memory.is_read_by_two_threads
+        result = scan_heap(memory)
     assert result.blind_spots == ()
     assert sum(group.blocks for group in result.lost) == lost
     assert sum(group.blocks for group in result.census if group.size >= size) >= (80 << 20) // (size + 8)
