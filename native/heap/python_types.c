@@ -11,6 +11,7 @@ enum {
     TYPE_BASE = 256,
     LIST_LENGTH = 16,
     LIST_ITEMS = 24,
+    FRAME_NUMBERS = 104, // from here to its variables, a frame has no pointer
     COLLECTORS_LINKS = 16,
     COLLECTORS_FLAGS = 3, // in the low bits of each link
     LONGEST_PREHEADER = 32,
@@ -95,6 +96,10 @@ static struct type describe(struct types *types, uint64_t address)
         type.flags |= IS_OF_ONE_SIZE;
     if (type.flags & IS_OF_ONE_SIZE && size % 16 == 8)
         type.ignored_words |= word_bit(offset + size);
+    // Up to 3.10, a frame has room for twenty `try` blocks before its variables. It is not cleared.
+    if (address == setup->frame_type && setup->version <= 10)
+        for (uint64_t at = FRAME_NUMBERS; at + 8 < size && word_bit(offset + at); at += 8)
+            type.ignored_words |= word_bit(offset + at);
     add_inherited(types, &type);
     return type;
 }

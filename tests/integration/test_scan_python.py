@@ -218,7 +218,9 @@ def test_objects_that_cannot_be_read_are_a_blind_spot(start, minor, allocator, c
     child = start(python(minor), LOSSES, env=os.environ | {"PYTHONMALLOC": allocator})
     child.ask("garbage 1000")
     scan = scan_of(child)
-    assert [(spot.code, spot.could_hide_leak) for spot in scan.blind_spots] == [(code, True)]
+    # mimalloc's memory lies outside every heap that is walked, which is a blind spot of its own.
+    spots = [spot for spot in scan.blind_spots if (allocator, spot.code) != ("mimalloc", "mostly-unjudged")]
+    assert [(spot.code, spot.could_hide_leak) for spot in spots] == [(code, True)]
     assert sum(group.blocks for group in scan.lost) < 10
 
 

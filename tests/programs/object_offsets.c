@@ -51,6 +51,8 @@ SAME(PyFrameObject, f_frame, 24);
 _Static_assert(FRAME_SUSPENDED < 0 && FRAME_EXECUTING == 0 && FRAME_COMPLETED > 0, "a generator's states");
 #else
 SAME(PyGenObject, gi_frame, 16);
+_Static_assert(offsetof(PyFrameObject, f_gen) < 104 && offsetof(PyFrameObject, f_localsplus) + 8 == sizeof(PyFrameObject),
+               "a frame's last pointer before its variables");
 #endif
 
 _Static_assert(Py_TPFLAGS_READY == 1 << 12 && Py_TPFLAGS_HAVE_GC == 1 << 14, "flags");
