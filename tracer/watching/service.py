@@ -303,7 +303,9 @@ class Service:
         self._task, member, worker = None, task.member, task.worker
         status = worker.status() or 0
         how = f"was killed by {signal_name(-status)}" if status < 0 else f"failed with status {status}"
-        if worker.has_failed:
+        if not worker.has_failed:
+            how = "could not write to the folder"  # only that keeps it from finishing its case
+        else:
             self._notices.tell(f"warning: the worker for process {task.identity.pid} {how}")
             if worker.errand != "detach":
                 self._to_detach.append(task.identity)
