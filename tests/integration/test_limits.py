@@ -48,12 +48,12 @@ def test_a_target_1_mb_below_its_limit_lives_through_a_trace_and_a_scan(memory_c
     do(target, "churn", f"fill {16 * MB}")
     memory_cgroup.leave_room(MB)
     for engine in ENGINES:
-        with Traced(target, engine) as traced:
+        with Traced(target, engine, 100 if engine == "gate" else None) as traced:  # or the gate would leave
             for _ in range(3 if engine == "gate" else 0):
                 do(target, "churn")
                 traced.engine.steer()
-            do(target, "leak")
-            assert "site_leak" in traced.held()
+            # After such churn the gate samples, so one call may pass unseen.
+            traced.until(lambda: "site_leak" in traced.held(), "leak")
     scan = leaktop("scan", target.pid)
     assert scan.returncode == 0, scan.stderr
     do(target, "churn")
