@@ -60,6 +60,8 @@ def ratio(copies: list[Child], seconds: int) -> float:
 def age(session: Session, copies: list[Child]) -> None:
     engine = session._traces.main.engine
     while engine.recorder.fill() < CROWDED:
+        if ended := session.latest().ended:
+            sys.exit(f"The trace has ended: {ended}.")
         ask_all(copies, -LEAKED_AT_ONCE)
         time.sleep(0.3)
     engine.budget.percent = engine.budget.cap.percent = DEFAULT_PERCENT
@@ -83,7 +85,7 @@ def main(seconds: int) -> None:
             os.sched_setaffinity(copy.pid, [0])
         ratio(copies, 4)  # until their heaps are full
         untraced = ratio(copies, 4)
-        session = Session(select(str(traced.pid)), Settings(budget_percent=1e9), print)
+        session = Session(select(str(traced.pid)), Settings(budget_percent=100_000), print)
         running = pool.submit(session.run)
         try:
             age(session, copies)

@@ -70,3 +70,11 @@ def test_without_scans_a_run_that_saw_little_does_not_pass_for_clean(churner, at
     assert "gate-stayed-out-unscanned" in document["blind_spot_codes"]
     assert document["cost"]["percent_to_see_all"] > 2
     assert any("--budget" in spot for spot in document["blind_spots"])
+
+
+def test_no_budget_is_too_large(root, churner):
+    target = churner()
+    with Traced(target, "gate", 1e15) as traced:
+        target.ask("keep")
+        traced.engine.steer()
+        assert traced.held()["site_keep"].blocks > 0

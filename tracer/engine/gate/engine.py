@@ -50,6 +50,7 @@ _MOST_FOR_SCOUTS = (
 )
 _MOST_SURPLUS = 0.005  # seconds
 _LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
+_MOST_CREDIT = 1 << 30  # the gate has 32 bits for it
 _RETRY_SECONDS = 5.0  # after the slots could not be restored
 _FIRST_SCAN_SECONDS = (
     0.5  # into a split or a stay that cannot last; the later scans come at twice that, and so on
@@ -138,6 +139,7 @@ class GateEngine(Engine):
         # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
         least = _LEAST_CREDIT if self.budget.cap.left > 0 else 1
         credit, debt_step = int(least + expected + saved / 3), int(_LEAST_DEBT_STEP + saved / 12)
+        credit, debt_step = min(credit, _MOST_CREDIT), min(debt_step, _MOST_CREDIT)
         self.process.write(
             self._state + 4, struct.pack("<IIiI", self.recorder.token, self._epoch, credit, debt_step)
         )
