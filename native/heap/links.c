@@ -238,7 +238,9 @@ static void take(struct owners *owners, const struct holder *holder, struct edge
     uint64_t one_way = habit_of(holder, edge, false);
     bool is_settled = node->links >= LINKS_FOR_HABIT && node->habits & one_way; // so a look at the target is saved
     uint64_t habit = is_settled ? one_way : habit_of(holder, edge, is_mutual(owners, holder, edge, target));
-    if (is_unlike(node, habit) && owners->worst_allowed == GRADE_OWNING) {
+    // A node that was recycled may keep a link of its former structure, whose next member is then linked to twice.
+    bool is_contested = habit == one_way && node->habits && !(node->habits & habit) && is_shared(owners, target);
+    if ((is_contested || is_unlike(node, habit)) && owners->worst_allowed < GRADE_REFERRING) {
         // A link that should be mutual may only have been seen at a bad moment.
         if (node->habits & habit_of(holder, edge, true) && search_may_read_again(owners) &&
             is_still_there(owners, edge))

@@ -65,11 +65,12 @@ static enum grade grade_of_exception(struct owners *owners, struct edge edge, co
 static enum grade grade_by_habit(struct owners *owners, const struct object *holder, struct edge edge,
                                  const struct object *target)
 {
-    // One stale pointer into a list would take all the rest of it, and one to an element of any container may
-    // lead on from there to the whole. So where the target is one of many, the field must have shown its habit.
+    // One stale pointer to an element of a container may lead on from there to the whole, so the field must have
+    // shown its habit. One into a list would take all the rest of it, and even those come in crowds.
     bool is_one_of_many = target->type != UNTYPED && target->kind->tally.blocks >= MANY_OF_A_TYPE;
-    if ((is_one_of_many || has_links(target)) && !fields_is_habit(owners->fields, holder, edge, target) &&
-        (is_one_of_many || links_lead_on(owners, target)))
+    bool is_in_list = has_links(target) && links_lead_on(owners, target);
+    if ((is_in_list && is_shared(owners, target)) ||
+        ((is_in_list || is_one_of_many) && !fields_is_habit(owners->fields, holder, edge, target)))
         return links_is_anchor(owners, edge, target) ? GRADE_OWNING : GRADE_REFERRING;
     bool is_interior = offset_in(owners->fields, target, edge.pointer);
     return is_interior && !(is_entry(owners, edge, target) && links_is_anchor(owners, edge, target)) ? GRADE_REFERRING
@@ -90,19 +91,23 @@ static enum grade grade_of(struct owners *owners, const struct object *holder, s
     enum grade grade = fields_is_usual(owners->fields, holder, edge, target)
                            ? grade_by_habit(owners, holder, edge, target)
                            : grade_of_exception(owners, edge, target, is_member);
-    // The only holder of a block has no rival to wait for. That of a list's first node is such a one.
-    bool has_no_rival = !is_interior && !bit(owners->fields->kinds->shared, target->block.number);
-    return grade == GRADE_REFERRING && has_no_rival ? GRADE_OWNING : grade;
+    if (grade != GRADE_REFERRING || is_interior)
+        return grade;
+    if (is_shared(owners, target))
+        return is_member ? GRADE_MEMBER : grade;
+    // The only holder of a block has no rival to wait for. But among the many pointers of a container, one may be
+    // out of date, and lead to what has since become the head of another's list.
+    return is_member || !links_lead_on(owners, target) ? GRADE_OWNING : grade;
 }
 
-// `is_spare` says that the pointer lies in the unused part of a container's storage.
+// `best` is the best grade that a pointer can have where this one lies.
 static void follow_field(struct owners *owners, const struct holder *holder, struct edge edge, enum in_array in_array,
-                         bool is_spare)
+                         enum grade best)
 {
     const struct object *object = &holder->object;
     uint64_t number, offset = edge.location - object->block.address;
     const struct node *above = &owners->paths.nodes[holder->node];
-    bool is_member = !in_array && above->blocks == 1 && !above->depth_in_container;
+    bool is_member = !in_array && best == GRADE_OWNING && above->blocks == 1 && !above->depth_in_container;
     bool is_exact = type_of(owners, object->type)->flags & HAS_EXACT_FIELDS;
     if (is_member && !holder->is_fresh && links_bring_up_to_date(owners, &edge))
         queue_push(&owners->deferred, object->block.number);
@@ -116,7 +121,8 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
     }
     if (sight == UNOWNED)
         target = search_object_around(owners, number, edge.pointer);
-    else if (!is_exact && !fields_is_pointer(owners->fields, object, edge.location) && above->blocks > 1)
+    else if (best == GRADE_UNUSUAL ||
+             (!is_exact && !fields_is_pointer(owners->fields, object, edge.location) && above->blocks > 1))
         return; // most pointers into free space are stale, and are not worth a system call
     else if (!search_find_newborn(owners, edge.pointer, &target) ||
              (offset_in(owners->fields, &target, edge.pointer) && !has_links(&target)))
@@ -125,7 +131,7 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
     if (!is_exact && (is_before_object(owners, &target, edge.pointer) ||
                       (sight == UNOWNED && links_follow_mutual(owners, holder, edge, &target))))
         return;
-    enum grade grade = is_spare ? GRADE_REFERRING : GRADE_OWNING;
+    enum grade grade = best;
     if (sight == UNOWNED && !python_grade(owners, holder, edge, &target, &grade))
         grade = MAX(grade, grade_of(owners, object, edge, &target, in_array, is_member));
     if (grade > owners->worst_allowed) {
@@ -161,6 +167,13 @@ static void find_arrays(struct owners *owners, const struct edges *edges, uint64
     arrays_find(all, edges->count, shortest, in_array);
 }
 
+// It points to the blocks that are handed out next, which a torn picture may show as parts of anything.
+static bool is_thread_cache(struct owners *owners, struct block block)
+{
+    struct allocator *allocator = blocks_area_at(&owners->picture->blocks, block.address)->allocator;
+    return allocator->is_thread_cache && allocator->is_thread_cache(allocator, block.address);
+}
+
 static void follow_fields(struct owners *owners, const struct holder *holder, const struct edges *edges)
 {
     uint8_t in_array[PAGE_WORDS];
@@ -171,11 +184,13 @@ static void follow_fields(struct owners *owners, const struct holder *holder, co
     struct range in_use = {0, NONE};
     if (node->address == holder->object.block.address) // only the first way into a node is known
         in_use = arrays_part_in_use(owners->picture, node->location, holder->object.block);
+    bool is_cache = is_thread_cache(owners, holder->object.block);
     for (uint64_t i = 0; i < edges->count; i++) {
         struct edge edge = edges->all[i];
         bool is_spare = edge.location < in_use.start || edge.location >= in_use.end;
-        if (is_spare || !links_follow(owners, holder, edge))
-            follow_field(owners, holder, edge, may_be_array ? in_array[i] : NOT_IN_ARRAY, is_spare);
+        enum grade best = is_cache ? GRADE_UNUSUAL : is_spare ? GRADE_REFERRING : GRADE_OWNING;
+        if (best != GRADE_OWNING || !links_follow(owners, holder, edge))
+            follow_field(owners, holder, edge, may_be_array ? in_array[i] : NOT_IN_ARRAY, best);
     }
 }
 

@@ -2,7 +2,7 @@
 //
 // The search goes outward from the roots in rounds, so a block belongs to the shortest path that leads to it.
 // A whole list or tree counts as one step. If it did not, a long list would lose its far end to whatever else
-// happens to point there. Pointers come in three grades, and a worse grade is followed only when the better ones
+// happens to point there. Pointers come in grades, and a worse grade is followed only when the better ones
 // have reached all that they can. So a stale pointer owns a block only if nothing else does.
 #pragma once
 

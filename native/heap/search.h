@@ -6,6 +6,7 @@
 
 enum grade {
     GRADE_OWNING,    // in a usual field, to a block's start
+    GRADE_MEMBER,    // from a single object to a block's start, but other blocks point there too
     GRADE_REFERRING, // probably real, but it may be a mere reference: to a member, or into the middle of a list
     GRADE_UNUSUAL,   // any other word that leads into a block
 };
@@ -76,6 +77,11 @@ static inline struct object owners_object(const struct owners *owners, struct bl
 void owners_give(struct owners *owners, uint64_t number, uint64_t root);
 
 static inline bool has_links(const struct object *object) { return object->kind && object->kind->link_words; }
+
+static inline bool is_shared(const struct owners *owners, const struct object *object)
+{
+    return bit(owners->fields->kinds->shared, object->block.number);
+}
 
 static inline uint32_t search_node_of(struct owners *owners, uint64_t number)
 {

@@ -169,11 +169,17 @@ static bool may_be_cached(struct allocator *allocator, uint64_t start, uint64_t 
     return caches_may_hold(&((struct glibc *)allocator)->caches, start, size + HEADER - 8);
 }
 
+static bool is_thread_cache(struct allocator *allocator, uint64_t start)
+{
+    return table_get(&((struct glibc *)allocator)->caches.tcaches, start);
+}
+
 EXPORTED enum failure glibc_open(struct memory *memory, const struct glibc_setup *setup, struct allocator **opened)
 {
     WORK_BEGIN(memory->work);
     struct glibc *glibc = work_allocate(memory->work, 1, sizeof *glibc);
-    glibc->allocator = (struct allocator){.list = list, .find_cached = find_cached, .may_be_cached = may_be_cached};
+    glibc->allocator = (struct allocator){
+        .list = list, .find_cached = find_cached, .may_be_cached = may_be_cached, .is_thread_cache = is_thread_cache};
     glibc->caches = (struct caches){
         .memory = memory,
         .runs = setup->runs,
