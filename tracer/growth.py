@@ -12,8 +12,8 @@ show. A level keeps rising if, in some span,
 3. a bet against "it only wanders" has paid enough.
 
 The payout of a fair bet is called an e-value. However often one looks, it reaches 1/p with a chance of at
-most p. So the chance of a false alarm can be shared out among series and spans. docs/verdicts.md has the
-whole model.
+most p. So the chance of a false alarm can be shared out among series and spans. The whole model is in
+docs/internals/growth.md.
 """
 
 from __future__ import annotations

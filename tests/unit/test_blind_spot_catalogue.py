@@ -33,6 +33,7 @@ def test_every_cause_is_used():
 
 
 def test_the_manual_lists_every_code_and_whether_it_could_hide_a_leak():
-    listed = re.findall(r"(?m)^\| `([\w-]+)` \| (yes)? \|", (ROOT / "docs" / "blind-spots.md").read_text())
+    *_, grave, mild = (ROOT / "docs" / "results.md").read_text().split("\n\n")
+    listed = [(code, hides) for hides, text in (("yes", grave), ("", mild)) for code in text.split("`")[1::2]]
     wanted = {(cause.code, "yes" * cause.could_hide_leak) for _, cause in CAUSES}
     assert set(listed) == wanted, "run scripts/list-blind-spots"

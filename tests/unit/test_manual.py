@@ -7,6 +7,7 @@ import sys
 import click
 import pytest
 
+from tests.manual import commands_in
 from tests.support import ROOT, leaktop, require_tool
 from tracer import __version__
 from tracer.cli import COMMANDS
@@ -78,3 +79,31 @@ def test_bash_completes(share, start, tmp_path, line, expected):
         _leaktop_completion "$1"; echo "${{COMPREPLY[@]}}" """
     command = ["bash", "-c", script, share / "bash-completion/completions/leaktop", tmp_path / "leaktop"]
     assert expected in subprocess.check_output(command, cwd=ROOT, text=True).split()
+
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    def is_broken(path, anchor):
+        target = page.parent / path if path else page
+        return not target.exists() or (anchor and anchor not in anchors_of(target))
+
+    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if is_broken(*link)] == []
+
+
+def test_the_manuals_commands_have_real_options():
+    commands = [words for page in PAGES for words in commands_in(page)]
+    assert len(commands) > 20
+    for name, *words in commands:
+        parameters = group.get_command(None, name if name in COMMANDS else "top").params
+        options = {flag for each in parameters for flag in each.opts + each.secondary_opts}
+        own = words[: words.index("--")] if "--" in words else words
+        assert {word for word in own if re.match(r"--?[a-zA-Z]", word)} <= options

@@ -378,7 +378,7 @@ def test_packed_totals_come_back(held):
 
 def test_the_documented_recipe_unpacks_a_sample():
     recipe = re.search(
-        r"\n(    data = zlib.*?)\n\n", (ROOT / "docs" / "recordings.md").read_text(), re.DOTALL
+        r"\n(    data = zlib.*?)\n\n", (ROOT / "docs/internals/format.md").read_text(), re.DOTALL
     )
     names = {
         "blob": samples.pack_sites({"id": [900, 4], "live_bytes": [2**40, 7]}),

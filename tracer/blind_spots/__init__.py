@@ -2,7 +2,7 @@
 
 Each module of this package lists the causes of one area. Code that meets one calls the entry with the
 details, which gives the `BlindSpot` that snapshots carry: `tracing.BLOCK_TABLE_FULL(count=12)`.
-docs/blind-spots.md lists every code for users.
+docs/results.md lists every code for users.
 """
 
 from __future__ import annotations

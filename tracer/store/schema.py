@@ -1,4 +1,4 @@
-"""The recording's tables, and how an older file is brought up to date. See docs/recordings.md."""
+"""The recording's tables, and how an older file is brought up to date. See docs/internals/format.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the scan needs of an allocator. docs/heap.md has the checklist for adding one."""
+"""What the scan needs of an allocator. docs/internals/heap.md has the checklist for adding one."""
 
 from __future__ import annotations
 
