@@ -127,6 +127,23 @@ static void note_entry(struct owners *owners, uint32_t index, uint64_t holder, s
     node->is_anchored = !node->depth_in_container && links_is_anchor(owners, edge, target);
 }
 
+// It goes by the shape alone, since the nodes of one table may be too few among their size to show a habit.
+static void claim_chain(struct owners *owners, uint32_t node, uint64_t holder, struct edge edge)
+{
+    for (uint64_t number, size = 0; search_look(owners, edge.pointer, &number) == UNOWNED;) {
+        struct object target = search_object_around(owners, number, edge.pointer);
+        if (target.block.address != edge.pointer || target.type != UNTYPED ||
+            (size && !sizes_agree(size, target.block.size)))
+            return;
+        uint32_t elements = paths_child(&owners->paths, node, STEP_ELEMENT, target.type);
+        note_entry(owners, elements, holder, edge, &target);
+        search_claim(owners, &target, elements);
+        size = target.block.size;
+        edge = (struct edge){edge.pointer, picture_pointer_at(owners->picture, edge.pointer)};
+        work_spend(owners->picture->memory->work, number % 8 == 0);
+    }
+}
+
 // libstdc++ threads one chain through a whole hash table, so a wrong link into it would take all the rest. Its
 // buckets lead to every second or third node. With those claimed first, a wrong link gets no further than that.
 static void claim_buckets(struct owners *owners, uint32_t node, uint64_t location, struct block buckets)
@@ -136,23 +153,15 @@ static void claim_buckets(struct owners *owners, uint32_t node, uint64_t locatio
         !picture_pointer_at(picture, location + CHAIN_AFTER_BUCKETS) || picture_pointer_at(picture, location + 8) ||
         picture_pointer_at(picture, location + CHAIN_AFTER_BUCKETS + 8))
         return;
-    uint64_t number, size = 8 * memory_word(picture->memory, location + 8);
+    uint64_t size = 8 * memory_word(picture->memory, location + 8);
     if (size > buckets.size || buckets.size - size > size / 4 + SLACK) // as much as an allocator rounds up
         return;
     struct edges edges;
-    for (edges_of_range(&edges, buckets.address, buckets.address + size); edges_next(&edges, picture);) {
-        for (struct edge *edge = edges.all; edge < edges.all + edges.count; edge++) {
-            if (search_look(owners, edge->pointer, &number) != UNOWNED)
-                continue;
-            struct object target = search_object_around(owners, number, edge->pointer);
-            if (target.block.address != edge->pointer || !(link_words_of(&target) & 1))
-                continue;
-            uint32_t elements = paths_child(&owners->paths, node, STEP_ELEMENT, target.type);
-            note_entry(owners, elements, buckets.address, *edge, &target);
-            search_claim(owners, &target, elements);
-        }
-        work_spend(picture->memory->work, 1 + edges.count / 16);
-    }
+    for (edges_of_range(&edges, buckets.address, buckets.address + size); edges_next(&edges, picture);)
+        for (uint64_t i = 0; i < edges.count; i++)
+            claim_chain(owners, node, buckets.address, edges.all[i]);
+    uint64_t first = location + CHAIN_AFTER_BUCKETS;
+    claim_chain(owners, node, buckets.address, (struct edge){first, picture_pointer_at(picture, first)});
 }
 
 void links_enter(struct owners *owners, uint32_t index, uint64_t holder, struct edge edge, const struct object *target)
