@@ -7,6 +7,7 @@ enum {
     WORDS_OF_LINKS = 4,        // from where the pointers into a node lead: a tree's colour, parent and two children
     LINKS_FOR_HABIT = 32,      // by then a structure has shown each of its links
     LINKS_OF_A_LIST = 2,
+    FIRST_WORD_ONE_WAY = 1,    // the habits of a hash table's chain
     SMALLEST_POOL = 1024,      // bytes; the nodes of a container are seldom so large
     SMALLEST_TABLE = 512,      // bytes of buckets. Chains in a smaller one are too short to be worth the system call.
     CHAIN_AFTER_BUCKETS = 16,  // in libstdc++'s hash table: the buckets, their number, the first node, and the nodes' number
@@ -144,23 +145,53 @@ static void claim_chain(struct owners *owners, uint32_t node, uint64_t holder, s
     }
 }
 
-// libstdc++ threads one chain through a whole hash table, so a wrong link into it would take all the rest. Its
-// buckets lead to every second or third node. With those claimed first, a wrong link gets no further than that.
-static void claim_buckets(struct owners *owners, uint32_t node, uint64_t location, struct block buckets)
+uint64_t links_bucket_bytes(struct owners *owners, struct edge edge, struct block buckets)
 {
     struct picture *picture = owners->picture;
-    if (buckets.size < SMALLEST_TABLE || buckets.number == NONE || bit(picture->leaves, buckets.number) ||
-        !picture_pointer_at(picture, location + CHAIN_AFTER_BUCKETS) || picture_pointer_at(picture, location + 8) ||
-        picture_pointer_at(picture, location + CHAIN_AFTER_BUCKETS + 8))
+    uint64_t chain = edge.location + CHAIN_AFTER_BUCKETS;
+    if (buckets.size < SMALLEST_TABLE || buckets.number == NONE || edge.pointer != buckets.address ||
+        bit(picture->leaves, buckets.number) || !picture_pointer_at(picture, chain) ||
+        picture_pointer_at(picture, chain - 8) || picture_pointer_at(picture, chain + 8))
+        return 0;
+    uint64_t size = 8 * memory_word(picture->memory, chain - 8);
+    return size <= buckets.size && buckets.size - size <= size / 4 + SLACK ? size : 0; // as an allocator rounds up
+}
+
+// A wrong link may have come first, and taken the chain. If many buckets lead to what it took, the table has it back.
+static void take_back_chain(struct owners *owners, uint32_t node, uint64_t buckets, const struct edges *edges)
+{
+    uint64_t number, alike = 0;
+    struct edge middle = edges->all[edges->count / 2];
+    if (search_look(owners, middle.pointer, &number) != OWNED)
         return;
-    uint64_t size = 8 * memory_word(picture->memory, location + 8);
-    if (size > buckets.size || buckets.size - size > size / 4 + SLACK) // as much as an allocator rounds up
+    struct object target = search_object_around(owners, number, middle.pointer);
+    uint32_t theirs = search_node_of(owners, number);
+    const struct node *their = &owners->paths.nodes[theirs];
+    for (const struct edge *edge = edges->all; edge < edges->all + edges->count; edge++)
+        alike += search_look(owners, edge->pointer, &number) == OWNED && search_node_of(owners, number) == theirs;
+    if (4 * alike < edges->count || alike < SHORTEST_UPSTREAM || their->habits != FIRST_WORD_ONE_WAY || their->parent == node ||
+        their->entries * SHORTEST_UPSTREAM > their->blocks)
+        return;
+    uint32_t elements = paths_child(&owners->paths, node, STEP_ELEMENT, target.type);
+    note_entry(owners, elements, buckets, middle, &target);
+    paths_merge(&owners->paths, theirs, elements);
+}
+
+// libstdc++ threads one chain through a whole hash table, so a wrong link into it would take all the rest. Its
+// buckets lead to every second or third node. With those claimed first, a wrong link gets no further than that.
+static void claim_buckets(struct owners *owners, uint32_t node, struct edge edge, struct block buckets)
+{
+    struct picture *picture = owners->picture;
+    uint64_t size = links_bucket_bytes(owners, edge, buckets);
+    if (!size)
         return;
     struct edges edges;
-    for (edges_of_range(&edges, buckets.address, buckets.address + size); edges_next(&edges, picture);)
+    for (edges_of_range(&edges, buckets.address, buckets.address + size); edges_next(&edges, picture);) {
+        take_back_chain(owners, node, buckets.address, &edges);
         for (uint64_t i = 0; i < edges.count; i++)
             claim_chain(owners, node, buckets.address, edges.all[i]);
-    uint64_t first = location + CHAIN_AFTER_BUCKETS;
+    }
+    uint64_t first = edge.location + CHAIN_AFTER_BUCKETS;
     claim_chain(owners, node, buckets.address, (struct edge){first, picture_pointer_at(picture, first)});
 }
 
@@ -171,8 +202,8 @@ void links_enter(struct owners *owners, uint32_t index, uint64_t holder, struct 
     bool is_element = node->is_array || node->step == STEP_ELEMENT;
     bool is_way_in = has_links(target) && !is_element && node->entries == 1 && !node->depth_in_container;
     (is_way_in ? claim_as_it_is_now : search_claim)(owners, target, index);
-    if (!is_element && edge.pointer == target->block.address)
-        claim_buckets(owners, index, edge.location, target->block);
+    if (!is_element)
+        claim_buckets(owners, index, edge, target->block);
 }
 
 bool links_may_take_back(struct owners *owners, struct edge edge, uint64_t number, struct object *target)

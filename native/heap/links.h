@@ -11,6 +11,8 @@
 bool links_lead_on(struct owners *owners, const struct object *object);
 // Whether the target points back to where the pointer lies, as a list's or a tree's nodes do to its header.
 bool links_is_anchor(struct owners *owners, struct edge edge, const struct object *target);
+// If the pointer begins the header of one of libstdc++'s hash tables, the size of the buckets in use. Otherwise 0.
+uint64_t links_bucket_bytes(struct owners *owners, struct edge edge, struct block buckets);
 
 // If the pointer may be the way into a linked structure, reads it again. Says whether it has changed.
 bool links_bring_up_to_date(struct owners *owners, struct edge *edge);

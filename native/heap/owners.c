@@ -91,6 +91,8 @@ static enum grade grade_of(struct owners *owners, const struct object *holder, s
     enum grade grade = fields_is_usual(owners->fields, holder, edge, target)
                            ? grade_by_habit(owners, holder, edge, target)
                            : grade_of_exception(owners, edge, target, is_member);
+    if (grade != GRADE_OWNING && links_bucket_bytes(owners, edge, target->block))
+        return GRADE_OWNING; // the shape is proof enough
     if (grade != GRADE_REFERRING || is_interior)
         return grade;
     if (is_shared(owners, target))
