@@ -18,9 +18,7 @@ _log = logging.getLogger(__name__)
 
 _FILES = Path("/sys/fs/selinux")
 _PERMISSIVE_DOMAIN = 1  # among the flags of an answer
-_MEMORY_FILE_SYSTEM = (
-    "system_u:object_r:tmpfs_t:s0"  # as the distributions label tmpfs
-)
+_MEMORY_FILE_SYSTEM = "system_u:object_r:tmpfs_t:s0"  # as the distributions label tmpfs
 
 
 class Denial(NamedTuple):
