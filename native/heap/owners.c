@@ -123,7 +123,7 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
     }
     if (sight == UNOWNED)
         target = search_object_around(owners, number, edge.pointer);
-    else if (best == GRADE_UNUSUAL ||
+    else if (best != GRADE_OWNING ||
              (!is_exact && !fields_is_pointer(owners->fields, object, edge.location) && above->blocks > 1))
         return; // most pointers into free space are stale, and are not worth a system call
     else if (!search_find_newborn(owners, edge.pointer, &target) ||

@@ -50,7 +50,9 @@ def test_what_begins_to_grow_while_it_is_out_is_still_named(root, churner, growt
 
     def until_it_is_named_and_the_gate_is_out(snapshot):
         is_out = snapshot.cost and snapshot.cost.percent_to_see_all and target.ask(growth) == "libc"
-        if is_out and any(finding.frames for finding in snapshot.findings):
+        if is_out and any(
+            each.frames and each.rate_error < each.bytes_per_second / 15 for each in snapshot.findings
+        ):
             session.stop()
 
     last = session.run(until_it_is_named_and_the_gate_is_out)

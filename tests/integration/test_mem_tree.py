@@ -160,7 +160,7 @@ def test_a_job_that_leaks_is_named_and_its_daemons_are_cleared(lab, tmp_path):
         terminal.run(*LEAKTOP, "mem", "--tree", master)
         terminal.wait_for(f"python3 (pid {job}) is growing")
         terminal.press("t")
-        terminal.wait_for("growing          python3")
+        terminal.wait_for("growing          [1.0 slot1_1 submitter] python3")
         terminal.press("Enter")
         assert terminal.wait_for("1 Findings").startswith(f"{job} python3")
         terminal.press("q")

@@ -50,7 +50,7 @@ int main(void)
     dprintf(1, "ready\n");
     double next = milliseconds();
     for (long beat = 0;; beat++) {
-        for (double end = next + BEAT_MS * percent / 100.0; milliseconds() < end;)
+        for (double end = next + BEAT_MS * percent / 100.0; percent && milliseconds() < end;)
             for (int i = 0; i < 1000; i++)
                 site_churn();
         if (grow && beat % BEATS_A_BLOCK == 0)
