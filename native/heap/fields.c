@@ -294,7 +294,7 @@ static bool has_habits(const struct object *holder)
 // A holder that is one of few has no others to be compared with. Its other pointers have to tell.
 static bool is_amid_leftovers(const struct fields *fields, const struct object *holder, uint64_t location)
 {
-    enum { WORDS_AROUND = 16 };
+    enum { WORDS_AROUND = 16, STRAY_SHARE = 8 }; // one in so many; a real structure has hardly any
     struct picture *picture = fields->picture;
     struct block block = holder->block;
     uint64_t from = MAX(block.address, location - 8 * WORDS_AROUND),
@@ -310,7 +310,7 @@ static bool is_amid_leftovers(const struct fields *fields, const struct object *
         else
             strays += number != last_start; // a vector's end comes right after its start
     }
-    return strays >= FEWEST_FOR_HABIT && TWIN_SHARE * strays >= pointers;
+    return strays >= FEWEST_FOR_HABIT && STRAY_SHARE * strays >= pointers;
 }
 
 static bool is_usual(const struct fields *fields, const struct object *holder, uint64_t slack, struct edge edge,
