@@ -9,9 +9,11 @@ import pytest
 
 from tests.support import functions, sites_through, total, wait_until
 
+FOR_WHOLE_TOTALS = ("--budget", 20)  # on a loaded machine, the default can make the gate leave
+
 
 def test_late_materialization_is_measured_while_the_schedd_keeps_answering(lab, attach):
-    tracer = attach(lab.start())
+    tracer = attach(lab.start(), *FOR_WHOLE_TOTALS)
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(lab.load, "factory", 1000)
         while not loading.done():
@@ -51,7 +53,7 @@ def test_a_child_that_shares_the_heap_is_counted_and_forked_workers_are_not(lab,
 
 
 def test_only_the_leaky_event_log_reader_holds_its_events(lab, start, attach):
-    events, runs = 40_000, {}
+    events, runs = 80_000, {}
     for variant in ("leaky", "old", "fixed"):
         script = lab.scripts / "eventlog_leak.py"
         child = start(
@@ -60,7 +62,7 @@ def test_only_the_leaky_event_log_reader_holds_its_events(lab, start, attach):
         child.line()
         before = int(re.match(r"events=(\d+)", child.line())[1])
         child.send_signal(signal.SIGSTOP)
-        runs[variant] = child, attach(child.pid), events - before
+        runs[variant] = child, attach(child.pid, *FOR_WHOLE_TOTALS), events - before
     for child, _, _ in runs.values():
         child.send_signal(signal.SIGCONT)
 

@@ -61,7 +61,8 @@ def test_the_demo_has_two_losses_a_hoard_a_cache_and_a_one_off(root, children):
 
 def test_the_schedds_leaks_are_told_from_its_caches_and_its_queue(lab, attach, tmp_path):
     pid = lab.start("noisy-cron", *cron_settings())
-    tracer = attach(pid, "--scan", "-o", tmp_path / "run", "--classad", ad_path(lab))
+    # On a loaded machine, the default budget can make the gate leave, and the totals start again.
+    tracer = attach(pid, "--budget", 20, "--scan", "-o", tmp_path / "run", "--classad", ad_path(lab))
     lab.load("plain", 20)
     lab.load("control", 2000, 2)
     lab.load("throughput", 1)
