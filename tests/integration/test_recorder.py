@@ -84,9 +84,12 @@ def test_threads_that_have_ended_leave_room_for_new_ones(root, build, children):
     assert (site["live_blocks"], site["exact"]) == (threads, True)
 
 
+KEEP_THE_GATE_IN = ("--budget", 60)  # passing it costs a program that does nothing but allocate a quarter
+
+
 def test_rare_leaks_are_recorded_beside_heavy_churn(build, start, attach):
     target = start(build("busy_leaks.cpp"))
-    tracer = attach(target.pid)
+    tracer = attach(target.pid, *KEEP_THE_GATE_IN)
     assert int(target.ask("rare 10")) > 10_000_000
     result = tracer.finish()
     assert result["engine"] == "gate"
@@ -103,7 +106,7 @@ def test_rare_leaks_are_recorded_beside_heavy_churn(build, start, attach):
 
 def test_sampled_totals_are_accurate_and_state_their_error(build, start, attach):
     target = start(build("busy_leaks.cpp"))
-    tracer = attach(target.pid)
+    tracer = attach(target.pid, *KEEP_THE_GATE_IN)
     target.ask("spread 8")
     result = tracer.finish()
     for number in range(16):

@@ -318,7 +318,7 @@ def test_another_tools_probe_on_malloc_is_left_in_place(moods, attach):
 
 def test_auto_refuses_uprobes_on_a_busy_target(moods):
     target = moods("churn_for_ever", "no_descriptors")
-    refusal = leaktop("top", target.pid, "-d", "5")
+    refusal = leaktop("top", target.pid, "-d", "5", "--no-scan")  # or else scans take over
     assert refusal.returncode == 1 and "attached" not in refusal.stderr
     assert "no file descriptor left" in refusal.stderr and "--budget" in refusal.stderr
     assert_left_alone(target.pid)
@@ -326,7 +326,7 @@ def test_auto_refuses_uprobes_on_a_busy_target(moods):
 
 def test_auto_takes_uprobes_away_from_a_target_that_turns_busy(moods, attach):
     target = moods("no_descriptors")
-    tracer = attach(target.pid)
+    tracer = attach(target.pid, "--no-scan")
     # The allowance is some thousands of calls. Left to the kernel, the probes stay for hundreds of thousands.
     assert 100 < int(target.ask("outrun 100000000").split()[0]) < 100_000
     result = tracer.result()

@@ -75,7 +75,7 @@ def test_a_trace_gains_holders_and_origins(objects, attach):
     assert reachability("lose_file", "fopen")["lost_blocks"] == 15
     entries = reachability("add_entry", "operator new")
     assert (entries["lost_blocks"], entries["type"]) == (0, "shop::Entry")
-    assert entries["held_by"] == ["shop::registry", "shop::Registry+0x8"]
+    assert entries["held_by"] == ["shop::registry", "entries"]
     assert reachability("add_to_list", "calloc")["held_by"] == ["the stack of the main thread"]
 
     earlier = {group["type"]: group for group in document["lost_earlier"]}

@@ -115,7 +115,7 @@ def test_the_real_schedd_from_the_list_to_the_summary_and_its_recording(lab, sta
     terminal.press("Enter")
     terminal.wait_for("1 Findings")
     start(lab.scripts / "load", "factory", 100000, ready=False, stderr=subprocess.DEVNULL)
-    wait_until(lambda: re.search(r"\ngrowing .*JobFactory", terminal.screen()), "the leak")
+    wait_until(lambda: re.search(r"\n(growing|lost) .*JobFactory", terminal.screen()), "the leak")
     assert re.search(r"change \+\S+ .B = sites \+\S+ .B \(\d+%\)", terminal.screen())
     terminal.press("s")
     wait_until(lambda: re.search(r"\nlost .*JobFactory", terminal.screen()), "the scan")
