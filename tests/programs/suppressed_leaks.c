@@ -60,11 +60,16 @@ __asm__(".symver versioned_2, versioned@@LEAKS_2, remove");
 static inline __attribute__((always_inline)) void inlined(void) { LEAK(malloc(1017)); }
 SEPARATE void by_inlined(void) { inlined(); }
 
-/* Overwrites the stale pointers that the calls have left on the stack. */
+/* Overwrites the stale pointers that the calls have left on the stack and in registers. */
 SEPARATE void wipe_stack(void)
 {
     char space[1 << 16];
     explicit_bzero(space, sizeof space);
+    /* valgrind does not look into vector registers, and leaktop does. */
+    __asm__ volatile(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; pxor %xmm\\n, %xmm\\n; .endr");
+    for (volatile size_t size = 16; size <= 1024; size *= 2)
+        memmove(space, space + 4096, size);
+    __asm__ volatile("" : : "r"(space) : "memory");
 }
 
 void versioned(void);
