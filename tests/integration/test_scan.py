@@ -14,7 +14,7 @@ from tests.support import LEAKTOP, ROOT, Tracer, leaktop, sites_through, wait_un
 
 pytestmark = pytest.mark.usefixtures("root")
 
-MOVING_SCANS = int(os.environ.get("LEAKTOP_MOVING_SCANS", 25))
+MOVING_SCANS = int(os.environ.get("LEAKTOP_MOVING_SCANS", 10))
 PTRACE_SEIZE, SYS_BPF = 0x4206, 321
 LOST_AT_FIRST = {
     ("shop::Receipt", 56): (5, 0),

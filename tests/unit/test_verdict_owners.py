@@ -17,6 +17,7 @@ from tests.simulation import Samples, blocks, stack_of, ticks
 from tracer.analysis.findings import group, with_sites, with_their_descriptors
 from tracer.analysis.hoards import MAY_BE_A_CACHE, MAY_BE_A_POOL
 from tracer.analysis.replay import judge_range
+from tracer.analysis.teardown import Teardown, Verdicts
 from tracer.model import Site, Snapshot, Target
 
 END = 60
@@ -284,6 +285,16 @@ def test_a_scan_during_the_shutdown_does_not_cost_the_hoard_its_stack():
     )
     *_, (_, seen) = process.watch(np.arange(1.0, 53), exits=True)
     assert named(seen.findings) == [("growing", "remember", ("history",))]
+
+
+def test_growth_that_looks_unexplained_after_the_shutdown_does_not_replace_the_hoard():
+    site = Site(0, stack_of("remember", "main"), 3_000_000, 3000, verdict="growing", bytes_per_second=1e5)
+    (hoard,) = group([site])
+    rest = hoard._replace(frames=(), sites=(), live_bytes=3_200_000)
+    teardown = Teardown()
+    teardown.note(30, Verdicts([site], [hoard]))
+    teardown.note(31, last := Verdicts([], [rest]))
+    assert [finding.sites for finding in teardown.restore(last).findings] == [(site,)]
 
 
 def test_a_call_that_leaks_a_block_and_a_descriptor_is_one_finding():

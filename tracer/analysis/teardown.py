@@ -26,11 +26,14 @@ class Teardown:
     """Remembers the moment when the findings held the most, for as long as a shutdown may take."""
 
     def __init__(self) -> None:
-        self._now = self._peak_time = self._peak = 0.0
+        self._now = self._peak_time = 0.0
+        self._peak = (0, 0)
         self._at_peak = Verdicts((), ())
 
     def note(self, seconds: float, verdicts: Verdicts) -> None:
-        held = sum(_held(finding) for finding in verdicts.findings)
+        # malloc keeps what the shutdown frees, so that then looks unexplained. What is explained goes first.
+        explained = sum(_held(finding) for finding in verdicts.findings if not finding.is_unexplained)
+        held = explained, sum(map(_held, verdicts.findings))
         self._now = seconds
         # A scan that overlaps the shutdown still counts the hoard, but can no longer tie it to its stacks.
         had_stacks = {finding.owner for finding in self._at_peak.findings if finding.owner and finding.sites}
@@ -47,7 +50,11 @@ class Teardown:
         if not (freed := [finding._replace(note=note) for finding in gone]):
             return last
         restored = {site.id: site for finding in freed for site in finding.sites}
-        others = (each for each in last.findings if not any(_are_one(each, earlier) for earlier in freed))
+        others = (
+            each
+            for each in last.findings
+            if not each.is_unexplained and not any(_are_one(each, earlier) for earlier in freed)
+        )
         return self._at_peak._replace(
             sites=sorted({**left, **restored}.values(), key=suspicion),
             findings=sorted([*others, *freed], key=suspicion),
