@@ -42,7 +42,8 @@ class _Reader:
     @contextlib.contextmanager
     def asking_about(self, pid: int) -> Iterator[None]:
         """Meanwhile the iterator reports on this process, beside any that other threads ask about."""
-        with self._in_use[place := pid % _PLACES]:
+        place = pid % _PLACES
+        with self._in_use[place]:
             self._wanted_pids[place] = pid
             try:
                 yield

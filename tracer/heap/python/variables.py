@@ -107,7 +107,7 @@ class Variables:
         if slot in self._names:
             return self._names[slot]
         rank = np.searchsorted(self._globals, np.uint64(slot), sorter=self._by_address)
-        if rank == len(self._globals) or self._globals[index := self._by_address[rank]] != slot:
+        if rank == len(self._globals) or self._globals[(index := self._by_address[rank])] != slot:
             return None
         module = self._modules[np.searchsorted(self._ends, index, "right")]
         name = self._objects.identifier(int(self._keys[index]))
