@@ -162,7 +162,7 @@ def test_a_job_that_leaks_is_named_and_its_daemons_are_cleared(lab, tmp_path):
         terminal.press("t")
         terminal.wait_for("growing          [1.0 slot1_1 submitter] python3")
         terminal.press("Enter")
-        assert terminal.wait_for("1 Findings").startswith(f"{job} python3")
+        assert terminal.wait_for("1 Findings").startswith(f"{job} [1.0 slot1_1 submitter] python3")
         terminal.press("q")
         terminal.wait_for("\nready:")
     finally:

@@ -154,6 +154,8 @@ def test_a_busy_python_is_sampled_in_windows_that_stand_for_the_whole(service, m
     monkeypatch.setattr("tracer.engine.gate.objects.ObjectWindows._affordable_shift", lambda _: 2)
     monkeypatch.setattr("tracer.engine.gate.objects._PERIOD_SECONDS", 0.4)
     monkeypatch.setattr("tracer.engine.budget.QUIET_ALLOWANCE", 0.005)
+    # Windows of that length cost more than the cap, which would send the gate away.
+    monkeypatch.setattr("tracer.engine.gate.presence.Presence.must_leave", lambda *_, **__: False)
     target = service()
     with Traced(target, "gate", 2) as traced:
         do(target, "stay_busy")
