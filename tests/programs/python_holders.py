@@ -107,11 +107,20 @@ disguised = Item(0)
 vars(disguised)["".join(["secret", "_key"])] = items(1013)
 
 
+def waits_for_events(thread):
+    epoll_wait, epoll_pwait = "232", "281"
+    with open(f"/proc/self/task/{thread.native_id}/syscall") as file:
+        return file.read().split()[0] in (epoll_wait, epoll_pwait)
+
+
 def main():
     sessions = items(1012)
     started = threading.Event()
-    threading.Thread(target=asyncio.run, args=(serve(started),), daemon=True).start()
+    thread = threading.Thread(target=asyncio.run, args=(serve(started),), daemon=True)
+    thread.start()
     started.wait()
+    while not waits_for_events(thread):  # a scan may misname what is still in motion
+        pass
     print("ready", flush=True)
     sys.stdin.read()
     return sessions
