@@ -134,6 +134,10 @@ def test_with_no_target_it_watches_htcondor_and_does_not_touch_a_users_process(
     )
     wait_until(lambda: ad(tmp_path)["Verdict"] == "growing", "the ad")
     assert (ad(tmp_path)["Process"], ad(tmp_path)["BytesPerHour"]) == ("dag", "undefined")
+    daemons = ("schedd", "master")
+    wait_until(
+        lambda: all(ad(tmp_path, name)["Verdict"] != "undecided" for name in daemons), "their verdicts"
+    )
     assert ad(tmp_path, "schedd")["Verdict"] == ad(tmp_path, "master")["Verdict"] == "steady"
     assert len(list(tmp_path.glob("host-dag*.ad"))) == 1 and not list((tmp_path / "folder").glob("*.case"))
 
