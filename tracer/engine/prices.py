@@ -1,4 +1,4 @@
-"""Turns counts of calls and probe hits into the target's CPU time. See docs/performance.md."""
+"""Turns counts of calls and probe hits into the target's CPU time. See docs/internals/sampling.md."""
 
 from __future__ import annotations
 
