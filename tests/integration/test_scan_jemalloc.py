@@ -32,7 +32,7 @@ def lost(result):
     return {(group.type, group.size): group.blocks for group in result.lost}
 
 
-def check_graph(child):
+def check_graph(child, records=0):
     (lost_blocks, _, lost_bytes), (held_blocks, _, held_bytes) = (
         map(int, child.line().split()) for _ in range(2)
     )
@@ -42,7 +42,7 @@ def check_graph(child):
     assert lost_blocks - 3 <= sum(group.blocks for group in result.lost) <= lost_blocks
     assert 0.99 * lost_bytes <= sum(group.bytes for group in result.lost) <= lost_bytes
     # The threads have tables of TLS, and libstdc++ has a reserve for exceptions.
-    assert 0 <= result.live_blocks - lost_blocks - held_blocks <= 32
+    assert 0 <= result.live_blocks - lost_blocks - held_blocks <= 32 + records
     assert 0 <= result.live_bytes - lost_bytes - held_bytes <= 120_000
 
 
@@ -57,7 +57,10 @@ def test_every_version(build, start, version, options):
 
 def test_with_its_profiler_on(build, start):
     options = "prof:true,lg_prof_sample:12,background_thread:true"
-    check_graph(start(build("scan_graph.c", EAGER), 1, 3000, env=on_jemalloc(options=options)))
+    child = start(build("scan_graph.c", EAGER), 1, 3000, env=on_jemalloc(options=options))
+    check_graph(
+        child, records=32
+    )  # the profiler allocates some for each thread and each stack that it samples
 
 
 @pytest.mark.parametrize("flags", [("-s",), ("-static", "-s")], ids=" ".join)
