@@ -73,6 +73,29 @@ bool links_lead_on(struct owners *owners, const struct object *object)
     return false;
 }
 
+// Nodes lead to the same place in each other. The header that they also lead to lies somewhere else in its object.
+bool links_has_header(struct owners *owners, const struct holder *holder)
+{
+    const struct node *node = &owners->paths.nodes[holder->node];
+    struct block block = holder->object.block;
+    if (node->blocks != 1 || node->depth_in_container || holder->is_fresh || block.size > LARGEST_WITH_FIELDS)
+        return false;
+    struct edges edges;
+    for (edges_of_range(&edges, block.address, block.address + block.size); edges_next(&edges, owners->picture);) {
+        for (struct edge *edge = edges.all; edge < edges.all + edges.count; edge++) {
+            uint64_t number;
+            if (search_look(owners, edge->pointer, &number) == NOTHING || number == block.number)
+                continue;
+            struct object target = search_object_around(owners, number, edge->pointer);
+            uint64_t as_a_node = block.address + edge->pointer - target.block.address;
+            if (target.type == holder->object.type && links_is_anchor(owners, *edge, &target) &&
+                !picture_points_back(owners->picture, target.block, edge->pointer, as_a_node, 1))
+                return true;
+        }
+    }
+    return false;
+}
+
 // ---- Reading again ----
 
 // Whether its links are no longer those in the picture, which may then show it as a part of something else.

@@ -11,6 +11,8 @@
 bool links_lead_on(struct owners *owners, const struct object *object);
 // Whether the target points back to where the pointer lies, as a list's or a tree's nodes do to its header.
 bool links_is_anchor(struct owners *owners, struct edge edge, const struct object *target);
+// Whether it is a single object that contains the header of a list or a tree, and so is none of its nodes.
+bool links_has_header(struct owners *owners, const struct holder *holder);
 // If the pointer begins the header of one of libstdc++'s hash tables, the size of the buckets in use. Otherwise 0.
 uint64_t links_bucket_bytes(struct owners *owners, struct edge edge, struct block buckets);
 

@@ -18,6 +18,10 @@ static void follow_links(struct owners *owners, uint64_t number)
     struct holder holder = {.object = owners_object(owners, blocks_get(&picture->blocks, number)),
                             .node = owners_label(owners, number)};
     struct edges edges;
+    if (links_has_header(owners, &holder)) {
+        queue_push(&owners->next, number);
+        return;
+    }
     bool has_more = false;
     for (edges_of_block(&edges, picture, holder.object.block, holder.object.type); edges_next(&edges, picture);)
         for (uint64_t i = 0; i < edges.count; i++)
@@ -131,7 +135,7 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
         return;
 
     if (!is_exact && (is_before_object(owners, &target, edge.pointer) ||
-                      (sight == UNOWNED && links_follow_mutual(owners, holder, edge, &target))))
+                      (sight == UNOWNED && !holder->is_no_node && links_follow_mutual(owners, holder, edge, &target))))
         return;
     enum grade grade = best;
     if (sight == UNOWNED && !python_grade(owners, holder, edge, &target, &grade))
@@ -191,7 +195,7 @@ static void follow_fields(struct owners *owners, const struct holder *holder, co
         struct edge edge = edges->all[i];
         bool is_spare = edge.location < in_use.start || edge.location >= in_use.end;
         enum grade best = is_cache ? GRADE_UNUSUAL : is_spare ? GRADE_REFERRING : GRADE_OWNING;
-        if (best != GRADE_OWNING || !links_follow(owners, holder, edge))
+        if (best != GRADE_OWNING || holder->is_no_node || !links_follow(owners, holder, edge))
             follow_field(owners, holder, edge, may_be_array ? in_array[i] : NOT_IN_ARRAY, best);
     }
 }
@@ -199,6 +203,7 @@ static void follow_fields(struct owners *owners, const struct holder *holder, co
 static void expand(struct owners *owners, struct block block, uint64_t from, uint64_t to)
 {
     struct holder holder = {.object = owners_object(owners, block), .node = search_node_of(owners, block.number)};
+    holder.is_no_node = links_has_header(owners, &holder);
     struct edges edges;
     edges_of_block(&edges, owners->picture, block, holder.object.type);
     for (edges.position = from, edges.end = to; edges_next(&edges, owners->picture);)

@@ -45,7 +45,8 @@ struct owners {
 struct holder {
     struct object object;
     uint32_t node;
-    bool is_fresh; // its pointers are read from the target, since the picture is out of date there
+    bool is_fresh;   // its pointers are read from the target, since the picture is out of date there
+    bool is_no_node; // whatever its links suggest
 };
 
 struct newborn {
