@@ -78,7 +78,7 @@ bool links_has_header(struct owners *owners, const struct holder *holder)
 {
     const struct node *node = &owners->paths.nodes[holder->node];
     struct block block = holder->object.block;
-    if (node->blocks != 1 || node->depth_in_container || holder->is_fresh || block.size > LARGEST_WITH_FIELDS)
+    if (!is_single_object(node) || holder->is_fresh || block.size > LARGEST_WITH_FIELDS)
         return false;
     struct edges edges;
     for (edges_of_range(&edges, block.address, block.address + block.size); edges_next(&edges, owners->picture);) {

@@ -113,7 +113,7 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
     const struct object *object = &holder->object;
     uint64_t number, offset = edge.location - object->block.address;
     const struct node *above = &owners->paths.nodes[holder->node];
-    bool is_member = !in_array && best == GRADE_OWNING && above->blocks == 1 && !above->depth_in_container;
+    bool is_member = !in_array && best == GRADE_OWNING && is_single_object(above);
     bool is_exact = type_of(owners, object->type)->flags & HAS_EXACT_FIELDS;
     if (is_member && !holder->is_fresh && links_bring_up_to_date(owners, &edge))
         queue_push(&owners->deferred, object->block.number);

@@ -52,6 +52,9 @@ void paths_merge(struct paths *paths, uint32_t from, uint32_t into);
 // After the last change: makes every `parent` and `merged_into` name a node that was not merged.
 void paths_finish(struct paths *paths);
 
+// Whether it stands for one object, and not for a container's elements or what hangs from them.
+static inline bool is_single_object(const struct node *node) { return node->blocks == 1 && !node->depth_in_container; }
+
 static inline uint32_t paths_resolve(struct paths *paths, uint32_t node)
 {
     while (paths->nodes[node].merged_into != node) // each call halves the way for the next

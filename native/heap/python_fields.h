@@ -28,7 +28,7 @@ static inline bool has_named_fields(const struct owners *owners, const struct ho
 {
     const struct node *node = &owners->paths.nodes[holder->node];
     return (flags_of_holder(owners, holder) & (HAS_EXACT_FIELDS | HAS_ELEMENTS)) == HAS_EXACT_FIELDS &&
-           node->blocks == 1 && !node->depth_in_container && holder->object.block.size <= LARGEST_WITH_FIELDS;
+           is_single_object(node) && holder->object.block.size <= LARGEST_WITH_FIELDS;
 }
 
 // The collector does not know code objects, and they have too many sizes to show habits. Their fields are real,
