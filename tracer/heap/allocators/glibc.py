@@ -111,10 +111,13 @@ class Glibc:
         if is_whole and not self._has_gap:
             return [main]
         self._has_gap = True
-        where = without(anonymous_ranges(self._memory.mappings()), taken)
-        where = within(where, [Range(main.start, main.end)]) if is_whole else where
         for _ in range(_ATTEMPTS):
+            # The heap may gain a stretch at any moment. The mappings are read last, so that they hold all that
+            # malloc has spoken of.
+            main = self._malloc.main_run() or main
             top = self._memory.word(main.top_field)
+            where = without(anonymous_ranges(self._memory.mappings()), taken)
+            where = within(where, [Range(main.start, main.end)]) if is_whole else where
             found = _search(native, "glibc_find_stretches", where, _MOST_STRETCHES, top)
             missed = main.end - main.start - _size(found)
             # Less than a page is no stretch, but what malloc has rounded off one.
