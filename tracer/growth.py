@@ -159,7 +159,7 @@ def drift(seconds: Floats, levels: Floats) -> Floats:
     directions = np.sign(np.vstack([np.diff(lows, axis=0), np.diff(highs, axis=0)]))
     centred = seconds - seconds.mean()
     rates = centred @ levels / (centred @ centred)
-    drifts: Floats = np.where((directions == directions[0]).all(axis=0), rates, 0)
+    drifts: Floats = np.where(np.abs(directions.sum(axis=0)) == len(directions), rates, 0)
     return drifts
 
 

@@ -16,7 +16,9 @@ STEP = 0.2
 class Simulated:
     """A target whose gate, while it is in, adds `passing` of its time and takes every sample that it can."""
 
-    def __init__(self, busy, passing, percent=2):
+    def __init__(self, busy, passing, percent=2, billed=1):
+        """Only the `billed` share of its passing is taken to be likely."""
+        self.billed = billed
         self.busy, self.passing, self.now, self.used = busy, passing, 0.0, 0.0
         self.budget = Budget(self, percent, lambda: self.now)
         self.presence, self.added = Presence(self.budget.cap), []
@@ -29,7 +31,7 @@ class Simulated:
         for _ in range(round(seconds / STEP)):
             passing = self.busy * self.passing * STEP * presence.is_in
             samples = min(max(budget.sampling.credit, 0), 2 * budget.sampling.rate * STEP) * presence.is_in
-            budget.bill_passing(passing)
+            budget.bill_passing(self.billed * passing, (1 - self.billed) * passing)
             budget.sampling.spend(samples)
             self.added.append(passing + samples)
             self.now, self.used = self.now + STEP, self.used + self.busy * STEP + passing + samples
@@ -44,9 +46,9 @@ class Simulated:
 
 
 @settings(max_examples=12, deadline=None)
-@given(st.sampled_from([0.03, 0.2, 1, 8]), st.floats(0, 0.4), st.booleans())
-def test_no_minute_costs_more_than_the_budget(busy, passing, is_wanted):
-    target = Simulated(busy, passing)
+@given(st.sampled_from([0.03, 0.2, 1, 8]), st.floats(0, 0.4), st.booleans(), st.sampled_from([0.5, 1]))
+def test_no_minute_costs_more_than_the_budget(busy, passing, is_wanted, billed):
+    target = Simulated(busy, passing, billed=billed)
     target.run(130, is_wanted)
     assert 0 < target.dearest_minute() <= 60 * max(0.02 * busy, QUIET_ALLOWANCE)
 
@@ -58,11 +60,10 @@ def test_a_gate_that_can_be_afforded_never_leaves(busy, passing):
     assert target.presence.share_in == 1
 
 
-def test_while_nothing_grows_the_cap_allows_for_prices_that_are_a_quarter_too_low():
-    target = Simulated(1, 0.014)
-    target.budget.cap.something_grows = False
-    target.run(130)
-    assert target.dearest_minute() <= 0.75 * 60 * 0.02
+def test_the_cap_holds_though_passing_costs_twice_what_is_likely():
+    target = Simulated(1, 0.026, billed=0.5)
+    target.run(130, is_wanted=True)
+    assert target.dearest_minute() <= 60 * 0.02
 
 
 def test_a_short_burst_does_not_drive_it_out():

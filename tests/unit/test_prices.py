@@ -19,17 +19,23 @@ def bills(seconds, calls, visits, ticks, in_gate):
 @pytest.mark.parametrize("in_gate", [5, 20, 100])
 def test_the_cost_follows_the_ticks_whatever_the_calls(in_gate):
     for calls in (0, 1_000_000, 5_000_000):
-        assert sum(bills(20, calls, 1000, 250, in_gate)[-1]) == pytest.approx(in_gate / 500, rel=0.1)
+        assert sum(bills(20, calls, 1000, 250, in_gate)[-1][:2]) == pytest.approx(in_gate / 500, rel=0.1)
+
+
+def test_waiting_for_memory_may_cost_all_of_its_ticks():
+    """A tenth of the time is in the gate: first for a few slow calls, and then for many quick ones."""
+    assert sum(bills(20, 10_000, 0, 250, 25)[-1]) == pytest.approx(0.1, rel=0.1)
+    assert bills(20, 20_000_000, 0, 250, 25)[-1].doubt == 0
 
 
 def test_without_ticks_each_call_has_the_usual_price():
-    assert bills(5, 1_000_000, 0, 0, 0)[-1] == pytest.approx((0.004, 0))
+    assert bills(5, 1_000_000, 0, 0, 0)[-1] == pytest.approx((0.004, 0, 0))
 
 
 def test_a_target_that_sleeps_pays_nothing():
     prices, counts = GatePrices(), Counts(ticks=250, ticks_in_gate=50)
-    assert sum(prices.costs(Period(1, 1), counts, 1_000_000, 0)) > 0.05
-    assert prices.costs(Period(1, 0), counts, 0, 0) == (0, 0)
+    assert sum(prices.costs(Period(1, 1), counts, 1_000_000, 0)[:2]) > 0.05
+    assert prices.costs(Period(1, 0), counts, 0, 0) == (0, 0, 0)
 
 
 @pytest.mark.parametrize(("hits", "factor"), [(100, 2.6), (10_000, 1.8), (200_000, 1)])

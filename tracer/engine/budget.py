@@ -134,13 +134,17 @@ class Budget:
 
         self._target, self._clock = target, clock
         self.settled_at, self._cpu_seconds = clock(), target.cpu_seconds()
-        self._passing = 0.0  # in this period
+        self._passing = self._doubt = 0.0  # in this period
         self._spent = dict.fromkeys(self._accounts, 0.0)  # until this period
         self._recent_seconds = self._recently_added = self._recently_own = 0.0  # sums that fade with time
 
-    def bill_passing(self, seconds: float) -> None:
-        """What calls pay for passing the gate. It has no account: it comes off the earnings."""
+    def bill_passing(self, seconds: float, doubt: float = 0) -> None:
+        """What calls pay for passing the gate. It has no account: it comes off the earnings.
+
+        They may have paid `doubt` seconds more, which only the cap counts.
+        """
         self._passing += seconds
+        self._doubt += doubt
 
     def bill_stop(self, account: Account, paused_seconds: float) -> None:
         """A stop costs the target the work that it would have done meanwhile."""
@@ -164,7 +168,7 @@ class Budget:
     def _pay_out(self, period: Period) -> None:
         before, self._spent = self._spent, {account: account.spent for account in self._accounts}
         spent = {account: self._spent[account] - before[account] for account in self._accounts}
-        passing, self._passing = self._passing, 0.0
+        passing, doubt, self._passing, self._doubt = self._passing, self._doubt, 0.0, 0.0
         added = passing + sum(spent.values())
         stopped = spent[self.patching] + spent[self.scans]  # which the target's clock does not count
         own = max(period.cpu_seconds - (added - stopped), 0.0)
@@ -173,7 +177,7 @@ class Budget:
         self._recent_seconds = self._recent_seconds * fade + period.seconds
         self._recently_added = self._recently_added * fade + added
         self._recently_own = self._recently_own * fade + own
-        self.cap.add(Sums(period.seconds, own, added, passing))
+        self.cap.add(Sums(period.seconds, own, added + doubt, passing + doubt))
 
         by_work = self.cap.earned(Sums(own=own)) if self.percent else 0
         planned = PLANNED_SHARE * max(by_work, QUIET_ALLOWANCE * period.seconds)

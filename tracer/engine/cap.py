@@ -1,7 +1,8 @@
 """Adds up what tracing has cost the target in the last minute, and says how much more it may cost.
 
 The accounts of `budget` ration what leaktop chooses to spend. The cap also holds what the target runs up by
-itself, by passing the gate, and the debts of the accounts.
+itself, by passing the gate, and the debts of the accounts. It is a promise, so where a price is in doubt it
+goes by the highest.
 """
 
 from __future__ import annotations
@@ -14,9 +15,6 @@ CAPPED_SECONDS = 60.0
 USABLE_SHARE = 0.9  # of the cap. The rest is for errors in the prices, and for the moment it takes to react.
 # A new run may spend at once what the target will have earned by the time of the first verdicts.
 _ADVANCE_SECONDS = 15.0
-# The prices are estimates, and have been a quarter too low. While nothing grows, it costs little to allow for
-# that.
-SHARE_WHILE_NOTHING_GROWS = 0.8
 _KEPT_FOR_A_BURST = 0.1  # of a quiet target's cap: enough for some million calls
 
 
@@ -25,7 +23,7 @@ class Sums(NamedTuple):
 
     seconds: float = 0.0
     own: float = 0.0  # CPU time that the target used for itself
-    added: float = 0.0  # that tracing added
+    added: float = 0.0  # that tracing added, at the most
     passing: float = 0.0  # the part of that which calls paid for passing the gate
 
     def plus(self, other: Sums) -> Sums:
@@ -39,7 +37,6 @@ class Cap:
     def __init__(self, percent: float | None, quiet_allowance: float) -> None:
         self.total = self.last_period = self.minute = Sums()
         self.percent, self._quiet_allowance = percent, quiet_allowance
-        self.something_grows = True  # its user says when that is not so
         self._totals = deque([self.total])  # at the end of each period, from a minute ago
 
     def add(self, period: Sums) -> None:
@@ -53,8 +50,7 @@ class Cap:
     def earned(self, sums: Sums) -> float:
         if self.percent is None:
             return math.inf
-        share = 1 if self.something_grows else SHARE_WHILE_NOTHING_GROWS
-        return max(share * sums.own * self.percent / 100, sums.seconds * self._quiet_allowance)
+        return max(sums.own * self.percent / 100, sums.seconds * self._quiet_allowance)
 
     @property
     def limit(self) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from tracer.engine.budget import Period
 from tracer.engine.recording.shared import Counts
@@ -17,7 +18,7 @@ _COLD_HITS, _WARM_HITS = 1000, 100_000
 # The gate slows the target by this much of its share of the ticks. The rest overlaps with the target's work.
 _ADDED_SHARE = 0.5
 _VISIT_IN_CALLS = 30  # a visit to the slow path, with a scout, against an allocation and its free
-_USUAL_CALL_SECONDS = 4e-9
+_USUAL_CALL_SECONDS = 4e-9  # with warm caches
 _USUAL_WEIGHT = 50  # the usual price counts as so many ticks, a fifth of a CPU second's
 _FADING_CPU_SECONDS = 3.0
 _TICK_SECONDS = 0.004  # the scheduler's, as most kernels are built
@@ -64,8 +65,21 @@ class ProbePrices:
         return seconds
 
 
+class GateCosts(NamedTuple):
+    """Of one period, in seconds."""
+
+    passing: float  # that all calls paid
+    visiting: float  # that the visits to the slow path paid besides
+    doubt: float  # that they may have paid on top of both
+
+
 class GatePrices:
-    """The gate's own code is too short to time. How often a timer finds the target there tells its cost."""
+    """The gate's own code is too short to time. How often a timer finds the target there tells its cost.
+
+    Time beyond the usual price of the calls is spent waiting for memory. In a schedd half of that overlaps
+    with the target's own waits, but in some programs none does. No count tells which, so that half is in
+    doubt.
+    """
 
     def __init__(self) -> None:
         self.visit_seconds = _VISIT_IN_CALLS * _USUAL_CALL_SECONDS
@@ -80,8 +94,7 @@ class GatePrices:
         """Roughly what the gate has cost since the last call of `costs`."""
         return (ticks_in_gate - self._before.ticks_in_gate) * _TICK_SECONDS * _ADDED_SHARE
 
-    def costs(self, period: Period, counts: Counts, calls: int, visits: int) -> tuple[float, float]:
-        """Of the calls that passed the gate in this period, and of their visits to its slow path."""
+    def costs(self, period: Period, counts: Counts, calls: int, visits: int) -> GateCosts:
         before, self._before = self._before, counts
         used, work = period.cpu_seconds, calls + _VISIT_IN_CALLS * visits
         fade = math.exp(-used / _FADING_CPU_SECONDS)
@@ -94,4 +107,5 @@ class GatePrices:
         if work:
             self.visit_seconds = min(max(_VISIT_IN_CALLS * seconds / work, _CHEAPEST_VISIT), _DEAREST_VISIT)
         visiting = min(visits * self.visit_seconds, seconds)
-        return seconds - visiting, visiting
+        most = assumed + (seen - assumed) / _ADDED_SHARE
+        return GateCosts(seconds - visiting, visiting, doubt=max(most - seconds, 0) if seen > assumed else 0)

@@ -260,7 +260,6 @@ class Trace:
         )
         if self.schedule and self.analyzer.rising > rising:
             self.schedule.stir()
-        self.engine.budget.cap.something_grows = bool(verdicts.findings)
         if verdicts.findings or self.analyzer.rising > rising:
             wait = _STEADY_SECONDS if verdicts.findings else _SUSPICION_SECONDS
             self._steady_at = max(self._steady_at, time.monotonic() + wait)

@@ -41,21 +41,27 @@ from tracer.target.maps import GATE_BYTES
 
 _log = logging.getLogger(__name__)
 
+# A watchful gate looks at every allocation, to notice blocks that were freed behind its back. That is dear, so
+# it lasts a second for each missed free, up to the first figure, and the second after a library is loaded.
 _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
-_LATE_SECONDS = 4  # after a steer was due
-_LEARNING_STEER_SECONDS = 0.35
+_LATE_SECONDS = 4  # after a steer was due; a busy host does not delay it so long
+_LEARNING_STEER_SECONDS = 0.35  # new buckets record every call until they are steered, so that comes sooner
 _SCOUTS_SHARE = 0.2  # of the allowance
-_MOST_FOR_SCOUTS = (
-    0.003  # of each busy core. That is tens of thousands a second, and a larger budget needs no more.
-)
-_MOST_SURPLUS = 0.005  # seconds
-_LEAST_CREDIT, _LEAST_DEBT_STEP = 16, 4
+# Of each busy core. That is tens of thousands a second, and a larger budget needs no more.
+_MOST_FOR_SCOUTS = 0.003
+_MOST_SURPLUS = 0.005  # seconds of savings that one steer may give away: some hundred samples
+# The gate counts its credit in samples. It always gets a few, for rare calls, and a third of the savings, for
+# a burst before the next steer. Beyond that it halves its sampling with each step of debt, which is a quarter
+# of that credit, so the debt stays within about the savings.
+_LEAST_CREDIT, _SAVINGS_IN_CREDIT, _DEBT_STEPS_IN_CREDIT = 16, 1 / 3, 4
 _MOST_CREDIT = 1 << 30  # the gate has 32 bits for it
 _RETRY_SECONDS = 5.0  # after the slots could not be restored
-_FIRST_SCAN_SECONDS = (
-    0.5  # into a split or a stay that cannot last; the later scans come at twice that, and so on
-)
-_SECONDS_BEFORE_A_SPLIT = 1.2
+# Into a split, or a stay that cannot last. The later scans come at twice that, and so on.
+_FIRST_SCAN_SECONDS = 0.5
+_SECONDS_BEFORE_A_SPLIT = 1.2  # two such scans have then seen the plain samples
+# Wishes come to this share of the earnings when there are no savings, and to no less than the second in debt.
+# They reach all of it well before the account is full.
+_THRIFT_WITHOUT_SAVINGS, _MOST_THRIFT, _THRIFT_SLOPE = 0.7, 0.3, 0.5
 _SPLIT_AT = layout.offset_of(layout.GATE_STATE, "split")
 
 
@@ -138,7 +144,9 @@ class GateEngine(Engine):
         mode = layout.GATE_WATCHFUL if watchful else layout.GATE_ON
         # Debt is paid off through the wishes: carried into the gate, it would thin rare calls too.
         least = _LEAST_CREDIT if self.budget.cap.left > 0 else 1
-        credit, debt_step = int(least + expected + saved / 3), int(_LEAST_DEBT_STEP + saved / 12)
+        for_a_burst = saved * _SAVINGS_IN_CREDIT
+        credit = int(least + expected + for_a_burst)
+        debt_step = int((_LEAST_CREDIT + for_a_burst) / _DEBT_STEPS_IN_CREDIT)
         credit, debt_step = min(credit, _MOST_CREDIT), min(debt_step, _MOST_CREDIT)
         self.process.write(
             self._state + 4, struct.pack("<IIiI", self.recorder.token, self._epoch, credit, debt_step)
@@ -294,8 +302,8 @@ class GateEngine(Engine):
         """Bills the budget for the time since the last steer, and gives that time."""
         visits, self._visits = int(state["visits"]) - self._visits, int(state["visits"])
         with self.budget.settling() as period:
-            passing, visiting = self._gate_prices.costs(period, recorded, calls, visits)
-            self.budget.bill_passing(passing)
+            passing, visiting, doubt = self._gate_prices.costs(period, recorded, calls, visits)
+            self.budget.bill_passing(passing, doubt)
             self.budget.sampling.spend(visiting + self._probe_prices.cost(period, recorded))
         if period.seconds > self.steer_seconds + _LATE_SECONDS:
             self._unsteered_seconds += period.seconds
@@ -304,7 +312,8 @@ class GateEngine(Engine):
     def _allowance(self) -> Allowance:
         account, sample_seconds = self.budget.sampling, self._probe_prices.sample_seconds
         # Spend less than is earned while the credit is low, so that bursts find some.
-        thrift = min(max(0.7 + 0.5 * account.credit / account.most_credit, 0.3), 1)
+        savings = account.credit / account.most_credit
+        thrift = min(max(_THRIFT_WITHOUT_SAVINGS + _THRIFT_SLOPE * savings, _MOST_THRIFT), 1)
         # A quiet target's savings buy exact counts for a while.
         surplus = min(account.credit - account.most_credit / 2, _MOST_SURPLUS) / self.steer_seconds
         cost = self.budget.cost()

@@ -9,16 +9,17 @@ from __future__ import annotations
 
 import math
 
-from tracer.engine.cap import CAPPED_SECONDS, SHARE_WHILE_NOTHING_GROWS, USABLE_SHARE, Cap, Sums
+from tracer.engine.cap import CAPPED_SECONDS, USABLE_SHARE, Cap, Sums
 
 # Shares of the budget that passing may take.
 _DEAR = 0.7  # above this, the gate cannot stay for good: samples and stops need the rest
 _CHEAP = 0.35  # below this, it is sure to be able to
 _MAIN_COST = 0.4  # of the cap. If passing has taken less, it is the samples that must give way.
 
-# A gate that takes so many times the budget leaves early, so that the minute has funds for when it is wanted.
-# It first stays for long enough that a scan can see its samples, and spends this share of the cap.
-_FAR_TOO_DEAR, _SHORTEST_STAY_SECONDS, _FIRST_SPENDING = 2.0, 2.0, 0.25
+# A gate that cannot stay leaves early, so that the minute has funds for when it is wanted: one that is twice
+# too dear spends half of the cap. But it stays for long enough that a scan can see its samples, and spends at
+# least this share.
+_SHORTEST_STAY_SECONDS, _FIRST_SPENDING = 2.0, 0.25
 _REACTION_SECONDS = 0.2  # from one upkeep to the next
 
 # The rest doubles with each departure, since the gate that is sent away again and again achieves nothing.
@@ -70,7 +71,7 @@ class Presence:
     def percent_to_stay(self) -> int:
         """A budget that would have let it stay."""
         needed = 100 * self._stays.passing / max(self._stays.own, 1e-9) / _DEAR
-        return math.ceil(needed / USABLE_SHARE / SHARE_WHILE_NOTHING_GROWS)
+        return math.ceil(needed / USABLE_SHARE)
 
     def must_leave(self, is_wanted: bool) -> bool:
         cap, stay, last = self._cap, self._since_change, self._cap.last_period
@@ -82,9 +83,9 @@ class Presence:
             return False  # its calls are paid for by the work that makes them
         if cap.left < _REACTION_SECONDS * last.added / last.seconds:
             return cap.minute.passing > _MAIN_COST * cap.limit
-        if is_wanted or not self.is_dear or stay.passing <= _FAR_TOO_DEAR * by_work:
+        if is_wanted or not self.is_dear or self.seconds < _SHORTEST_STAY_SECONDS:
             return False
-        return self.seconds >= _SHORTEST_STAY_SECONDS and stay.added > _FIRST_SPENDING * cap.limit
+        return stay.added > max(_DEAR * by_work / stay.passing, _FIRST_SPENDING) * cap.limit
 
     def may_come_back(self, is_wanted: bool) -> bool:
         cap, stay, last = self._cap, self._stay, self._cap.last_period
