@@ -41,8 +41,8 @@ from tracer.target.maps import GATE_BYTES
 
 _log = logging.getLogger(__name__)
 
-# A watchful gate looks at every allocation, to notice blocks that were freed behind its back. That is dear, so
-# it lasts a second for each missed free, up to the first figure, and the second after a library is loaded.
+# A watchful gate looks at every allocation, to notice blocks that were freed behind its back. That is dear,
+# so it lasts a second for each missed free, up to the first figure, and the second after a library is loaded.
 _WATCHFUL_SECONDS, _WATCHFUL_AFTER_LOAD_SECONDS = 30, 1
 _LATE_SECONDS = 4  # after a steer was due; a busy host does not delay it so long
 _LEARNING_STEER_SECONDS = 0.35  # new buckets record every call until they are steered, so that comes sooner

@@ -17,8 +17,8 @@ _CHEAP = 0.35  # below this, it is sure to be able to
 _MAIN_COST = 0.4  # of the cap. If passing has taken less, it is the samples that must give way.
 
 # A gate that cannot stay leaves early, so that the minute has funds for when it is wanted: one that is twice
-# too dear spends half of the cap on passing. But it stays for long enough that a scan can see its samples, and
-# spends at least this share.
+# too dear spends half of the cap on passing. But it stays for long enough that a scan can see its samples,
+# and spends at least this share.
 _SHORTEST_STAY_SECONDS, _FIRST_SPENDING = 2.0, 0.25
 _REACTION_SECONDS = 0.2  # from one upkeep to the next
 

@@ -112,8 +112,8 @@ class Glibc:
             return [main]
         self._has_gap = True
         for _ in range(_ATTEMPTS):
-            # The heap may gain a stretch at any moment. The mappings are read last, so that they hold all that
-            # malloc has spoken of.
+            # The heap may gain a stretch at any moment. The mappings are read last, so that they hold all
+            # that malloc has spoken of.
             main = self._malloc.main_run() or main
             top = self._memory.word(main.top_field)
             where = without(anonymous_ranges(self._memory.mappings()), taken)
