@@ -230,16 +230,20 @@ class Supervisor:
         if group.held is None:
             return _go_on(group, tracee, number)
         group.held[tracee.tid] = number
-        if group.running <= group.held.keys():
-            held, group.held = group.held, None
-            try:
-                self._observer.standing(group.pid, [Tracee(tid).as_roots() for tid in group.running])
-            finally:
-                for tid, stopped_with in held.items():
-                    with contextlib.suppress(ProcessLookupError):
-                        _undo_needless_interruption(Tracee(tid), None)
-                        _go_on(group, Tracee(tid), stopped_with)
-        return None
+        return self._answer_hold(group)
+
+    def _answer_hold(self, group: _Group) -> None:
+        """Once every thread that is left stands still, lets the observer look, and then lets them go on."""
+        if group.held is None or not group.running <= group.held.keys():
+            return
+        held, group.held = group.held, None
+        try:
+            self._observer.standing(group.pid, [Tracee(tid).as_roots() for tid in group.running])
+        finally:
+            for tid, stopped_with in held.items():
+                with contextlib.suppress(ProcessLookupError):
+                    _undo_needless_interruption(Tracee(tid), None)
+                    _go_on(group, Tracee(tid), stopped_with)
 
     def _on_exit(self, group: _Group, tracee: Tracee) -> None:
         group.running.discard(tracee.tid)
@@ -247,7 +251,8 @@ class Supervisor:
         registers = tracee.registers()
         call = registers.orig_rax if registers.rax == -errno.ENOSYS else None  # it is still inside that
         if call == Call.EXIT and group.running:  # only this thread ends
-            return tracee.resume()
+            tracee.resume()
+            return self._answer_hold(group)  # it may be the last that a hold was waiting for
         is_leaving = call in (Call.EXIT, Call.EXIT_GROUP)
         group.roots.append(thread := tracee.as_roots(is_leaving))
         if is_leaving and not group.leaver and not group.exit_was_reported:
