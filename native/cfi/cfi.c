@@ -1,13 +1,30 @@
 /* Compiles .eh_frame into the recorder's rows. What a row cannot express becomes RULE_NONE, where a
- * stack is cut rather than guessed. Time is linear in the section's size, whatever it holds. */
+ * stack is cut rather than guessed. Time is linear in the section's size, whatever it holds.
+ *
+ * The section has an entry for each function, which points back to a shared head, its CIE. Both hold a small program.
+ * Its instructions either change how the caller's registers are found, or move on in the function's code. The program
+ * is run here, following only the CFA, rbp and the return address, and each move gives one row. */
 #include <string.h>
 
 #include "reader.h"
 
 enum { RBP = 6, RSP = 7, RETURN_ADDRESS = 16 }; /* x86-64's DWARF numbers */
 enum { OP_DEREF = 0x06, OP_BREG_RBP = 0x76 };
-#define LONGEST_CIE 256
-#define DEEPEST_STATE 8
+
+/* DWARF's call frame instructions, DW_CFA_*. The CFA is the stack pointer as it was before the call. */
+enum {
+    CFA_NOP = 0x00, CFA_ADVANCE_LOC1 = 0x02, CFA_ADVANCE_LOC2 = 0x03, CFA_ADVANCE_LOC4 = 0x04,
+    CFA_OFFSET_EXTENDED = 0x05, CFA_RESTORE_EXTENDED = 0x06, CFA_UNDEFINED = 0x07, CFA_SAME_VALUE = 0x08,
+    CFA_REGISTER = 0x09, CFA_REMEMBER_STATE = 0x0a, CFA_RESTORE_STATE = 0x0b, CFA_DEF_CFA = 0x0c,
+    CFA_DEF_CFA_REGISTER = 0x0d, CFA_DEF_CFA_OFFSET = 0x0e, CFA_DEF_CFA_EXPRESSION = 0x0f, CFA_EXPRESSION = 0x10,
+    CFA_OFFSET_EXTENDED_SF = 0x11, CFA_DEF_CFA_SF = 0x12, CFA_DEF_CFA_OFFSET_SF = 0x13, CFA_VAL_OFFSET = 0x14,
+    CFA_VAL_OFFSET_SF = 0x15, CFA_VAL_EXPRESSION = 0x16, CFA_GNU_ARGS_SIZE = 0x2e,
+    /* These have an operand in their low six bits. */
+    CFA_ADVANCE_LOC = 0x40, CFA_OFFSET = 0x80, CFA_RESTORE = 0xc0,
+};
+
+#define LONGEST_CIE 256 /* real ones have tens of bytes; one is read for each function, so this bounds the time */
+#define DEEPEST_STATE 8 /* of remembered states; compilers restore one before they remember the next */
 
 enum how { SAME, AT_OFFSET, UNDEFINED, AT_RBP, ELSEWHERE };
 
@@ -34,6 +51,7 @@ struct output {
     u64 count, capacity;
 };
 
+/* A recipe has 21 signed bits for the CFA's offset in words, and takes the return address from just below it. */
 static u32 recipe_of(const struct cie *cie, const struct state *state)
 {
     s64 words = state->cfa_offset / 8, bp = state->bp.offset;
@@ -103,62 +121,62 @@ static u64 run(struct reader *code, const struct cie *cie, struct state *state, 
         u8 operation = read_fixed(code, 1), low = operation & 0x3f;
         u64 advance = 0, column;
         switch (operation >> 6 ? operation & 0xc0 : operation) {
-        case 0x40: advance = low; break;
-        case 0x02: advance = read_fixed(code, 1); break;
-        case 0x03: advance = read_fixed(code, 2); break;
-        case 0x04: advance = read_fixed(code, 4); break;
-        case 0x00: break;
-        case 0x2e: read_unsigned(code); break; /* GNU_args_size */
+        case CFA_ADVANCE_LOC: advance = low; break;
+        case CFA_ADVANCE_LOC1: advance = read_fixed(code, 1); break;
+        case CFA_ADVANCE_LOC2: advance = read_fixed(code, 2); break;
+        case CFA_ADVANCE_LOC4: advance = read_fixed(code, 4); break;
+        case CFA_NOP: break;
+        case CFA_GNU_ARGS_SIZE: read_unsigned(code); break;
 
-        case 0x80: set(state, low, AT_OFFSET, read_unsigned(code) * cie->data_factor); break;
-        case 0x05: /* offset_extended */
-        case 0x11: /* offset_extended_sf */
+        case CFA_OFFSET: set(state, low, AT_OFFSET, read_unsigned(code) * cie->data_factor); break;
+        case CFA_OFFSET_EXTENDED:
+        case CFA_OFFSET_EXTENDED_SF:
             column = read_unsigned(code);
-            set(state, column, AT_OFFSET, read_leb(code, operation == 0x11) * cie->data_factor);
+            set(state, column, AT_OFFSET, read_leb(code, operation == CFA_OFFSET_EXTENDED_SF) * cie->data_factor);
             break;
-        case 0xc0: restore(state, cie, low); break;
-        case 0x06: restore(state, cie, read_unsigned(code)); break;
-        case 0x07: set(state, read_unsigned(code), UNDEFINED, 0); break;
-        case 0x08: set(state, read_unsigned(code), SAME, 0); break;
-        case 0x09: /* register */
-        case 0x14: /* val_offset */
-        case 0x15: /* val_offset_sf */
+        case CFA_RESTORE: restore(state, cie, low); break;
+        case CFA_RESTORE_EXTENDED: restore(state, cie, read_unsigned(code)); break;
+        case CFA_UNDEFINED: set(state, read_unsigned(code), UNDEFINED, 0); break;
+        case CFA_SAME_VALUE: set(state, read_unsigned(code), SAME, 0); break;
+        case CFA_REGISTER:
+        case CFA_VAL_OFFSET:
+        case CFA_VAL_OFFSET_SF:
             set(state, read_unsigned(code), ELSEWHERE, 0);
             read_unsigned(code);
             break;
-        case 0x10: /* expression */
-        case 0x16: { /* val_expression */
+        case CFA_EXPRESSION:
+        case CFA_VAL_EXPRESSION: {
             column = read_unsigned(code);
             struct reader expression = take(code, read_unsigned(code));
-            set(state, column, operation == 0x10 ? how_by_expression(expression) : ELSEWHERE, 0);
+            set(state, column, operation == CFA_EXPRESSION ? how_by_expression(expression) : ELSEWHERE, 0);
             break;
         }
 
-        case 0x0a: /* remember_state */
+        case CFA_REMEMBER_STATE:
             if (*depth == DEEPEST_STATE)
                 code->failed = true;
             else
                 stack[(*depth)++] = *state;
             break;
-        case 0x0b: /* restore_state */
+        case CFA_RESTORE_STATE:
             if (*depth == 0)
                 code->failed = true;
             else
                 *state = stack[--*depth];
             break;
 
-        case 0x0c: /* def_cfa */
+        case CFA_DEF_CFA:
             state->rule = rule_by_register(read_unsigned(code));
             state->cfa_offset = read_unsigned(code);
             break;
-        case 0x12: /* def_cfa_sf */
+        case CFA_DEF_CFA_SF:
             state->rule = rule_by_register(read_unsigned(code));
             state->cfa_offset = read_signed(code) * cie->data_factor;
             break;
-        case 0x0d: state->rule = rule_by_register(read_unsigned(code)); break;
-        case 0x0e: state->cfa_offset = read_unsigned(code); break;
-        case 0x13: state->cfa_offset = read_signed(code) * cie->data_factor; break;
-        case 0x0f: define_cfa_by_expression(state, take(code, read_unsigned(code))); break;
+        case CFA_DEF_CFA_REGISTER: state->rule = rule_by_register(read_unsigned(code)); break;
+        case CFA_DEF_CFA_OFFSET: state->cfa_offset = read_unsigned(code); break;
+        case CFA_DEF_CFA_OFFSET_SF: state->cfa_offset = read_signed(code) * cie->data_factor; break;
+        case CFA_DEF_CFA_EXPRESSION: define_cfa_by_expression(state, take(code, read_unsigned(code))); break;
         default: code->failed = true;
         }
         if (advance && !code->failed)

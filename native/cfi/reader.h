@@ -55,21 +55,21 @@ static inline struct reader take(struct reader *reader, u64 length)
     return part;
 }
 
-/* A value in one of the DW_EH_PE encodings. */
+/* A value in one of the DW_EH_PE encodings. The low four bits give its form, and the next three what it counts from. */
 static inline u64 read_encoded(struct reader *reader, u8 encoding)
 {
-    enum { PC_RELATIVE = 0x10 };
+    enum { POINTER, ULEB128, UDATA2, UDATA4, UDATA8, SLEB128 = 9, SDATA2, SDATA4, SDATA8, PC_RELATIVE = 0x10 };
     u64 base = (encoding & 0x70) == PC_RELATIVE ? reader->section_address + reader->at : 0;
     if ((encoding & 0x70) > PC_RELATIVE)
         reader->failed = true;
     switch (encoding & 0x0f) {
-    case 0x0: case 0x4: case 0xc: return base + read_fixed(reader, 8);
-    case 0x1: return base + read_unsigned(reader);
-    case 0x2: return base + read_fixed(reader, 2);
-    case 0x3: return base + read_fixed(reader, 4);
-    case 0x9: return base + read_signed(reader);
-    case 0xa: return base + (short)read_fixed(reader, 2);
-    case 0xb: return base + (s32)read_fixed(reader, 4);
+    case POINTER: case UDATA8: case SDATA8: return base + read_fixed(reader, 8);
+    case ULEB128: return base + read_unsigned(reader);
+    case UDATA2: return base + read_fixed(reader, 2);
+    case UDATA4: return base + read_fixed(reader, 4);
+    case SLEB128: return base + read_signed(reader);
+    case SDATA2: return base + (short)read_fixed(reader, 2);
+    case SDATA4: return base + (s32)read_fixed(reader, 4);
     }
     reader->failed = true;
     return 0;

@@ -15,13 +15,14 @@
 #include "tasks.h"
 #include "threads.h"
 
+#define ADDRESS_LIMIT (1ull << 57) /* with five levels of page tables */
 #define MOST_LISTINGS 100 /* threads that keep exiting can cut each short */
 #define PATIENCE_ALONE (500 * MILLISECOND) /* more, as a thread that is slow to stop holds up no other */
 
 static void print_words(FILE *output, const void *data, size_t bytes)
 {
     for (const uint64_t *word = data; bytes >= 8; bytes -= 8, word++)
-        if (*word && *word < 1ull << 57) /* what could be a pointer */
+        if (*word && *word < ADDRESS_LIMIT) /* what could be a pointer */
             fprintf(output, " %lu", *word);
 }
 

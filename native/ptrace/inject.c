@@ -202,6 +202,8 @@ static struct outcome make_calls(pid_t tid, FILE *output)
     return outcome;
 }
 
+/* It stops the target, makes sure that the calls can do no harm, and borrows one thread. That enters the stub, is
+ * followed through the calls, and is put back as it was. Only then is the file sealed, and the padding restored. */
 void inject_calls(int request_file, long patience, FILE *output)
 {
     request = read_input(request_file, &contents_bytes);

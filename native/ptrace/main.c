@@ -1,8 +1,8 @@
 /* leaktop-ptrace PROCESS_FD MEMORY_FD PATIENCE_MICROSECONDS OPERATION REQUEST_FD FACTS_FD
  *
  * Does everything that needs the target stopped. The operations are `inject` (inject.h), `write` (edits.h),
- * `registers` (capture.h) and `permits` (permits.h). The last
- * line printed is "paused MICROSECONDS" or "failed WHAT ERRNO".
+ * `registers` (capture.h) and `permits` (permits.h).
+ * The last line printed is "paused MICROSECONDS" or "failed WHAT ERRNO".
  *
  * The helper may be killed between any two of its system calls: the kernel then lets the threads go, and they
  * must be fit to run. Nothing here waits for leaktop, so stopping or killing that cannot strand the target.

@@ -28,7 +28,7 @@ def test_cache_and_reclaimable_slab_are_free_and_swap_counts_only_past_memory_hi
         (tmp_path / name).write_text(f"{text}\n")
     host = {"MemTotal": 8000 * MB, "MemAvailable": 4000 * MB, "SwapFree": 1000 * MB}
     monkeypatch.setattr(limits, "groups_of", lambda *_: [Group(tmp_path, 2)])
-    monkeypatch.setattr(limits, "_host", lambda: host)
+    monkeypatch.setattr(limits, "host_memory", lambda: host)
     with Process(os.getpid()) as process:
         rooms = dict(limits.growth_rooms(process))
     assert [rooms[name] for name in ("memory.high", "cgroup", "host")] == [

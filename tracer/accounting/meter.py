@@ -25,9 +25,8 @@ from tracer.target.process import Process
 _log = logging.getLogger(__name__)
 
 # Shares of a core for finding where the growth lies: as a rule, and once it has changed by a tenth since.
-_SHARE_OF_A_CORE, _SHARE_WHEN_STALE, _STALE = 0.0004, 0.02, 0.1
-# Counting the mappings is dear if there are many. The test of growth still needs about this many counts of a
-# run.
+_SHARE_OF_A_CORE, _SHARE_WHEN_STALE, _STALE_CHANGE = 0.0004, 0.02, 0.1
+# Counting the mappings is dear if there are many, but the test of growth needs about so many counts in a run.
 _FEWEST_COUNTS = 30
 # The code of runtimes whose garbage collectors map a heap of their own: Java, Node.js, .NET and Erlang.
 _COLLECTOR = re.compile(rb"/lib(?:jvm|node|coreclr)\.so|/(?:node|beam\.smp)\s")
@@ -79,9 +78,8 @@ class Meter:
         # A command that has only just started has no C library yet.
         modules = [] if self._malloc else Modules(self._process).loaded
         with LiveMemory(self._process, modules) as memory:
-            malloc = self._malloc = (
-                self._malloc._replace(memory=memory) if self._malloc else find_malloc(memory)
-            )
+            malloc = self._malloc._replace(memory=memory) if self._malloc else find_malloc(memory)
+            self._malloc = malloc
             for module in modules:
                 module.elf.stream.close()
             return malloc.arena_bytes() + malloc.mapped()[1] if malloc else 0
@@ -109,11 +107,10 @@ class Meter:
         )
 
         moved = abs(memory.resident_bytes - self._examined_at)
-        is_stale = moved > _STALE * abs(self._examined_at - self._placement.first.resident_bytes)
+        is_stale = moved > _STALE_CHANGE * abs(self._examined_at - self._placement.first.resident_bytes)
         is_due = last or self._pace.due or (is_stale and self._pace_when_stale.due)
-        if (
-            moved and is_due and not self.blind_spots
-        ):  # without a baseline, the whole heap would pass for growth
+        has_baseline = not self.blind_spots  # without one, the whole heap would pass for growth
+        if moved and is_due and has_baseline:
             self._examined_at = memory.resident_bytes
             try:
                 with self._pace.working(), self._pace_when_stale.working():

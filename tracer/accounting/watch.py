@@ -114,7 +114,7 @@ class Watch:
         self._began = time.monotonic()
         self._seconds: float | None = None
         self.sample()
-        self._seconds = None
+        self._seconds = None  # one reading spans no time, so a report of it has no trends
 
     def sample(self) -> bool:
         """Whether any process is left."""

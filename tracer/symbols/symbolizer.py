@@ -18,8 +18,7 @@ from tracer.target.elf import Elf
 from tracer.target.modules import Module
 
 # New stacks trickle in for as long as a run lasts, and a batch costs much the same at any size. So the rest
-# between two grows with the age of the run, up to a wait that someone who watches the view will still put up
-# with.
+# between two grows with the age of the run, up to a wait that someone at the view will still put up with.
 _REST_SHARE_OF_AGE, _LONGEST_IDLE_REST_SECONDS = 0.2, 20.0
 _CLOSING_SECONDS = 1  # its worker has been killed, so a thread that takes longer is stuck
 

@@ -67,9 +67,11 @@ _LOOP, _RUNTIME, _CODE_TYPE = "_PyEval_EvalFrameDefault", "_PyRuntime", "PyCode_
 _NEW_IN = {10: "PyIter_Send", 9: "PyCMethod_New"}  # Py_Version came in 3.11
 _OTHER_BUILDS = {"_Py_NegativeRefcount": "a debug build", "_Py_DecRefShared": "a free-threaded build"}
 _SYMBOLS = (_LOOP, _RUNTIME, _CODE_TYPE, "Py_Version", "PyEval_EvalCode", *_NEW_IN.values(), *_OTHER_BUILDS)
-_RELEASE_CANDIDATE = 0xC
+_RELEASE_CANDIDATE = 0xC  # in Py_Version; alphas and betas are below it, and their structs may yet change
 _SEARCH_TABLE = b"\x01\x1b\x03\x3b"  # the one encoding of .eh_frame_hdr that linkers use
-_JUMPS_INTO_A_PART = 8
+_SEARCH_TABLE_AT = 12  # after the encoding, a pointer and a count
+_JMP, _TWO_BYTE_OPCODE, _CONDITIONAL_JUMPS = 0xE9, 0x0F, 0x8  # the last is the high half of the second byte
+_JUMPS_INTO_A_PART = 8  # places jumped to; a tail call enters another function at just one
 
 
 class Unsupported(Exception):
@@ -124,14 +126,21 @@ def _version(elf: Elf, symbols: dict[str, Symbol]) -> int:
 
 
 def _split_off_parts(elf: Elf, function: Symbol) -> list[range]:
-    """Compilers move a function's cold code away. Stripped, that is known only by the many jumps into it."""
+    """The cold code that the compiler has moved out of a function. Stripped, it has no name to go by.
+
+    The search table of .eh_frame_hdr has the start of every function and of every such part. Each byte of the
+    function that could be the opcode of a long jump is taken for one, without decoding. False ones scatter,
+    so a part is whatever is jumped into at many different places.
+    """
     index = elf.segment("PT_GNU_EH_FRAME")
     if not index or elf.read(index.address, 4) != _SEARCH_TABLE:
         return []
-    table = np.frombuffer(elf.read(index.address + 12, (index.file_size - 12) // 8 * 8), "<i4")
+    size = (index.file_size - _SEARCH_TABLE_AT) // 8 * 8  # an entry is two 32-bit offsets
+    table = np.frombuffer(elf.read(index.address + _SEARCH_TABLE_AT, size), "<i4")
     starts = table[::2].astype(np.int64) + index.address
     code = np.frombuffer(elf.read(function.address, function.size), np.uint8)
-    is_jump = (code[1:-4] == 0xE9) | ((code[:-5] == 0x0F) & (code[1:-4] >> 4 == 8))
+    before, opcode = code[:-5], code[1:-4]  # four bytes of distance follow the opcode
+    is_jump = (opcode == _JMP) | ((before == _TWO_BYTE_OPCODE) & (opcode >> 4 == _CONDITIONAL_JUMPS))
     operands = np.flatnonzero(is_jump) + 2
     distances = code[operands[:, None] + np.arange(4)].view("<i4")[:, 0]
     targets = np.unique(function.address + operands + 4 + distances)

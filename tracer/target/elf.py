@@ -126,8 +126,7 @@ class Elf:
     def __init__(self, stream: BinaryIO, name: str) -> None:
         self.stream = stream
         self.name = name
-        # An image in memory may be shared, as the vDSO's is, so it stays readable when a user closes its
-        # stream.
+        # An image in memory may be shared, as the vDSO's is, and must outlast a close of its stream.
         self._image = stream.getvalue() if isinstance(stream, io.BytesIO) else b""
         self._opened = None if isinstance(stream, io.BytesIO) else os.fstat(stream.fileno())
         self._intact_at = stamp_of(self._opened) if self._opened else ()
@@ -173,7 +172,7 @@ class Elf:
         if not self._opened or stamp_of(status := os.fstat(self.stream.fileno())) == self._intact_at:
             return
         is_written = os.path.samestat(status, self._opened) and status.st_mtime_ns != self._opened.st_mtime_ns
-        has_build_id = _BUILD_ID_NOTE in self.head
+        has_build_id = _BUILD_ID_NOTE in self.head  # `build_id` would read the file, and so come back here
         head = os.pread(self.stream.fileno(), _HEAD_BYTES, 0)
         if (status.st_size, head) != (self.size, self.head) or (is_written and not has_build_id):
             raise MalformedFile(f"The contents that {self.name} had when it was loaded are gone.")

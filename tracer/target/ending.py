@@ -35,7 +35,8 @@ _HOSTS_PID_NAMESPACE = 0xEFFFFFFC
 _PATIENCE_SECONDS = 2.0
 _LONGEST_EVENT = 256  # they have 76 bytes today
 _LONGEST_RECORD = 8192  # of /dev/kmsg, which refuses a shorter read
-_VICTIM, _MOST_VICTIMS = re.compile(rb"Killed process (\d+) \("), 256
+_VICTIM = re.compile(rb"Killed process (\d+) \(")
+_MOST_VICTIMS = 256  # that are remembered; each is asked about soon after its death
 
 
 class Ending(NamedTuple):

@@ -23,9 +23,10 @@ from tracer.target.ptrace import CannotStop, HelperFailed, ask_helper
 STUB_BYTES = 640
 _CODE_BYTES = STUB_BYTES - 200  # the rest is the thread's way out
 _MOST_CALLS = 12
-_NO_CALL = _WORD = 2**64 - 1
+_NO_CALL = 2**64 - 1
 ANY = 0x8BADF00D8BADF00D  # to the check of a sandbox, an argument that may have any value
 
+_WORD_MASK = 2**64 - 1
 # x86-64's numbers for its registers.
 _RAX, _RDX, _RBX, _RSI, _RDI, _R8, _R9, _R10, _R12, _R13 = 0, 2, 3, 6, 7, 8, 9, 10, 12, 13
 _ARGUMENT_REGISTERS = (_RDI, _RSI, _RDX, _R10, _R8, _R9)
@@ -75,7 +76,7 @@ def _load_number(register: int, value: int) -> bytes:
         return bytes([_REX + _REX_B]) * high + struct.pack("<BI", _MOV_IMMEDIATE + low, value)
     if -(2**31) <= value < 0:
         return struct.pack("<BBBi", _REX_WIDE + high, _MOV_SIGN_EXTENDED, _REGISTER_OPERAND + low, value)
-    return struct.pack("<BBQ", _REX_WIDE + high, _MOV_IMMEDIATE + low, value & _WORD)
+    return struct.pack("<BBQ", _REX_WIDE + high, _MOV_IMMEDIATE + low, value & _WORD_MASK)
 
 
 def _load_sum(register: int, base: int, plus: int) -> bytes:
@@ -118,7 +119,7 @@ def _describe(calls: Sequence[Call]) -> bytes:
     """The calls as the helper puts them to the target's seccomp filters."""
     table = b""
     for call in calls:
-        known = [each & _WORD if isinstance(each, int) else ANY for each in call.arguments]
+        known = [each & _WORD_MASK if isinstance(each, int) else ANY for each in call.arguments]
         table += struct.pack("<8Q", call.number, call.optional, *known, *[ANY] * (6 - len(known)))
     return table
 

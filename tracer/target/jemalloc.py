@@ -15,7 +15,10 @@ _SIGNATURE = b"<jemalloc>: "  # begins its messages, which stripping leaves
 # The root of its radix tree is a global of at least this size, so most files need not be searched.
 _SMALLEST_ROOT = 256 << 10
 _MOST_SEARCHED = 256 << 20  # of a file's constants
-_LONGEST_PREFIX, _MOST_PREFIXES = 64, 8
+_LONGEST_PREFIX, _MOST_PREFIXES = (
+    64,
+    8,
+)  # real ones are like `_rjem_`; these bound the work for a damaged file
 
 # Where malloc and operator new go when the thread's cache has no block for them, from 5.2 on.
 SLOW_PATH = "malloc_default"

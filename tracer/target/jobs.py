@@ -62,9 +62,8 @@ def _open_logs(pid: int) -> Iterator[_Log]:
         for number in os.listdir(f"/proc/{pid}/fd"):
             held = f"/proc/{pid}/fd/{number}"
             with contextlib.suppress(OSError):  # it has been closed
-                if _LOG_NAME.search(name := os.readlink(held)) and stat.S_ISREG(
-                    (facts := os.stat(held)).st_mode
-                ):
+                name = os.readlink(held)
+                if _LOG_NAME.search(name) and stat.S_ISREG((facts := os.stat(held)).st_mode):
                     # The kernel gives the name as from our root after a chroot, and from its own otherwise.
                     found = filter(os.path.exists, (name, f"/proc/{pid}/root{name}"))
                     older = [f"{path}.old" for path in found if os.path.samestat(os.stat(path), facts)]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tracer.model import LimitName
 from tracer.target.cgroups import Group, groups_of
-from tracer.target.memory import sizes, soft_limit
+from tracer.target.memory import host_memory, sizes, soft_limit
 from tracer.target.process import Process
 
 _CAP_IPC_LOCK = 14
@@ -18,17 +18,13 @@ def _least(rooms: Iterable[int | None]) -> int | None:
     return min((room for room in rooms if room is not None), default=None)
 
 
-def _host() -> dict[str, int]:
-    return sizes(Path("/proc/meminfo").read_bytes(), "MemTotal", "MemAvailable", "SwapFree")
-
-
 def _swap_room(groups: list[Group], host: dict[str, int]) -> int:
     swap = host.get("SwapFree", 0) and _least([host["SwapFree"], *(group.swap_room() for group in groups)])
     return max(swap or 0, 0)
 
 
 def _memory_room(binding: list[Group], counted: Iterable[Group]) -> int | None:
-    host = _host()
+    host = host_memory()
     if (room := _least(group.memory_room(host["MemTotal"]) for group in counted)) is None:
         return None
     return room + _swap_room(binding, host)
@@ -64,7 +60,7 @@ def address_room(process: Process) -> int | None:
 
 def growth_rooms(process: Process) -> list[tuple[LimitName, int]]:
     """The bytes that it can still grow by, under each limit on memory that it has."""
-    host, groups = _host(), groups_of(process, "memory")
+    host, groups = host_memory(), groups_of(process, "memory")
     available, data_limit = host.get("MemAvailable"), soft_limit(process, "data size")
     data = sizes(process.read_file("status"), "VmData").get("VmData", 0)
     rooms: dict[LimitName, int | None] = {

@@ -8,7 +8,8 @@ to call itself so. It is tried in this order, and the first reading that fits an
 3. what a process calls itself: its comm, its argv[0] or its script.
 4. a unit of a user or a container, which is not root's word.
 
-Of several matches, those that exit within their first seconds are dropped. The rest must be one family.
+Of several matches, those that exit within their first seconds are dropped. The rest must descend from one of
+them, or share a unit.
 
 A job, a slot or a container stands for all its lasting processes, led by the largest.
 """
@@ -44,10 +45,10 @@ MOST_AT_ONCE = 16  # each traced process has its own budget and its own tables i
 _PROBATION_SHARE = 0.2  # of the oldest match's age
 _LONGEST_PROBATION_SECONDS = 5.0  # a busy schedd's query workers live for one to three
 _LOOK_AGAIN_SECONDS = 0.05
-_MOST_LISTED = 8
-_MOST_OFFERED_PER_JOB = 3
+_MOST_LISTED, _COMMAND_WIDTH = 8, 60  # so that a message stays a few lines long
+_MOST_OFFERED_PER_JOB = 3  # shadows and starters, in the list to pick from
 _LONGEST_PID = 19  # digits; what fits in 64 bits
-_SYSTEMCTL_SECONDS = 3
+_SYSTEMCTL_SECONDS = 3  # it answers in milliseconds, unless systemd hangs
 _SHELLS = frozenset(b"sh dash bash ash zsh ksh tcsh".split())
 _LAUNCHERS = _SHELLS | frozenset(b"sudo su doas runuser timeout".split())
 _ENCLOSURE = re.compile(r"(job|slot|container):\s*(.*?)\s*", re.IGNORECASE | re.DOTALL)
@@ -173,7 +174,10 @@ def _matches(target: str, unit: str, table: Sequence[Entry]) -> tuple[list[Entry
 def _listing(processes: Sequence[Entry]) -> str:
     largest = sorted(processes, key=lambda process: -process.resident_bytes)
     return _some(
-        [f"{each.pid} ({each.command()[:60]}, {format_bytes(each.resident_bytes)})" for each in largest]
+        [
+            f"{each.pid} ({each.command()[:_COMMAND_WIDTH]}, {format_bytes(each.resident_bytes)})"
+            for each in largest
+        ]
     )
 
 

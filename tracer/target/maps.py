@@ -11,8 +11,7 @@ from tracer.text import decode
 PAGE = 4096
 _LINES_REMEMBERED = 4096  # a scan reads the maps at each pass, and few programs have more
 # The gate's code is mapped from a memfd of the first name. One page of state follows it and, during a trace,
-# its tables, from a memfd of the second. All lie within so many bytes, where the target has nothing of its
-# own.
+# its tables, from a memfd of the second. All lie within GATE_BYTES, where the target has nothing.
 GATE_PATH, TABLES_PATH = "/memfd:leaktop-gate", "/memfd:leaktop-tables"
 GATE_BYTES = 4 << 20
 _EXECUTABLE = re.compile(rb"^[^ ]+ ..x.*", re.MULTILINE)

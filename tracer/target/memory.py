@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Literal
 
 from tracer.model import Memory
@@ -17,9 +18,8 @@ def sizes(text: bytes, *names: str) -> dict[str, int]:
     return {name.decode(): int(count) * 1024 for name, count in found}
 
 
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
+def host_memory() -> dict[str, int]:
+    return sizes(Path("/proc/meminfo").read_bytes(), "MemTotal", "MemAvailable", "SwapFree")
 
 
 def read_memory(process: Process) -> Memory:
@@ -54,7 +54,7 @@ def soft_limit(process: Process, name: str) -> int | None:
 
 
 def _headroom(process: Process) -> tuple[int | None, Literal["cgroup", "host"] | None]:
-    host = sizes(_read("/proc/meminfo"), "MemTotal", "MemAvailable")
+    host = host_memory()
     available = host.get("MemAvailable")
     rooms = (group.memory_room(host["MemTotal"]) for group in groups_of(process, "memory"))
     in_cgroup = min((room for room in rooms if room is not None), default=None)

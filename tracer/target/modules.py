@@ -149,7 +149,11 @@ class Modules:
         return self._process.read_file("status").partition(b"VmLib:")[2][:16]
 
     def follow(self) -> bool:
-        """As `refresh`, but cheap enough to call ten times a second."""
+        """As `refresh`, but cheap enough to call ten times a second.
+
+        It goes from the cheapest figure to the dearest. Only after the virtual size has changed is the size
+        of the libraries' code read, and only if that has changed too, or a look is due anyway, the maps.
+        """
         before, virtual_size = self._code_size, self._process.virtual_pages()
         if virtual_size != self._virtual_size:
             self.resized_at = time.monotonic()

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 
 from tracer.errors import EngineUnavailable
 from tracer.target.maps import GATE_BYTES, GATE_PATH, Mapping, round_up
+from tracer.target.memory import soft_limit
 from tracer.target.process import AT_BASE, AT_ENTRY, Process
 
 _ALIGNMENT = 2 << 20  # what one page table covers, so that the mapping needs as few as can be
@@ -38,8 +39,7 @@ def _overlapping(mappings: Sequence[Mapping], start: int, end: int) -> list[Mapp
 
 def _stack_room(process: Process, mappings: Sequence[Mapping]) -> list[Mapping]:
     """The main stack, as large as its limit lets it grow. Without a limit, only _EMPTY_BYTES protects it."""
-    limit = process.read_file("limits").partition(b"Max stack size")[2].split()[0]
-    room = int(limit) if limit.isdigit() else 0
+    room = soft_limit(process, "stack size") or 0
     return [
         each._replace(start=min(each.start, each.end - room)) for each in mappings if each.path == "[stack]"
     ]
@@ -60,11 +60,9 @@ def _behind_the_loader(process: Process, theirs: Sequence[Mapping]) -> range:
     below = _overlapping(theirs, low - _EMPTY_BYTES, low - _MARGIN // 2)
     libraries = [each for each in _overlapping(theirs, low - _MARGIN, high + _MARGIN) if each.inode]
     upwards = any(each.start >= high for each in libraries)  # the old layout, of `setarch -L`
-    if below if upwards else above:
-        return range(0)
     if upwards:
-        return range(low - 2 * _MARGIN, low - _EMPTY_BYTES // 2, -_MARGIN)
-    return range(high + _MARGIN, high + _EMPTY_BYTES // 2, _MARGIN)
+        return range(0) if below else range(low - 2 * _MARGIN, low - _EMPTY_BYTES // 2, -_MARGIN)
+    return range(0) if above else range(high + _MARGIN, high + _EMPTY_BYTES // 2, _MARGIN)
 
 
 def unused_address(process: Process) -> int:

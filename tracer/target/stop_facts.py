@@ -20,10 +20,8 @@ def is_frozen(process: Process) -> bool:
     """Whether a cgroup freezer holds it, or is about to."""
     for group in groups_of(process, "freezer"):
         with contextlib.suppress(OSError):  # the root group has no such file
-            state = (
-                group.directory / ("freezer.state" if group.version == 1 else "cgroup.freeze")
-            ).read_text()
-            if state.strip() not in ("THAWED", "0"):
+            file = group.directory / ("freezer.state" if group.version == 1 else "cgroup.freeze")
+            if file.read_text().strip() not in ("THAWED", "0"):
                 return True
     return False
 

@@ -37,7 +37,11 @@ class Uses(NamedTuple):
 
 
 def _references(elf: Elf, slots: Collection[int]) -> Iterator[tuple[int, int, bytes]]:
-    """The address, slot and opcode of every four bytes of code that, as an operand, lead to a slot."""
+    """The address, slot and opcode of every four bytes of code that, as an operand, lead to a slot.
+
+    Decoding a large library would take seconds. So the code is read as an array of 32-bit distances, once at
+    each of the four alignments. Adding its place to each gives where it would lead, and few lead to a slot.
+    """
     lowest, reach = min(slots), max(slots) - min(slots)
     steps = np.arange(0, _CHUNK_BYTES, _OPERAND_BYTES, dtype=np.uint32)
     for load in filter(lambda load: load.executable, elf.loads):

@@ -24,7 +24,7 @@ from tracer.target.table import Table
 
 _log = logging.getLogger(__name__)
 
-_TRIES = 4
+_TRIES = 4  # one to write and one to find nothing left, and two more for a library that loads meanwhile
 # A child that shares its parent's memory normally execs within milliseconds.
 _SHARING_SECONDS, _LOOK_AGAIN_SECONDS = 1.0, 0.02
 _TOKEN_AT = layout.offset_of(layout.GATE_CONTROL, "token")
@@ -66,7 +66,11 @@ def _switch_off(process: Process, gate: Mapping, tables: Sequence[Mapping]) -> N
 
 
 def restore_slots(subject: Subject, gates: Sequence[Mapping], journal: dict[int, int]) -> tuple[int, float]:
-    """Gives their number, and the longest pause."""
+    """Gives their number, and the longest pause.
+
+    It looks for every word that leads into a gate, writes the old values in one stop, and looks again. The
+    target runs in between, and may copy such a word, so only a look that finds none ends it.
+    """
     process, modules, exports = subject
     spans = [range(gate.start, gate.end) for gate in gates]
     current = [gate for gate in gates if is_current(process, gate)]

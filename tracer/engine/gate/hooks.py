@@ -46,6 +46,7 @@ class Hooks:
         }
 
     def _fits(self, function: str) -> bool:
+        """Whether the gate can stand in for the first definition of this function."""
         definer, shape = self._definers[function][0], gate_image().shapes[function]
         if not definer.can_trace(function):
             return False
@@ -118,4 +119,5 @@ def _check_version(allocator: Exports, others: Sequence[Exports]) -> None:
 
 
 def _scalar(function: str) -> str:
+    """The mangled name of operator new, for that of operator new[]."""
     return function.replace("_Zna", "_Znw", 1)

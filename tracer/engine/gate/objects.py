@@ -38,8 +38,8 @@ _log = logging.getLogger(__name__)
 _PERIOD_SECONDS = 1.0  # from one window to the next, unless a stop is too dear to make so often
 _STOPS_SHARE = 0.7  # of what patching earns; the rest is for libraries that are loaded
 _LONGEST_SLEEP_SECONDS = 0.04  # a shorter window is waited out, as the next upkeep would come too late
-_RETRY_SECONDS = 5.0
-_MOST_LATE_PERIODS = 3
+_RETRY_SECONDS = 5.0  # what hinders a window seldom passes sooner, and a try may cost a stop
+_MOST_LATE_PERIODS = 3  # that are made up for; the objects of now say little about a longer gap
 _MOST_SHIFT = 8  # a window of 4 ms; no program makes objects fast enough to need less
 # What a request costs the target in a window, by scripts/bench/objects.py. The gate's timers see about half.
 _CALL_SECONDS, _UNSEEN_SHARE = 20e-9, 0.5
@@ -47,13 +47,13 @@ _BUDGET_SHARE = 0.5  # of what sampling earns
 _USUAL_CALLS = 5e6  # in a CPU second, until a window has counted them
 _LEAST_OWN_SHARE = 0.25  # of the CPU time in a window; an estimate below that is not believed
 _FADE = 0.8  # of what earlier windows have shown, at each new one
-# Should leaktop be suspended, the gate closes the window after so many calls: a few seconds of the busiest
-# program.
+# If leaktop is suspended, the gate closes the window after so many calls: seconds, in the busiest program.
 _MOST_CALLS = 50_000_000
 # A sampled object lies in malloc's heap, and leaves its place in a pool empty. That can add up to some MB.
 _LEAST_ROOM_BYTES = 32 << 20
-_MOST_THREADS_CHECKED = 64
-_REFERENCE_TAGS, _OBJECT_TYPE_AT = 3, 8
+_MOST_THREADS_CHECKED = 64  # the first with a frame will do, and the list is the target's to corrupt
+_REFERENCE_TAGS = 3  # from 3.14, the low bits of a frame's pointer to its code
+_OBJECT_TYPE_AT = 8  # ob_type
 _HOOKS = ("object_malloc", "object_calloc", "object_realloc")
 
 
@@ -177,11 +177,9 @@ class ObjectWindows:
         elif config["current_thread"] != table.current_thread:
             raise UnknownAllocator("The gate has served another Python in this process.")
         # Whoever has wrapped a hook may call it at any time. So what it passes calls on to never changes.
-        swaps = []
+        swaps, reals = [], config["real"].tolist()
         for allocator in found:
-            for index, (now, hook, real) in enumerate(
-                zip(allocator.functions, hooks, config["real"].tolist())
-            ):
+            for index, (now, hook, real) in enumerate(zip(allocator.functions, hooks, reals)):
                 if now not in (hook, real):
                     raise UnknownAllocator("Another allocator has taken the place of Python's.")
                 if now == real:
@@ -232,14 +230,17 @@ class ObjectWindows:
         self.has_gaps |= self._shift > 0
 
     def _close(self) -> None:
-        """Leaves the gate in the table if the next window follows at once."""
+        """Learns from this window how fast objects are made, and plans the next.
+
+        A window stands for 2^shift times its length, so the next is due after that. If it follows at once,
+        the gate stays in the table.
+        """
         goes_on = not self._shift and not self._affordable_shift()
         count, seconds = self._count(), time.monotonic() - (self._opened_at or 0)
         if not goes_on:
             self._write(until=count)
         calls = (count - self._calls_before) % 2**32
-        # All the cost of tracing objects falls into the windows. Untraced, their work would have taken less
-        # time.
+        # All the cost of tracing objects falls into the windows. Untraced, their work would have gone faster.
         cost = calls * _CALL_SECONDS + self._sampling_seconds()
         used = self._process.cpu_seconds() - self._cpu_before
         seconds *= max(1 - cost / used, _LEAST_OWN_SHARE) if used and cost > 0 else 1

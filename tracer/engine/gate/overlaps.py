@@ -21,7 +21,11 @@ _SHARE_OF_A_CORE = 0.0005
 
 
 def overlapped(blocks: Blocks) -> NDArray[np.int64]:
-    """The rows that a newer block overlaps. Live blocks never do."""
+    """The rows that a newer block overlaps. Live blocks never do.
+
+    In the order of addresses, each block is compared with two: the one just before it, and the earlier one
+    that reaches furthest. Of a pair that overlaps, the older must have been freed.
+    """
     order = np.argsort(blocks.address)
     start, age, site = blocks.address[order], blocks.age[order], blocks.site[order]
     end, rows = start + blocks.size[order], np.arange(len(order))

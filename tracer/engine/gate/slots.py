@@ -12,7 +12,7 @@ from tracer.target.maps import PAGE
 # x86-64's relocations: a variable that is initialised to the function; a GOT slot that serves as its address
 # and for calls; and one that serves only the PLT, and may be bound lazily.
 ABSOLUTE, GLOB_DAT, JUMP_SLOT = 1, 6, 7
-_WORD = 8
+_WORD_BYTES = 8
 
 
 class Slot(NamedTuple):
@@ -26,7 +26,7 @@ class Slot(NamedTuple):
         """What a lazy slot holds once it is relocated, until its first call."""
         module = self.owner.module
         try:
-            in_file = int.from_bytes(module.elf.read(self.address - module.bias, _WORD), "little")
+            in_file = int.from_bytes(module.elf.read(self.address - module.bias, _WORD_BYTES), "little")
         except MalformedFile:
             return None
         return in_file + module.bias if self.kind == JUMP_SLOT and in_file else None
@@ -48,6 +48,10 @@ def spare_slots(exports: Exports) -> dict[Slot, int]:
     loads = exports.module.elf.loads
     start = min((load.address for load in loads if load.writable), default=0)
     claimed = [load.address + load.memory_size for load in loads if load.address < start]
-    unused = range(start // _WORD * _WORD - _WORD, max([start // PAGE * PAGE, *claimed]) - 1, -_WORD)
+    unused = range(
+        start // _WORD_BYTES * _WORD_BYTES - _WORD_BYTES,
+        max([start // PAGE * PAGE, *claimed]) - 1,
+        -_WORD_BYTES,
+    )
     slots = (slot for slot in slots_of([exports]) if slot.kind == GLOB_DAT)
     return {slot: exports.module.bias + word for slot, word in zip(slots, unused)}

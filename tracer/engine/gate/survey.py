@@ -21,7 +21,7 @@ from tracer.target.ptrace import Edit
 
 _log = logging.getLogger(__name__)
 _RELEASING_SHAPES = ("FREE", "REALLOC", "REALLOCARRAY")
-_WORD = 8
+_WORD_BYTES = 8
 _MOST_CODE_PAGES = 8  # for one slot. Each page that is written to is copied, and charged to the target.
 
 
@@ -57,11 +57,13 @@ def _detours(slot: Slot, uses: Uses, spare: int) -> list[Edit]:
     Usually that is one jump in the PLT; with -fno-plt, each call. Empty if it cannot be done for all of them.
     """
     module, starts = slot.owner.module, [operand - JUMP_OPCODE_BYTES for operand in uses.branches]
-    straddles = any(start % PAGE > PAGE - _WORD for start in starts)  # a kill could come between two pages
+    straddles = any(
+        start % PAGE > PAGE - _WORD_BYTES for start in starts
+    )  # a kill could come between two pages
     if uses.is_called_by_register or straddles or len({start // PAGE for start in starts}) > _MOST_CODE_PAGES:
         return []
     try:
-        code = {module.bias + at: int.from_bytes(module.elf.read(at, _WORD), "little") for at in starts}
+        code = {module.bias + at: int.from_bytes(module.elf.read(at, _WORD_BYTES), "little") for at in starts}
     except MalformedFile as error:
         _log.debug("cannot read the calls of %s: %s", module.name, error)
         return []
@@ -114,6 +116,7 @@ class Surveyor:
         return True
 
     def _consider(self, slot: Slot, hook: Hook, survey: Survey) -> None:
+        """Takes the slot if it surely leads to the function that the gate would call, or notes why not."""
         value, unbound = self._process.read_word(slot.address), slot.unbound_value()
         if value is None or value == self._entry(slot):
             return

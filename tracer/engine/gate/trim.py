@@ -122,6 +122,11 @@ def _through_the_gate(subject: Subject, notify: Callable[[str], None]) -> Iterat
 def _await_trim(
     process: Process, order: _Order, wait_seconds: float, keep_going: Callable[[], bool]
 ) -> Trimmed:
+    """Leaves the order, and follows it through three waits: until it is taken, begun and done.
+
+    The size is read all through the first, so that `before` is from just before the trim. The order carries
+    the time at which it expires, so one that a killed leaktop leaves behind lapses by itself.
+    """
     before, given_up = _own_bytes(process), time.monotonic() + wait_seconds
     order["progress"] = 0
     order["expires"] = time.time_ns() + int(wait_seconds * 1e9)

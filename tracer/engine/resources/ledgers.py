@@ -71,7 +71,11 @@ class Ledger(abc.ABC):
 
     @property
     def missed(self) -> int:
-        """The same, unless sampling or churn could be the cause."""
+        """The same, unless sampling or churn could be the cause.
+
+        If the amount has ever fallen by as much, only the part that has lasted through the recent polls
+        counts. That must then be larger than the error of the samples.
+        """
         if (unrecorded := self.unrecorded) <= self._deepest_fall:
             unrecorded = min(unrecorded, *self._recent)
         return round(unrecorded) if unrecorded > SIGMAS * math.sqrt(self.holdings.variance) else 0

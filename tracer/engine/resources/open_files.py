@@ -84,9 +84,8 @@ class OpenFiles:
             counts: defaultdict[str, float] = defaultdict(float)
             for number, weight in weights.items():
                 if found := descriptors.inspect(directory, number):
-                    name = self._connections.get(found[1]) or descriptors.describe(
-                        directory, number, found[1]
-                    )
+                    _, link = found
+                    name = self._connections.get(link) or descriptors.describe(directory, number, link)
                     counts[name] += weight
                 if piece := self._holdings.pieces.get(number):
                     owned[piece[1].site] += weight
@@ -106,9 +105,8 @@ class OpenFiles:
             counts: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
             for _, _, held in self._holdings:
                 if held.name:
-                    counts[held.site][self._connections.get(held.link, held.name)] += (
-                        1 + (held.weight - 1) * confirmed_share
-                    )
+                    name = self._connections.get(held.link, held.name)
+                    counts[held.site][name] += 1 + (held.weight - 1) * confirmed_share
             self._of_descriptors = {site: _summary(names) for site, names in counts.items()}
 
     def update(self, heap: Totals, confirmed_share: float, last: bool) -> None:

@@ -25,8 +25,7 @@ _CYCLE_JITTER = 0.4  # of a cycle, so as not to fall into step with the target
 _CATCH_UP_SECONDS = 5.0  # a debt is paid off over this time, and no longer a gap is made up for
 _SMOOTHING_SECONDS = 2.0  # rates are averaged over two cycles
 _FEWEST_SAMPLES = 5  # a second, for each place, so that one that begins to leak soon shows
-_SHORTEST_TIME = 1e-6  # so that no rate divides by zero
-_SHORTEST_ATTACHMENT = 1e-4
+_SHORTEST_TIME, _SHORTEST_ATTACHMENT = 1e-6, 1e-4  # seconds, so that no rate divides by zero
 
 
 class Tracepoint:
@@ -86,8 +85,7 @@ class Tracepoint:
             self.weight = max(self._past_cost / self._past_length / account.rate * (1 + debt), 1.0)
         if not self._budget.others.in_credit:
             self.weight = max(self.weight, 1 / self._budget.others_time_in_debt)
-        # For a part of a cycle, the deadline ends it. The limit is there in case the target has got much
-        # busier.
+        # For a part of a cycle, the deadline ends it. The limit is in case the target has got much busier.
         self._allow(max(account.credit if self.weight == 1 else 0, 2 * account.rate * _CYCLE_SECONDS))
         try:
             self._guard = self._probe.attach()

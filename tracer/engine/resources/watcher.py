@@ -100,7 +100,11 @@ class Resources:
         self._missed_descriptors, self._missed_bytes = self._descriptors.missed, self._unexplained_bytes(heap)
 
     def _unexplained_bytes(self, heap: Totals) -> int:
-        """What has been mapped unseen, but for large blocks and for libraries that are still loaded."""
+        """What has been mapped unseen, but for large blocks and for libraries that are still loaded.
+
+        malloc maps a large block by itself, and the engine reports that already. So the most that such blocks
+        could take is subtracted, less those of malloc's mappings that the tracepoint did see.
+        """
         if (missed := self._mappings.missed) < _NOTABLE_BYTES:
             return 0
         stacks, accounts = self._recorder.stacks, self._mappings.holdings.accounts

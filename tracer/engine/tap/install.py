@@ -37,9 +37,10 @@ _LOAD_RCX, _LOAD_R8, _JUMP = b"\x48\xb9", b"\x49\xb8", b"\xe9"
 _BYTES_LOOKED_AT = 16  # of a function that is diverted
 # A return, and then the no-ops or traps that pad it to the next function.
 _EMPTY_FUNCTION = re.compile(rb"\xc3(?:\x66*\x2e?\x0f\x1f[\x40\x44\x80\x84]|\x90{4}|\xcc{4})")
+# The function that the tap tries first, in place of an operator new that could throw.
 _PLAIN = {"NEW": "malloc", "NEW_ALIGNED": "memalign"}
 _VALUE_AT = SYMBOL.fields["value"][1]  # type: ignore[index]
-_WORD = (1 << 64) - 1
+_WORD_MASK = (1 << 64) - 1
 
 
 class _Image(NamedTuple):
@@ -61,10 +62,8 @@ def _image() -> _Image:
 @functools.lru_cache(8)
 def _system_call_in(loader: Elf) -> int:
     for load in loader.loads:
-        if (
-            load.executable
-            and (at := loader.read(load.address, load.file_size).find(_SYSTEM_CALL_AND_RETURN)) >= 0
-        ):
+        code = loader.read(load.address, load.file_size) if load.executable else b""
+        if (at := code.find(_SYSTEM_CALL_AND_RETURN)) >= 0:
             return load.address + at
     raise EngineUnavailable(f"{loader.name} has no system call that leaktop could borrow.")
 
@@ -148,7 +147,7 @@ def bind(process: Process, tap: int, allocators: Iterable[Exports]) -> None:
             distance = offsets[f"tap_{shape}"] - len(code) - struct.calcsize(_THUNK.format.removesuffix("3x"))
             code += _THUNK.pack(_ENDBR64 + _LOAD_RCX, bias + address, _LOAD_R8, plain, _JUMP, distance)
         for at, address in _entries_at(allocator.module.elf, frozenset(thunks)):
-            values[bias + at] = thunks[address] - bias & _WORD
+            values[bias + at] = (thunks[address] - bias) & _WORD_MASK  # the loader adds the bias again
     if len(code) > _TAP_BYTES:
         raise EngineUnavailable("It has too many allocators.")
     process.write(tap, bytes(code))

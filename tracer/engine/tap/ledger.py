@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tracer.engine import layout
 
 _LEAST_BACKLOG = 1 << 16  # reports; sorting fewer costs more for each
-_WORD = (1 << 64) - 1
+_WORD_MASK = (1 << 64) - 1
 
 
 class Entries(NamedTuple):
@@ -47,7 +47,7 @@ class Ledger:
     @property
     def unsampled(self) -> int:
         """An address is recorded unless its hash has one of these bits."""
-        return _WORD ^ _WORD >> self.halvings
+        return _WORD_MASK ^ (_WORD_MASK >> self.halvings)
 
     def add(self, reports: Entries) -> None:
         self._batches.append(reports)

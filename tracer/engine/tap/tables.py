@@ -21,7 +21,7 @@ from tracer.unwind.rows import ROW, compile_table
 
 # Both are for the processes that run at one time. The C library has 30,000 rows, and LLVM about a million.
 CAPACITIES = {"rows": 1 << 22, "modules": 1 << 16}
-_WORD = (1 << 64) - 1
+_WORD_MASK = (1 << 64) - 1
 
 
 class SharedTables:
@@ -66,7 +66,12 @@ class SharedTables:
         return self._placed[module.elf]
 
     def publish(self, table: ProcessTable, settings: NDArray[Any], modules: Sequence[Module]) -> None:
-        """The generation is one that no process has had, as cached recipes and digests go by it."""
+        """Gives a process a new list of modules, while its other threads may be unwinding.
+
+        Its settings have room for two lists, and the generation's lowest bit says which is in use. So the
+        other is filled in first. The generation is one that no process has had, as cached recipes and digests
+        go by it.
+        """
         spans = sorted((*span, index) for index, module in enumerate(modules) for span in module.code_spans)
         del spans[layout.MAX_MODULES :]
         if (first := self._module_spans.take(len(spans))) is None:
@@ -74,22 +79,13 @@ class SharedTables:
             return
         self.withdraw(table)
         self._published[table] = first, modules
-        entries = [
-            (
-                start & _WORD,
-                end & _WORD,
-                module.bias & _WORD,
-                *self._place(module),
-                table.id_of(module),
-                0,
-                0,
-                0,
-            )
-            for start, end, index in spans
-            for module in [modules[index]]
-        ]
+        entries = []
+        for start, end, index in spans:
+            module = modules[index]
+            addresses = (each & _WORD_MASK for each in (start, end, module.bias))
+            entries.append((*addresses, *self._place(module), table.id_of(module), 0, 0, 0))
         self._modules[first : first + len(entries)] = np.array(entries, layout.MODULE)
-        half = ~int(settings["generation"][0]) & 1  # other threads go on reading the one in use
+        half = ~int(settings["generation"][0]) & 1
         settings["first_module"][0, half], settings["module_count"][0, half] = first, len(entries)
         settings["generation"] = next(self._generations) + half
 
@@ -103,16 +99,12 @@ class ProcessTable:
 
     def __init__(self, parent: ProcessTable | None = None) -> None:
         self.by_id: dict[int, Module] = dict(parent.by_id) if parent else {}
-        self.by_fingerprint: dict[
-            int, Module
-        ] = {}  # stays empty: a process is held whenever its modules change
+        self.by_fingerprint: dict[int, Module] = {}  # none, as a process is held whenever its modules change
         self._ids = {(module.elf, module.bias): number for number, module in self.by_id.items()}
 
     def id_of(self, module: Module) -> int:
         """0, which stands for unknown code, once the ids are used up."""
-        if (key := (module.elf, module.bias)) not in self._ids and len(
-            self._ids
-        ) + 1 < layout.MODULE_UNLOADABLE:
-            self._ids[key] = len(self._ids) + 1
-            self.by_id[self._ids[key]] = module
+        key, number = (module.elf, module.bias), len(self._ids) + 1
+        if key not in self._ids and number < layout.MODULE_UNLOADABLE:
+            self._ids[key], self.by_id[number] = number, module
         return self._ids.get(key, 0)

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 1e-6  # what a report costs its process, on average over allocations and releases
 _FREE_REPORTS = 100_000  # a budget leaves these alone, so that a short test keeps all its stacks
-_MOST_HALVINGS = 24
+_MOST_HALVINGS = 24  # one address in 16 million; this only ends the halving where no CPU time was measured
 
 
 class Tapped:
@@ -142,8 +142,7 @@ def tap(exchange: Exchange, subject: Subject, tracee: Tracee) -> Generator[None,
             "process %d cannot be held at a dlopen, so stacks will end at later libraries", process.pid
         )
     tapped = Tapped(exchange, subject, address)
-    if c_library := next(
-        (each for each in allocators if each.is_c_library and "_exit" in each.dynamic), None
-    ):
+    c_library = next((each for each in allocators if each.is_c_library and "_exit" in each.dynamic), None)
+    if c_library:
         tapped.exit_diversion = install.hook_exit(process, address, c_library)
     return tapped

@@ -106,12 +106,11 @@ class Bursts:
             }
             if self._recorder:
                 self._recorder.publish_modules()
+        is_last_one_scanned = engine.handover.scanned_at > self._ended_at
         if burst:
             if burst.guard.gave_up() or time.monotonic() > burst.began + _LONGEST_SECONDS:
                 self._end(burst)
-        elif (
-            self._count < self._wanted and not self._obstacle and engine.handover.scanned_at > self._ended_at
-        ):
+        elif self._count < self._wanted and not self._obstacle and is_last_one_scanned:
             try:
                 self._begin()
             except LeaktopError as error:
@@ -155,9 +154,8 @@ class Bursts:
         period = Period(self._ended_at - burst.began, engine.process.cpu_seconds() - burst.cpu_seconds)
         counts = recorder.counts()
         engine.budget.sampling.spend(cost := self._prices.cost(period, counts))
-        blocks = _born_early(
-            recorder.give_up_samples(), self._ended_at - counts.last_hit if is_cut_short else 0
-        )
+        unwatched = self._ended_at - counts.last_hit if is_cut_short else 0
+        blocks = _born_early(recorder.give_up_samples(), unwatched)
         own_sites, rows = np.unique(blocks.site, return_inverse=True)
         sites = np.array(
             [engine.recorder.site_of(recorder.stacks[site]) for site in own_sites.tolist()], np.int64

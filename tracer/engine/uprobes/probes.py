@@ -12,6 +12,7 @@ from tracer.target.jemalloc import SLOW_PATH
 from tracer.target.modules import Module, Modules
 from tracer.target.symbol_table import Symbol
 
+# The busiest come last. Their probes slow the target most, while the others are still being placed.
 _HOTTEST = ("realloc", "calloc", "malloc", "free")
 _OWN_OPERATORS = ("mallocx", "tc_malloc", "mi_malloc")  # allocators whose new does not call malloc
 
@@ -45,9 +46,8 @@ def probes_for(modules: Modules, module: Module, functions: Functions) -> list[P
     throwing = {symbol.address for name, symbol in functions if _shape(name).startswith("NEW")}
     own_operators = _has_own_operators(functions)
     probes: dict[int, list[Probe]] = {}
-    for name, symbol in sorted(
-        functions, key=lambda each: _HOTTEST.index(each[0]) if each[0] in _HOTTEST else -1
-    ):
+    by_heat = sorted(functions, key=lambda each: _HOTTEST.index(each[0]) if each[0] in _HOTTEST else -1)
+    for name, symbol in by_heat:
         shape = _shape(name)
         if (
             shape == "OPEN"

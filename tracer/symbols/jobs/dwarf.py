@@ -87,10 +87,8 @@ def _functions_of(unit: bytes) -> _Index:
         return 0
 
     # A skeleton unit has only lines: its functions are in a .dwo file.
-    if (
-        tag(Record.from_buffer_copy(unit)) == _COMPILATION_UNIT
-        and _functions(unit, _Visitor(visit), None, 0) < 0
-    ):
+    is_whole = tag(Record.from_buffer_copy(unit)) == _COMPILATION_UNIT
+    if is_whole and _functions(unit, _Visitor(visit), None, 0) < 0:
         raise ValueError("the list of functions is damaged")
     return index
 
