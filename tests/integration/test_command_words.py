@@ -1,11 +1,13 @@
 """What the commands say of recordings and of slips, without tracing anything."""
 
+import os
 import shutil
+import subprocess
 
 import pytest
 
 from tests import sample_run as run
-from tests.support import leaktop
+from tests.support import LEAKTOP, ROOT, leaktop
 from tracer.model import Target
 from tracer.store.writer import Writer
 
@@ -61,3 +63,13 @@ def test_a_shared_option_is_described_for_each_command():
 
 def test_the_list_of_commands_is_not_cut_short():
     assert "..." not in leaktop("--help").stdout.partition("Commands:")[2]
+
+
+@pytest.mark.parametrize("format_name", ["text", "json"])
+def test_a_full_disk_behind_standard_output_is_named(format_name, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    command = [*LEAKTOP, "mem", str(os.getpid()), "--tree", "--format", format_name]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, cwd=ROOT, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert "cannot write the output: No space left" in done.stderr
+    assert done.returncode == 1 and "Error" not in done.stderr, done.stderr

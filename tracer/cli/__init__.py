@@ -16,6 +16,7 @@ from tracer.cli.arguments import add_arguments_option
 from tracer.cli.completion import complete_target
 from tracer.cli.log import add_log_options, split_log_options
 from tracer.cli.mistyped import refuse_a_mistyped_command
+from tracer.cli.output import discard_unwritable_output
 from tracer.cli.printing import show_error
 from tracer.errors import LeaktopError
 
@@ -93,6 +94,7 @@ def main() -> None:
         leaktop(prog_name="leaktop")
     except LeaktopError as error:
         show_error(error)
+        discard_unwritable_output()
         sys.exit(1)
     except Exception:
         _log.error("this is a fault in leaktop", exc_info=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from pathlib import Path
 
 import click
@@ -67,13 +66,12 @@ def command(
 
 def _render(comparison: Comparison, format_name: str, old: Source, new: Source) -> str:
     from tracer.views.diff import diff_document, render_diff
-    from tracer.views.document import write_json
+    from tracer.views.document import render_json
 
     if format_name == "html":
         from tracer.views.html import render_diff_html
 
         return render_diff_html(comparison, old, new)
     if format_name == "json":
-        write_json(diff_document(comparison), stream := io.StringIO())
-        return stream.getvalue()
+        return render_json(diff_document(comparison))
     return f"{render_diff(comparison)}\n"

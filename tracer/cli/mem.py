@@ -14,7 +14,7 @@ import click
 from tracer.blind_spots.memory import EXITED_BEFORE_BREAKDOWN
 from tracer.cli.completion import complete_target
 from tracer.cli.options import Options, format_option, rows_option
-from tracer.cli.output import print_text
+from tracer.cli.output import print_json, print_text
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.tracing import has_live_view, trace
 from tracer.cli.values import DURATION
@@ -132,7 +132,6 @@ def command(
       sudo leaktop mem condor_schedd
       sudo leaktop mem --tree condor_master --duration 5m
     """
-    from tracer.views.document import write_json
     from tracer.views.mem import memory_document, render_process
     from tracer.views.mem_tree import render_tree
 
@@ -148,7 +147,7 @@ def command(
         watch.measure(stop=stop_on_signals().is_set)
         report = watch.report()
     if format_name == "json":
-        return write_json(memory_document(report), sys.stdout)
+        return print_json(memory_document(report))
     if tree or len(report.processes) > 1:
         print_text(render_tree(report._replace(blind_spots=report.blind_spots if tree else ()), rows))
     if not tree:  # of several, the one that is ranked first

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -55,13 +58,10 @@ def check_recording(
     refuse_clashes(_with_the_log(outputs), inputs)  # The log may share standard output.
 
 
-def deliver(content: bytes, path: Path | None = None, public: bool = False, force: bool = False) -> None:
-    if path and not _is_standard_output(path):
-        writing.write(path, content, public, force)
-        return
+@contextlib.contextmanager
+def _writing_to_standard_output() -> Iterator[None]:
     try:
-        sys.stdout.buffer.write(content)
-        sys.stdout.buffer.flush()
+        yield
     except BrokenPipeError:
         raise  # click ends quietly
     except OSError as error:
@@ -69,5 +69,30 @@ def deliver(content: bytes, path: Path | None = None, public: bool = False, forc
         raise CannotWrite(f"cannot write the output: {error.strerror}", remedy) from None
 
 
+def deliver(content: bytes, path: Path | None = None, public: bool = False, force: bool = False) -> None:
+    if path and not _is_standard_output(path):
+        writing.write(path, content, public, force)
+        return
+    with _writing_to_standard_output():
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
+
+
+def print_json(content: dict[str, Any]) -> None:
+    from tracer.views.document import write_json
+
+    with _writing_to_standard_output():
+        write_json(content, sys.stdout)
+
+
 def print_text(text: str) -> None:
     deliver(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
+
+
+def discard_unwritable_output() -> None:
+    """Python would try again as it exits, and then put a status of its own in the place of ours."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
 import signal
 import sys
@@ -16,6 +15,7 @@ from click.core import ParameterSource
 from tracer import command_line
 from tracer.cli.launching import see_to_its_end, streams_beside
 from tracer.cli.options import Options, own_help, tracing_options, view_options
+from tracer.cli.output import discard_unwritable_output
 from tracer.cli.printing import show_error, tell
 from tracer.cli.signals import interrupts
 from tracer.cli.status import FAILED, LEAK_FOUND
@@ -89,15 +89,6 @@ class _Run:
         return own if own == LEAK_FOUND else commands or own
 
 
-def _discard_unwritable_output() -> None:
-    """Python would try again as it exits, and then put a status of its own in the place of ours."""
-    for stream in (sys.stdout, sys.stderr):
-        try:
-            stream.flush()
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
 @own_help(
     duration="End the command, by SIGTERM, after this long: 90s, 15m, 12h, 7d.",
     budget="The most CPU time to add, as a share of the command's own. Default 2; a check has none.",
@@ -133,7 +124,7 @@ def command(words: tuple[str, ...], user_name: str | None, **given: Any) -> None
         )
     format_source = click.get_current_context().get_parameter_source("format_name")
     status = _Run(words, user_name, options, has_format=format_source != ParameterSource.DEFAULT).status()
-    _discard_unwritable_output()
+    discard_unwritable_output()
     for number in (signal.SIGINT, signal.SIGTERM):  # Python drops its handlers as it exits
         signal.signal(number, signal.SIG_IGN)
     sys.exit(status)

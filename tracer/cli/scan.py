@@ -14,7 +14,7 @@ import click
 
 from tracer.cli.completion import complete_target
 from tracer.cli.options import FILE, force_option, format_option, rows_option
-from tracer.cli.output import check_recording, print_text
+from tracer.cli.output import check_recording, print_json, print_text
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.status import exit_on_leak
 from tracer.cli.values import DURATION
@@ -112,13 +112,12 @@ def _inspect(
 
 
 def _show(inspections: Sequence[Inspection], format_name: str, rows: int) -> None:
-    from tracer.views.document import write_json
     from tracer.views.scan import render_scan, scan_document
 
     results = [(each.snapshot(), each.last) for each in inspections if each.last]
     if format_name == "json":
         main, *others = (scan_document(*result) for result in results)
-        write_json(main | {"others": others}, sys.stdout)
+        print_json(main | {"others": others})
     else:
         print_text("\n\n".join(render_scan(*result, rows) for result in results))
 

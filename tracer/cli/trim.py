@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 
 import click
 
 from tracer.cli.completion import complete_target
 from tracer.cli.options import format_option
-from tracer.cli.output import print_text
+from tracer.cli.output import print_json, print_text
 from tracer.cli.printing import tell
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.tracing import require_root
@@ -51,8 +50,6 @@ def command(target: str, wait: float, format_name: str) -> None:
     Example:
       sudo leaktop trim condor_schedd
     """
-    from tracer.views.document import write_json
-
     require_root()
     stop = stop_on_signals()
     reports, failures = [], []
@@ -64,7 +61,7 @@ def command(target: str, wait: float, format_name: str) -> None:
         if stop.is_set():
             break
     if reports and format_name == "json":
-        write_json(trim_document(reports), sys.stdout)
+        print_json(trim_document(reports))
     elif reports:
         print_text(render_trim(reports))
     if failures:

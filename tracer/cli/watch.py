@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,7 @@ import click
 
 from tracer.cli.completion import complete_target
 from tracer.cli.options import collector_options, format_option
-from tracer.cli.output import check_recording, print_text
+from tracer.cli.output import check_recording, print_json, print_text
 from tracer.cli.printing import tell
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.values import DURATION, SIZE
@@ -73,7 +72,6 @@ def command(
       sudo leaktop watch -o /var/lib/leaktop/watch --listen 9477
       sudo leaktop watch nginx postgres --tree --patience 2h -o leaks
     """
-    from tracer.views.document import write_json
     from tracer.views.exports.collectors import Collectors
     from tracer.watching.folder import Folder
     from tracer.watching.notices import Notices
@@ -109,6 +107,6 @@ def command(
         service.run(stop)
     cases = [case for case in folder.cases() if case.boot == service.boot and case.began >= service.began]
     if format_name == "json":
-        write_json(outcome_document(service.census, cases, folder), sys.stdout)
+        print_json(outcome_document(service.census, cases, folder))
     else:
         print_text(render_outcome(service.census, cases, folder))

@@ -75,23 +75,13 @@ def document(snapshot: Snapshot) -> Json:
     }
 
 
-def write_json(content: Json, stream: IO[str]) -> None:
-    """Writes a line for each key, and for each item of a list, so that a result can be read and searched.
+def render_json(content: Json) -> str:
+    """On one line. With an indent, `json` encodes in Python and not in C, and takes six times as long."""
+    return json.dumps(content, allow_nan=False) + "\n"
 
-    `json.dump` with an indent would do that too, but it encodes in Python and not in C. It takes six times as
-    long: half a minute for 100,000 sites.
-    """
-    encode = json.JSONEncoder(allow_nan=False).encode
-    stream.write("{")
-    for position, (key, value) in enumerate(content.items()):
-        stream.write(f"{',' if position else ''}\n  {encode(key)}: ")
-        if isinstance(value, list) and value:
-            for index, item in enumerate(value):
-                stream.write(f"{',' if index else '['}\n    {encode(item)}")
-            stream.write("\n  ]")
-        else:
-            stream.write(encode(value))
-    stream.write("\n}\n")
+
+def write_json(content: Json, stream: IO[str]) -> None:
+    stream.write(render_json(content))
     stream.flush()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import io
 
 from tracer.model import Source
 
@@ -34,11 +33,9 @@ def render(name: str, source: Source) -> bytes:
 
         return f"{render_report(source.latest())}\n".encode()
     if name == "json":
-        from tracer.views.document import document, write_json
+        from tracer.views.document import document, render_json
 
-        with io.TextIOWrapper(buffer := io.BytesIO(), "utf-8") as stream:
-            write_json(document(source.latest()), stream)
-            return buffer.getvalue()
+        return render_json(document(source.latest())).encode()
     if name == "html":
         from tracer.views.html import render_html
 
