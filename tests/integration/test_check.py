@@ -201,6 +201,26 @@ def test_a_process_that_cannot_be_checked_is_named(build, tmp_path):
     assert done.returncode == 1 and "could not be checked" in text and "bare is not built for x86-64" in text
 
 
+OUTSIDE_THE_HEAP = """
+#include <string.h>
+#include <sys/mman.h>
+char table[20 << 20], *volatile filled = table;
+int main(int count, char **arguments)
+{
+    if (count > 1)
+        filled = mmap(NULL, sizeof table, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    memset(filled, 1, sizeof table);
+    return 0;
+}
+"""
+
+
+def test_a_large_static_table_passes_and_what_may_be_a_pool_does_not(build, tmp_path):
+    (source := tmp_path / "outside.c").write_text(OUTSIDE_THE_HEAP)
+    assert check(build(source), status=0)["blind_spot_codes"] == ["mostly-unjudged"]
+    assert check(build(source), "mapped", status=1)["blind_spot_codes"] == ["process-not-checked"]
+
+
 def test_what_still_runs_at_the_end_is_checked_as_it_stands(build, children):
     children.append(tracer := Tracer("run", "--fail-on-leak", "--format", "json", "--", build("family.c")))
     tracer.wait_for("attached")

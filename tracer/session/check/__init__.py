@@ -8,4 +8,5 @@ objects       scans Python processes as they run, to see whether they keep losin
 sorting       joins a scan with the recorded stacks, and decides what fails the check
 losses        adds up the losses of all processes, and makes findings of them
 system        tells the system's own tools from the code under test
+unjudged      decides whether memory outside the heap leaves a process unchecked
 """

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from tracer.blind_spots import BlindSpot, check, filters
-from tracer.blind_spots.scan import HEAP_INCONSISTENT, MOSTLY_UNJUDGED
+from tracer.blind_spots.scan import HEAP_INCONSISTENT
 from tracer.engine import layout
 from tracer.engine.tap.exchange import Exchange
 from tracer.errors import LeaktopError, NoSuchTarget, TargetGone
@@ -20,6 +20,7 @@ from tracer.session.check.examinee import Examinee
 from tracer.session.check.losses import Losses
 from tracer.session.check.objects import ObjectWatch
 from tracer.session.check.sorting import Sorter
+from tracer.session.check.unjudged import is_about_unjudged, unjudged_spots
 from tracer.session.settings import Settings
 from tracer.session.trace import Trace
 from tracer.target.command import Command
@@ -208,19 +209,19 @@ class Examination:
             self.give_up_on(pid, "it was killed before it could be scanned.")
         self._dismiss(pid)
 
-    def _take_result(self, examinee: Examinee, scan: Scan, has_exited: bool) -> None:
-        pid, modules, wanted = examinee.process.pid, examinee.subject.modules, self._settings.module
-        spots = list(scan.blind_spots)
+    def _unjudged_spots(self, examinee: Examinee, scan: Scan) -> list[BlindSpot]:
+        spots = unjudged_spots(scan)
         if examinee.interpreter and scan.python_version is None and examinee.objects.unjudged is not None:
             # Python has shut down, so its arenas now look like any memory. They were judged before that.
-            spots = [spot for spot in spots if spot.code != MOSTLY_UNJUDGED.code] + examinee.objects.unjudged
-        for spot in spots:
-            if (
-                spot.code == MOSTLY_UNJUDGED.code
-                and pid != self._command.pid
-                and examinee.system().has_all_the_code
-            ):
-                continue  # a compiler has a pool of its own, and a suite's author can mend nothing in it
+            spots = examinee.objects.unjudged
+        if spots and examinee.process.pid != self._command.pid and examinee.system().has_all_the_code:
+            return []  # a compiler has a pool of its own, and a suite's author can mend nothing in it
+        return [spot if spot.could_hide_leak else spot.in_process(examinee.process.pid) for spot in spots]
+
+    def _take_result(self, examinee: Examinee, scan: Scan, has_exited: bool) -> None:
+        pid, modules, wanted = examinee.process.pid, examinee.subject.modules, self._settings.module
+        others = [spot for spot in scan.blind_spots if not is_about_unjudged(spot)]
+        for spot in (*others, *self._unjudged_spots(examinee, scan)):
             if spot.could_hide_leak:
                 reason = spot.sentence.removeprefix("Reachability was not checked: ")
                 spot = check.PROCESS_NOT_CHECKED(who=examinee.who, reason=reason, remedy=spot.remedy)

@@ -22,13 +22,13 @@ from numpy.typing import NDArray
 
 from tracer.analysis.scans import LOST_REPEATEDLY
 from tracer.blind_spots import BlindSpot
-from tracer.blind_spots.scan import MOSTLY_UNJUDGED
 from tracer.engine.guard import Guard
 from tracer.engine.tap.exchange import Exchange
 from tracer.errors import EngineUnavailable, LeaktopError, MalformedFile
 from tracer.heap import LiveMemory, scan_heap
 from tracer.model import BlockGroup, Finding
 from tracer.scan_result import Fates
+from tracer.session.check.unjudged import unjudged_spots
 from tracer.target.cpython import find_symbols
 from tracer.target.elf import Elf
 from tracer.target.modules import Module, Modules
@@ -131,7 +131,7 @@ class ObjectWatch:
         libraries = len(self._modules.loaded) + len(self._modules.visitors)
         reading = Reading(scan.walked_at, libraries, Counter(), Counter())
         self.lost = object_groups(scan.lost_blocks)
-        self.unjudged = [spot for spot in scan.blind_spots if spot.code == MOSTLY_UNJUDGED.code]
+        self.unjudged = unjudged_spots(scan)
         for group in self.lost:
             reading.blocks[group.type] += group.blocks
             reading.bytes[group.type] += group.bytes
