@@ -14,7 +14,7 @@ from tracer.target.table import read_entry
 from tracer.views.exports.common import leak_rates
 from tracer.watching.case import Case, brief, event_of, read_case
 from tracer.watching.folder import Folder
-from tracer.watching.investigation import with_the_past
+from tracer.watching.investigation import with_earlier_findings
 from tracer.watching.member import Member
 from tracer.watching.notices import Notices
 from tracer.watching.roster import Admission
@@ -103,7 +103,7 @@ def test_what_is_explained_is_looked_at_more_and_more_rarely_unless_it_changes()
 
 def test_a_near_limit_overrides_the_patience():
     member = member_with(rate=0)
-    member.spurt = Trend("growing", 1e6, Levels(1e6), 20)
+    member.short_trend = Trend("growing", 1e6, Levels(1e6), 20)
     for room, wish in ((300_000_000, 0), (3_000_000_000, None)):
         member.limits = Memory(0, 0, 0, 0, rooms=(("cgroup", room),))
         assert first_wish(member) == wish
@@ -138,9 +138,11 @@ def test_a_leak_at_rest_is_measured_from_the_last_investigation():
         return SAMPLE._replace(findings=(), heap=Heap(1, 0, 0, losses=(Loss(None, 1000, blocks),)))
 
     earlier = case_of(result=with_lost(1000)._replace(findings=(LEAK,)))
-    (again,) = with_the_past(with_lost(3000), earlier, now=2600).findings
+    (again,) = with_earlier_findings(with_lost(3000), earlier, now=2600).findings
     assert (again.verdict, again.bytes_per_second, again.frames) == ("lost", 1000, LEAK.frames)
-    assert earlier.name in again.note and not with_the_past(with_lost(1001), earlier, now=2600).findings
+    assert (
+        earlier.name in again.note and not with_earlier_findings(with_lost(1001), earlier, now=2600).findings
+    )
 
 
 def test_a_case_is_read_back_and_a_damaged_one_is_passed_over(tmp_path):

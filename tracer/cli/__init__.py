@@ -51,6 +51,7 @@ class _Commands(click.Group):
         return add_log_options(add_arguments_option(command))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Moves the log options behind the command, and takes anything that names no command for `top`."""
         own = (*COMMANDS, "-h", "--help", "--version")
         log_options, rest = split_log_options(args)
         if rest and rest[0] in COMMANDS:

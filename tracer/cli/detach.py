@@ -30,18 +30,11 @@ def _has_tables(identity: Identity) -> bool:
 
 
 def _detach_from(identity: Identity) -> str:
-    from tracer.engine.base import Subject
-    from tracer.engine.claim import claim
-    from tracer.engine.exports import ExportsCache
-    from tracer.engine.gate.children import detach_children
-    from tracer.engine.gate.detach import detach_gate
-    from tracer.target.modules import Modules
+    from tracer.session.detaching import detach
 
-    with Process(identity) as process, claim(process.pid):
-        result = detach_gate(Subject(process, Modules(process), ExportsCache()))
-    if result.slots or result.tables:
-        return "\n".join([f"detached: {result}", *detach_children(identity, result.tables)])
-    return f"nothing to undo: checked that no slot of process {process.pid} points at a gate"
+    if undone := detach(identity):
+        return "detached: " + "\n".join(undone)
+    return f"nothing to undo: checked that no slot of process {identity.pid} points at a gate"
 
 
 @click.command("detach")

@@ -10,7 +10,8 @@ from tracer.cli.completion import complete_target
 from tracer.text import printable
 
 _COLOURS = {"ok": "green", "limited": "yellow", "failed": "red"}
-_INDENT = " " * 21
+_STATE_WIDTH, _SUBJECT_WIDTH = 8, 11
+_INDENT = " " * (_STATE_WIDTH + _SUBJECT_WIDTH + 2)  # a remedy stands under its finding
 
 
 @click.command("doctor", short_help="Check what works on this host and target.")
@@ -31,8 +32,8 @@ def command(target: str | None) -> None:
     checks = []
     for check in examine(() if target is None else select(target).processes):
         checks.append(check)
-        state = click.style(f"{check.state:<8}", fg=_COLOURS[check.state])
-        click.echo(f"{state} {check.subject:<11} {printable(check.finding)}")
+        state = click.style(f"{check.state:<{_STATE_WIDTH}}", fg=_COLOURS[check.state])
+        click.echo(f"{state} {check.subject:<{_SUBJECT_WIDTH}} {printable(check.finding)}")
         if check.remedy:
             click.echo(_INDENT + printable(check.remedy))
     works, words = conclusion(checks)

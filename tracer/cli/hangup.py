@@ -6,13 +6,13 @@ import os
 import signal
 import sys
 import syslog
-import time
 from pathlib import Path
 from types import FrameType
 
 from tracer.cli.printing import tell
 from tracer.files.places import CannotWrite
 from tracer.model import Source
+from tracer.views.formats import new_recording_name
 
 
 class Hangup:
@@ -49,7 +49,7 @@ def save_as_nohup_would(source: Source) -> None:
     """In the working directory, or else in the home directory. The system's log says where."""
     from tracer.store.writer import save
 
-    name = f"leaktop-{source.latest().target.pid}-{time.strftime('%Y%m%d-%H%M%S')}.leaktop"
+    name = new_recording_name(source.latest().target.pid)
     for directory in (os.curdir, os.path.expanduser("~")):
         try:
             save(source, path := Path(directory, name).absolute())

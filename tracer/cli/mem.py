@@ -31,10 +31,12 @@ if TYPE_CHECKING:
 
 # Enough for a verdict, and enough for churn not to show where sampling is cheap.
 _FEWEST_SAMPLES, _WANTED_SAMPLES = 12, 48
-_SHARE_OF_A_CORE = 0.05
+_SHARE_OF_A_CORE = 0.05  # someone is waiting, but a tree may have thousands of processes
+_MEASURING_SECONDS = 0.5  # for each refresh of the live list, so that it keeps answering
 
 
 def _watch_for(watch: Watch, duration: float | None, stop: threading.Event) -> MemoryReport:
+    """Samples evenly for so long, and less often where that is dear. The last moment is always sampled."""
     ended = None
     if duration:
         click.echo(f"watching for {format_duration(duration)}; Ctrl-C ends it sooner", err=True)
@@ -105,7 +107,7 @@ def _choose(watch: Watch) -> Choice | None:
 
     def menus() -> Iterator[Menu]:
         while True:  # a new Watch has its first sample already
-            watch.measure(seconds=0.5)
+            watch.measure(seconds=_MEASURING_SECONDS)
             yield tree_menu(watch.report())
             watch.sample()
 

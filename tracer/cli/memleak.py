@@ -17,7 +17,7 @@ from tracer.cli.launching import see_to_its_end
 from tracer.cli.output import deliver, print_text
 from tracer.cli.printing import Interval, tell
 from tracer.cli.signals import interrupts
-from tracer.cli.tracing import attached, require_root
+from tracer.cli.tracing import SHORTEST_TICK, attached, require_root
 from tracer.cli.values import DURATION
 from tracer.command_line import of_words
 from tracer.model import Snapshot
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from tracer.session.loop import Session
 
 _DEFAULT_AGE_MS = 500  # as in BCC
-_SHORTEST_TICK_SECONDS = 0.1  # the loop goes round no faster
 _REFUSED = {
     "trace": "leaktop keeps totals in the kernel, and never sees single calls",
     "percpu": "leaktop does not trace the kernel",
@@ -175,7 +174,7 @@ def command(
     from tracer.session.settings import Settings
 
     # At most a second, and a whole number of them in an interval.
-    tick = max(interval / math.ceil(interval), _SHORTEST_TICK_SECONDS)
+    tick = max(interval / math.ceil(interval), SHORTEST_TICK)
     settings = Settings(given["engine"], may_scan=False, sizes=(smallest, largest), tick_seconds=tick)
 
     def report_on(traced_pid: int, target: Callable[[], Selection | Launch]) -> Session:
@@ -186,12 +185,12 @@ def command(
 
     if words:
         print_text(f"Executing '{printable(of_words(words))}' and tracing the resulting process.")
-        child, has_counted_out = Command(words, {}), False
+        child, has_printed_all = Command(words, {}), False
         try:
             session = report_on(child.pid, lambda: Launch(child))
-            has_counted_out = session.latest().ended == "stopped"
+            has_printed_all = session.latest().ended == "stopped"
         finally:
-            see_to_its_end(child, has_counted_out or bool(interrupts))
+            see_to_its_end(child, has_printed_all or bool(interrupts))
     else:
         selection = select(pid or "")
         session = report_on(selection.processes[0].pid, lambda: selection)

@@ -82,11 +82,11 @@ class _Run:
         try:
             own = self._trace()
         finally:
-            commands = see_to_its_end(self._command, self._user_ended_it()) if self._command else 0
+            of_command = see_to_its_end(self._command, self._user_ended_it()) if self._command else 0
         if self._is_a_check and not own and (interrupts or self._ended == "interrupted"):
             tell("the check was interrupted, so whether the command leaks is not known")
             own = FAILED
-        return own if own == LEAK_FOUND else commands or own
+        return own if own == LEAK_FOUND else of_command or own
 
 
 @own_help(

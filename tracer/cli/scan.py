@@ -23,22 +23,27 @@ from tracer.errors import NoSuchTarget
 if TYPE_CHECKING:
     from tracer.session.inspection import Inspection
 
+# Seconds. A quick scan shows no progress. A terminal has it in place, and a log gets a line now and then.
+_FIRST_PROGRESS, _TERMINAL_PROGRESS, _LOGGED_PROGRESS = 1.0, 0.2, 10.0
+_CLEAR_LINE = "\r\033[K"
+_CORE_START_BYTES = 32  # more than it takes to tell an ELF file's type
+
 
 class _Progress:
-    """On standard error, once a scan has taken a second: in place on a terminal, else every ten seconds."""
+    """On standard error."""
 
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
-        self._due = time.monotonic() + 1
+        self._due = time.monotonic() + _FIRST_PROGRESS
 
     def show(self, words: str) -> None:
         if time.monotonic() >= self._due:
-            self._due = time.monotonic() + (0.2 if self._terminal else 10)
-            click.echo("\r\033[K" * self._terminal + f"scanning: {words}", err=True, nl=not self._terminal)
+            self._due = time.monotonic() + (_TERMINAL_PROGRESS if self._terminal else _LOGGED_PROGRESS)
+            click.echo(_CLEAR_LINE * self._terminal + f"scanning: {words}", err=True, nl=not self._terminal)
 
     def clear(self) -> None:
         if self._terminal:
-            click.echo("\r\033[K", err=True, nl=False)
+            click.echo(_CLEAR_LINE, err=True, nl=False)
 
 
 def _is_a_core(target: str) -> bool:
@@ -49,7 +54,7 @@ def _is_a_core(target: str) -> bool:
     if not os.path.isfile(target):
         return False
     with contextlib.suppress(OSError), open(target, "rb") as file:
-        if starts_like_a_core(file.read(32)):
+        if starts_like_a_core(file.read(_CORE_START_BYTES)):
             return True
     try:
         select(target)

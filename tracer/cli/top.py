@@ -14,11 +14,14 @@ from tracer.target.lookup import Selection, candidates, select
 from tracer.target.process import Identity
 from tracer.text import format_bytes, printable
 
+_SUGGESTED = 8  # processes, in the message for a missing TARGET
+
 
 def _choose(options: Options) -> Identity | None:
     if not has_live_view(options):
         rows = [
-            f"{each.pid:>8} {format_bytes(each.resident_bytes):>8}  {each.name()}" for each in candidates(8)
+            f"{each.pid:>8} {format_bytes(each.resident_bytes):>8}  {each.name()}"
+            for each in candidates(_SUGGESTED)
         ]
         raise click.UsageError("\n".join(["Give a TARGET, such as one of these:", *map(printable, rows)]))
     require_root()

@@ -31,6 +31,9 @@ if TYPE_CHECKING:
     from tracer.session.settings import Settings
     from tracer.target.lookup import Selection
 
+# Seconds between two snapshots. The loop goes round no faster, and verdicts want one every second.
+SHORTEST_TICK, LONGEST_TICK = 0.1, 1.0
+
 Run = TypeVar("Run", bound="Session | Check")
 Refiner = Callable[[Snapshot], Snapshot]
 
@@ -132,7 +135,7 @@ def _settings(options: Options) -> Settings:
         options.module,
         bool(options.scan),
         options.follow,
-        tick_seconds=min(max(options.interval or 1, 0.1), 1),
+        tick_seconds=min(max(options.interval or LONGEST_TICK, SHORTEST_TICK), LONGEST_TICK),
         counts_every_loss=options.fail_on_lost,
         lists_every_site=options.format_name != "text" or options.output is not None,
         may_scan=options.scan is not False,

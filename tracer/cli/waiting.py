@@ -22,7 +22,7 @@ from tracer.text import format_bytes, printable
 from tracer.views.exports.common import process_name
 from tracer.views.exports.standings import with_firsts_of_names
 
-_LOOK_AGAIN_SECONDS = 0.5
+_LOOK_AGAIN_SECONDS = 0.5  # a look reads only a few files of /proc
 
 
 def _bytes_held(counters: Counters) -> int:

@@ -21,6 +21,7 @@ from tracer.heap.memory.base import Memory
 from tracer.heap.memory.core import CoreMemory
 from tracer.model import Heap, Series, Snapshot, Target
 from tracer.scan_result import Scan
+from tracer.session.versions import own_versions
 from tracer.target.jobs import job_of
 from tracer.target.limits import memory_room
 from tracer.target.modules import Modules
@@ -29,13 +30,14 @@ from tracer.target.process import Process
 # Someone who asks for a scan wants an answer, and a long-running daemon has a few cold pages in swap.
 _MODEST_SWAP = 64 << 20
 # The test of growth needs eight scans. Half as many again leave room for one that fails or is slow.
-_FEWEST_SCANS, _MOST_SCANS = 13, 49
-_LONGEST_PERIOD = 60.0  # until there would be more than the most
+_FEWEST_SCANS = 13
+# A longer --duration has a scan a minute, up to a number beyond which more would add only cost.
+_SECONDS_PER_SCAN, _MOST_SCANS = 60.0, 49
 
 
-def swap_allowance(process: Process, whatever_it_takes: bool = False) -> float:
+def swap_allowance(process: Process, is_unlimited: bool = False) -> float:
     """How much a scan that the user has asked for may bring back from swap, within the target's limit."""
-    if whatever_it_takes:
+    if is_unlimited:
         return float("inf")
     room = memory_room(process)
     return _MODEST_SWAP if room is None else min(_MODEST_SWAP, room / 2)
@@ -57,6 +59,7 @@ class Inspection:
         self.is_gone = False
 
     def scan(self, keep_going: Callable[[float], bool], contents: bool) -> None:
+        """A scan that fails after one that worked leaves that result standing, with a blind spot."""
         try:
             with self._open_memory() as memory:
                 scan = scan_heap(memory, keep_going=keep_going, contents=contents)
@@ -97,9 +100,8 @@ def of_process(process: Process, swap_in: bool, is_awaited: bool = False) -> Ins
         modules.refresh()
         return LiveMemory(process, modules.loaded, swap_allowance(process, swap_in), is_awaited=is_awaited)
 
-    versions = (("leaktop", __version__), ("kernel", os.uname().release))
-    target = Target(process.pid, process.command, os.uname().nodename, versions, job_of(process.identity))
-    return Inspection(target, open_memory)
+    host, job = os.uname().nodename, job_of(process.identity)
+    return Inspection(Target(process.pid, process.command, host, own_versions(), job), open_memory)
 
 
 def of_core(core: CoreMemory) -> Inspection:
@@ -113,7 +115,7 @@ def of_core(core: CoreMemory) -> Inspection:
 def rounds(inspections: Sequence[Inspection], duration: float | None, stop: threading.Event) -> Iterator[int]:
     """Yields whenever the next scan of each is due, with the round's number. The last is due at the end."""
     began, number = time.monotonic(), 0
-    count = min(max(_FEWEST_SCANS, round((duration or 0) / _LONGEST_PERIOD)), _MOST_SCANS)
+    count = min(max(_FEWEST_SCANS, round((duration or 0) / _SECONDS_PER_SCAN)), _MOST_SCANS)
     while True:
         round_began = time.monotonic()
         yield (number := number + 1)

@@ -1,4 +1,8 @@
-"""Joins the snapshots of several processes into one."""
+"""Joins the snapshots of several processes into one.
+
+Each trace numbers its sites from zero. In the joined snapshot, a site's id has the number of its trace above
+its lowest SITE_BITS bits, so that a view can ask for its history by the id alone.
+"""
 
 from __future__ import annotations
 

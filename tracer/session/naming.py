@@ -1,4 +1,11 @@
-"""Turns the recorder's stacks into the model's, and again as their names arrive."""
+"""Turns the recorder's stacks into the model's, and again as their names arrive.
+
+Names come from helper processes, some time after they were asked for. Until then a frame is a module and an
+offset. When names arrive, the stacks that may have those frames are marked stale, and are built again. To
+find them without an index, the updates are numbered. Each location remembers the update in which it was
+first seen, and each stack the one in which it first got frames. A stack that is older than a location cannot
+contain it.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +27,7 @@ from tracer.target.modules import Module
 
 _STACKS_AN_UPDATE = 10_000  # each takes some 15 µs, here and in the analysis
 _UNKNOWN_CODE = (Frame(None, None, None),)
-_NOT_YET = -1
+_NOT_YET = -1  # in place of an update's number
 
 
 @functools.cache
@@ -29,8 +36,6 @@ def _frameless(kind: Kind, allocator: str) -> Stack:
 
 
 class Namer:
-    """Updates are numbered: a name can only concern stacks that got their frames since it was asked for."""
-
     def __init__(self, root: str) -> None:
         self.stacks: list[Stack] = []  # this and the next two are by site
         self._framed_in = np.zeros(0, np.int64)
@@ -39,15 +44,15 @@ class Namer:
         self._frames: dict[Location | Frame, tuple[Frame, ...]] = {}
         self._asked_in: dict[Location, int] = {}
         self._update = 0
-        self._waited_in_vain = 0.0
+        self._timed_out_after = 0.0  # seconds, if the last wait for names did
 
     @property
     def blind_spots(self) -> list[BlindSpot]:
         spots = list(self._symbolizer.blind_spots)
         if (self._framed_in == _NOT_YET).any():
             spots.append(names.FRAMES_PENDING())
-        if self._waited_in_vain:
-            spots.append(names.NAMING_TIMED_OUT(seconds=self._waited_in_vain))
+        if self._timed_out_after:
+            spots.append(names.NAMING_TIMED_OUT(seconds=self._timed_out_after))
         return spots
 
     def close(self) -> None:
@@ -104,7 +109,7 @@ class Namer:
         self._take_names(wait)
         sites = np.flatnonzero(self._stale)
         if wait:
-            self._waited_in_vain = 0 if self._symbolizer.idle else wait
+            self._timed_out_after = 0 if self._symbolizer.idle else wait
         elif len(sites) > _STACKS_AN_UPDATE:
             if held is not None:  # equals stay in order, as in the ranking
                 sites = sites[np.argsort(-held[sites], kind="stable")]

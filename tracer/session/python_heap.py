@@ -10,10 +10,9 @@ from tracer.series import History
 
 # Tracing in vain costs only part of the budget, and proof would come too late for a short run. So it is
 # enough that growth has not been ruled out, after so many rises.
-_RISES = 3
-_RISES_OF_A_PART = (
-    5  # with no fall. There are hundreds of owners, so one of them would rise thrice by chance.
-)
+_RISES_OF_THE_SUM = 3
+# There are hundreds of owners and losses, so one of them would rise thrice by chance. It must never fall.
+_RISES_OF_A_PART = 5
 
 
 def _seems_to_rise(part: Owner | Loss) -> bool:
@@ -42,7 +41,7 @@ class PythonHeap:
         owners = (owner for owner in heap.owners if any(each.type in python_types for each in owner.types))
         losses = (loss for loss in heap.losses if loss.type in python_types)
         return (
-            bool(judged.verdict[0] != STEADY and judged.rises[0] >= _RISES)
+            bool(judged.verdict[0] != STEADY and judged.rises[0] >= _RISES_OF_THE_SUM)
             or any(map(_seems_to_rise, owners))
             or any(map(_seems_to_rise, losses))
         )

@@ -1,4 +1,8 @@
-"""The processes of a run, present and past. There are several where it takes in workers or follows."""
+"""The processes of a run, present and past. There are several where it takes in workers or follows.
+
+Each trace gets a number as it begins, and one of them is the main one, which heads the result. A trace that
+has ended is kept with its last snapshot. After an exec or a restart, a new trace becomes the main one.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +30,12 @@ from tracer.target.tree import read_counters
 
 _log = logging.getLogger(__name__)
 
-_MOST_REMEMBERED = 32  # of those that have ended with nothing leaking
-_RESTART_SECONDS = 30.0
+_MOST_REMEMBERED = 32  # traces that have ended with nothing leaking; a server may start workers for ever
+_RESTART_SECONDS = 30.0  # enough for condor_master or systemd to start a daemon again
 _LOADING_SECONDS = 0.2  # for the loader, after an exec
 _FINDING_SECONDS = 1.0  # to notice a new process, and to attach to it
-_SEARCH_SHARE = 0.003  # of a core
+# The search for new processes reads /proc, which takes long on a crowded host. So it is paced.
+_SEARCH_SHARE, _SHORTEST_SEARCH_GAP, _LONGEST_SEARCH_GAP = 0.003, 0.5, 10.0
 
 
 class _Past(NamedTuple):
@@ -53,12 +58,14 @@ class Traces:
         self.ending = UNKNOWN  # of the main process
         self._settings, self._tell = settings, tell
         self._past: dict[int, _Past] = {}
-        self._count = self._main = 0
+        self._count = 0  # of the traces that have begun, and so the number of the next
+        self._main = 0  # the number of the main one
         self._relatives: Relatives | None = None
         self._departed: Departed | None = None
-        self._restart_deadline, self._searching = 0.0, Pace(_SEARCH_SHARE, shortest=0.5, longest=10)
+        self._restart_deadline = 0.0
+        self._searching = Pace(_SEARCH_SHARE, _SHORTEST_SEARCH_GAP, _LONGEST_SEARCH_GAP)
         self._untraced, self._why_untraced = 0, ""
-        self._began = self._started = 0.0
+        self._began = self._started = 0.0  # the first attach, by the monotonic clock and in Unix time
         self._notes: list[BlindSpot] = []
         self._schedule: ScanSchedule | None = None
 
@@ -124,11 +131,11 @@ class Traces:
             return
         for trace in traces:
             trace.collect_scan()
-        willing = [trace for trace in traces if trace.engine.budget.scans.in_credit]
-        if willing and not any(trace.scan for trace in traces):
-            pressing = [trace for trace in willing if trace.engine.awaits_a_scan(trace.scan_began_at)]
-            if pressing or schedule.is_due(len(traces)):
-                min(pressing or willing, key=lambda trace: trace.scan_began_at).start_scan(is_automatic=True)
+        affordable = [trace for trace in traces if trace.engine.budget.scans.in_credit]
+        if affordable and not any(trace.scan for trace in traces):
+            urgent = [trace for trace in affordable if trace.engine.awaits_a_scan(trace.scan_began_at)]
+            if urgent or schedule.is_due(len(traces)):
+                min(urgent or affordable, key=lambda trace: trace.scan_began_at).start_scan(is_automatic=True)
         for trace in traces:
             account = trace.engine.budget.scans
             is_affordable = account.in_credit or -account.credit < account.rate * SHORTEST_SPAN
@@ -224,7 +231,7 @@ class Traces:
         parts.update((number, trace.snapshot()) for number, trace in self.live.items())
         if self._count == 1 and not self._settings.follow:
             return parts[0]._replace(blind_spots=(*parts[0].blind_spots, *self._blind_spots()))
-        seconds = max(self._delay_of(number) + part.seconds for number, part in parts.items())
+        seconds = max(self._start_of(number) + part.seconds for number, part in parts.items())
         parts = {number: renumbered(part, number) for number, part in parts.items()}
         listed = self._listed(parts)
         snapshot = joined(parts.pop(self._main), list(parts.values()))
@@ -234,7 +241,7 @@ class Traces:
             started=self._started, seconds=seconds, blind_spots=tuple(spots), heap=heap, parts=listed
         )
 
-    def _delay_of(self, number: int) -> float:
+    def _start_of(self, number: int) -> float:
         return (self.live.get(number) or self._past[number]).began - self._began
 
     def _listed(self, snapshots: Mapping[int, Snapshot]) -> tuple[Part, ...]:
@@ -251,7 +258,7 @@ class Traces:
             part_of(
                 snapshots[number]._replace(ended=ended[number].ended if number in ended else None),
                 number,
-                self._delay_of(number),
+                self._start_of(number),
                 [snapshots[other] for other in ended if other < number],
             )
             for number in dict.fromkeys([self._main, *running, *missed[:MOST_AT_ONCE]])

@@ -1,4 +1,9 @@
-"""Finds the lost ones among the traced blocks of an allocator that cannot be walked."""
+"""Finds the lost ones among the traced blocks of an allocator that cannot be walked.
+
+A scan cannot list such an allocator's blocks, but the trace knows some of them. A second scan takes those for
+the whole heap, and all other writable memory for roots. That misses some losses, and invents none. It can
+afford only so many blocks, which are shared out equally among the largest sites.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from tracer.scan_result import Fate, Scan
 _MOST_BLOCKS, _MOST_SITES = 1024, 128
 # A block may still have the allocator's link to the next that was handed out. So one that is left out, and is
 # thus a root, holds those after it, up to the end of their batch. Blocks are chosen in runs of some batches.
-_IN_A_ROW = 256
+_RUN_LENGTH = 256
 # Such links hold about half of a sampled leak. A site that holds far more does not grow by its losses.
 _HELD_FOR_EACH_LOST = 4
 _UNWALKED = {
@@ -25,7 +30,11 @@ _UNWALKED = {
 
 
 def left_unjudged(scan: Scan, blocks: Blocks) -> Blocks:
-    """Some of the blocks that the scan had no allocator for, weighted to stand for all of their sites."""
+    """Some of the blocks that the scan had no allocator for, weighted to stand for all of their sites.
+
+    Each site's blocks are put in order of age, and cut into runs. Of a site that has three times its quota,
+    every third run is chosen.
+    """
     if not any(spot.code in _UNWALKED for spot in scan.blind_spots):
         return blocks.only(np.zeros(0, np.int64))
     if scan.traced:
@@ -33,14 +42,16 @@ def left_unjudged(scan: Scan, blocks: Blocks) -> Blocks:
     largest = np.argsort(-np.bincount(blocks.site, blocks.size * blocks.weight))[:_MOST_SITES]
     blocks = blocks.only(np.isin(blocks.site, largest))
     blocks = blocks.only(np.lexsort((-blocks.age, blocks.site)))
-    _, firsts, rows, counts = np.unique(
+    _, first_rows, site_of_row, counts = np.unique(
         blocks.site, return_index=True, return_inverse=True, return_counts=True
     )
     quota = _MOST_BLOCKS // max(len(counts), 1)
-    places, steps = np.arange(len(rows)) - firsts[rows], -(-counts // quota)[rows]
-    is_chosen = places // min(quota, _IN_A_ROW) % steps == 0
-    scales = counts / np.bincount(rows, is_chosen, len(counts))
-    return blocks._replace(weight=np.rint(blocks.weight * scales[rows]).astype(np.uint64)).only(is_chosen)
+    run = (np.arange(len(site_of_row)) - first_rows[site_of_row]) // min(quota, _RUN_LENGTH)
+    stride = np.ceil(counts / quota).astype(np.int64)
+    is_chosen = run % stride[site_of_row] == 0
+    scale = counts / np.bincount(site_of_row, is_chosen, len(counts))
+    weights = np.rint(blocks.weight * scale[site_of_row]).astype(np.uint64)
+    return blocks._replace(weight=weights).only(is_chosen)
 
 
 def losers(scan: Scan, blocks: Blocks) -> dict[int, Reachability]:

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 
+from tracer import __version__
 from tracer.symbols.root import Root
 from tracer.target.process import Process
 from tracer.text import decode
@@ -21,6 +22,10 @@ _RELEASE_BYTES = 4096  # of os-release, which has about 400
 _SYSTEM_NAME = re.compile(r"""(?m)^PRETTY_NAME=["']?([^"'\n]{1,100})""")
 _PACKAGED = ("/usr/", "/opt/", "/bin/", "/sbin/")  # elsewhere it is not worth dpkg's third of a second
 _PATIENCE_SECONDS = 3.0  # a package database may be locked by an upgrade
+
+
+def own_versions() -> Versions:
+    return ("leaktop", __version__), ("kernel", os.uname().release)
 
 
 def system_of(process: Process) -> Versions:

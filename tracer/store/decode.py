@@ -19,6 +19,7 @@ class Decoder:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         frames, sites = contents.frames, contents.sites
+        # SQLite has no unsigned integers, so a large offset was stored as a negative one.
         offsets = [None if offset is None else offset % (1 << 64) for offset in frames["offset"]]
         self._frames = dict(zip(frames["id"], records_of(Frame, frames, offset=offsets)))
         bare_stacks = records_of(Stack, sites, frames=[()] * len(sites["id"]))

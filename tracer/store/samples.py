@@ -24,6 +24,7 @@ COLUMNS = ("id", "live_bytes", "live_blocks", "bytes_error", "allocated_blocks",
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 _ELSEWHERE = ("sites", "findings", "heap", "emptied")  # fields of a snapshot that have tables of their own
 _WIDTH = 8  # bytes in a value
+_HUGE = 2**62  # stands for an infinite error, and still fits a value
 # Saving from the live view reads every site's history at once, which should take about a second.
 _MOST_PAST_VALUES, _FEWEST_PAST_SAMPLES = 2_000_000, 32
 
@@ -72,7 +73,7 @@ def past_samples(source: Source, snapshot: Snapshot, most: int) -> list[Sample]:
         if len((series := source.history(site.id)).seconds):
             held[:, column] = np.interp(moments, series.seconds, series.values, left=0)
     ids = np.array([site.id for site in sites])
-    counted = np.array([site.stack.kind == "fd" for site in sites], bool)
+    is_descriptor = np.array([site.stack.kind == "fd" for site in sites], bool)
     return [
         Sample(
             seconds,
@@ -80,20 +81,24 @@ def past_samples(source: Source, snapshot: Snapshot, most: int) -> list[Sample]:
             if len(resident.seconds)
             else None,
             None,
-            pack_sites({"id": ids, "live_bytes": row * ~counted, "live_blocks": row * counted}),
+            pack_sites({"id": ids, "live_bytes": row * ~is_descriptor, "live_blocks": row * is_descriptor}),
         )
         for seconds, row in zip(moments, held)
     ]
 
 
 def pack_sites(columns: Mapping[str, ArrayLike]) -> bytes:
-    """Columns that are left out are stored as zeros."""
+    """Columns that are left out are stored as zeros.
+
+    The sites are sorted by id, and each id is stored as the step from the last. Each column is then cut into
+    planes: the lowest byte of every value, then the next, for as many as its largest value needs. Bytes of
+    equal significance are much alike, so the planes compress well. The columns' widths come first.
+    """
     order = np.argsort(np.asarray(columns["id"]))
     table = np.zeros((len(COLUMNS), len(order)), "<i8")
     for name, values in columns.items():
-        table[COLUMNS.index(name)] = np.ceil(np.nan_to_num(np.asarray(values)[order], posinf=2**62))
+        table[COLUMNS.index(name)] = np.ceil(np.nan_to_num(np.asarray(values)[order], posinf=_HUGE))
     table[0] = np.diff(table[0], prepend=0)
-    # Bytes of equal significance side by side compress well, and the highest are not needed at all.
     widths = [(int(column.view("<u8").max(initial=1)).bit_length() + 7) // 8 for column in table]
     planes = (column.view(np.uint8).reshape(-1, _WIDTH).T[:width] for column, width in zip(table, widths))
     compressor = zlib.compressobj(strategy=zlib.Z_RLE)

@@ -15,7 +15,7 @@ from tracer.text import format_bytes, format_duration, printable
 from tracer.views import figures
 from tracer.views.figures import HOUR, format_rate, plural
 from tracer.views.filters import describe_filters
-from tracer.views.layout import in_job, short_command, shortened
+from tracer.views.layout import COMMAND_WIDTH, in_job, short_command, shortened
 from tracer.views.losses import lost_earlier, lost_once, one_offs
 from tracer.views.names import module_name, own_frames
 
@@ -24,6 +24,7 @@ from tracer.views.names import module_name, own_frames
 _FARTHEST_FORECAST = 2000
 _MINOR_SHARE = 0.1  # of the measured growth: a smaller row of the account stays out of the headline
 _LARGE_BYTES = 1 << 20  # while this much is undecided, there is no saying that nothing grows
+_STACKS_WITH_BUILD_IDS = 8  # of a finding: as many as the HTML report shows
 _SCAN_CODES = {cause.code for cause in vars(scan).values() if isinstance(cause, Cause)}
 _REACHING: dict[LimitName, str] = {
     "host": "the host's memory runs out",
@@ -59,7 +60,11 @@ def suspects(snapshot: Snapshot) -> list[Finding]:
 
 
 def headline(snapshot: Snapshot, found: list[Finding]) -> str:
-    """It starts from the measured growth, and names the largest part of that first."""
+    """The result in one sentence.
+
+    It starts from the measured growth, and names the largest part of that first. With nothing found, it says
+    so only as firmly as the evidence allows, and lists whatever could have hidden a leak.
+    """
     growth, parts = snapshot.growth, _parts(snapshot, found)
     if growth and growth.verdict == "growing" and growth.bytes_per_second:
         opening = "Memory grows" if found else "No leak or hoard is found so far, but memory grows"
@@ -100,6 +105,7 @@ def _clean_check(snapshot: Snapshot, count: int) -> str:
 
 
 def _parts(snapshot: Snapshot, found: list[Finding]) -> str:
+    """The leaks, the hoards and the large rows of the account of growth, the fastest first."""
     lost = [finding for finding in found if finding.verdict == "lost"]
     growing = [finding for finding in found if finding.verdict == "growing" and not finding.is_unexplained]
     named = ((lost, plural(len(lost), "leak")), (growing, f"{len(growing):,} growing, not proven to leak"))
@@ -214,7 +220,12 @@ def growth_by_module(snapshot: Snapshot, most: int) -> list[str]:
 
 def build_ids(found: list[Finding]) -> list[str]:
     """Of the modules on these findings' stacks."""
-    frames = (frame for finding in found for site in finding.sites[:8] for frame in site.stack.frames)
+    frames = (
+        frame
+        for finding in found
+        for site in finding.sites[:_STACKS_WITH_BUILD_IDS]
+        for frame in site.stack.frames
+    )
     pairs = dict.fromkeys(
         (frame.build_id, frame.module) for frame in frames if frame.build_id and frame.module
     )
@@ -240,7 +251,7 @@ def outlook(snapshot: Snapshot, found: list[Finding]) -> list[str]:
 
 
 def command_of(target: Target) -> str:
-    return shortened(short_command(target.command), 60)
+    return shortened(short_command(target.command), COMMAND_WIDTH)
 
 
 def title(snapshot: Snapshot) -> str:

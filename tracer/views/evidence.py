@@ -13,14 +13,18 @@ from tracer.views import figures
 from tracer.views.figures import Holder, kind_of, sites_of
 from tracer.views.names import is_named_by_owner, owner_name, type_name
 
-_MOST_TYPES = 3
+_MOST_TYPES, _MOST_FILES, _MOST_PIDS = 3, 3, 5  # in one sentence
+_PAUSED_AGE = (
+    1.5  # times the time that its blocks took to pile up: three times the age of a leak that goes on
+)
+_NOTABLE_HELD_SHARE = 0.25  # of what is lost; a leak's newest blocks are often still held
 _MUCH_MORE = 1.25  # a smaller difference may be only that between usable sizes and those asked for
 
 
 def _has_paused(holder: Holder) -> bool:
     """The blocks of a leak that goes on are half as old, on average, as they took to pile up."""
     ages = [site.age for site in sites_of(holder) if site.age is not None]
-    return bool(ages) and min(ages) * holder.bytes_per_second > 1.5 * holder.live_bytes
+    return bool(ages) and min(ages) * holder.bytes_per_second > _PAUSED_AGE * holder.live_bytes
 
 
 def meaning(holder: Holder) -> str:
@@ -30,7 +34,8 @@ def meaning(holder: Holder) -> str:
     if holder.verdict == "lost":
         scans = [site.reachability for site in sites_of(holder) if site.reachability]
         lost = sum(scan.direct_bytes + scan.indirect_bytes for scan in scans)
-        which = "some of its blocks" if sum(scan.held_bytes for scan in scans) > lost / 4 else "its blocks"
+        held = sum(scan.held_bytes for scan in scans)
+        which = "some of its blocks" if held > _NOTABLE_HELD_SHARE * lost else "its blocks"
         if figures.has_no_rate(holder):
             return f"Nothing points to {which}: a leak."
         course = "It rose at this rate and has paused" if _has_paused(holder) else "It keeps rising"
@@ -118,10 +123,14 @@ def facts(holder: Holder) -> list[str]:
     for site in sites:
         opened.update(dict(site.refers_to))
     if opened:
-        listed = ", ".join(f"{printable(name)} ({count:,})" for name, count in opened.most_common(3))
-        sentences.append(f"Open on: {listed}{f' and {len(opened) - 3:,} more' if len(opened) > 3 else ''}.")
+        listed = ", ".join(
+            f"{printable(name)} ({count:,})" for name, count in opened.most_common(_MOST_FILES)
+        )
+        more = f" and {len(opened) - _MOST_FILES:,} more" if len(opened) > _MOST_FILES else ""
+        sentences.append(f"Open on: {listed}{more}.")
     if pids := sorted({each.pid for each in (holder, *sites) if each.pid is not None}):
-        sentences.append(f"In pid {', '.join(map(str, pids[:5]))}{' and others' if len(pids) > 5 else ''}.")
+        others = " and others" if len(pids) > _MOST_PIDS else ""
+        sentences.append(f"In pid {', '.join(map(str, pids[:_MOST_PIDS]))}{others}.")
     return sentences
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Union
 
+from tracer.growth import VERDICTS
 from tracer.model import LEAKING, Cost, Finding, Growth, Kind, Memory, Site, Verdict
 from tracer.text import format_bytes, printable
 
@@ -20,15 +21,18 @@ _UNITS: dict[Kind, str] = {
 }
 _QUIET_CORES = 0.1  # a share of less CPU time than this is mostly noise
 _EVIDENT_ERRORS = 2  # noise takes a rate further from zero than so many errors about once in twenty
-_BY_GRAVITY: tuple[Verdict, ...] = ("lost", "growing", "undecided", "steady")
 
 
 def gravest(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(set(verdicts), key=_BY_GRAVITY.index)
+    return min(set(verdicts), key=VERDICTS.index)
 
 
 def plural(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
+
+
+def count_processes(count: int) -> str:
+    return "1 process" if count == 1 else f"{count:,} processes"
 
 
 def format_count(count: float) -> str:

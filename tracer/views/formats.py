@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import time
 
 from tracer.model import Source
 
@@ -24,6 +25,11 @@ _EXTENSIONS = {  # beside the format's own name
 def is_named_like(name: str, file_name: str) -> bool:
     """Whether the file's extension promises that format."""
     return file_name.lower().endswith((f".{name}", *_EXTENSIONS.get(name, ())))
+
+
+def new_recording_name(pid: int) -> str:
+    """For a run that is saved without -o."""
+    return f"leaktop-{pid}-{time.strftime('%Y%m%d-%H%M%S')}.leaktop"
 
 
 def render(name: str, source: Source) -> bytes:

@@ -10,6 +10,7 @@ from tracer.model import Job
 from tracer.text import printable
 
 WIDTH = 78  # of sentences: what a mail and a small terminal take
+COMMAND_WIDTH = 60  # in a title, so that the pid still follows on the same line
 
 
 def shortened(text: str, width: int) -> str:

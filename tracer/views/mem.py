@@ -6,11 +6,11 @@ from tracer.footprint import Breakdown, Footprint, MemoryReport
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views.document import SCHEMA, Json, blind_spots_document
 from tracer.views.figures import format_change, format_rate, plural
-from tracer.views.layout import in_job, paragraphs, shortened, wrapped
+from tracer.views.layout import COMMAND_WIDTH, in_job, paragraphs, shortened, wrapped
 from tracer.views.names import module_name
 
 _FILES_LISTED = 5
-_FILE_WIDTH, _COMMAND_WIDTH = 48, 60  # what a line of 80 columns has left for each
+_FILE_WIDTH = 48  # what a line of 80 columns has left
 # The explanation mentions a thing only if it is large in itself, and also beside the rest.
 _SECOND_PART_SHARE = 1 / 3  # of the largest
 _WORTH_A_TRIM, _TRIM_SHARE = 1 << 20, 0.05
@@ -160,7 +160,7 @@ def render_process(report: MemoryReport) -> str:
     process = report.processes[0]
     parts = process.breakdown
     return paragraphs(
-        [f"{shortened(process.command, _COMMAND_WIDTH)} (pid {process.pid}{in_job(process.job)})"],
+        [f"{shortened(process.command, COMMAND_WIDTH)} (pid {process.pid}{in_job(process.job)})"],
         _totals(process),
         _table(process, parts) if parts else [],
         wrapped(" ".join([*(_meaning(process, parts) if parts else ()), _trend(process)])),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tracer.footprint import Footprint, MemoryReport
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views.choice import Choice, Menu
-from tracer.views.figures import format_change, format_rate, plural
+from tracer.views.figures import count_processes, format_change, format_rate, plural
 from tracer.views.layout import paragraphs, short_command, shortened, with_job, wrapped
 from tracer.views.mem import closing
 
@@ -103,8 +103,7 @@ def _private(processes: Sequence[Footprint]) -> str:
 
 def _total(report: MemoryReport) -> str:
     running = [process for process in report.processes if not process.exited]
-    count = "1 process" if len(running) == 1 else f"{len(running):,} processes"
-    total = f"{count}: {_private(running)}"
+    total = f"{count_processes(len(running))}: {_private(running)}"
     shares = [each.proportional_bytes for each in running if each.proportional_bytes is not None]
     if len(shares) == len(running):
         total += f", {format_bytes(sum(shares))} with their part of shared pages"

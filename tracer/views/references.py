@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from tracer.model import Heap, Surplus
 from tracer.text import printable
+from tracer.views.figures import HOUR
 
-_SHOWN = 5
+_SHOWN = 5  # the JSON has them all
 
 
 def rising(heap: Heap | None) -> list[Surplus]:
@@ -16,7 +17,7 @@ def rising_counts(heap: Heap | None) -> tuple[str, list[str]]:
     """A heading, and a line for each of the first few."""
     lines = [
         f"{printable(each.what)}: {each.references:,} references more than pointers, "
-        f"+{3600 * (each.per_second or 0):,.0f} an hour"
+        f"+{HOUR * (each.per_second or 0):,.0f} an hour"
         for each in rising(heap)[:_SHOWN]
     ]
     return "Reference counts that keep rising (an extension forgets to release them)", lines

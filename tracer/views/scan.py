@@ -10,13 +10,14 @@ from tracer.scan_result import Scan
 from tracer.text import format_bytes, format_duration, printable
 from tracer.views.document import Json, coverage_document, document, finite, rising_counts_document
 from tracer.views.figures import format_rate, plural
-from tracer.views.layout import in_job, paragraphs, section, shortened, wrapped
+from tracer.views.layout import COMMAND_WIDTH, in_job, paragraphs, section, shortened, wrapped
 from tracer.views.names import finding_name
 from tracer.views.owners import owner_table
 from tracer.views.references import rising_counts
 
 _TYPE_WIDTH = 64
 _CENSUS_ROWS = 5  # the owners tell more
+_DUMP_WIDTH = 16  # bytes a line, as in `hexdump -C`
 _SHARED_KEYS = ("schema", "target", "blind_spots", "blind_spot_codes")
 
 
@@ -94,7 +95,7 @@ def _how_lost(group: BlockGroup) -> str:
 
 
 def _dump(contents: bytes) -> list[str]:
-    rows = [contents[at : at + 16] for at in range(0, len(contents), 16)]
+    rows = [contents[at : at + _DUMP_WIDTH] for at in range(0, len(contents), _DUMP_WIDTH)]
     texts = ("".join(chr(byte) if 32 <= byte < 127 else "." for byte in row) for row in rows)
     return [f"{'':12}{row.hex(' '):48} {text}" for row, text in zip(rows, texts)]
 
@@ -183,11 +184,10 @@ def _caveat(lost: Sequence[BlockGroup]) -> list[str]:
     )
 
 
-def _advice(snapshot: Snapshot, scan: Scan, heap: Heap) -> str:
+def _advice(snapshot: Snapshot, heap: Heap) -> str:
     share = heap.lost_bytes / max(heap.live_bytes, 1)
-    extent = f"{f'{share:.0%}' if share >= 0.01 else 'Less than 1%'} of the heap in use is lost. " * bool(
-        share
-    )
+    percent = f"{share:.0%}" if share >= 0.01 else "Less than 1%"
+    extent = f"{percent} of the heap in use is lost. " if share else ""
     if not snapshot.target.host:  # a core
         return f"{extent}To see what grows, scan two cores with -o, and compare them with `leaktop diff`."
     pid = snapshot.target.pid
@@ -199,7 +199,7 @@ def _advice(snapshot: Snapshot, scan: Scan, heap: Heap) -> str:
 def render_scan(snapshot: Snapshot, scan: Scan, rows: int) -> str:
     target, heap = snapshot.target, snapshot.heap
     times = f"{heap.scans} times " if heap and heap.scans > 1 else ""
-    title = f"{shortened(target.command, 60)} (pid {target.pid}{in_job(target.job)}), "
+    title = f"{shortened(target.command, COMMAND_WIDTH)} (pid {target.pid}{in_job(target.job)}), "
     title += f"scanned {times}in {snapshot.seconds:.1f} s"
     if milliseconds := 1000 * scan.effort.longest_pause:
         title += f"; longest pause {milliseconds:.{1 if milliseconds >= 0.1 else 3}f} ms"
@@ -219,5 +219,5 @@ def render_scan(snapshot: Snapshot, scan: Scan, rows: int) -> str:
         _judged(scan.coverage) if scan.coverage else [],
         [*in_use, *map(printable, owner_table(heap.owners, rows) if heap else ())],
         _census_table(scan.census or (), min(rows, _CENSUS_ROWS) if heap else rows),
-        wrapped(_advice(snapshot, scan, heap)) if heap else [],
+        wrapped(_advice(snapshot, heap)) if heap else [],
     )

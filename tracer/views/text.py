@@ -154,7 +154,8 @@ def _finding(number: int, finding: Finding, frames: int | None) -> list[str]:
         )
     lines += [f"     {line}" for line in (_allocation(site), *_stack(site.stack, frames))]
     if hanging := next((each for each in others if evidence.how_lost(each) == "lost indirectly"), None):
-        lines.append(f"   Lost with them: {names.call_chain(names.own_frames(hanging.stack), WIDTH - 19)}")
+        label = "   Lost with them: "
+        lines.append(label + names.call_chain(names.own_frames(hanging.stack), WIDTH - len(label)))
     return lines
 
 

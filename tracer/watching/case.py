@@ -16,9 +16,10 @@ from tracer.views.owners import rank
 
 # The service keeps a result for each process, so that must be small. The recording has the rest.
 _MOST_FINDINGS, _MOST_OWNERS, _MOST_FRAMES = 10, 10, 8
-_NAME_WIDTH = 80
+_NAME_WIDTH = 80  # of a finding in a headline, which may become the subject of a mail
 MINOR_SHARE = 0.1  # of a process's growth: a smaller finding is not why it grows
-# Bytes a second, and seconds. The example alert for Prometheus has the same.
+# A leak of a megabyte an hour is worth an alert in any case, and so is a hoard that has grown for an hour.
+# The example alert for Prometheus has the same figures.
 _NOTABLE_RATE, _LASTING_SECONDS = 1e6 / 3600, 3600
 
 
@@ -29,7 +30,7 @@ def boot_seconds() -> float:
 
 class Case(NamedTuple):
     name: str  # with which its files begin
-    boot: str
+    boot: str  # the kernel's id for it; pids and times mean nothing in another
     pid: int
     start_ticks: int
     image: int  # changes with an exec
@@ -37,9 +38,9 @@ class Case(NamedTuple):
     reason: str
     began: float
     measured_rate: float  # of the process's own memory, at that time
-    is_urgent: bool = False
+    is_urgent: bool = False  # a limit was near
     repeats: int = 0  # investigations in a row, up to this one, that found nothing new
-    known_since: float = 0.0  # when the last one began that did
+    known_since: float = 0.0  # when the last investigation that found something new began
     updated: float = 0.0
     is_finished: bool = False  # the worker has left the process
     is_cut_short: bool = False
@@ -132,6 +133,13 @@ def _brief_heap(heap: Heap) -> Heap:
     owners = [owner._replace(types=(), evidence=None) for owner in ranked[:_MOST_OWNERS]]
     if rest := ranked[_MOST_OWNERS:]:
         owners.append(Owner(("[other]",), sum(each.bytes for each in rest), sum(e.blocks for e in rest)))
+    all_losses = Loss(None, 1, heap.lost_bytes)  # as blocks of one byte, so that the sum is exact
     return Heap(
-        *heap[:3], tuple(owners), (Loss(None, 1, heap.lost_bytes),), heap.free_bytes, scans=heap.scans
+        heap.seconds,
+        heap.live_bytes,
+        heap.live_blocks,
+        tuple(owners),
+        (all_losses,),
+        heap.free_bytes,
+        scans=heap.scans,
     )

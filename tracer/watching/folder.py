@@ -28,7 +28,8 @@ TRENDS = "watch.trends"
 _OF_A_CASE = re.compile(r"(\d{8}T\d{6}Z-\w+-\d+)(\.txt|\.case|(-scans)?\.leaktop(-journal)?)")
 _DRAFT = re.compile(r"\.leaktop-[0-9a-f]{16}")
 _ABANDONED_SECONDS = 3600  # a draft is written in one go, so an older one is a killed worker's
-_LARGEST_OWN_FILE = 1 << 28
+_LARGEST_OWN_FILE = 256 << 20  # far more than the trends take; a stray file must not fill the memory
+_BLOCK_BYTES = 512  # the unit of st_blocks
 
 
 def new_case_name(process_name: str, pid: int) -> str:
@@ -102,7 +103,7 @@ class Folder:
                 with contextlib.suppress(FileNotFoundError):
                     status = entry.stat(follow_symlinks=False)
                     if (match := _OF_A_CASE.fullmatch(entry.name)) or entry.name == TRENDS:
-                        size = max(status.st_size, 512 * status.st_blocks)
+                        size = max(status.st_size, _BLOCK_BYTES * status.st_blocks)
                         sizes[match[1] if match else TRENDS][entry.name] = size
                     elif _DRAFT.fullmatch(entry.name) and time.time() - status.st_mtime > _ABANDONED_SECONDS:
                         self.remove(entry.name)

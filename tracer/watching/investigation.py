@@ -32,7 +32,7 @@ from tracer.views.text import render_summary
 from tracer.watching.case import MINOR_SHARE, Case, boot_seconds, brief, is_alike, strength
 from tracer.watching.folder import SCANS, SUMMARY, TRACE, Folder
 
-_LOOK_AGAIN_SECONDS = 0.2
+_LOOK_AGAIN_SECONDS = 0.2  # short beside the least gap between two scans
 _SAVE_SECONDS = 10.0  # between two summaries, unless the verdict has changed
 # In units of the time that the scans may take. A trace goes on after its first stack, to steady the rates.
 _SHORTEST_TRACE, _LONGEST_TRACE = 0.5, 3
@@ -49,7 +49,7 @@ def _lack_a_stack(found: list[Finding]) -> bool:
     return any(not finding.frames for finding in _notable(found))
 
 
-def with_the_past(snapshot: Snapshot, earlier: Case | None, now: float) -> Snapshot:
+def with_earlier_findings(snapshot: Snapshot, earlier: Case | None, now: float) -> Snapshot:
     """Findings that were traced before get the code that was found then.
 
     A leak that comes in bursts may be at rest just now. It is then measured from the last investigation.
@@ -61,23 +61,28 @@ def with_the_past(snapshot: Snapshot, earlier: Case | None, now: float) -> Snaps
     for finding in snapshot.findings:
         known = next((each for each in earlier.findings if each.frames and is_alike(each, finding)), None)
         findings.append(finding._replace(frames=known.frames, note=note) if known else finding)
-    leak = next((each for each in earlier.findings if each.verdict == "lost"), None)
-    then, heap = earlier.result.heap, snapshot.heap
-    if leak and then and heap and not any(each.verdict == "lost" for each in findings):
-        more, seconds = heap.lost_bytes - then.lost_bytes, now - earlier.updated
-        if more > min(MINOR_SHARE * then.lost_bytes, SMALLEST_GROWTH):  # beyond what two scans differ by
-            since = (
-                f"{format_bytes(more)} more was lost in the {format_duration(seconds)} since the last look."
-            )
-            blocks, words = (
-                sum(loss.blocks for loss in heap.losses),
-                f"{since} {note}" if leak.frames else since,
-            )
-            again = Finding(
-                leak.frames, (), leak.kind, "lost", heap.lost_bytes, blocks, more / seconds, 0.0, 0.0
-            )
-            findings.insert(0, again._replace(type=leak.type, sizes=leak.sizes, note=words))
+    if not any(each.verdict == "lost" for each in findings) and (
+        leak := _leak_since(earlier, snapshot, now, note)
+    ):
+        findings.insert(0, leak)
     return snapshot._replace(findings=findings)
+
+
+def _leak_since(earlier: Case, snapshot: Snapshot, now: float, where_its_stack_is: str) -> Finding | None:
+    """The leak of the earlier case, if more is lost now than then."""
+    leak = next((each for each in earlier.findings if each.verdict == "lost"), None)
+    then, heap = earlier.result and earlier.result.heap, snapshot.heap
+    if not (leak and then and heap):
+        return None
+    more, seconds = heap.lost_bytes - then.lost_bytes, now - earlier.updated
+    if more <= min(MINOR_SHARE * then.lost_bytes, SMALLEST_GROWTH):  # two scans can differ by that much
+        return None
+    note = f"{format_bytes(more)} more was lost in the {format_duration(seconds)} since the last look."
+    if leak.frames:
+        note += f" {where_its_stack_is}"
+    blocks = sum(loss.blocks for loss in heap.losses)
+    again = Finding(leak.frames, (), leak.kind, "lost", heap.lost_bytes, blocks, more / seconds, 0.0, 0.0)
+    return again._replace(type=leak.type, sizes=leak.sizes, note=note)
 
 
 class Investigation:
@@ -99,8 +104,8 @@ class Investigation:
         try:
             # Near a limit there is no time for two stages, and scans see no descriptors. A trace scans too.
             is_hurried = self._case.is_urgent or other_counts_rise
-            is_open = self._scan(0 if is_hurried else seconds)
-            if (is_open or is_hurried) and not self._stop.is_set():
+            needs_a_trace = self._scan(0 if is_hurried else seconds)
+            if (needs_a_trace or is_hurried) and not self._stop.is_set():
                 self._trace(seconds)
         except (NoSuchTarget, TargetGone):
             self._stop.set()
@@ -115,7 +120,11 @@ class Investigation:
         return bool(rates) and sum(rates) >= MINOR_SHARE * self._case.measured_rate
 
     def _scan(self, seconds: float) -> bool:
-        """Until they find something with no stack. Says whether a trace could add to them."""
+        """Scans for so long, and says whether a trace could add anything.
+
+        It could as soon as a finding has no stack, or the heap cannot be walked. At the end it also could if
+        the scans have not settled what grows, or if most of the gain was outside the heap.
+        """
         with Process(self._case.identity) as process:
             inspection, schedule = of_process(process, swap_in=False), ScanSchedule()
             first, deadline = read_memory(process), time.monotonic() + seconds
@@ -126,11 +135,11 @@ class Investigation:
                     if inspection.is_gone:
                         raise process.gone()
                     assert inspection.last
-                    snapshot = with_the_past(inspection.snapshot(), self._earlier, boot_seconds())
+                    snapshot = with_earlier_findings(inspection.snapshot(), self._earlier, boot_seconds())
                     snapshot = snapshot._replace(memory=read_memory(process))
                     writer.add(snapshot)
                     writer.wait()
-                    self._offer(snapshot, SCANS)
+                    self._take_result(snapshot, SCANS)
                     schedule.spend(inspection.last.effort, has_failed=not inspection.heap)
                     if not inspection.heap or _lack_a_stack(suspects(snapshot)):
                         return True
@@ -154,6 +163,7 @@ class Investigation:
         return is_undecided or (gain > SMALLEST_GROWTH and after - before < _EXPLAINED_SHARE * gain)
 
     def _trace(self, seconds: float) -> None:
+        """Until every notable finding has a stack. Its result replaces the scans' unless it proves less."""
         settings = Settings(duration=_LONGEST_TRACE * seconds)
         scanned, shortest = self._best, max(_SHORTEST_TRACE * seconds, SHORTEST_SPAN)
         writer = Writer(self._folder.file(self._case.name, TRACE))
@@ -162,7 +172,7 @@ class Investigation:
             writer.add(snapshot)
             found = suspects(snapshot)
             if found and strength(snapshot) >= strength(scanned) and not writer.problem:
-                self._offer(snapshot, TRACE)
+                self._take_result(snapshot, TRACE)
                 # A trace can take blocks for growing that the next scans prove lost.
                 is_settled = snapshot.heap and snapshot.heap.scans >= _FEWEST_SCANS
                 has_waited = snapshot.seconds >= (shortest if is_settled else 2 * shortest)
@@ -188,7 +198,8 @@ class Investigation:
         self._best = last if is_better else scanned
         self._case = self._case._replace(recording=self._case.name + (TRACE if is_better else SCANS))
 
-    def _offer(self, snapshot: Snapshot, suffix: str) -> None:
+    def _take_result(self, snapshot: Snapshot, suffix: str) -> None:
+        """`suffix` says which of the two recordings it is from."""
         is_news = (
             strength(snapshot) != strength(self._best) or self._case.recording != self._case.name + suffix
         )

@@ -28,14 +28,16 @@ from tracer.watching.trends import Levels, Trend
 # Each look that finds nothing new makes the wait for the next this many times as long, up to a week.
 _BACK_OFF, _MOST_BACK_OFFS, _LONGEST_WAIT = 4, 8, 7 * 86400.0
 _SURGE = 2  # growth this many times as fast as at the last look has another cause
-# A limit is near if waiting out the patience and then investigating would come too late...
-_NEAR_PATIENCES, _NEAR_SECONDS = 2, 120.0
-_FARTHEST_FORECAST = 30  # ...and it is no further off than this many times as long as the rise has lasted
+# The address space is news of its own only if it grows this many times as fast as the memory in use.
+_UNTOUCHED_FACTOR = 2
+# A limit is near if it is reached within so many patiences and seconds, which a wait and an investigation
+# would take. It must also be no further off than so many times as long as the rise has lasted.
+_NEAR_PATIENCES, _NEAR_SECONDS, _FARTHEST_FORECAST = 2, 120.0, 30
 _ALARM_SECONDS = 2 * SHORTEST_SPAN  # for which a process that may be nearing a limit is read closely
-_STALE_LIMITS_SECONDS = (
-    3600.0  # limits seldom change, and those of a process that keeps growing are read anew
-)
-_BORNE_OUT = 0.5  # of the rate of its hoards: with less measured growth, they have filled up or been emptied
+# Limits seldom change, and those of a process that keeps growing are read anew at each judgement.
+_STALE_LIMITS_SECONDS = 3600.0
+# If less than this share of its hoards' rate is still measured, they have filled up or been emptied.
+_CONFIRMING_SHARE = 0.5
 
 
 def _image_of(pid: int) -> int:
@@ -55,7 +57,7 @@ class Member:
         self._read_at = self.alarmed_until = -math.inf
         self.seconds_left = math.inf  # until a limit, at the pace that caused the alarm
         self.trend = Trend()  # over the patience, or longer
-        self.spurt = Trend()  # over any span that the test of growth allows
+        self.short_trend = Trend()  # over any span that the test of growth allows; judged only while alarmed
         self.limits: Memory | None = None
         self.limits_read_at = -math.inf
         self.case: Case | None = None  # whose result stands
@@ -102,8 +104,9 @@ class Member:
 
     @property
     def growth(self) -> Trend:
-        """The longer view, if that sees growth."""
-        return self.spurt if self.spurt.verdict == "growing" != self.trend.verdict else self.trend
+        """The long trend, unless only the short one sees growth."""
+        has_just_begun = self.short_trend.verdict == "growing" and self.trend.verdict != "growing"
+        return self.short_trend if has_just_begun else self.trend
 
     @property
     def forecasts(self) -> tuple[Forecast, ...]:
@@ -124,7 +127,7 @@ class Member:
     def grows_unseen_by_scans(self) -> bool:
         """In descriptors, or in memory that it does not touch."""
         own, virtual, descriptors = self.growth.rising
-        return descriptors > 0 or virtual > _SURGE * own
+        return descriptors > 0 or virtual > _UNTOUCHED_FACTOR * own
 
     def describe_growth(self) -> str:
         """It completes "because ..."."""
@@ -132,7 +135,7 @@ class Member:
         own, virtual, descriptors = trend.rising
         rates = [
             *([f"its memory by {format_rate(own)}"] if own else []),
-            *([f"its address space by {format_rate(virtual)}"] if virtual > _SURGE * own else []),
+            *([f"its address space by {format_rate(virtual)}"] if virtual > _UNTOUCHED_FACTOR * own else []),
             *([f"its descriptors by {descriptors * HOUR:+,.0f}/h"] if descriptors else []),
         ]
         if not rates:
@@ -143,6 +146,12 @@ class Member:
         return words
 
     def wants_a_look(self, now: float) -> bool:
+        """Whether it should be investigated now.
+
+        The first look comes as soon as it grows. Later ones come more and more rarely while they find nothing
+        new. That wait is skipped if the growth has surged, or if there is no stack yet and either a limit has
+        come near or the last look was cut short.
+        """
         is_urgent, last, patience = self.near_limit() is not None, self.last_look, self._patience
         grows = is_urgent or self.trend.verdict == "growing"
         if not last:
@@ -172,7 +181,7 @@ class Member:
     def _findings(self) -> list[Finding]:
         return self.case.findings if self.case else []
 
-    def _standing_result(self, is_current: bool) -> Snapshot | None:
+    def _valid_result(self, is_current: bool) -> Snapshot | None:
         """A proven leak stands until the next look. A hoard stands while the growth bears it out."""
         result = self.case.result if self.case else None
         if not result or is_current or self.ended_at is not None:
@@ -181,7 +190,7 @@ class Member:
         own, virtual, descriptors = self.growth.rising
         left = max(own, virtual) - sum(finding.bytes_per_second for finding in lost)
         claimed = sum(each.bytes_per_second for each in result.findings if each.verdict == "growing")
-        holds = left > 0 and left >= _BORNE_OUT * claimed
+        holds = left > 0 and left >= _CONFIRMING_SHARE * claimed
         findings = [
             each
             for each in result.findings
@@ -199,7 +208,7 @@ class Member:
 
     def standing(self, now: float, unix_now: float, is_investigated: bool) -> Standing:
         is_current = is_investigated and self.case is not None and not self.case.is_finished
-        result, counters = self._standing_result(is_current), self.counters
+        result, counters = self._valid_result(is_current), self.counters
         until = now if self.ended_at is None else self.ended_at
         state: State = (
             "ended" if self.ended_at is not None else "investigating" if is_investigated else "watching"

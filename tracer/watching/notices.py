@@ -11,7 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from tracer.text import printable
 
-_COMMAND_SECONDS = 60.0
+_COMMAND_SECONDS = 60.0  # enough to hand a mail to a slow server
+_STDERR = 2
 _MOST_WAITING = 16  # alerts; a command that hangs must not make them pile up
 _WARNING = "<4>"  # the journal reads a line's priority from its start, as in sd-daemon(3)
 
@@ -26,7 +27,7 @@ def _is_journal(descriptor: int) -> bool:
 class Notices:
     def __init__(self, command: str | None, tell: Callable[[str], None]) -> None:
         self.tell, self._command = tell, command
-        self._priority = _WARNING if _is_journal(2) else ""
+        self._priority = _WARNING if _is_journal(_STDERR) else ""
         self._thread = ThreadPoolExecutor(1, "notify")
         self._waiting: list[Future[None]] = []
 
@@ -52,7 +53,7 @@ class Notices:
                 command,
                 shell=True,
                 stdin=subprocess.PIPE,
-                stdout=2,
+                stdout=_STDERR,
                 env={**os.environ, **variables},
                 start_new_session=True,
             ) as process:

@@ -10,14 +10,10 @@ from tracer.growth import VERDICTS
 from tracer.model import Target
 from tracer.text import printable
 from tracer.views.document import SCHEMA, Json, document, target_document
-from tracer.views.figures import plural
+from tracer.views.figures import count_processes, plural
 from tracer.watching.case import Case, headline_of
 from tracer.watching.census import Census
 from tracer.watching.folder import SUMMARY, Folder
-
-
-def count_processes(count: int) -> str:
-    return "1 process" if count == 1 else f"{count:,} processes"
 
 
 def render_outcome(census: Census, cases: Sequence[Case], folder: Folder) -> str:

@@ -1,4 +1,9 @@
-"""Says which processes are watched, and which of them may be stopped and traced."""
+"""Says which processes are watched, and which of them may be stopped and traced.
+
+Each target is a source of processes. It is searched for again whenever its main process has gone, and its
+descendants are followed. Each process is decided on once, when it has lasted for some seconds: whether it is
+meant, whether it is a user's and so must not be touched, and whether its end would be news.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +34,8 @@ _DAEMONS = frozenset(
 _FIRST_USER = 1000  # lower uids are the system's, by the convention of login.defs
 _LASTING_SECONDS = 5.0  # a schedd's query workers live for one to three, and by then a fork has execed
 _SEARCH_SHARE = 0.0001  # of a core
-_LONGEST_SEARCH_GAP = 300.0
+# Seconds between two searches for a missing process. In between, the gap is a share of the time waited.
+_SHORTEST_SEARCH_GAP, _LONGEST_SEARCH_GAP, _SEARCH_GAP_SHARE = 1.0, 300.0, 0.25
 
 
 class Admission(NamedTuple):
@@ -41,7 +47,15 @@ class Admission(NamedTuple):
 
 def _search_pace() -> Pace:
     """A restart mostly comes within seconds, so the searches are frequent at first."""
-    return Pace(_SEARCH_SHARE, shortest=1, longest=lambda age: min(1 + age / 4, _LONGEST_SEARCH_GAP))
+
+    def longest(waited: float) -> float:
+        return min(_SHORTEST_SEARCH_GAP + waited * _SEARCH_GAP_SHARE, _LONGEST_SEARCH_GAP)
+
+    return Pace(_SEARCH_SHARE, _SHORTEST_SEARCH_GAP, longest)
+
+
+def _is_a_pid(target: str) -> bool:
+    return target.isascii() and target.isdigit()
 
 
 def _is_a_daemon(entry: Entry) -> bool:
@@ -110,10 +124,10 @@ class Roster:
         """A name that fits no process yet is waited for, since a service may start before its daemon."""
         self._touches_jobs, self._is_htcondor, self._tell = touches_jobs, not targets, tell
         self._sources = [] if targets else [_Source(MASTER, _find_daemons, with_tree=True)]
-        pids = [select(each).processes[0] for each in targets if each.isascii() and each.isdigit()]
+        pids = [select(each).processes[0] for each in targets if _is_a_pid(each)]
         if pids:
             self._sources.append(_Source(None, lambda: Selection(tuple(dict.fromkeys(pids))), with_tree))
-        for name in dict.fromkeys(each for each in targets if not (each.isascii() and each.isdigit())):
+        for name in dict.fromkeys(each for each in targets if not _is_a_pid(each)):
             self._sources.append(_Source(name, functools.partial(select, name, None), with_tree))
         for source in self._sources:
             try:
@@ -182,5 +196,6 @@ class Roster:
             parent = read_entry(entry.parent)
             is_expected = is_ours and _is_a_daemon(entry) and not (parent and parent.comm == entry.comm)
         else:
-            is_expected = identity in source.selection.processes[: 1 if source.name else None]
+            given = source.selection.processes  # of a name, all but the first are workers
+            is_expected = identity in (given[:1] if source.name else given)
         return Admission(entry, job, is_ours or self._touches_jobs, is_expected and not job)

@@ -26,12 +26,13 @@ class Levels(NamedTuple):
     descriptors: float = 0
 
 
-_WIDTH = len(Levels._fields)
+_WIDTH = len(Levels._fields)  # columns for each process
 # Address space comes in steps of a thread's stack, and a few more connections are no trend.
 _LEAST_GAINS = Levels(SMALLEST_GROWTH, 16 << 20, 8)
 # A false alarm costs only an investigation, which then tells the truth. So about one in this many seconds is
 # allowed on a host, and a leak that begins after a month is noticed as soon as one on the first day.
 _SECONDS_PER_FALSE_ALARM = 20 * 86400
+# The test takes that as the number to allow in its whole history, which is kept within these bounds.
 _FEWEST_FALSE_ALARMS, _MOST_FALSE_ALARMS = 0.01, 0.5
 # Earlier highs count against a rise for this many times its length: half an hour's rise is set against a day.
 _MEMORY = 48
@@ -52,7 +53,7 @@ class Trends:
         self._history = History(np.float32)  # exact to a page for up to 64 GB
         self._row = np.zeros(0)  # the latest reading
         self._slots: dict[Identity, int] = {}  # each is _WIDTH columns
-        self._free: list[int] = []
+        self._free: list[int] = []  # slots of processes that have gone
         self.since: dict[Identity, float] = {}  # when each was first read
 
     def __contains__(self, identity: Identity) -> bool:
@@ -79,7 +80,11 @@ class Trends:
             self._history.levels[:, columns] = self._row[columns]
 
     def judge(self, shortest: float, only: Iterable[Identity] | None = None) -> dict[Identity, Trend]:
-        """Of those that have gained anything. A rise must have lasted for `shortest` seconds."""
+        """Of those that have gained anything. A rise must have lasted for `shortest` seconds.
+
+        Only the columns that stand clearly above their lowest level go to the test of growth. A process grows
+        if any of its counts does, and otherwise has the verdict of its own bytes.
+        """
         seconds, levels = self._history.seconds, self._history.levels
         if len(seconds) < 2 or not self._slots:
             return {}

@@ -29,13 +29,14 @@ LEAST_TRIM_BYTES, _LEAST_TRIM_SHARE = 16 << 20, 0.25
 _LONGEST_TRIM_SECONDS = 1.0  # for which malloc may be busy; HTCondor's clients give up after 20
 _TRIM_WAIT_SECONDS = 60.0  # for an idle daemon's next timer
 _NOTHING_TO_DO = 3  # an exit status
+_LAST_LINES_SECONDS = 1.0  # a helper of a killed worker may keep the pipe open for a moment
 
 
 class Worker:
     """As the service sees it."""
 
-    def __init__(self, errand: str, order: dict[str, Any], tell: Callable[[str], None]) -> None:
-        self.errand = errand
+    def __init__(self, action: str, order: dict[str, Any], tell: Callable[[str], None]) -> None:
+        self.action = action
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-c", _START, *sys.path],
             stdin=subprocess.PIPE,
@@ -47,7 +48,7 @@ class Worker:
         self._relay = threading.Thread(target=self._relay_lines, args=(tell,), daemon=True)
         self._relay.start()
         assert self._process.stdin
-        line = json.dumps({"errand": errand, "arguments": command_line.shows_arguments(), "order": order})
+        line = json.dumps({"action": action, "arguments": command_line.shows_arguments(), "order": order})
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(f"{line}\n".encode())
             self._process.stdin.flush()
@@ -71,7 +72,7 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(wait)
             self.stop()
-            self._relay.join(1)  # a helper of a killed worker may keep the pipe for a moment
+            self._relay.join(_LAST_LINES_SECONDS)
         return self._process.returncode
 
     @property
@@ -99,18 +100,12 @@ def _investigate(stop: threading.Event, folder: str, case: str, earlier: str | N
 
 
 def _detach(stop: threading.Event, identity: list[int]) -> bool:
-    from tracer.engine.base import Subject
-    from tracer.engine.claim import claim
-    from tracer.engine.exports import ExportsCache
-    from tracer.engine.gate.children import detach_children
-    from tracer.engine.gate.detach import detach_gate
-    from tracer.target.modules import Modules
+    from tracer.session.detaching import detach
 
-    with Process(Identity(*identity)) as process, claim(process.pid):
-        result = detach_gate(Subject(process, Modules(process), ExportsCache()))
-    if result.slots or result.tables:
-        _tell(f"detached from process {process.pid}, which a killed worker had left: {result}")
-    for line in detach_children(process.identity, result.tables):
+    target = Identity(*identity)
+    if undone := detach(target):
+        _tell(f"detached from process {target.pid}, which a killed worker had left: {undone[0]}")
+    for line in undone[1:]:
         _tell(line)
     return True
 
@@ -143,7 +138,7 @@ def _trim(stop: threading.Event, identity: list[int]) -> bool:
     return True
 
 
-_ERRANDS: dict[str, Callable[..., bool]] = {"investigate": _investigate, "detach": _detach, "trim": _trim}
+_ACTIONS: dict[str, Callable[..., bool]] = {"investigate": _investigate, "detach": _detach, "trim": _trim}
 
 
 def _await_end_of_input(stop: threading.Event) -> None:
@@ -159,7 +154,7 @@ def serve() -> None:
     if request["arguments"]:
         command_line.show_arguments()
     try:
-        has_acted = _ERRANDS[request["errand"]](stop, **request["order"])
+        has_acted = _ACTIONS[request["action"]](stop, **request["order"])
     except (NoSuchTarget, TargetGone):
         has_acted = False
     except LeaktopError as error:

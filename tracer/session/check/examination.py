@@ -1,4 +1,9 @@
-"""What a check does at each fork, exec and exit of its command's processes, and what has come of it."""
+"""What a check does at each fork, exec and exit of its command's processes, and what has come of it.
+
+A fork or an exec makes an examinee, whose every allocation the tap then reports. At its exit it is scanned,
+and its losses join those of the others. That finds what is lost, but not what is hoarded. So a process that
+lives long and keeps growing also gets an ordinary trace, which judges that growth.
+"""
 
 from __future__ import annotations
 
@@ -33,8 +38,9 @@ from tracer.target.tracee import Tracee
 _log = logging.getLogger(__name__)
 
 _MOST_OF_A_KIND = 5  # blind spots; a suite may meet the same one in every test
-_OBJECT_SCAN_SECONDS = 0.5  # between two of one process, at least
-_OBJECT_SCAN_SHARE = 0.2  # of a core, for all
+# A test of a few seconds must get enough scans of its Python objects to show a rise. So a process is due
+# again after this many seconds, and all such scans together may take this share of a core.
+_OBJECT_SCAN_SECONDS, _OBJECT_SCAN_SHARE = 0.5, 0.2
 _GONE = (NoSuchTarget, TargetGone, ProcessLookupError, FileNotFoundError)
 
 
@@ -52,18 +58,18 @@ class Examination:
         self.losses = Losses()
         self.sorter = Sorter(self.losses, settings)
         self.traces: dict[int, Trace] = {}  # by number, from 1; also those that have ended with a result
-        self.past: dict[int, Snapshot] = {}  # of the latter
+        self.results: dict[int, Snapshot] = {}  # of the traces that have ended, by the same numbers
         self.command_line = command.name
         self.checked = 0
         self._command, self._settings, self._tell, self._keep_going = command, settings, tell, keep_going
         self._files = SharedFiles()
-        self._hosts: dict[int, int] = {}  # for a child that shares its parent's memory, that parent
+        self._memory_owners: dict[int, int] = {}  # for each child of vfork, the parent whose memory it uses
         self._trace_numbers: dict[int, int] = {}  # of the traces that run, by pid
         self._spots: dict[str | None, dict[BlindSpot, None]] = {}  # by code
         self._has_announced = self._has_seen_the_module = False
         self._trace_count = 0
-        self._scanning = Pace(_OBJECT_SCAN_SHARE)
-        self._scanned: ObjectWatch | None = None  # whose scan is under way
+        self._object_scan_pace = Pace(_OBJECT_SCAN_SHARE)
+        self._being_scanned: ObjectWatch | None = None
         self._exchange: Exchange | None = None
         self._has_bpf = True
         try:
@@ -74,7 +80,7 @@ class Examination:
 
     def close(self) -> None:
         for pid in list(self.examinees):
-            self._let_go(pid)
+            self._switch_off_and_forget(pid)
         if self._exchange:
             for spot in self._exchange.blind_spots():
                 self.note(spot)
@@ -98,10 +104,10 @@ class Examination:
     def give_up_on(self, pid: int, reason: object, remedy: str = "") -> None:
         who = self.examinees[pid].who if pid in self.examinees else f"Process {pid}"
         self.note(check.PROCESS_NOT_CHECKED(who=who, reason=reason, remedy=remedy))
-        self._let_go(pid)
+        self._switch_off_and_forget(pid)
 
     @contextlib.contextmanager
-    def _concerning(self, pid: int) -> Iterator[None]:
+    def _containing_errors(self, pid: int) -> Iterator[None]:
         """What goes wrong with one process must not end the check of the others."""
         try:
             yield
@@ -111,17 +117,17 @@ class Examination:
             _log.warning("process %d cannot be checked", pid, exc_info=True)
             self.give_up_on(pid, error, getattr(error, "remedy", ""))
 
-    def _dismiss(self, pid: int) -> None:
-        if (number := self._trace_numbers.pop(pid, None)) and number not in self.past:
+    def _forget(self, pid: int) -> None:
+        if (number := self._trace_numbers.pop(pid, None)) and number not in self.results:
             del self.traces[number]
         if examinee := self.examinees.pop(pid, None):
             examinee.close()
 
-    def _let_go(self, pid: int) -> None:
+    def _switch_off_and_forget(self, pid: int) -> None:
         """For a process that may run on."""
         if (examinee := self.examinees.get(pid)) and examinee.tapped:
             examinee.tapped.switch_off()
-        self._dismiss(pid)
+        self._forget(pid)
 
     def _begin_trace(self, examinee: Examinee) -> None:
         try:
@@ -134,7 +140,8 @@ class Examination:
             cause = check.GROWTH_NOT_JUDGED if examinee.tapped else check.NO_STACKS
             self.note(cause(who=examinee.process.command, reason=error, remedy=error.remedy))
         if examinee.trace:
-            self._trace_numbers[examinee.process.pid] = self._trace_count = self._trace_count + 1
+            self._trace_count += 1
+            self._trace_numbers[examinee.process.pid] = self._trace_count
             self.traces[self._trace_count] = examinee.trace
 
     def _watch_from_the_start(self, examinee: Examinee) -> None:
@@ -145,9 +152,9 @@ class Examination:
 
     def execed(self, pid: int, tracee: Tracee) -> Iterator[None]:
         """What the old program had allocated has gone with its address space."""
-        self._hosts.pop(pid, None)
-        self._dismiss(pid)
-        with self._concerning(pid):
+        self._memory_owners.pop(pid, None)
+        self._forget(pid)
+        with self._containing_errors(pid):
             examinee = self.examinees[pid] = Examinee(pid, self._files)
             if pid == self._command.pid:
                 self.command_line = examinee.process.command
@@ -160,24 +167,25 @@ class Examination:
                 )
 
     def forked(self, parent: int | None, child: int, shares_memory: bool) -> None:
-        owner = self._hosts.get(parent, parent) if parent else 0  # of the memory
+        owner = self._memory_owners.get(parent, parent) if parent else 0  # of the memory
         if owner and shares_memory:
-            self._hosts[child] = owner
+            self._memory_owners[child] = owner
             return
-        with self._concerning(child):
+        with self._containing_errors(child):
             examinee = self.examinees[child] = Examinee(child, self._files)
             examinee.start_after_fork(self.examinees.get(owner), self._exchange)
             self._watch_from_the_start(examinee)
 
     def claims(self, pid: int, tracee: Tracee, number: int) -> Claim:
-        examinee = self.examinees.get(owner := self._hosts.get(pid, pid))
+        """Whether a signal is the tap's own request for a hold, which the process must never see."""
+        examinee = self.examinees.get(owner := self._memory_owners.get(pid, pid))
         if number != layout.TAP_SIGNAL or not (examinee and examinee.tapped):
             return Claim.NONE
-        with self._concerning(owner):
+        with self._containing_errors(owner):
             why = examinee.tapped.take_hold(is_own_thread=owner == pid)
-            if why is None and examinee.objects.takes_hold_at(tracee.registers().rip):
-                return Claim.HOLD
-            return Claim.NONE if why is None else Claim.ENDING if why == layout.TAP_EXIT else Claim.HOLD
+            if why is None:
+                return Claim.HOLD if examinee.objects.takes_hold_at(tracee.registers().rip) else Claim.NONE
+            return Claim.ENDING if why == layout.TAP_EXIT else Claim.HOLD
         return Claim.HOLD
 
     def may_allocate_at(self, pid: int, address: int) -> bool:
@@ -187,27 +195,30 @@ class Examination:
         return bool(module and examinee.subject.exports[module].library not in (None, "c++"))
 
     def exiting(self, pid: int, threads: Sequence[Thread], leaver: Thread | None) -> None:
-        with self._concerning(pid):
+        with self._containing_errors(pid):
             if (examinee := self.examinees.get(pid)) and examinee.has_started:
                 self._take_result(examinee, examinee.scan(threads, leaver, self._keep_going), has_exited=True)
-            self._dismiss(pid)
+            self._forget(pid)
 
     def standing(self, pid: int, threads: Sequence[Thread]) -> None:
-        """One that is caught inside malloc, or inside its loader, stays to be held again."""
-        with self._concerning(pid):
+        """Scans a process that still runs at the end of the check, and has been held for that.
+
+        One that is caught inside malloc, or inside its loader, stays to be held again.
+        """
+        with self._containing_errors(pid):
             if (examinee := self.examinees.get(pid)) and examinee.has_started:
                 scan = examinee.scan(threads, None, self._keep_going)
                 if not any(spot.code == HEAP_INCONSISTENT.code for spot in scan.blind_spots):
                     self._take_result(examinee, scan, has_exited=False)
-                    self._let_go(pid)
+                    self._switch_off_and_forget(pid)
 
     def ended(self, pid: int, wait_status: int) -> None:
         if pid == self._command.pid:
             self._command.note_end(wait_status)
-        self._hosts.pop(pid, None)
+        self._memory_owners.pop(pid, None)
         if pid in self.examinees and self.examinees[pid].has_started:
             self.give_up_on(pid, "it was killed before it could be scanned.")
-        self._dismiss(pid)
+        self._forget(pid)
 
     def _unjudged_spots(self, examinee: Examinee, scan: Scan) -> list[BlindSpot]:
         spots = unjudged_spots(scan)
@@ -231,7 +242,7 @@ class Examination:
         if wanted and any(wanted in module.name for module in (*modules.loaded, *modules.visitors)):
             self._has_seen_the_module = True
         if growth := self.sorter.sort(examinee, scan, has_exited, is_main=pid == self._command.pid):
-            self.past[self._trace_numbers[pid]] = growth
+            self.results[self._trace_numbers[pid]] = growth
         self.checked += scan.checked
 
     def attend(self) -> None:
@@ -240,7 +251,7 @@ class Examination:
             self._exchange.collect()
         must_weed = self._exchange is not None and self._exchange.needs_weeding
         for pid, examinee in list(self.examinees.items()):
-            with self._concerning(pid):
+            with self._containing_errors(pid):
                 if examinee.tapped and must_weed:
                     examinee.tapped.publish_modules()
                 if examinee.tapped and self._settings.budget_percent:
@@ -253,24 +264,24 @@ class Examination:
 
     def _watch_objects(self) -> None:
         """Scans one Python process at a time, the one that has waited longest."""
-        if self._scanned and not self._scanned.is_scanning:
-            self._scanning.spend(self._scanned.cpu_seconds)
-            self._scanned = None
-        if self._scanned or not self._scanning.due:
+        if self._being_scanned and not self._being_scanned.is_scanning:
+            self._object_scan_pace.spend(self._being_scanned.cpu_seconds)
+            self._being_scanned = None
+        if self._being_scanned or not self._object_scan_pace.due:
             return
         due_since = time.monotonic() - _OBJECT_SCAN_SECONDS
         waiting = [
             each for each in self.examinees.values() if each.scanned_at < due_since and each.interpreter
         ]
         if examinee := min(waiting, key=lambda each: each.scanned_at, default=None):
-            examinee.scanned_at, self._scanned = time.monotonic(), examinee.objects
+            examinee.scanned_at, self._being_scanned = time.monotonic(), examinee.objects
             examinee.objects.start_scan()
 
     def look_for_growth(self) -> dict[int, Snapshot]:
         """About once a second. Gives what the traces see, by their numbers."""
         for pid, examinee in list(self.examinees.items()):
-            with self._concerning(pid):
+            with self._containing_errors(pid):
                 if examinee.tapped and not examinee.was_suspected and examinee.keeps_growing():
                     examinee.was_suspected = True
                     self._begin_trace(examinee)
-        return {number: self.past.get(number) or trace.snapshot() for number, trace in self.traces.items()}
+        return {number: self.results.get(number) or trace.snapshot() for number, trace in self.traces.items()}

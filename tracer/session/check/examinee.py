@@ -39,10 +39,12 @@ from tracer.target.tracee import Tracee
 _log = logging.getLogger(__name__)
 
 _RISES_TO_SUSPECT = 5  # new highs, at looks a second apart; start-up makes fewer
-_UNRECORDED = 1 << 63  # in the identity of a block that has no serial
-_FAMILY_SHIFT = 47  # above an address
-_RUNS_COMMANDS = re.compile(r"(ba|da|a|z|k|tc)?sh$|busybox|perl|ruby|node|make|xargs")
-_families = itertools.count()
+# A block's identity is the serial number that the tap gave it, which its copies in forked children share. A
+# block that the tap did not see has the highest bit set, then its process's lineage, and then its address. A
+# lineage is a program with all that is forked from it, up to the next exec.
+_UNRECORDED, _ADDRESS_BITS = 1 << 63, 47
+_SHELL_OR_INTERPRETER = re.compile(r"(ba|da|a|z|k|tc)?sh$|busybox|perl|ruby|node|make|xargs")
+_lineages = itertools.count()
 
 
 class Recorded(NamedTuple):
@@ -76,9 +78,10 @@ class Examinee:
         self.has_started = False  # until then only the loader has run, and nothing can be lost
         self.wants_uprobes = False
         self.was_suspected = False  # of growth
-        self._family = next(_families)
-        self.is_a_fork, self._first_own_serial = False, 0
-        self._highs, self._rises = np.zeros(3), np.zeros(3)
+        self._lineage = next(_lineages)
+        self.is_a_fork = False
+        self._first_own_serial = 0  # blocks with a lower one came with the fork
+        self._highs, self._rises = np.zeros(3), np.zeros(3)  # for each level that `keeps_growing` reads
 
     @property
     def who(self) -> str:
@@ -108,7 +111,7 @@ class Examinee:
     def start_after_fork(self, parent: Examinee | None, exchange: Exchange | None) -> None:
         self.has_started = self.is_a_fork = True
         if parent:
-            self._family, self.wants_uprobes = parent._family, parent.wants_uprobes
+            self._lineage, self.wants_uprobes = parent._lineage, parent.wants_uprobes
         if parent and parent.tapped and exchange:
             self.tapped = parent.tapped.forked(self.subject)
             self._first_own_serial = exchange.next_serial
@@ -128,7 +131,10 @@ class Examinee:
         return next(found, None) if self.has_started else None
 
     def keeps_growing(self) -> bool:
-        """Takes a look at its heap, its descriptors and its address space."""
+        """Reads its heap, its descriptors and its address space, and counts the new highs of each.
+
+        This is no verdict. It only says that a trace, which is dear, is worth starting.
+        """
         heap = self.tapped.blocks().size.sum() if self.tapped else 0
         levels = np.array([heap, self.process.descriptor_count(), self.process.virtual_pages()], float)
         self._rises += (levels > self._highs) & (self._highs > 0)
@@ -136,8 +142,8 @@ class Examinee:
         return bool(self._rises.max() >= _RISES_TO_SUSPECT)
 
     def identities(self, addresses: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        """Of blocks that the tap did not see. Two at one address in a family of forks are taken for one."""
-        return addresses | np.uint64((self._family << _FAMILY_SHIFT) % _UNRECORDED | _UNRECORDED)
+        """Of blocks that the tap did not see. Two at one address in one lineage are taken for one."""
+        return addresses | np.uint64((self._lineage << _ADDRESS_BITS) % _UNRECORDED | _UNRECORDED)
 
     def are_inherited(
         self, identities: NDArray[np.uint64], are_recorded: NDArray[np.bool_]
@@ -168,7 +174,7 @@ class Examinee:
 
     def is_a_plain_tool(self) -> bool:
         """Whether it is the system's, and no shell or interpreter that may yet run anything."""
-        if not self.has_started or not self.program or _RUNS_COMMANDS.match(self.program.name):
+        if not self.has_started or not self.program or _SHELL_OR_INTERPRETER.match(self.program.name):
             return False
         try:
             return self.system().has_all_the_code

@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from tracer import __version__
 from tracer.blind_spots import check
 from tracer.errors import LeaktopError
 from tracer.model import SITE_BITS, Block, BlockGroup, Heap, Series, Snapshot, Target
@@ -22,6 +21,7 @@ from tracer.pace import Pace
 from tracer.session.check.examination import Examination
 from tracer.session.joining import joined, renumbered
 from tracer.session.settings import Settings
+from tracer.session.versions import own_versions
 from tracer.target.command import Command
 from tracer.target.supervisor import Supervisor
 from tracer.text import format_bytes
@@ -29,10 +29,11 @@ from tracer.text import format_bytes
 _UPKEEP_SECONDS = 0.05  # a busy process sends about two megabytes of reports in this time
 _LOOKING_SHARE = 0.05  # of a core, for the look at growth
 _LINGER_SECONDS = 10.0  # for a daemon that the command has told to end, or that is about to
-_STARTING_SECONDS = 0.5  # for such a tool, as `nohup` or `setsid` is about to exec something else
+_STARTING_SECONDS = 0.5  # for a left-over tool such as `nohup`, which may be about to exec something else
 _MOST_HOLDS = 100  # of a process that runs on, an upkeep apart; each may find it inside malloc
 _ECHO_SECONDS = 1.0  # a signal often comes twice: from the terminal, and again from sudo
-_MOST_NAMED = 5
+_MOST_NAMED = 5  # programs, so that the note of what was let pass stays short
+_THREAD_EXIT_SECONDS = 0.001
 
 
 class Check:
@@ -50,8 +51,8 @@ class Check:
         self._command, self._settings, self._tell, self._refine = command, settings, tell, refine
         self._stop_requests: list[tuple[float, str]] = []
         self._must_leave = False
-        self._seized: Future[None] = Future()
-        self._reason: Future[str] = Future()
+        self._seized: Future[None] = Future()  # done once the supervisor has the command under ptrace
+        self._reason: Future[str] = Future()  # why the check is over
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # the supervisor waits for it
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each process takes a few
@@ -80,7 +81,7 @@ class Check:
         self._thread.join()
         # The kernel lets go of the processes a moment after Python has done with the thread.
         while os.path.exists(f"/proc/self/task/{self._thread.native_id}"):
-            time.sleep(0.001)
+            time.sleep(_THREAD_EXIT_SECONDS)
         self._examination.losses.close()
 
     def _work(self) -> None:
@@ -144,8 +145,9 @@ class Check:
 
     def _snapshot(self, traced: dict[int, Snapshot]) -> Snapshot:
         """The header is that of the command's own trace, if it has one."""
-        versions = (("leaktop", __version__), ("kernel", os.uname().release))
-        target = Target(self._command.pid, self._examination.command_line, os.uname().nodename, versions)
+        target = Target(
+            self._command.pid, self._examination.command_line, os.uname().nodename, own_versions()
+        )
         parts = [renumbered(part, number) for number, part in traced.items()]
         own = next((part for part in parts if part.target.pid == target.pid), None)
         whole = joined(own or Snapshot(target, "", 0, 0, ()), [part for part in parts if part is not own])
@@ -157,7 +159,7 @@ class Check:
         )
 
     def _tell_what_was_let_pass(self) -> None:
-        if let_pass := +self._examination.sorter.let_pass:
+        if let_pass := +self._examination.sorter.let_pass:  # the plus drops the zeros
             names = ", ".join(name for name, _ in let_pass.most_common(_MOST_NAMED))
             self._tell(
                 f"note: the system's own code lost {format_bytes(sum(let_pass.values()))} once, "
@@ -166,7 +168,7 @@ class Check:
             )
 
     def _conclude(self, reason: str) -> Snapshot:
-        growth = self._snapshot(self._examination.past)
+        growth = self._snapshot(self._examination.results)
         sites, findings = self._examination.losses.conclude(self._settings.module)
         self._tell_what_was_let_pass()
         sorter = self._examination.sorter

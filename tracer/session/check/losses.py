@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from tracer.analysis.findings import group, suspicion
 from tracer.blind_spots import BlindSpot
 from tracer.engine.recording.callers import Location, RawStack
-from tracer.model import Finding, Reachability, Site
+from tracer.model import Finding, Reachability, Site, Stack
 from tracer.scan_result import Fate
 from tracer.session.naming import Namer
 from tracer.target.elf import Elf
 from tracer.target.modules import Module
 
-_NAMING_SECONDS = 30.0  # at most
+_NAMING_SECONDS = 30.0  # the longest wait for names; after it, a frame is a module and an offset
 
 
 class Blocks(NamedTuple):
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
     stack: RawStack
     type: str | None  # of its lost blocks
     allocations: int
-    counts: bool  # whether a loss here fails the check
+    fails_the_check: bool  # if it has lost a block
     trend: Site | None = None  # what a trace saw of it, if it kept rising
 
 
@@ -66,6 +66,7 @@ class Losses:
         return self._namer.blind_spots if self._namer else []
 
     def _in_any_process(self, stack: RawStack) -> RawStack:
+        """The stack in a form that compares equal in every process that has the same files."""
         frames = [
             at._replace(module=self._modules.setdefault(at.module.elf, at.module))
             if isinstance(at, Location) and at.module
@@ -74,7 +75,7 @@ class Losses:
         ]
         return stack._replace(frames=tuple(frames))
 
-    def _site_of(self, program: str, origin: Origin) -> int:
+    def _number_of(self, program: str, origin: Origin) -> int:
         origin = origin._replace(stack=self._in_any_process(origin.stack))
         key = program, origin.stack, None if origin.stack.frames else origin.type
         if (site := self._site_ids.setdefault(key, len(self._origins))) == len(self._origins):
@@ -89,14 +90,18 @@ class Losses:
     def add(self, pid: int, program: str, blocks: Blocks, origins: Sequence[Origin]) -> None:
         if not origins:
             return
-        sites = np.array([self._site_of(program, origin) for origin in origins])
+        sites = np.array([self._number_of(program, origin) for origin in origins])
         self._blocks.append((pid, blocks._replace(origin=sites[blocks.origin])))
         # The names are asked for now, as the suite may soon overwrite the program.
         self._namer = self._namer or Namer("/")
         self._namer.update([origin.stack for origin in self._origins])
 
     def _distinct(self) -> tuple[Blocks, NDArray[np.int64]]:
-        """Also gives the pid for each."""
+        """One copy of each block, with the pid of its process.
+
+        The copies of a block are sorted so that the lost ones come first, and among those the maker's own.
+        The first is kept.
+        """
         every = Blocks._make(map(np.concatenate, zip(*(blocks for _, blocks in self._blocks))))
         pids = np.concatenate([np.full(len(blocks.fate), pid) for pid, blocks in self._blocks])
         order = np.lexsort((every.is_inherited, every.fate == Fate.HELD, every.identity))
@@ -113,25 +118,31 @@ class Losses:
         numbers, starts = np.unique(blocks.origin[order], return_index=True)
         sites, losers = [], {}
         for number, rows in zip(numbers.tolist(), np.split(order, starts[1:])):
-            stack, origin, own = self._namer.stacks[number], self._origins[number], blocks.only(rows)
+            stack, own = self._namer.stacks[number], blocks.only(rows)
             if module_text and not stack.passes_through(module_text):
                 continue
-            sizes = np.bincount(own.fate, own.size, len(Fate)).astype(np.int64).tolist()
             losers[number] = lost_in = pids[rows][own.fate != Fate.HELD].tolist()
-            direct, indirect, held = sizes[Fate.DIRECTLY_LOST], sizes[Fate.INDIRECTLY_LOST], sizes[Fate.HELD]
-            site = origin.trend or Site(number, stack, 0, 0)
-            site = site._replace(id=number, stack=stack, live_bytes=sum(sizes), live_blocks=len(rows))
-            sites.append(
-                site._replace(
-                    allocated_blocks=max(origin.allocations, len(rows)),
-                    freed_blocks=max(origin.allocations - len(rows), 0),
-                    verdict="lost" if lost_in and origin.counts else "steady",
-                    reachability=Reachability(direct, indirect, len(lost_in), held, type=origin.type),
-                    pid=lost_in[0] if lost_in else int(pids[rows[0]]),
-                )
-            )
+            pid = lost_in[0] if lost_in else int(pids[rows[0]])
+            sites.append(self._site(number, stack, own, pid))
         findings = [self._with_its_program(finding, losers) for finding in group(sites)]
         return sorted(sites, key=suspicion), findings
+
+    def _site(self, number: int, stack: Stack, blocks: Blocks, pid: int) -> Site:
+        origin, count = self._origins[number], len(blocks.fate)
+        lost_count = int(np.count_nonzero(blocks.fate != Fate.HELD))
+        sizes = np.bincount(blocks.fate, blocks.size, len(Fate)).astype(np.int64).tolist()
+        direct, indirect, held = sizes[Fate.DIRECTLY_LOST], sizes[Fate.INDIRECTLY_LOST], sizes[Fate.HELD]
+        return (origin.trend or Site(number, stack, 0, 0))._replace(
+            id=number,
+            stack=stack,
+            live_bytes=sum(sizes),
+            live_blocks=count,
+            allocated_blocks=max(origin.allocations, count),
+            freed_blocks=max(origin.allocations - count, 0),
+            verdict="lost" if lost_count and origin.fails_the_check else "steady",
+            reachability=Reachability(direct, indirect, lost_count, held, type=origin.type),
+            pid=pid,
+        )
 
     def _with_its_program(self, finding: Finding, losers: dict[int, list[int]]) -> Finding:
         runs = len({pid for site in finding.sites for pid in losers[site.id]})

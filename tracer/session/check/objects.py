@@ -36,7 +36,7 @@ from tracer.target.process import Process
 
 _log = logging.getLogger(__name__)
 
-_MOST_READINGS = 200  # the latest
+_MOST_READINGS = 200  # only the latest are kept, which still span minutes
 _MANY_OBJECTS = 1000  # of one type; ten times what importing numpy, pandas and Django leaves
 
 
@@ -59,11 +59,12 @@ class Reading(NamedTuple):
 
 
 def rising_types(readings: Sequence[Reading]) -> Iterator[Finding]:
+    """A finding for each type whose losses rose often enough between scans that saw the same libraries."""
     for name in readings[-1].blocks if readings else ():
         # Nothing can free a lost object, so one that a later scan does not find was never lost.
         counts = np.minimum.accumulate([reading.blocks[name] for reading in reversed(readings)])[::-1]
-        is_calm = np.diff([reading.libraries for reading in readings]) == 0
-        rises = np.flatnonzero((np.diff(counts) > 0) & is_calm)
+        loaded_nothing = np.diff([reading.libraries for reading in readings]) == 0
+        rises = np.flatnonzero((np.diff(counts) > 0) & loaded_nothing)
         if len(rises) >= LOST_REPEATEDLY:
             first, after, last = rises[0], rises[-1] + 1, readings[-1]
             rate = float(counts[after] - counts[first]) / (readings[after].seconds - readings[first].seconds)
@@ -83,7 +84,7 @@ class ObjectWatch:
         self._readings: list[Reading] = []
         self._thread: threading.Thread | None = None
         self._is_cancelled = False
-        self._shutdown: tuple[Guard, Module] | None = None  # its probe, and the module that this is in
+        self._shutdown: tuple[Guard, Module] | None = None  # the probe on Py_FinalizeEx, and its module
         self.lost: list[BlockGroup] = []  # this and the next: as of the last scan
         self.unjudged: list[BlindSpot] | None = None
 

@@ -1,4 +1,9 @@
-"""Joins one process's scan with its recorded stacks, and sorts what fails the check from what is let pass."""
+"""Joins one process's scan with its recorded stacks, and sorts what fails the check from what is let pass.
+
+The scan gives the addresses of the lost blocks, and the recording gives the stack for an address. Blocks with
+the same stack are one source, and so are those of one type that have no stack. A source fails the check if it
+is the test's own code, or if a trace saw it keep rising. The others are only added up, for a note.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tracer.analysis.scans import LOST_REPEATEDLY
 from tracer.engine.recording.callers import NO_STACK, RawStack
@@ -46,15 +51,14 @@ class Sorter:
         rising = {stacks[site.id]: site for site in rising_sites}
         lists_all = is_main and self._settings.lists_every_site
         losing: set[RawStack] = set()
-        if scan.lost_blocks is None:
-            pass
-        elif system.has_all_the_code and not (self._settings.counts_every_loss or rising or lists_all):
-            self.let_pass[examinee.process.name] += int(scan.lost_blocks.size.sum())
-        else:
-            blocks, sources = _join(examinee, recorded, scan.lost_blocks, lists_all)
-            counted = self._add(examinee, system, blocks, sources, rising, lists_all)
-            self._note_objects(examinee, scan.lost_blocks, counted[: len(scan.lost_blocks.address)])
-            losing = {source.stack for source in sources if source.lost_blocks}
+        if (lost := scan.lost_blocks) is not None:
+            if system.has_all_the_code and not (self._settings.counts_every_loss or rising or lists_all):
+                self.let_pass[examinee.process.name] += int(lost.size.sum())
+            else:
+                blocks, sources = _join(examinee, recorded, lost, lists_all)
+                counted = self._add(examinee, system, blocks, sources, rising, lists_all)
+                self._note_objects(examinee, lost, counted[: len(lost.address)])
+                losing = {source.stack for source in sources if source.lost_blocks}
         if not snapshot:
             return None
 
@@ -84,22 +88,21 @@ class Sorter:
         lists_all: bool,
     ) -> NDArray[np.bool_]:
         """Gives whether each of the blocks is from a source that fails the check."""
-        origins, counted = [], np.zeros(len(sources), bool)
+        origins: list[Origin] = []
+        fails, is_kept = np.zeros(len(sources), bool), np.zeros(len(sources), bool)
         for index, source in enumerate(sources):
             stack = source.stack
             counts = self._settings.counts_every_loss or stack in rising or _is_the_tests(source, system)
-            counted[index] = counts
+            fails[index] = counts
             if not counts and not source.are_objects:
                 self.let_pass[examinee.process.name] += source.lost_bytes
             if counts or (lists_all and stack.frames):
-                origins.append(
-                    (index, Origin(stack, source.type, source.allocations, counts, rising.get(stack)))
-                )
-        is_kept = np.isin(np.arange(len(sources)), [index for index, _ in origins])
-        renumbered = blocks._replace(origin=(np.cumsum(is_kept) - 1)[blocks.origin])
-        kept = renumbered.only(is_kept[blocks.origin])
-        self._losses.add(examinee.process.pid, examinee.process.command, kept, [each for _, each in origins])
-        return counted[blocks.origin]
+                is_kept[index] = True
+                origins.append(Origin(stack, source.type, source.allocations, counts, rising.get(stack)))
+        place_among_kept = np.cumsum(is_kept) - 1
+        kept = blocks._replace(origin=place_among_kept[blocks.origin]).only(is_kept[blocks.origin])
+        self._losses.add(examinee.process.pid, examinee.process.command, kept, origins)
+        return fails[blocks.origin]
 
     def _note_objects(self, examinee: Examinee, lost: Fates, counted: NDArray[np.bool_]) -> None:
         named = {group.type for group in object_groups(lost, counted)}  # these have a finding with a stack
@@ -140,6 +143,7 @@ def _join(
     examinee: Examinee, recorded: Recorded, lost: Fates, lists_all: bool
 ) -> tuple[Blocks, list[_Source]]:
     """The lost blocks, and then the held ones of the same stacks or, with `lists_all`, of every stack."""
+    # Look each lost block up by its address. One that was not recorded keeps the stack key 0.
     rows = np.searchsorted(recorded.address, lost.address)
     is_recorded = np.append(recorded.address, np.uint64(0))[rows] == lost.address
     rows = rows[is_recorded]
@@ -148,6 +152,7 @@ def _join(
     asked_for = recorded.size[rows].astype(np.int64)
     sizes[is_recorded] = np.where(asked_for > 0, asked_for, sizes[is_recorded])
 
+    # Append the held blocks.
     is_held = np.isin(recorded.key, keys) | lists_all
     is_held[rows] = False
     held = int(is_held.sum())
@@ -163,10 +168,12 @@ def _join(
         size=np.append(sizes, recorded.size[is_held].astype(np.int64)),
         origin=origins,
     )
-    weights = sizes, None, lost.fate == Fate.DIRECTLY_LOST
-    sums = (
-        np.bincount(origins[: len(sizes)], each, len(firsts)).astype(np.int64).tolist() for each in weights
-    )
+
+    def sum_of_lost(weights: ArrayLike | None) -> list[int]:
+        """For each source. Without weights, it counts the blocks."""
+        return list(map(int, np.bincount(origins[: len(sizes)], weights, len(firsts))))
+
+    sums = sum_of_lost(sizes), sum_of_lost(None), sum_of_lost(lost.fate == Fate.DIRECTLY_LOST)
     sources = []
     for first, key, size, count, direct in zip(firsts.tolist(), keys[firsts].tolist(), *sums):
         type_index = int(lost.type[first]) if count else -1  # the lost blocks come first

@@ -25,14 +25,17 @@ from tracer.target.modules import Modules
 from tracer.target.process import Process, status_fields
 from tracer.target.ptrace import write_words
 
-_CAPABILITIES = {"CAP_DAC_OVERRIDE": 1, "CAP_SYS_PTRACE": 19, "CAP_SYS_ADMIN": 21}
+_CAPABILITIES = {"CAP_DAC_OVERRIDE": 1, "CAP_SYS_PTRACE": 19, "CAP_SYS_ADMIN": 21}  # bit numbers
 _PR_SET_DUMPABLE = 4
-_BLOCKS, _BLOCK_BYTES = 3, 123_457
+_NOBODY = 65534  # the uid and the gid
+_IDENTITY_UID_MAP = ["0", "0", "4294967295"]  # that of the host's own user namespace
+# Python allocates nothing else of this size. It may add a few bytes to what it is asked for.
+_BLOCKS, _BLOCK_BYTES, _MOST_ADDED_BYTES = 3, 123_457, 64
 # Like a daemon, it is another user's and not dumpable.
-_PATIENT = f"""
+_TRIAL_PROGRAM = f"""
 import ctypes, os
 try:
-    os.setgid(65534), os.setuid(65534)
+    os.setgid({_NOBODY}), os.setuid({_NOBODY})
 except OSError:
     pass
 ctypes.CDLL(None).prctl({_PR_SET_DUMPABLE}, 0, 0, 0, 0)
@@ -63,7 +66,7 @@ def _privileges() -> Check:
     if missing:
         remedy = f"In a systemd unit, add to CapabilityBoundingSet. {_CONTAINER}"
         return Check("privileges", "failed", f"It lacks {', '.join(missing)}.", remedy)
-    if _setting("/proc/self/uid_map").split() not in ([], ["0", "0", "4294967295"]):
+    if _setting("/proc/self/uid_map").split() not in ([], _IDENTITY_UID_MAP):
         finding = "It is root only inside a user namespace."
         return Check(
             "privileges", "failed", finding, "Run leaktop on the host; it can trace into a container."
@@ -89,9 +92,9 @@ def _remedy(privileges: Check, call: str, otherwise: str) -> str:
 
 
 @contextlib.contextmanager
-def _patient() -> Iterator[tuple[Process, Callable[[], None]]]:
+def _trial_process() -> Iterator[tuple[Process, Callable[[], None]]]:
     """A process, and what makes it allocate."""
-    command, pipe = [sys.executable, "-IS", "-c", _PATIENT], subprocess.PIPE
+    command, pipe = [sys.executable, "-IS", "-c", _TRIAL_PROGRAM], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True) as child:
 
         def answer() -> None:
@@ -117,17 +120,17 @@ def _try_bpf() -> str:
 
 
 def _try_ptrace() -> str:
-    with _patient() as (process, _):
+    with _trial_process() as (process, _):
         write_words(process, [])  # stops it, and writes nothing
     return "Another user's process can be stopped and read."
 
 
 def _try_engine(choice: EngineChoice) -> str:
-    with _patient() as (process, allocate):
+    with _trial_process() as (process, allocate):
         subject = Subject(process, Modules(process), ExportsCache())
         if unreadable := subject.modules.unreadable:
             raise LeaktopError(next(iter(unreadable.values())))
-        engine = start_engine(subject, choice, None, (_BLOCK_BYTES, _BLOCK_BYTES + 64))
+        engine = start_engine(subject, choice, None, (_BLOCK_BYTES, _BLOCK_BYTES + _MOST_ADDED_BYTES))
         with contextlib.closing(engine):
             allocate()
             seen = int(engine.totals().live_blocks.sum())
@@ -162,6 +165,7 @@ def _explained(check: Check, denial: selinux.Denial | None) -> Check:
 
 
 def examine_host() -> Iterator[Check]:
+    """In the order in which they depend on each other. A trial that cannot work is left out."""
     yield (privileges := _privileges())
     remedy = f"It takes {REQUIREMENT}. `leaktop -v doctor` shows why."
     bpf = _attempt("BPF", _try_bpf, BOTH, _remedy(privileges, "bpf", remedy))

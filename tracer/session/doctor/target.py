@@ -28,7 +28,8 @@ from tracer.target.modules import Module, Modules
 from tracer.target.process import Identity, Process
 from tracer.target.ptrace import tracer_of
 
-_MOST_LISTED = 5
+# These keep a finding to a line or two.
+_MOST_LISTED, _COMMAND_WIDTH = 5, 200
 
 
 def _listed(modules: Sequence[Module]) -> str:
@@ -51,8 +52,8 @@ def _allocator(subject: Subject) -> Check:
             if unreadable := " ".join(modules.unreadable.values()):
                 return Check("allocator", "failed", unreadable, "Its malloc may be in such a file.", BOTH)
             return Check("allocator", "failed", str(NoAllocator()), NoAllocator().remedy, BOTH)
-        sends_here = error.remedy == EngineUnavailable.remedy
-        remedy = "The gate needs one allocator, linked dynamically." if sends_here else error.remedy
+        is_general = error.remedy == EngineUnavailable.remedy  # which is to run the doctor
+        remedy = "The gate needs one allocator, linked dynamically." if is_general else error.remedy
         return Check("allocator", "limited", str(error), remedy, GATE)
     if allocator.library:
         return Check("allocator", "ok", f"{allocator.library}, in {allocator.module.path}.")
@@ -149,7 +150,7 @@ def examine_target(identity: Identity) -> Iterator[Check]:
             )
             yield Check("target", "failed", why, remedy, BOTH)
             return
-        yield Check("target", "ok", f"Process {process.pid}: {process.command[:200]}")
+        yield Check("target", "ok", f"Process {process.pid}: {process.command[:_COMMAND_WIDTH]}")
         yield _allocator(subject)
         yield from _confinement(process)
         yield from _selinux(process)

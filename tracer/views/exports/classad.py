@@ -10,11 +10,19 @@ from tracer.model import Job, Snapshot
 from tracer.standing import Standing
 from tracer.text import file_word, printable
 from tracer.views.conclusions import suspects
-from tracer.views.exports.common import as_lines, label_of, leak_rates, owner_label
+from tracer.views.exports.common import (
+    as_lines,
+    descriptor_rate,
+    is_attached,
+    label_of,
+    leak_rates,
+    owner_label,
+)
 from tracer.views.exports.standings import board_of
 from tracer.views.figures import HOUR
 from tracer.views.names import call_chain
 
+# An ad must stay small. Callers are added up to this width, and one long name is cut at twice it.
 _CHAIN_WIDTH = 200
 
 
@@ -37,11 +45,10 @@ def ad_of(standing: Standing, is_running: bool) -> bytes:
     found = suspects(result) if result else []
     function, module = label_of(found[0]) if found else (None, None)
     soonest = next(iter(standing.forecasts), None)
-    descriptors = sum(finding.blocks_per_second for finding in found if finding.kind == "fd")
     attributes = {
         "Process": standing.name,
         "Pid": standing.pid,
-        "Attached": is_running and standing.state in ("tracing", "investigating"),
+        "Attached": is_attached(standing, is_running),
         "Running": is_running,
         "State": standing.state,
         "Updated": int(standing.updated),
@@ -54,7 +61,7 @@ def ad_of(standing: Standing, is_running: bool) -> bytes:
         "Findings": len(found) if result else None,
         "BytesPerHour": _hourly(sum(rates.values())) if rates else None,
         "LostBytesPerHour": _hourly(rates.get("lost")),
-        "DescriptorsPerHour": _hourly(descriptors) if rates else None,
+        "DescriptorsPerHour": _hourly(descriptor_rate(found)) if rates else None,
         "GrowthBytesPerHour": _hourly(standing.growth_rate),
         "TopFunction": function,
         "TopModule": module,

@@ -11,7 +11,7 @@ from tracer.standing import Board
 from tracer.text import printable
 from tracer.views.exports import classad, status_file
 
-_INTERVAL = 5.0  # seconds between two writings of the files
+_INTERVAL = 5.0  # seconds between two writings of the files; no collector reads them more often
 
 
 class Collectors:
@@ -63,7 +63,8 @@ class Collectors:
         if self._ad_file and board.standings:
             contents[self._ad_file] = classad.ad_of(board.standings[0], board.is_running)
             # A trace's first process is always its main one. That of `watch` changes, so it needs its own.
-            for standing in board.standings[0 if board.counts else 1 :]:
+            is_of_watch = bool(board.counts)
+            for standing in board.standings if is_of_watch else board.standings[1:]:
                 path = classad.path_beside(self._ad_file, standing)
                 if path in contents:  # two names that are spelled alike in a file's name
                     path = classad.path_beside(self._ad_file, standing._replace(is_first_of_name=False))

@@ -12,7 +12,7 @@ from tracer.views.conclusions import suspects
 from tracer.views.figures import HOUR
 from tracer.views.names import finding_name, frame_name, module_name, owner_steps
 
-_LONGEST_LABEL = 200
+_LONGEST_LABEL = 200  # characters; a C++ name can have thousands, and a collector stores each label
 
 
 def whole_stack(stack: Stack) -> tuple[Frame, ...]:
@@ -35,13 +35,22 @@ def descriptors(site: Site) -> int:
     return site.live_blocks if site.stack.kind == "fd" else 0
 
 
+def descriptor_rate(found: Sequence[Finding]) -> float:
+    return sum(finding.blocks_per_second for finding in found if finding.kind == "fd")
+
+
 def overall_verdict(snapshot: Snapshot, found: Sequence[Finding]) -> Verdict:
+    """One word for a process. It is steady only if something was seen to be, and no leak could hide."""
     if found:
         return found[0].verdict
     if any(spot.could_hide_leak for spot in snapshot.blind_spots):
         return "undecided"
     is_steady = snapshot.heap and snapshot.heap.verdict == "steady"
     return "steady" if is_steady or any(site.verdict == "steady" for site in snapshot.sites) else "undecided"
+
+
+def is_attached(standing: Standing, is_running: bool) -> bool:
+    return is_running and standing.state in ("tracing", "investigating")
 
 
 def leak_rates(standing: Standing) -> dict[Verdict, float]:

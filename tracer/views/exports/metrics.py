@@ -1,4 +1,9 @@
-"""The Prometheus metrics of each process, with few and lasting site labels."""
+"""The Prometheus metrics of each process.
+
+Prometheus keeps a series for every label that it has ever seen, and an alert starts afresh when a label
+changes. So only a few sites and owners get labels of their own, and they keep them for as long as they can.
+All the others are summed under "[other]". A site is labelled by its place: its kind, function and module.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +18,24 @@ from tracer.model import LEAKING, Finding, Frame, Heap, Snapshot
 from tracer.standing import Board, Standing
 from tracer.text import printable
 from tracer.views.conclusions import suspects
-from tracer.views.exports.common import function_and_module, label_of, leak_rates, owner_label
+from tracer.views.exports.common import (
+    descriptor_rate,
+    function_and_module,
+    is_attached,
+    label_of,
+    leak_rates,
+    owner_label,
+)
 from tracer.views.names import own_frames
 from tracer.views.owners import rank
 
-MOST_SUSPECTS = 20  # labels at one time; one gives way only to a suspect that has none
-MOST_HOLDERS = 10  # labels in a whole run, for what was at some time among the largest
+MOST_SUSPECTS = 20  # labels at one time, for the places that keep rising
 MOST_OWNERS = 20  # labels at one time
-_LARGEST = 3
+# The few places that hold most get labels too. They never lose them, so a whole run has only so many.
+_LARGEST, MOST_HOLDERS = 3, 10
 
 Place = tuple[str, str, str]  # kind, function, module: no address or id, so the same on every host
-_PLACE = ("kind", "function", "module")
+_PLACE_LABELS = ("kind", "function", "module")
 _Values = Mapping[tuple[str, ...], float]
 _Gauge = tuple[str, str, Sequence[str], _Values]  # name, meaning, the names of its own labels, and values
 _Figure = tuple[str, str, Optional[float]]  # a gauge with no labels of its own; None if it is not known
@@ -33,8 +45,8 @@ class Metrics:
     """Remembers, for each process, which of its sites and owners have labels."""
 
     def __init__(self, **labels: str) -> None:
-        self._labels = labels
-        self._places: dict[int | None, _Places] = {}  # by pid, so a successor starts clean
+        self._fixed_labels = labels
+        self._labels_by_pid: dict[int | None, _Labels] = {}  # by pid, so a successor starts clean
 
     def of(self, board: Board) -> list[GaugeMetricFamily]:
         families: dict[str, GaugeMetricFamily] = {}
@@ -45,12 +57,16 @@ class Metrics:
             for key, value in values.items():
                 if name not in families:
                     families[name] = GaugeMetricFamily(name, meaning)
-                families[name].add_sample(name, {**common, **self._labels, **dict(zip(labels, key))}, value)
+                families[name].add_sample(
+                    name, {**common, **self._fixed_labels, **dict(zip(labels, key))}, value
+                )
 
-        self._places = {each.pid: self._places.get(each.pid) or _Places() for each in board.standings}
+        self._labels_by_pid = {
+            each.pid: self._labels_by_pid.get(each.pid) or _Labels() for each in board.standings
+        }
         for standing in board.standings:
             common = _labels_of(standing)
-            for gauge in _gauges(standing, board.is_running, self._places[standing.pid]):
+            for gauge in _gauges(standing, board.is_running, self._labels_by_pid[standing.pid]):
                 add(common, gauge)
         counts: _Values = {(verdict,): count for verdict, count in board.counts}
         add({}, ("processes", "All that are watched, with or without series.", ("verdict",), counts))
@@ -66,8 +82,8 @@ def _labels_of(standing: Standing) -> dict[str, str]:
     return labels | {name: printable(value) for name, value in named if value}
 
 
-class _Places:
-    """The places and owners of one process that have labels of their own. Others are summed as "[other]"."""
+class _Labels:
+    """The places and owners of one process that have labels of their own."""
 
     def __init__(self) -> None:
         self._suspects: list[Place] = []
@@ -99,9 +115,19 @@ class _Places:
         for finding, place in zip(found, places):
             rates[(*label(place), finding.verdict)] += finding.bytes_per_second
         if has_every_site:
-            yield "site_live_bytes", "Bytes allocated since the attach and not freed.", _PLACE, summed(sizes)
-            yield "site_live_blocks", "Blocks, FILEs, mappings or descriptors held.", _PLACE, summed(blocks)
-        yield "site_leak_bytes_per_second", "Growth of what keeps rising.", (*_PLACE, "verdict"), rates
+            yield (
+                "site_live_bytes",
+                "Bytes allocated since the attach and not freed.",
+                _PLACE_LABELS,
+                summed(sizes),
+            )
+            yield (
+                "site_live_blocks",
+                "Blocks, FILEs, mappings or descriptors held.",
+                _PLACE_LABELS,
+                summed(blocks),
+            )
+        yield "site_leak_bytes_per_second", "Growth of what keeps rising.", (*_PLACE_LABELS, "verdict"), rates
 
     def owners(self, heap: Heap) -> Iterator[_Gauge]:
         """Those that grow get a label first, then those that have one, and then the largest."""
@@ -115,7 +141,7 @@ class _Places:
         for label, owner in ranked:
             key = (label if label in self._owner_labels else "[other]",)
             sizes[key] += owner.bytes
-            rates[key] += owner.bytes_per_second or 0 if owner.verdict in LEAKING else 0
+            rates[key] += (owner.bytes_per_second or 0) if owner.verdict in LEAKING else 0
         yield "owner_bytes", "Heap blocks of every age, by who holds them.", ("owner",), sizes
         if heap.scans > 1:
             yield (
@@ -126,10 +152,14 @@ class _Places:
             )
 
     def _admit(self, suspected: Sequence[Place], largest: Sequence[Place]) -> dict[Place, None]:
+        """Gives the places that have labels now, in order. `suspected` has the most suspicious first.
+
+        If there are too many suspects, those that have stopped rising give way first, and then the newest.
+        The most suspicious one never does.
+        """
         leading = list(dict.fromkeys(suspected))[:MOST_SUSPECTS]
         self._suspects += [place for place in leading if place not in self._suspects]
         excess = max(0, len(self._suspects) - MOST_SUSPECTS)
-        # Those that stopped rising go first. The rest keep their labels, unless one is first of all.
         leaving = [place for place in self._suspects if place not in suspected]
         leaving += [place for place in reversed(self._suspects) if place in suspected and place != leading[0]]
         self._suspects = [place for place in self._suspects if place not in leaving[:excess]]
@@ -143,7 +173,7 @@ def _place(kind: str, frames: tuple[Frame, ...]) -> Place:
     return (kind, *function_and_module(frames))
 
 
-def _gauges(standing: Standing, is_running: bool, places: _Places) -> Iterator[_Gauge]:
+def _gauges(standing: Standing, is_running: bool, labels: _Labels) -> Iterator[_Gauge]:
     result = standing.result
     figures = _process_figures(standing, is_running)
     if standing.pid is not None:
@@ -159,25 +189,24 @@ def _gauges(standing: Standing, is_running: bool, places: _Places) -> Iterator[_
         found = suspects(result)
         figures += _result_figures(result, standing.updated - standing.result_age)
         if rates:
-            descriptors = sum(finding.blocks_per_second for finding in found if finding.kind == "fd")
-            figures += [
-                ("leak_descriptors_per_second", "Growth of descriptors that keep rising.", descriptors)
-            ]
+            meaning = "Growth of descriptors that keep rising."
+            figures.append(("leak_descriptors_per_second", meaning, descriptor_rate(found)))
         if standing.has_every_site:
             verdicts = Counter(site.verdict for site in result.sites)
             counts: _Values = {(verdict,): verdicts[verdict] for verdict in (*LEAKING, "steady", "undecided")}
             yield "sites", "Call stacks that hold something.", ("verdict",), counts
-        yield from places.sites(result, found, standing.has_every_site)
-        yield from places.owners(result.heap) if result.heap else ()
+        yield from labels.sites(result, found, standing.has_every_site)
+        if result.heap:
+            yield from labels.owners(result.heap)
     for name, meaning, value in figures:
         if value is not None:
             yield name, meaning, (), {(): float(value)}
 
 
 def _process_figures(standing: Standing, is_running: bool) -> list[_Figure]:
-    memory, is_attached = standing.memory, is_running and standing.state in ("tracing", "investigating")
+    memory = standing.memory
     return [
-        ("attached", "1 while the process is traced or investigated.", is_attached),
+        ("attached", "1 while the process is traced or investigated.", is_attached(standing, is_running)),
         ("running", "1 while leaktop goes on, 0 once it has ended in order.", is_running),
         ("target_up", "0 if the process has ended, or has not yet appeared.", standing.is_up),
         ("update_time_seconds", "Unix time of these figures.", standing.updated),

@@ -1,4 +1,9 @@
-"""pprof's gzipped profile.proto. Writing it takes two wire types, so it needs no protobuf runtime."""
+"""pprof's gzipped profile.proto.
+
+A profile lists its strings, functions, locations and mappings once each, and refers to them by number. Each
+site is one sample. Of protobuf's encoding this takes only two wire types, the varint and the string of bytes,
+so it needs no protobuf runtime.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +37,7 @@ _FIELDS = {
 }
 _NUMBERS = {kind: {name: n for n, name in enumerate(names.split(), 1)} for kind, names in _FIELDS.items()}
 _MAPPING_LIMIT = 1 << 47  # addresses are those in each ELF file, so every mapping starts at 0
+_VARINT, _LENGTH_DELIMITED = 0, 2  # wire types, which fill the three lowest bits of a field's tag
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -145,14 +151,14 @@ def _message(kind: str, **fields: int | bytes | list[bytes]) -> bytes:
         tag = _NUMBERS[kind][name] << 3
         if isinstance(value, (bytes, list)):
             for item in value if isinstance(value, list) else [value]:
-                parts += [_packed((tag | 2, len(item))), item]
+                parts += [_packed((tag | _LENGTH_DELIMITED, len(item))), item]
         else:
-            parts.append(_packed((tag, value)))
+            parts.append(_packed((tag | _VARINT, value)))
     return b"".join(parts)
 
 
 def _packed(numbers: Iterable[int]) -> bytes:
-    """Varints, one after another."""
+    """Varints, one after another: seven bits a byte, with the highest bit set in all but the last."""
     encoded = bytearray()
     for number in numbers:
         number = int(number) % (1 << 64)

@@ -51,7 +51,7 @@ def _standing(snapshot: Snapshot, updated: float) -> Standing:
 
 
 def _of_each_process(run: Snapshot) -> Iterator[tuple[Snapshot, float]]:
-    """Each with the age of its figures."""
+    """A snapshot of each process alone, with the seconds since its figures were last brought up to date."""
     if not run.parts:
         yield run, 0.0
         return

@@ -20,7 +20,7 @@ class StatusFiles:
     """Readable by all, and each replaced whole, so a reader never sees half."""
 
     def __init__(self) -> None:
-        self.problems: set[str] = set()  # why some are stale
+        self.problems: set[str] = set()  # why some of the files could not be brought up to date
         self._written: set[Path] = set()
 
     def replace(self, contents: Mapping[Path, bytes]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracer.model import LEAKING, Frame, Site, Snapshot
+from tracer.model import LEAKING, Frame, Reachability, Site, Snapshot
 from tracer.text import format_duration, printable
 from tracer.views import conclusions, figures
 from tracer.views.exports.common import as_lines, descriptors, whole_stack
@@ -41,7 +41,13 @@ def render(snapshot: Snapshot) -> bytes:
 
 def _records(site: Site) -> Iterator[_Record]:
     """A scan counts lost blocks as one figure, so blocks are shared out by bytes."""
-    direct, indirect, lost_blocks, held = site.reachability[:4] if site.reachability else (0, 0, 0, 0)
+    scan = site.reachability or Reachability(0, 0, 0, 0)
+    direct, indirect, held, lost_blocks = (
+        scan.direct_bytes,
+        scan.indirect_bytes,
+        scan.held_bytes,
+        scan.lost_blocks,
+    )
     unscanned = max(0, site.live_bytes - direct - indirect - held)
     counts = (
         *_share(lost_blocks, direct, indirect),

@@ -20,6 +20,7 @@ _POINTS = 240  # one for every few pixels
 _LAYERS = 8  # more colours cannot be told apart
 _MOST_BOXES = 100_000  # of the flame graph, which a browser must still draw at once
 _GRAVITY, _FIRST_AMOUNT = 2, 3  # places in a box, after its parent and its label
+_GRAVITIES = {"lost": 2, "growing": 1}  # report.js picks a colour by these
 _MEASURES = (("Growth of what keeps rising", "B/h"), ("Live bytes", "B"), ("Open descriptors", "descriptors"))
 
 
@@ -104,6 +105,7 @@ class _Tree:
         return self._frame_labels[frame]
 
     def add(self, site: Site, run: int) -> None:
+        """Follows its stack from the root, making boxes as needed. In a full tree it ends in a catch-all."""
         stack = site.stack
         path = [*map(self._frame_label, reversed(stack.frames)), self._label(printable(stack.allocator))]
         if not stack.complete:
@@ -119,7 +121,7 @@ class _Tree:
             if full:
                 break
         row = self.boxes[box]
-        row[_GRAVITY] = max(row[_GRAVITY], {"lost": 2, "growing": 1}.get(site.verdict, 0))
+        row[_GRAVITY] = max(row[_GRAVITY], _GRAVITIES.get(site.verdict, 0))
         for measure, amount in enumerate(_amounts(site)):
             row[_FIRST_AMOUNT + run * len(_MEASURES) + measure] += round(amount)
 

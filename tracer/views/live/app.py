@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import ClassVar, cast
 
@@ -17,6 +16,7 @@ from tracer.model import LiveSource, Snapshot, Source
 from tracer.pace import Pace
 from tracer.text import format_duration, printable
 from tracer.views import evidence
+from tracer.views.formats import new_recording_name
 from tracer.views.live import look, pages, table
 from tracer.views.live.detail import Detail, read_blocks
 from tracer.views.live.header import Header
@@ -310,7 +310,7 @@ class LiveView(TerminalApp[None]):
     def action_save(self) -> None:
         if (save := self._save) is None:
             return self._changed("There is nothing new to save.")
-        name = f"leaktop-{self._snapshot.target.pid}-{time.strftime('%Y%m%d-%H%M%S')}.leaktop"
+        name = new_recording_name(self._snapshot.target.pid)
         return self.ask(Prompt("Save as:", name, lambda path: self._start_saving(save, path)))
 
     def _start_saving(self, save: Callable[[str], None], path: str) -> None:

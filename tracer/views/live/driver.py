@@ -14,6 +14,7 @@ from textual.drivers.linux_driver import LinuxDriver
 
 _EXIT_SECONDS = 0.1  # how soon the relay notices that the view is closing; Textual's reader takes as long
 _READ_BYTES = 4096  # what a terminal buffers
+_USUAL_COLUMNS, _USUAL_LINES = 80, 24  # for a terminal that does not know its size, as on a serial line
 
 
 class _Output:
@@ -41,8 +42,8 @@ class Driver(LinuxDriver):
         """Textual would believe an exported COLUMNS, even after a resize."""
         with contextlib.suppress(OSError):
             columns, lines = os.get_terminal_size(_Output().fileno())
-            return columns or 80, lines or 24
-        return 80, 24
+            return columns or _USUAL_COLUMNS, lines or _USUAL_LINES
+        return _USUAL_COLUMNS, _USUAL_LINES
 
     def _sigcont_application(self, *_: object) -> None:
         if self._must_signal_resume:  # after a plain SIGSTOP, resuming would start a second reader

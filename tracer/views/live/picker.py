@@ -21,6 +21,7 @@ from tracer.views.live.terminal import TerminalApp
 from tracer.views.live.widgets import MOVES, Cursor, keys, wrap
 
 _SHARE_OF_A_CORE = 0.1  # a long list is read less often
+_DEEPEST_INDENT = 10  # deeper, the command would leave the screen
 
 
 def pick(menu: Callable[[], Menu], interval: float = 2.0, tree: bool = False) -> Choice | None:
@@ -116,7 +117,9 @@ class Picker(TerminalApp[Choice]):
             row, depth = self._shown[index]
             memory = "?" if row.memory_bytes is None else format_bytes(row.memory_bytes)
             rate = "-" if row.bytes_per_second is None else format_rate(row.bytes_per_second)
-            command = "  " * min(depth, 10) + with_job(printable(short_command(row.command)[:width]), row.job)
+            command = "  " * min(depth, _DEEPEST_INDENT) + with_job(
+                printable(short_command(row.command)[:width]), row.job
+            )
             style = look.VERDICTS["growing"] if row.verdict == "growing" else ""
             line = Text(layout.format(row.pid, memory, rate, row.verdict, command))
             line.truncate(width, overflow="ellipsis")
