@@ -1,5 +1,6 @@
 """`leaktop watch` on real processes, and the metrics and ads of runs that have several."""
 
+import contextlib
 import json
 import os
 import re
@@ -32,9 +33,18 @@ def unique(build, tmp_path):
 
 
 def ad(directory, name=None):
-    path = directory / (f"host-{name}.ad" if name else "host.ad")
-    lines = path.read_text().splitlines() if path.exists() else []
+    """Empty if there is none. leaktop replaces and removes the ads as it goes, so read each only once."""
+    lines = []
+    with contextlib.suppress(FileNotFoundError):
+        lines = (directory / (f"host-{name}.ad" if name else "host.ad")).read_text().splitlines()
     return {key.removeprefix("Leaktop"): value.strip('"') for key, value in (x.split(" = ") for x in lines)}
+
+
+def awaited_ad(directory, name, key, *values):
+    """The first version of it in which `key` has one of these values."""
+    return wait_until(
+        lambda: (found := ad(directory, name)).get(key) in values and found, f"{key} in {values}"
+    )
 
 
 def metric(directory, name, **labels):
@@ -71,13 +81,13 @@ def test_a_leak_is_proven_and_outlives_both_leaktop_and_the_process(run, start, 
     watch = run(*arguments, said="watching")
     assert list(metric(tmp_path, "leak_bytes_per_second", verdict="lost")) == [program.name]
     assert (ad(tmp_path)["Pid"], ad(tmp_path)["TopFunction"]) == (str(leaky.pid), "leak")
-    wait_until(lambda: ad(tmp_path, "family")["Verdict"] == "steady", "a verdict")
+    awaited_ad(tmp_path, "family", "Verdict", "steady")
     leaky.end()
     watch.wait_for("ended:")
     wait_until(lambda: metric(tmp_path, "target_up")[program.name] == 0, "the news")
     successor = start(program)
-    wait_until(lambda: ad(tmp_path, program.name)["Pid"] == str(successor.pid), "its successor")
-    assert ad(tmp_path, program.name)["LostBytesPerHour"] == "undefined"
+    successor.send_signal(signal.SIGSTOP)  # or it would leak, and be investigated if this test were slow
+    assert awaited_ad(tmp_path, program.name, "Pid", str(successor.pid))["LostBytesPerHour"] == "undefined"
     assert not metric(tmp_path, "leak_bytes_per_second", verdict="lost")
     assert watch.finish()["investigations"] == []
     assert alerts.read_text() == f"leak {leaky.pid}\nended {leaky.pid}\n"
@@ -109,12 +119,11 @@ def test_it_trims_where_that_helps(run, start, build, tmp_path):
 
 
 FAKE_POOL = """
-import os, subprocess, sys, time
+import os, subprocess, sys
 master, schedd, job, *watch = sys.argv[1:]
 def start(*command): return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
 start(job)
 keep = start(master, "-c", f"sleep infinity | '{schedd}' & sleep infinity | setpriv --reuid 4242 '{job}'")
-time.sleep(5)  # younger descendants are not watched
 os.execv(watch[0], watch)
 """
 
@@ -132,13 +141,10 @@ def test_with_no_target_it_watches_htcondor_and_does_not_touch_a_users_process(
     assert "--jobs" in wait_until(
         lambda: (path := tmp_path / "alert").exists() and path.read_text(), "an alert"
     )
-    wait_until(lambda: ad(tmp_path)["Verdict"] == "growing", "the ad")
-    assert (ad(tmp_path)["Process"], ad(tmp_path)["BytesPerHour"]) == ("dag", "undefined")
-    daemons = ("schedd", "master")
-    wait_until(
-        lambda: all(ad(tmp_path, name)["Verdict"] != "undecided" for name in daemons), "their verdicts"
-    )
-    assert ad(tmp_path, "schedd")["Verdict"] == ad(tmp_path, "master")["Verdict"] == "steady"
+    first = awaited_ad(tmp_path, None, "Verdict", "growing")
+    assert (first["Process"], first["BytesPerHour"]) == ("dag", "undefined")
+    for daemon in ("schedd", "master"):
+        assert awaited_ad(tmp_path, daemon, "Verdict", "steady", "growing", "lost")["Verdict"] == "steady"
     assert len(list(tmp_path.glob("host-dag*.ad"))) == 1 and not list((tmp_path / "folder").glob("*.case"))
 
 
