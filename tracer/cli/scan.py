@@ -15,10 +15,11 @@ import click
 from tracer.cli.completion import complete_target
 from tracer.cli.options import FILE, force_option, format_option, rows_option
 from tracer.cli.output import check_recording, print_json, print_text
+from tracer.cli.printing import tell
 from tracer.cli.signals import stop_on_signals
 from tracer.cli.status import exit_on_leak
 from tracer.cli.values import DURATION
-from tracer.errors import NoSuchTarget
+from tracer.errors import NoSuchTarget, TargetGone
 
 if TYPE_CHECKING:
     from tracer.session.inspection import Inspection
@@ -98,8 +99,13 @@ def _inspect(
     try:
         for _ in rounds(inspections, duration, stop):
             for inspection in inspections:
-                if not inspection.is_gone:
-                    inspection.scan(keep_going, contents)
+                try:
+                    if not inspection.is_gone:
+                        inspection.scan(keep_going, contents)
+                except TargetGone:
+                    if inspection is inspections[0]:  # a server's other processes may end at any time
+                        raise
+                    tell(f"note: process {inspection.target.pid} ended before it could be scanned")
             if writer:
                 writer.add(inspections[0].snapshot())
     except BaseException:
@@ -187,6 +193,6 @@ def command(
         _inspect(inspections, duration, contents, output, force)
     _show(inspections, format_name, rows)
     if fail_on_leak:
-        snapshots = [each.snapshot() for each in inspections]
+        snapshots = [each.snapshot() for each in inspections if each.last]
         leaks = any(each.lost_earlier or each.findings for each in snapshots)
         exit_on_leak(leaks, [spot for each in snapshots for spot in each.blind_spots])

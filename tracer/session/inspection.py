@@ -64,9 +64,9 @@ class Inspection:
             with self._open_memory() as memory:
                 scan = scan_heap(memory, keep_going=keep_going, contents=contents)
         except TargetGone:
+            self.is_gone, self._failure = True, (causes.ENDED_BETWEEN_SCANS(),)
             if not self.last:
                 raise
-            self.is_gone, self._failure = True, (causes.ENDED_BETWEEN_SCANS(),)
             return
         if heap := scan.as_heap(scan.walked_at - self._began):
             self.last, self.heap, self._failure = scan, self._scans.add(heap), ()
