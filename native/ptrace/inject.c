@@ -78,7 +78,7 @@ static void check_sandbox(pid_t tid)
     int mode = read_status(tid).seccomp_mode; /* it may have gained a filter on its way to the stop */
     for (size_t i = 0; i < request->call_count + request->undo_count; i++)
         require_allowed(tid, mode, &request->calls[i]);
-    struct planned_call restoring_mask = {SYS_rt_sigprocmask, false, {SIG_SETMASK, ANY_VALUE, 0, 8, ANY_VALUE, ANY_VALUE}};
+    struct planned_call restoring_mask = {SYS_rt_sigprocmask, {SIG_SETMASK, ANY_VALUE, 0, 8, ANY_VALUE, ANY_VALUE}};
     require_allowed(tid, mode, &restoring_mask);
     uint64_t dispatch[4] = {0}; /* the mode comes first */
     if (ptrace(GET_SYSCALL_USER_DISPATCH_CONFIG, tid, sizeof dispatch, dispatch) == 0 && dispatch[0])
@@ -194,7 +194,7 @@ static struct outcome make_calls(pid_t tid, FILE *output)
         fprintf(output, "result %ld\n", result);
         if (i == request->filled_call && result >= 0)
             result = outcome.filled_file = fill(tid, result);
-        if (result < 0 && !request->calls[i].optional && !outcome.error) {
+        if (result < 0 && !outcome.error) {
             outcome.failed_call = i;
             outcome.error = -result;
         }

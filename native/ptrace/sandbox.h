@@ -15,7 +15,7 @@ enum permission {
 
 /* As tracer/target/inject.py packs it. */
 struct planned_call {
-    uint64_t number, optional, arguments[6];
+    uint64_t number, arguments[6];
 };
 
 /* For both, the thread must be stopped. The first fails unless the call is ALLOWED. */

@@ -23,6 +23,7 @@ from tracer.target.ptrace import CannotStop, HelperFailed, ask_helper
 STUB_BYTES = 640
 _CODE_BYTES = STUB_BYTES - 200  # the rest is the thread's way out
 _MOST_CALLS = 12
+_PLANNED_CALL = struct.Struct("<7Q")  # its number and its arguments
 _NO_CALL = 2**64 - 1
 ANY = 0x8BADF00D8BADF00D  # to the check of a sandbox, an argument that may have any value
 
@@ -53,7 +54,6 @@ class Call(NamedTuple):
     name: str
     number: int
     arguments: tuple[Argument, ...]
-    optional: bool = False  # its failure is only a result
 
 
 class Injected(NamedTuple):
@@ -120,7 +120,7 @@ def _describe(calls: Sequence[Call]) -> bytes:
     table = b""
     for call in calls:
         known = [each & _WORD_MASK if isinstance(each, int) else ANY for each in call.arguments]
-        table += struct.pack("<8Q", call.number, call.optional, *known, *[ANY] * (6 - len(known)))
+        table += _PLANNED_CALL.pack(call.number, *known, *[ANY] * (6 - len(known)))
     return table
 
 
@@ -159,7 +159,7 @@ def inject(
     padding, every = _find_padding(lasting_modules), [*calls, *undo]
     filled_call, contents = fill or (_NO_CALL, b"")
     head = struct.pack("<6Q", padding, len(calls), len(undo), *vacant, filled_call)
-    table = _describe(every).ljust(_MOST_CALLS * struct.calcsize("<8Q"), b"\0")
+    table = _describe(every).ljust(_MOST_CALLS * _PLANNED_CALL.size, b"\0")
     try:
         answer = ask_helper(process, "inject", head + table + _compile(every, padding) + contents)
     except HelperFailed as failure:
