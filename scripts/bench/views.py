@@ -7,14 +7,13 @@ Usage: views.py [SITES...]
 from __future__ import annotations
 
 import asyncio
-import os
 import random
 import sys
 import time
 from collections.abc import Callable, Sequence
 
 from tracer.model import Block, Frame, Series, Site, Snapshot, Stack, Target
-from tracer.views.document import document, write_json
+from tracer.views.document import document, render_json
 from tracer.views.html import render_html
 from tracer.views.live.app import LiveView
 
@@ -84,8 +83,7 @@ def measure(count: int) -> None:
     source = MadeUp(count)
     tabs = ", ".join(f"{1000 * seconds:.0f}" for seconds in asyncio.run(refresh_times(source)))
     print(f"{count:,} sites\n  a refresh of findings, stacks, modules, callers: {tabs} ms")
-    with open(os.devnull, "w") as sink:
-        print(f"  JSON: {cpu_seconds(lambda: write_json(document(source.latest()), sink)):.1f} s")
+    print(f"  JSON: {cpu_seconds(lambda: render_json(document(source.latest()))):.1f} s")
     pages: list[str] = []
     seconds = cpu_seconds(lambda: pages.append(render_html(source)))
     print(f"  HTML: {seconds:.1f} s, {len(pages[0]) / 1e6:.1f} MB")

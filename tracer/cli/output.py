@@ -79,10 +79,9 @@ def deliver(content: bytes, path: Path | None = None, public: bool = False, forc
 
 
 def print_json(content: dict[str, Any]) -> None:
-    from tracer.views.document import write_json
+    from tracer.views.document import render_json
 
-    with _writing_to_standard_output():
-        write_json(content, sys.stdout)
+    deliver(render_json(content).encode())
 
 
 def print_text(text: str) -> None:

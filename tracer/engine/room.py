@@ -81,7 +81,7 @@ class Room:
     def first_for_the_oom_killer(self) -> Iterator[None]:
         """Should a limit that the two share be met between two looks, has the OOM killer choose leaktop."""
         with contextlib.ExitStack() as undo:
-            if limits.shared_memory_room(self._process) is not None:
+            if limits.shared_room(self._process).bytes is not None:
                 try:
                     score = _OOM_SCORE.read_text()
                     if score.strip() != _FIRST_TO_BE_KILLED:
@@ -102,12 +102,13 @@ class Room:
 
     def _shared(self, needed_bytes: int, needed_tasks: int) -> Shortage | None:
         remedy = "Start leaktop outside that cgroup, as with `systemd-run --scope`, or raise the limit."
-        if (room := limits.shared_memory_room(self._process)) is not None and room < needed_bytes:
+        shared = limits.shared_room(self._process)
+        if (room := shared.bytes) is not None and room < needed_bytes:
             return Shortage(
                 f"leaktop shares the target's cgroup, which has only {format_bytes(room)} of memory left.",
                 remedy,
             )
-        if (room := limits.shared_task_room(self._process)) is not None and room < needed_tasks:
+        if (room := shared.tasks) is not None and room < needed_tasks:
             return Shortage(
                 f"leaktop shares the target's cgroup, which has room for {room} more tasks.", remedy
             )

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tracer import __version__
 from tracer.accounting.meter import Meter
 from tracer.analysis.analyzer import Analyzer
 from tracer.analysis.losses import quarry_of
@@ -34,6 +33,7 @@ from tracer.session.python_heap import PythonHeap
 from tracer.session.scanning import Scan, ScanResult, can_walk, holder_of
 from tracer.session.schedule import ScanSchedule
 from tracer.session.settings import Settings
+from tracer.session.versions import own_versions
 from tracer.target.ending import UNKNOWN, EndingWatch
 from tracer.target.jobs import job_of
 from tracer.target.modules import Modules
@@ -42,8 +42,8 @@ from tracer.target.table import age_of, read_entry
 
 _log = logging.getLogger(__name__)
 
-_FIRST_STEER_SECONDS = 0.1
-_CALM_SECONDS = 15.0
+_FIRST_STEER_SECONDS = 0.1  # until then the gate records every call that its credit allows
+_CALM_SECONDS = 15.0  # libraries are mostly loaded in a row, within this of one another
 # Once nothing has grown for so long, leaktop saves its own time. It steers less often, and judges with this
 # share of a core, though at least every few seconds.
 _STEADY_SECONDS, _STEADY_STEER_SECONDS = 180.0, 3.0
@@ -121,8 +121,8 @@ class Trace:
             self._undo = undo.pop_all()
         self._steer_at, self._stirred_at = self.began + _FIRST_STEER_SECONDS, self.began
         self._steady_at = self.began + _STEADY_SECONDS
-        versions = (("leaktop", __version__), ("kernel", os.uname().release))
-        self._target = Target(pid, process.command, os.uname().nodename, versions, job_of(process.identity))
+        host = os.uname().nodename
+        self._target = Target(pid, process.command, host, own_versions(), job_of(process.identity))
 
     @property
     def running(self) -> bool:

@@ -30,8 +30,8 @@ class Group(NamedTuple):
 
     def number(self, name: str) -> int | None:
         """None for "max", and where the controller is not enabled."""
-        with contextlib.suppress(OSError, ValueError):
-            return int((self.directory / name).read_bytes())
+        with contextlib.suppress(OSError, ValueError), open(f"{self.directory}/{name}", "rb", 0) as file:
+            return int(file.read())
         return None
 
     def room(self, limit: str, usage: str) -> int | None:
@@ -67,18 +67,26 @@ def _mounts() -> str:
     return "\n".join(line for line in lines if " - cgroup" in line)
 
 
+def membership_of(process: Process | None) -> str:
+    """The text of its /proc/PID/cgroup, or of leaktop's for None."""
+    try:
+        return os.fsdecode(process.read_file("cgroup") if process else Path("/proc/self/cgroup").read_bytes())
+    except FileNotFoundError:  # a kernel without cgroups
+        return ""
+
+
+def groups_in(membership: str, controller: str) -> list[Group]:
+    return find_groups(membership, _mounts(), controller)
+
+
 def groups_of(process: Process | None, controller: str) -> list[Group]:
     """The groups whose limits bind the process, or leaktop for None: its own, and then each ancestor."""
-    try:
-        membership = process.read_file("cgroup") if process else Path("/proc/self/cgroup").read_bytes()
-    except FileNotFoundError:  # a kernel without cgroups
-        return []
-    return find_groups(os.fsdecode(membership), _mounts(), controller)
+    return groups_in(membership_of(process), controller)
 
 
 def pids_in_memory_group(membership: str) -> list[int]:
     """Of the group itself, and not those below it. None are known if it is not mounted here."""
-    groups = sorted(find_groups(membership, _mounts(), "memory"), key=lambda group: group.version)
+    groups = sorted(groups_in(membership, "memory"), key=lambda group: group.version)
     with contextlib.suppress(OSError, IndexError):
         return list(map(int, (groups[0].directory / "cgroup.procs").read_bytes().split()))
     return []

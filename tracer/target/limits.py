@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from tracer.model import LimitName
-from tracer.target.cgroups import Group, groups_of
+from tracer.target.cgroups import Group, groups_in, groups_of, membership_of
 from tracer.target.memory import host_memory, sizes, soft_limit
 from tracer.target.process import Process
 
 _CAP_IPC_LOCK = 14
+_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # a higher limit is none
 
 
 def _least(rooms: Iterable[int | None]) -> int | None:
@@ -24,15 +27,9 @@ def _swap_room(groups: list[Group], host: dict[str, int]) -> int:
 
 
 def _memory_room(binding: list[Group], counted: Iterable[Group]) -> int | None:
-    host = host_memory()
-    if (room := _least(group.memory_room(host["MemTotal"]) for group in counted)) is None:
+    if (room := _least(group.memory_room(_HOST_BYTES) for group in counted)) is None:
         return None
-    return room + _swap_room(binding, host)
-
-
-def _shared(process: Process, controller: str) -> list[Group]:
-    own = groups_of(None, controller)
-    return [group for group in groups_of(process, controller) if group in own]
+    return room + _swap_room(binding, host_memory())
 
 
 def memory_room(process: Process) -> int | None:
@@ -41,14 +38,23 @@ def memory_room(process: Process) -> int | None:
     return _memory_room(groups, groups)
 
 
-def shared_memory_room(process: Process) -> int | None:
-    """The same for the cgroups that leaktop is in too, where its own memory is taken from the process."""
-    return _memory_room(groups_of(process, "memory"), _shared(process, "memory"))
+class SharedRoom(NamedTuple):
+    """In the cgroups that leaktop is in too, where whatever it takes is taken from the process."""
+
+    bytes: int | None
+    tasks: int | None  # threads and processes that can still be started
 
 
-def shared_task_room(process: Process) -> int | None:
-    """The threads and processes that can still be started in the cgroups that leaktop is in too."""
-    return _least(group.room("pids.max", "pids.current") for group in _shared(process, "pids"))
+def shared_room(process: Process) -> SharedRoom:
+    theirs, own = membership_of(process), membership_of(None)
+
+    def shared(controller: str) -> set[Group]:
+        return set(groups_in(theirs, controller)).intersection(groups_in(own, controller))
+
+    return SharedRoom(
+        _memory_room(groups_in(theirs, "memory"), shared("memory")),
+        _least(group.room("pids.max", "pids.current") for group in shared("pids")),
+    )
 
 
 def address_room(process: Process) -> int | None:
@@ -67,7 +73,7 @@ def growth_rooms(process: Process) -> list[tuple[LimitName, int]]:
         "host": None if available is None else available + _swap_room(groups, host),
         "cgroup": _memory_room(groups, groups),
         # Past this one the kernel slows the process down, whether or not it can swap.
-        "memory.high": _least(group.memory_room(host["MemTotal"], "memory.high") for group in groups),
+        "memory.high": _least(group.memory_room(_HOST_BYTES, "memory.high") for group in groups),
         "address space": address_room(process),
         "data": None if data_limit is None else data_limit - data,
     }

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import IO, Any
+from typing import Any
 
 from tracer.analysis.forecast import expected
 from tracer.blind_spots import BlindSpot
@@ -78,11 +78,6 @@ def document(snapshot: Snapshot) -> Json:
 def render_json(content: Json) -> str:
     """On one line. With an indent, `json` encodes in Python and not in C, and takes six times as long."""
     return json.dumps(content, allow_nan=False) + "\n"
-
-
-def write_json(content: Json, stream: IO[str]) -> None:
-    stream.write(render_json(content))
-    stream.flush()
 
 
 def blind_spots_document(spots: Sequence[BlindSpot]) -> Json:
