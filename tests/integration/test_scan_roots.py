@@ -2,12 +2,17 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.scanning import EAGER, on_glibc, scan, scans
 from tests.support import leaktop
+from tracer.blind_spots.scan import MAIN_HEAP_LEFT_OUT
+from tracer.heap import LiveMemory, scan_heap
+from tracer.target.modules import Modules
+from tracer.target.process import Process
 
 pytestmark = pytest.mark.usefixtures("root")
 
@@ -59,6 +64,29 @@ def test_a_heap_in_several_stretches_is_read_whole(build, start, glibc):
     document = scan(child.pid)
     assert document["blind_spots"] == []
     assert lost(document) == {120: int(child.ask("lost?").split()[0])}
+
+
+GAINS_A_STRETCH_FOR_EACH_LINE = """
+import ctypes, sys
+print("ready", flush=True)
+for _ in sys.stdin:
+    print([ctypes.CDLL(None).malloc(100_000) for _ in range(50)][0], flush=True)
+"""
+
+
+def test_a_stretch_that_is_gained_during_the_scan_is_no_blind_spot(start):
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=2"}
+    child = start(sys.executable, "-c", GAINS_A_STRETCH_FOR_EACH_LINE, env=environment)
+
+    class AlwaysBehind(LiveMemory):
+        def mappings(self):
+            mappings = super().mappings()
+            child.ask("more")
+            return mappings
+
+    with Process(child.pid) as process, AlwaysBehind(process, Modules(process).loaded) as memory:
+        result = scan_heap(memory)
+    assert result.checked and MAIN_HEAP_LEFT_OUT.code not in [spot.code for spot in result.blind_spots]
 
 
 def test_a_scan_of_a_restless_program_settles_and_keeps_its_owners(build, start):
