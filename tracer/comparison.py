@@ -113,9 +113,8 @@ class Comparison(NamedTuple):
     new: Run
     differences: tuple[Difference, ...]  # in the order of CHANGES, then the largest first
     builds: tuple[ChangedBuild, ...] = ()
-    owners: tuple[OwnerChange, ...] | None = (
-        None  # the largest change first; None unless both runs have a scan
-    )
+    # The largest change first; None unless both runs have a scan.
+    owners: tuple[OwnerChange, ...] | None = None
     losses: tuple[LossChange, ...] | None = None  # likewise
 
     @property

@@ -302,9 +302,8 @@ class Cost(NamedTuple):
     target: float  # what the target uses for itself
     budget_percent: float | None
     seen_share: float = 1.0  # of the time, in which the engine saw allocations
-    percent_to_see_all: float | None = (
-        None  # a budget that would have kept the gate in; None if it never left
-    )
+    # A budget that would have kept the gate in; None if it never left.
+    percent_to_see_all: float | None = None
 
 
 class Suppressed(NamedTuple):

@@ -13,16 +13,14 @@ class Witnesses(NamedTuple):
 
     start: float  # of the time that is judged, in seconds since the attach
     seconds: float  # and its end
-    sites: Sequence[
-        Site
-    ]  # with the verdicts of the trace alone; those that can be in no finding may be left out
+    # With the verdicts of the trace alone. Those that can be in no finding may be left out.
+    sites: Sequence[Site]
     history: Callable[[int], Series]  # of a site, by its id
     by_code: Callable[[Sequence[Site]], list[list[Site]]]  # sorts sites into bugs
     heap: Heap | None = None  # the last scan, judged
     scan_is_near: bool = False  # another will be done within moments
-    makers: Mapping[
-        int, Sequence[Site]
-    ] = {}  # by usable size, where known: all the sites that make such blocks
+    # By usable size, where known: all the sites that make such blocks.
+    makers: Mapping[int, Sequence[Site]] = {}
 
 
 class Claim(NamedTuple):

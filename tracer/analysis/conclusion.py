@@ -1,7 +1,13 @@
-"""Joins what the trace, the scans and the kernel have seen into findings, live and in a replay alike."""
+"""Joins what the trace, the scans and the kernel have seen into findings, live and in a replay alike.
+
+Lost blocks, growing owners, and growing sites that no scan has seen each claim a part of the growth. If their
+claims leave most of the kernel's count unexplained, a culprit is looked for. What is still left is a finding
+itself, so that the findings and the account always add up to what was measured.
+"""
 
 from __future__ import annotations
 
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -110,6 +116,7 @@ def _owners_will_soon_tell(witnesses: Witnesses) -> bool:
 def _with_a_culprit(
     witnesses: Witnesses, measured: Measured, claims: list[Claim]
 ) -> tuple[Witnesses, list[Claim]]:
+    """Puts the unexplained growth down to an owner, or else to a bug's sites, or else to one unseen site."""
     rate = _unexplained(measured, claims)
     taken = {site.id for finding, _ in claims for site in finding.sites}
     free = [site for site in witnesses.sites if site.id not in taken]
@@ -117,8 +124,9 @@ def _with_a_culprit(
     if measured.verdict != "growing":
         if not match:
             return witnesses, claims
-        # Both are rough, and the site's more so: it has the whole sawtooth, and the kernel only its peaks.
-        rate = (2 * rate + match.bytes_per_second) / 3
+        # Both are rough. The kernel's counts twice, as it has only the sawtooth's peaks, and the site all of
+        # it.
+        rate = statistics.fmean((rate, rate, match.bytes_per_second))
     if heap := witnesses.heap and culprits.with_a_growing_owner(witnesses.heap, rate, measured, match):
         witnesses = witnesses._replace(heap=heap)
     elif match and (measured.is_large or is_beyond_chance(measured.evidence)):

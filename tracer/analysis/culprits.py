@@ -22,7 +22,7 @@ from tracer.model import UNPLACED, Finding, Heap, Owner, Site
 # of it just before a step, and twice just after.
 _ABOUT = 3
 _JUST = 1.25  # for a rate that is well measured; the allocator adds less than this to small blocks
-_SIGMAS = 3
+_SIGMAS = 3  # errors above its rate, that an owner's true rate could still be
 # The blocks of a steady leak are half as old as the run. With three young ones to each, that is an eighth.
 _AGE_OF_A_HOARD = 1 / 8
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tracer.analysis.account import Counts, Measured
 from tracer.model import ON_HEAP, Finding, Forecast, LimitName, Memory, Snapshot
 
-_PAGE = 4096
+_PAGE = 4096  # the target's, which a recording may have brought from another machine
 _COUNTS: dict[LimitName, str] = {
     "host": "own_bytes",
     "cgroup": "own_bytes",

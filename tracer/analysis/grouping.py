@@ -1,4 +1,10 @@
-"""Decides which leaking stacks are one bug, by the code that they share."""
+"""Decides which leaking stacks are one bug, by the code that they share.
+
+One bug often has many stacks: it leaks an object with all its parts, or is reached by several routes. Each
+stack gives a few ties, such as its own function and the calls near it, and stacks with a tie in common are
+joined. Two kinds of code are shared by unrelated bugs, and give no tie. Wrappers such as xmalloc lie at the
+inner end of a stack. The trunk, which is main, event loops and dispatchers, lies at the outer end.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +20,12 @@ from tracer.symbols.runtimes import in_runtime
 
 REACH = 10  # frames from the program's own function within which two stacks must meet
 _CONTEXT = 1000  # stacks that are enough to tell the trunk from a branch
+# Of the stacks. It is under a half, as a daemon's work is split between timers and sockets.
 _TRUNK_SHARE = 0.4
-_MANY_CALLERS = 5
+# A function that leaks for so many callers is at fault itself. One that is named like a wrapper gets the
+# benefit of the doubt for longer.
+_MANY_CALLERS, _MANY_CALLERS_OF_A_WRAPPER = 5, 20
+_INNOCENT_CALLERS = 2  # for which a function does not leak, if it is a wrapper; one may be a special case
 _WRAPPER_NAME = re.compile(
     r"(?i)[\w:]*(alloc|allocate|strn?dup|memdup)\d?(_?(n|array|or_die|checked))?(\(|$)"
 )
@@ -91,12 +101,14 @@ def _wrappers(leaking: Sequence[Stack], all_callers: dict[Hashable, set[Hashable
         function_of(frame)
         for stack in leaking
         for frame in stack.frames[stack.lead : stack.lead + REACH]
-        if is_named_like_a_wrapper(frame) and len(guilty.get(function_of(frame), ())) < 4 * _MANY_CALLERS
+        if is_named_like_a_wrapper(frame)
+        and len(guilty.get(function_of(frame), ())) < _MANY_CALLERS_OF_A_WRAPPER
     }
     return named | {
         function
         for function, callers in guilty.items()
-        if len(callers) < _MANY_CALLERS and len(all_callers.get(function, set()) - callers) >= 2
+        if len(callers) < _MANY_CALLERS
+        and len(all_callers.get(function, set()) - callers) >= _INNOCENT_CALLERS
     }
 
 

@@ -33,9 +33,8 @@ MAY_BE_A_POOL = (
     "next one: look at the owner."
 )
 
-_Held = dict[
-    OwnerPath, list[tuple[Site, int]]
-]  # each owner's sites, and the traced bytes that it holds of each
+# Each owner's sites, and the traced bytes that it holds of each.
+_Held = dict[OwnerPath, list[tuple[Site, int]]]
 
 
 def is_seen(site: Site, heap: Heap | None) -> bool:
@@ -67,6 +66,7 @@ def borne_out(heap: Heap, sites: Iterable[Site]) -> Heap:
 
 
 def _bears_out(owner: Owner, sites: Sequence[tuple[Site, int]]) -> bool:
+    """Whether it never fell, and gained at least half of what its sites gave it, far beyond the noise."""
     scans = owner.evidence
     if not sites or not scans or owner.verdict != "undecided" or owner.path == UNPLACED:
         return False
@@ -117,6 +117,7 @@ def _feeders(sites: Sequence[tuple[Site, int]]) -> list[tuple[Site, int]]:
 
 
 def _claim(bug: Sequence[tuple[Owner, list[tuple[Site, int]]]]) -> Claim:
+    """The owners give the rate. Each one's is divided among its sites, by the bytes that it holds of them."""
     owners, first = [owner for owner, _ in bug], bug[0][0]
     rate = sum(owner.bytes_per_second or 0 for owner in owners)
     sites: dict[int, Site] = {}

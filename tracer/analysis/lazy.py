@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, overload
 
 Item = TypeVar("Item")
-_CHUNK = 256
+_CHUNK = 256  # items built at once: a few screens of them
 
 
 class Lazy(Sequence[Item]):

@@ -187,6 +187,11 @@ def _by_the_trace(bug: Sequence[_Loser], now: float) -> list[Site]:
 def _claim(
     bug: Sequence[_Loser], losses: Mapping[_Shape, Loss], traced: Counter[_Shape], now: float
 ) -> Claim:
+    """The trace and the scans each give a rate.
+
+    The trace's stands if it recorded every block and the scans agree, or if most of its lost bytes are of
+    kinds that the scans have not seen rise. Otherwise the scans' does: they count every block.
+    """
     sites = _by_the_trace(bug, now)
     finding = finding_of(sites)
     shares = {site.id: site.bytes_per_second / (finding.bytes_per_second or 1) for site in sites}

@@ -1,4 +1,9 @@
-"""Compares the scans of one heap, and gives each owner and each loss its net rate and its verdict."""
+"""Compares the scans of one heap, and gives each owner and each loss its net rate and its verdict.
+
+The scans are laid out as a table, with a row for each scan and a column for each owner or loss. A scan reads
+a heap that moves, so readings that are plainly wrong are mended first. Then the one test of growth judges
+each column.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +35,7 @@ _SLACK_BYTES = 16
 _FAR_STEPS = 4
 # Stale pointers can add up to this share to a container whose own count stands still.
 _STRAY_SHARE = 0.02
+_DRIFT_SHARE = 1 / 3  # of its whole range, by which noise seldom drifts
 # The scans that are kept: several for each window of a span, unless they have very many owners and losses.
 _MOST_SCANS, _MOST_ROWS, _FEWEST_SCANS = 48, 100_000, 16
 
@@ -218,9 +224,10 @@ def _doubt_sawteeth(seconds: Floats, levels: Floats, judged: Judgement) -> None:
     The test needs a sweep in each of its windows. Until the run is that long, the owner is undecided.
     """
     rates = drift(seconds, levels)
-    # Noise seldom drifts by a third of its whole range.
     gains = rates * (seconds[-1] - seconds[0])
-    rises = (gains > np.maximum(np.ptp(levels, axis=0) / 3, SMALLEST_GROWTH)) & (judged.verdict == STEADY)
+    rises = (gains > np.maximum(_DRIFT_SHARE * np.ptp(levels, axis=0), SMALLEST_GROWTH)) & (
+        judged.verdict == STEADY
+    )
     rises &= rises_and_falls(levels)[1] > 1
     judged.verdict[rises], judged.rate[rises] = UNDECIDED, rates[rises]
 

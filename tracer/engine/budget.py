@@ -61,9 +61,8 @@ class Account:
         """It can save what it earns in `saved_seconds`, and at least `least_savings`. It starts full."""
         self.share = share
         self.is_limited = is_limited
-        self.rate = (
-            rate or QUIET_ALLOWANCE
-        )  # what it would be paid if it spent all, given what the others spend
+        # What it would be paid if it spent all, given what the others spend.
+        self.rate = rate or QUIET_ALLOWANCE
         self.spent = 0.0  # ever
         self._saved_seconds, self._least_savings = saved_seconds, least_savings
         self._paid = self.most_credit
@@ -118,14 +117,17 @@ class Budget:
         self.cap = Cap(percent, QUIET_ALLOWANCE)
         is_limited = percent is not None
         # Samples and scouts are what a trace is for. Their savings let the first seconds of a burst be seen.
-        self.sampling = Account(0.55, 5.0, 0.0, is_limited)
+        self.sampling = Account(share=0.55, saved_seconds=5.0, least_savings=0.0, is_limited=is_limited)
         # Even a quiet target may open thousands of files at once: that takes a second's budget of a busy
         # core.
-        self.system_calls = Account(0.125, 1.5, (percent or 0) / 100, is_limited)
+        self.system_calls = Account(
+            share=0.125, saved_seconds=1.5, least_savings=(percent or 0) / 100, is_limited=is_limited
+        )
         # Stops and spot checks are rare and indivisible. They go ahead on any credit, and pay off their debt.
-        self.patching = Account(0.15, 0.0, 0.005, is_limited)
-        self.scans = Account(0.15, 0.0, 0.005, is_limited)
-        self.spot_checks = Account(0.025, 0.0, 0.001, is_limited)
+        # They save up for a few stops of a millisecond, and for one spot check.
+        self.patching = Account(share=0.15, saved_seconds=0.0, least_savings=0.005, is_limited=is_limited)
+        self.scans = Account(share=0.15, saved_seconds=0.0, least_savings=0.005, is_limited=is_limited)
+        self.spot_checks = Account(share=0.025, saved_seconds=0.0, least_savings=0.001, is_limited=is_limited)
         self._accounts = (self.sampling, self.system_calls, self.patching, self.scans, self.spot_checks)
         # The host's other processes earn nothing for leaktop, so their account is paid by the clock.
         generosity = (percent or DEFAULT_PERCENT) / DEFAULT_PERCENT

@@ -14,9 +14,8 @@ from tracer.views.figures import Holder, kind_of, sites_of
 from tracer.views.names import is_named_by_owner, owner_name, type_name
 
 _MOST_TYPES, _MOST_FILES, _MOST_PIDS = 3, 3, 5  # in one sentence
-_PAUSED_AGE = (
-    1.5  # times the time that its blocks took to pile up: three times the age of a leak that goes on
-)
+# Times the time that its blocks took to pile up: three times the age of a leak that goes on.
+_PAUSED_AGE = 1.5
 _NOTABLE_HELD_SHARE = 0.25  # of what is lost; a leak's newest blocks are often still held
 _MUCH_MORE = 1.25  # a smaller difference may be only that between usable sizes and those asked for
 

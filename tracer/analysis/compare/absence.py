@@ -25,8 +25,8 @@ from tracer.blind_spots.tracing import BLOCK_TABLE_FULL
 from tracer.model import LEAKING, Finding, Site
 from tracer.text import format_duration
 
-_MOST = 0.5  # of a leak
-_NOTICEABLE = 0.1  # of what a leak would have piled up
+_MOST = 0.5  # of a leak, or of its calls: the greater part speaks for the whole
+_NOTICEABLE = 0.1  # of what a leak would have piled up; blocks in use seldom come to more
 # Other blind spots leave out whole calls or libraries, and cast no doubt on calls that were seen.
 _DROPPING_BLOCKS = (GATE_SET_FULL.code, BLOCK_TABLE_FULL.code)
 _IN_EVERY_PROGRAM = ("main", "<module>")

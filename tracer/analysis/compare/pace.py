@@ -19,7 +19,7 @@ from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.comparison import Change, Side
 from tracer.model import Finding, Site
 
-_SIGMAS = 3.0
+_SIGMAS = 3.0  # Chance exceeds this once in some hundred comparisons.
 _FACTOR = 1.3  # Two runs never have quite the same load.
 
 

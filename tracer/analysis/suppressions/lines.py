@@ -14,6 +14,7 @@ from tracer.text import format_bytes
 MOST_BYTES = 64_000_000
 MOST_LINES = 1_000_000
 LONGEST_LINE = 16_000  # characters. Few C++ names pass 2,000, and a longer one can end in `*`.
+_QUOTED = 60  # characters of a bad line, so that the message fits a terminal's width or two
 
 # In order of preference. Rules are no prose, so a detector that goes by language misreads even plain ASCII.
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "latin_1"]
@@ -30,7 +31,7 @@ class Line(NamedTuple):
     text: str
 
     def mistake(self, problem: str, remedy: str) -> BadSuppressions:
-        shown = self.text if len(self.text) <= 60 else self.text[:57] + "..."
+        shown = self.text if len(self.text) <= _QUOTED else self.text[:_QUOTED] + "..."
         return BadSuppressions(f'{self.path}, line {self.number}: {problem}: "{shown}"', remedy)
 
 

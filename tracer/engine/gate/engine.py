@@ -62,6 +62,8 @@ _SECONDS_BEFORE_A_SPLIT = 1.2  # two such scans have then seen the plain samples
 # Wishes come to this share of the earnings when there are no savings, and to no less than the second in debt.
 # They reach all of it well before the account is full.
 _THRIFT_WITHOUT_SAVINGS, _MOST_THRIFT, _THRIFT_SLOPE = 0.7, 0.3, 0.5
+
+_TOKEN_AT = layout.offset_of(layout.GATE_CONTROL, "token")
 _SPLIT_AT = layout.offset_of(layout.GATE_STATE, "split")
 
 
@@ -148,9 +150,9 @@ class GateEngine(Engine):
         credit = int(least + expected + for_a_burst)
         debt_step = int((_LEAST_CREDIT + for_a_burst) / _DEBT_STEPS_IN_CREDIT)
         credit, debt_step = min(credit, _MOST_CREDIT), min(debt_step, _MOST_CREDIT)
-        self.process.write(
-            self._state + 4, struct.pack("<IIiI", self.recorder.token, self._epoch, credit, debt_step)
-        )
+        # The mode comes last, so that a gate is never on without its token.
+        order = struct.pack("<IIiI", self.recorder.token, self._epoch, credit, debt_step)
+        self.process.write(self._state + _TOKEN_AT, order)
         self.process.write(self._state, struct.pack("<I", mode))
 
     def _follow_modules(self, changed: bool) -> None:
