@@ -39,7 +39,7 @@ def test_the_sites_explain_what_they_allocated(shapes, attach):
 )
 def test_growth_at_no_site_is_placed_and_advised_on(shapes, attach, requests, part):
     shapes.ask("reserve 100000")
-    tracer = attach(shapes.pid, "--no-scan")
+    tracer = attach(shapes.pid, "--no-scan", "--budget", 100)  # one heavy sample would blur the parts
     for request in requests:
         shapes.ask(request)
     document = tracer.finish()

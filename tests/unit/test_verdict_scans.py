@@ -124,6 +124,20 @@ def test_a_part_that_becomes_an_owner_is_no_change():
     assert verdicts(scanned(owners).owners) == ["growing", "steady"]
 
 
+def test_an_owner_whose_holder_is_found_by_another_way_is_still_the_same():
+    def owners_at(t):
+        table = "timers" if TIMES.index(t) % 3 else "pipes"
+        return [owner(f"{table}.job.errors", 1000 + 100 * t), owner("users.name.errors", 50)]
+
+    buffer, _ = scanned(owners_at).owners
+    assert (buffer.verdict, buffer.bytes_per_second) == ("growing", approx(10_000, rel=0.01))
+
+
+def test_owners_that_only_end_alike_are_not_taken_for_one_that_grows():
+    heap = scanned(lambda t: [owner(f"table{TIMES.index(t)}.errors", 3 ** TIMES.index(t))])
+    assert verdicts(heap.owners) != ["growing"]
+
+
 def test_losses_that_rise_are_lost_and_old_ones_are_steady():
     heap = scanned(
         losses_at=lambda t: [Loss(None, 200, round(10 * t)), Loss("Old", 64, 5000)], times=TIMES[:7]

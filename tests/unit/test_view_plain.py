@@ -1,4 +1,3 @@
-import io
 import json
 import math
 
@@ -8,13 +7,12 @@ from tests import sample_run as run
 from tests.support import ROOT
 from tracer.blind_spots import BlindSpot
 from tracer.model import BlockGroup, Frame, Reachability, Suppressed
-from tracer.views.document import document, write_json
+from tracer.views.document import document, render_json
 from tracer.views.text import render_report, render_summary, render_table
 
 
 def written(snapshot):
-    write_json(document(snapshot), stream := io.StringIO())
-    return json.loads(stream.getvalue())
+    return json.loads(render_json(document(snapshot)))
 
 
 def summary(*sites, **changes):

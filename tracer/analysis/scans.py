@@ -1,18 +1,18 @@
 """Compares the scans of one heap, and gives each owner and each loss its net rate and its verdict.
 
-The scans are laid out as a table, with a row for each scan and a column for each owner or loss. A scan reads
-a heap that moves, so readings that are plainly wrong are mended first. Then the one test of growth judges
-each column.
+The scans are laid out as a table, with a row for each scan and a column for each owner or loss. The one test
+of growth then judges each column.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from tracer.analysis.account import EVEN_WARM_UP_BYTES, SMALLEST_GROWTH
+from tracer.analysis.owner_levels import OwnerLevels, owner_levels
 from tracer.growth import (
     GROWING,
     STEADY,
@@ -31,8 +31,6 @@ LOST_REPEATEDLY = 3  # blocks. One or two may be lost once, as even `sort` does.
 # malloc hands out a free chunk whole if it is only this much too large. So a cache that keeps its number of
 # blocks can still creep by this many usable bytes for each of them.
 _SLACK_BYTES = 16
-# Usual steps by which a reading must stand out to be skipped. Mere noise hardly ever does.
-_FAR_STEPS = 4
 # Stale pointers can add up to this share to a container whose own count stands still.
 _STRAY_SHARE = 0.02
 _DRIFT_SHARE = 1 / 3  # of its whole range, by which noise seldom drifts
@@ -86,90 +84,9 @@ def _unjudged(item: _Item) -> _Item:
     return item._replace(verdict="undecided", bytes_per_second=None, rate_error=0.0, evidence=None)
 
 
-class _OwnerLevels(NamedTuple):
-    """A row for each scan, and a column for each owner of the last."""
-
-    bytes: Floats  # that are filled, so that a vector that doubles rises evenly
-    blocks: Floats
-    elements: Floats  # by the container's own count; failing that, its blocks
-    touched: Floats  # bytes in pages that have been used
-
-
-def _owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> _OwnerLevels:
-    owners = heaps[-1].owners
-    column_of = {owner.path: column for column, owner in enumerate(owners)}
-    levels = np.zeros((len(_OwnerLevels._fields), len(heaps), len(owners)))
-    seen, in_motion = np.zeros(levels.shape[1:], bool), np.zeros(len(heaps))
-    for row, heap in enumerate(heaps):
-        for owner in heap.owners:
-            if owner.path == UNPLACED:
-                in_motion[row] = owner.bytes
-            if (column := column_of.get(owner.path)) is not None:
-                levels[:, row, column] = (
-                    owner.bytes - owner.spare_bytes,
-                    owner.blocks,
-                    np.nan if owner.elements is None else owner.elements,
-                    owner.bytes - owner.untouched_bytes,
-                )
-                seen[row, column] = True
-
-    _fill_in_elements(seconds, _OwnerLevels(*levels))
-
-    # A part of an owner becomes an owner itself once it is large enough. That is no change in either of them.
-    for column in np.flatnonzero(~seen[0]).tolist():
-        first, path = int(seen[:, column].argmax()), owners[column].path
-        above = (column_of[path[:end]] for end in range(len(path) - 1, 0, -1) if path[:end] in column_of)
-        part = levels[:, first, column, None]
-        if (parent := next(above, None)) is not None:
-            fall = levels[:, first - 1, parent, None] - levels[:, first, parent, None]
-            levels[:, :first, parent] -= np.clip(fall, 0, part)
-        levels[:, :first, column] = part
-
-    # A container that moved while it was read is short by what went to the catch-all owner. Skip that
-    # reading.
-    for row in range(1, len(heaps)):
-        after = min(row + 1, len(heaps) - 1)
-        dip = levels[0, row - 1] - levels[0, row]
-        is_torn = (dip > 0) & (dip <= in_motion[row] - in_motion[row - 1])
-        if after == row:
-            levels[:, row, is_torn] = levels[:, row - 1, is_torn]
-        else:
-            share = (seconds[row] - seconds[row - 1]) / (seconds[after] - seconds[row - 1])
-            between = (1 - share) * levels[:, row - 1] + share * levels[:, after]
-            levels[:, row, is_torn] = between[:, is_torn]
-    _skip_outliers(seconds, levels)
-    return _OwnerLevels(*levels)
-
-
-def _fill_in_elements(seconds: Floats, levels: _OwnerLevels) -> None:
-    """A container that changes just as it is read has no count in that scan. Other owners never have one."""
-    is_unknown = np.isnan(levels.elements)
-    is_no_container = 2 * is_unknown.sum(axis=0) >= (levels.blocks > 0).sum(axis=0)
-    levels.elements[:, is_no_container] = levels.blocks[:, is_no_container]
-    for column in np.flatnonzero(is_unknown.any(axis=0) & ~is_no_container).tolist():
-        known = ~is_unknown[:, column]
-        levels.elements[:, column] = np.interp(seconds, seconds[known], levels.elements[known, column])
-
-
-def _skip_outliers(seconds: Floats, levels: Floats) -> None:
-    """Now and then one scan misses a block that is being moved, or follows a stale pointer to it.
-
-    Its reading then lies far above or below both of its neighbours, and is replaced by the line between them.
-    """
-    if len(seconds) < 3:
-        return
-    steps = np.diff(levels, axis=1)
-    into, out_of = steps[:, :-1], steps[:, 1:]
-    usual = np.maximum(np.median(np.abs(steps), axis=1, keepdims=True), np.abs(into + out_of))
-    is_far = np.minimum(np.abs(into), np.abs(out_of)) > _FAR_STEPS * usual
-    share = ((seconds[1:-1] - seconds[:-2]) / (seconds[2:] - seconds[:-2]))[:, None]
-    between = (1 - share) * levels[:, :-2] + share * levels[:, 2:]
-    levels[:, 1:-1] = np.where(is_far.any(axis=0), between, levels[:, 1:-1])
-
-
 def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
     """An owner grows if its bytes keep rising, or its elements do, or the pages that it has touched."""
-    owners, levels = heaps[-1].owners, _owner_levels(seconds, heaps)
+    owners, levels = heaps[-1].owners, owner_levels(seconds, heaps)
     by_blocks, by_elements = judge(seconds, levels.blocks), judge(seconds, levels.elements)
     slack = np.where(by_blocks.verdict == STEADY, _SLACK_BYTES * levels.blocks[-1], 0)
     strays = np.minimum(_STRAY_SHARE * levels.bytes[-1], EVEN_WARM_UP_BYTES) * (by_elements.verdict == STEADY)
@@ -183,7 +100,7 @@ def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
     return tuple(_judged(owner, judged, column, evidence[column]) for column, owner in enumerate(owners))
 
 
-def _follow_elements(levels: _OwnerLevels, judged: Judgement, counted: Judgement) -> None:
+def _follow_elements(levels: OwnerLevels, judged: Judgement, counted: Judgement) -> None:
     """A container's own count rises evenly, though its bytes jump as a table doubles or a scan errs."""
     jumps = (judged.verdict != GROWING) | (judged.error * counted.rate > 2 * counted.error * judged.rate)
     for column in np.flatnonzero((counted.verdict == GROWING) & jumps).tolist():
@@ -209,7 +126,7 @@ def _follow_bursts(seconds: Floats, levels: Floats, judged: Judgement) -> None:
             judged.rate[column], judged.error[column] = rate, error
 
 
-def _follow_pools(seconds: Floats, levels: _OwnerLevels, judged: Judgement) -> None:
+def _follow_pools(seconds: Floats, levels: OwnerLevels, judged: Judgement) -> None:
     """An owner that touches new pages far more often than it takes new blocks is judged by its pages."""
     pools = np.flatnonzero(rises_and_falls(levels.touched)[0] > 2 * rises_and_falls(levels.bytes)[0])
     if len(pools):

@@ -8,16 +8,14 @@ the names that their paths do have, their kind of container and their main type.
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import Optional
+from collections.abc import Hashable
 
 from tracer.analysis.compare.signatures import library_name
+from tracer.analysis.owner_pairs import Pair, main_type, pair_up
 from tracer.comparison import LossChange, OwnerChange
 from tracer.model import UNPLACED, Heap, Owner
 from tracer.symbols.suffixes import without_marks
 
-Pair = tuple[Optional[Owner], Optional[Owner]]
 _OFFSET = re.compile(r"[+-]0x[0-9a-f]+$")
 _LIBRARY = re.compile(r"\S+\.so\b\S*")
 _NUMBER_OF_A_STATIC = re.compile(r"\.\d+$")  # C compilers number the static variables of functions.
@@ -30,13 +28,9 @@ def _named_path(owner: Owner) -> tuple[str, ...]:
     return _NUMBER_OF_A_STATIC.sub("", without_marks(root)), *filter(None, steps)
 
 
-def _main_type(owner: Owner) -> str | None:
-    return next((share.type for share in owner.types if share.type), None)
-
-
 def _by_path_and_shape(owner: Owner) -> Hashable:
     """After a new version has moved its fields, another container may lie at the same path."""
-    return owner.path, owner.container, _main_type(owner)
+    return owner.path, owner.container, main_type(owner)
 
 
 def _by_path(owner: Owner) -> Hashable:
@@ -45,28 +39,12 @@ def _by_path(owner: Owner) -> Hashable:
 
 
 def _by_shape(owner: Owner) -> Hashable:
-    return _named_path(owner), owner.container, _main_type(owner)
+    return _named_path(owner), owner.container, main_type(owner)
 
 
 def match_owners(old: Heap, new: Heap) -> list[Pair]:
-    """Each owner is in one pair. It has a partner only if no other owner is as like it."""
     before, after = ([owner for owner in heap.owners if owner.path != UNPLACED] for heap in (old, new))
-    pairs: list[Pair] = []
-    for key in (_by_path_and_shape, _by_shape, _by_path):
-        ours, theirs = _unique(before, key), _unique(after, key)
-        matched = [(ours[each], theirs[each]) for each in ours if each in theirs]
-        taken_before, taken_after = ({pair[side].path for pair in matched} for side in (0, 1))
-        before = [owner for owner in before if owner.path not in taken_before]
-        after = [owner for owner in after if owner.path not in taken_after]
-        pairs += matched
-    return [*pairs, *((owner, None) for owner in before), *((None, owner) for owner in after)]
-
-
-def _unique(owners: Iterable[Owner], key: Callable[[Owner], Hashable]) -> dict[Hashable, Owner]:
-    alike = defaultdict(list)
-    for owner in owners:
-        alike[key(owner)].append(owner)
-    return {each: some[0] for each, some in alike.items() if len(some) == 1}
+    return pair_up(before, after, (_by_path_and_shape, _by_shape, _by_path))
 
 
 def compare_owners(old: Heap, new: Heap) -> tuple[OwnerChange, ...]:
