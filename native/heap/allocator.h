@@ -35,9 +35,9 @@ struct allocator {
     // Optional. Whether a block that nothing points to may be a cached one that `find_cached` has missed.
     bool (*may_be_cached)(struct allocator *allocator, uint64_t start, uint64_t size);
 
-    bool leaves_no_trace; // it can hand out a block without changing the block's page
     // Optional. Whether the allocator keeps a thread's cache in this block, which is otherwise like any other.
-    bool (*is_thread_cache)(struct allocator *allocator, uint64_t start);
+    bool (*is_thread_cache)(struct allocator *allocator, uint64_t start, uint64_t size);
 
+    bool leaves_no_trace; // it can hand out a block without changing the block's page
     bool is_pythons;      // its blocks are Python's, even those that are no objects
 };

@@ -55,7 +55,7 @@ struct range arrays_part_in_use(struct picture *picture, uint64_t location, stru
         return (struct range){start, end};
     uint64_t used = picture_pointer_at(picture, location + VECTOR_END),
              limit = picture_pointer_at(picture, location + VECTOR_LIMIT);
-    if (start <= used && used <= limit && limit <= end && end - limit <= block.size / 4 + SLACK)
+    if (start <= used && used <= limit && limit <= end && end - limit <= most_padding(block.size))
         return (struct range){start, used};
     uint64_t first = picture_pointer_at(picture, location + DEQUE_FIRST_CHUNK),
              last = picture_pointer_at(picture, location + DEQUE_LAST_CHUNK);

@@ -73,7 +73,7 @@ static void examine_piece(void *context, uint64_t start, uint64_t end, enum use 
     examination->all_owned = (struct range){to, blocks_get(blocks, next).address};
 }
 
-static bool is_link(struct examination *examination, uint64_t pointer)
+static bool is_left_by_allocator(struct examination *examination, uint64_t pointer)
 {
     struct blocks *blocks = &examination->picture->blocks;
     uint64_t number = blocks_number_at(blocks, pointer);
@@ -109,7 +109,7 @@ static void examine_changed_page(struct examination *examination)
         uint64_t number = blocks_number_at(blocks, edge.location);
         if (!bit(blocks->used, number)) { // free space in the picture, and perhaps a new block by now
             if ((is_recent[i] || bit(examination->words_in_use, (edge.location - page) / 8)) &&
-                !is_link(examination, edge.pointer))
+                !is_left_by_allocator(examination, edge.pointer))
                 suspects_note_pointer(examination->suspects, edge.pointer, is_recent[i]);
             continue;
         }
@@ -119,7 +119,7 @@ static void examine_changed_page(struct examination *examination)
         struct object holder = owners_object(examination->owners, blocks_around(blocks, number, edge.location));
         edges_of_block(&layout, picture, holder.block, holder.type);
         if (edges_ignore(&layout, edge.location) || !leads_to_news(examination, edge.pointer) ||
-            is_link(examination, edge.pointer))
+            is_left_by_allocator(examination, edge.pointer))
             continue;
         if (!bit(examination->owners->unowned, number) && number != offered)
             owners_offer_again(examination->owners, holder.block, page, page + PAGE);
@@ -209,7 +209,8 @@ static uint64_t examine_area(struct examination *examination, const struct area 
             open = next_open_page(examination, page + PAGE);
     }
     if (examination->is_full && area->allocator->leaves_no_trace && !broken_at)
-        broken_at = area->allocator->list(area->allocator, area, area->start, area->end, examine_if_newborn, examination);
+        broken_at =
+            area->allocator->list(area->allocator, area, area->start, area->end, examine_if_newborn, examination);
     return broken_at;
 }
 
@@ -231,7 +232,7 @@ static void examine_root_page(struct examination *examination, const struct root
         // A thread runs on after its stack pointer was read, so its "unused" stack may be in use. A pointer
         // that has always lain there is stale. One that turns up was copied, so its block is alive.
         bool is_weak = root->flags & (ROOT_DEAD | ROOT_UNPLACED);
-        if (is_weak && is_link(examination, edge->pointer))
+        if (is_weak && is_left_by_allocator(examination, edge->pointer))
             continue;
         if (!(root->flags & ROOT_DEAD) || !pointers_had(&picture->pointers, edge->location, edge->pointer))
             note_root_pointer(examination->suspects, edge->pointer);

@@ -36,6 +36,8 @@ static uint64_t queue_next(const struct queue *queue, int level, uint64_t from)
     return word == NONE ? NONE : word * 64 + __builtin_ctzll(bits[word]);
 }
 
+bool queue_is_empty(const struct queue *queue) { return queue_next(queue, QUEUE_LEVELS - 1, 0) == NONE; }
+
 uint64_t queue_take(struct queue *queue)
 {
     // Numbers just below the last one come first too: a list is often linked backwards through its page.

@@ -41,6 +41,7 @@ struct queue {
 };
 
 void queue_init(struct queue *queue, struct work *work, uint64_t size);
+bool queue_is_empty(const struct queue *queue);
 // Removes the next number. NONE when the queue is empty.
 uint64_t queue_take(struct queue *queue);
 

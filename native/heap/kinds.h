@@ -51,4 +51,7 @@ static inline struct kind *kinds_find(const struct kinds *kinds, uint32_t type, 
     return known ? &kinds->all[known - 1] : NULL;
 }
 
+// The most that an allocator adds to a request, in a block of this size. jemalloc has four sizes in each doubling.
+static inline uint64_t most_padding(uint64_t size) { return size / 4 + SLACK; }
+
 static inline bool sizes_agree(uint64_t first, uint64_t second) { return first + SLACK - second <= 2 * SLACK; }

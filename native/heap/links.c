@@ -3,14 +3,16 @@
 enum {
     // A node that was just taken off a list still points to the rest. It takes more than that to own the list.
     SHORTEST_UPSTREAM = 8,
-    FARTHEST_ANCHOR = 32,      // from the pointer into a container to the header that its nodes point back to
-    WORDS_OF_LINKS = 4,        // from where the pointers into a node lead: a tree's colour, parent and two children
-    LINKS_FOR_HABIT = 32,      // by then a structure has shown each of its links
-    LINKS_OF_A_LIST = 2,
-    FIRST_WORD_ONE_WAY = 1,    // the habits of a hash table's chain
-    SMALLEST_POOL = 1024,      // bytes; the nodes of a container are seldom so large
-    SMALLEST_TABLE = 512,      // bytes of buckets. Chains in a smaller one are too short to be worth the system call.
-    CHAIN_AFTER_BUCKETS = 16,  // in libstdc++'s hash table: the buckets, their number, the first node, and the nodes' number
+    FARTHEST_ANCHOR = 32,     // from the pointer into a container to the header that its nodes point back to
+    WORDS_OF_LINKS = 4,       // from where the pointers into a node lead: a tree's colour, parent and two children
+    LINKS_FOR_HABIT = 32,     // by then a structure has shown each of its links
+    LINKS_OF_A_LIST = 2,      // next and previous
+    HOPS_OF_A_RARE_CHAIN = 3, // an object, its part and that one's part may be of one size, but hardly four
+    FIRST_WORD_ONE_WAY = 1,   // the habits of a hash table's chain
+    TAKEN_SHARE = 4,          // one bucket in so many. A wrong link takes the chain from a random place to its end.
+    SMALLEST_POOL = 1024,     // bytes; the nodes of a container are seldom so large
+    SMALLEST_TABLE = 512,     // bytes of buckets. Chains in a smaller one are too short to be worth the system call.
+    CHAIN_AFTER_BUCKETS = 16, // in libstdc++'s hash table: the buckets, their number, the first node, the nodes' number
 };
 
 // ---- Looking at links ----
@@ -46,11 +48,16 @@ static bool is_mutual(struct owners *owners, const struct holder *holder, struct
 
 bool links_is_anchor(struct owners *owners, struct edge edge, const struct object *target)
 {
+    struct blocks *blocks = &owners->picture->blocks;
     uint64_t start = edge.location - FARTHEST_ANCHOR, size = FARTHEST_ANCHOR + 8;
     if (!has_links(target))
         return false;
-    if (blocks_area_at(&owners->picture->blocks, edge.location) && target->block.number != NONE)
-        return picture_points_back(owners->picture, target->block, edge.pointer, start, size);
+    if (blocks_area_at(blocks, edge.location) && target->block.number != NONE) {
+        uint64_t holder = blocks_number_at(blocks, edge.location);
+        if (holder != NONE && bit(blocks->used, holder)) // a pointer to the block before it says nothing
+            start = MAX(start, blocks_around(blocks, holder, edge.location).address);
+        return picture_points_back(owners->picture, target->block, edge.pointer, start, edge.location + 8 - start);
+    }
     // A header in a global or on a stack is in no area, so the picture lacks the pointers to it.
     uint64_t end = MIN(target->block.address + target->block.size, edge.pointer + 8 * WORDS_OF_LINKS);
     for (uint64_t at = edge.pointer / 8 * 8; at < end; at += 8)
@@ -59,41 +66,22 @@ bool links_is_anchor(struct owners *owners, struct edge edge, const struct objec
     return false;
 }
 
-bool links_lead_on(struct owners *owners, const struct object *object)
+bool links_next(struct owners *owners, const struct object *object, uint64_t except, struct object *next)
 {
     for (uint64_t words = link_words_of(object); words; words &= words - 1) {
-        struct edge edge = {object->block.address + 8 * __builtin_ctzll(words), 0};
-        uint64_t number;
-        if (search_look(owners, edge.pointer = picture_pointer_at(owners->picture, edge.location), &number) == NOTHING)
-            continue;
-        struct object next = search_object_around(owners, number, edge.pointer);
-        if (fields_is_link(owners->fields, object, edge, &next))
+        uint64_t location = object->block.address + 8 * __builtin_ctzll(words);
+        struct edge edge = {location, picture_pointer_at(owners->picture, location)};
+        if (search_object_at(owners, edge.pointer, next) && next->block.number != except &&
+            fields_is_link(owners->fields, object, edge, next))
             return true;
     }
     return false;
 }
 
-// Nodes lead to the same place in each other. The header that they also lead to lies somewhere else in its object.
-bool links_has_header(struct owners *owners, const struct holder *holder)
+bool links_lead_on(struct owners *owners, const struct object *object)
 {
-    const struct node *node = &owners->paths.nodes[holder->node];
-    struct block block = holder->object.block;
-    if (!is_single_object(node) || holder->is_fresh || block.size > LARGEST_WITH_FIELDS)
-        return false;
-    struct edges edges;
-    for (edges_of_range(&edges, block.address, block.address + block.size); edges_next(&edges, owners->picture);) {
-        for (struct edge *edge = edges.all; edge < edges.all + edges.count; edge++) {
-            uint64_t number;
-            if (search_look(owners, edge->pointer, &number) == NOTHING || number == block.number)
-                continue;
-            struct object target = search_object_around(owners, number, edge->pointer);
-            uint64_t as_a_node = block.address + edge->pointer - target.block.address;
-            if (target.type == holder->object.type && links_is_anchor(owners, *edge, &target) &&
-                !picture_points_back(owners->picture, target.block, edge->pointer, as_a_node, 1))
-                return true;
-        }
-    }
-    return false;
+    struct object next;
+    return links_next(owners, object, NONE, &next);
 }
 
 // ---- Reading again ----
@@ -164,7 +152,7 @@ static void claim_chain(struct owners *owners, uint32_t node, uint64_t holder, s
         search_claim(owners, &target, elements);
         size = target.block.size;
         edge = (struct edge){edge.pointer, picture_pointer_at(owners->picture, edge.pointer)};
-        work_spend(owners->picture->memory->work, number % 8 == 0);
+        work_spend_on_block(owners->picture->memory->work, number);
     }
 }
 
@@ -176,8 +164,11 @@ uint64_t links_bucket_bytes(struct owners *owners, struct edge edge, struct bloc
         bit(picture->leaves, buckets.number) || !picture_pointer_at(picture, chain) ||
         picture_pointer_at(picture, chain - 8) || picture_pointer_at(picture, chain + 8))
         return 0;
+    // Past the holder's end lies malloc's size of the next block, which could pass for the number of buckets.
+    if (blocks_number_at(&picture->blocks, edge.location) != blocks_number_at(&picture->blocks, chain + 8))
+        return 0;
     uint64_t size = 8 * memory_word(picture->memory, chain - 8);
-    return size <= buckets.size && buckets.size - size <= size / 4 + SLACK ? size : 0; // as an allocator rounds up
+    return size <= buckets.size && buckets.size - size <= most_padding(size) ? size : 0;
 }
 
 // A wrong link may have come first, and taken the chain. If many buckets lead to what it took, the table has it back.
@@ -192,8 +183,9 @@ static void take_back_chain(struct owners *owners, uint32_t node, uint64_t bucke
     const struct node *their = &owners->paths.nodes[theirs];
     for (const struct edge *edge = edges->all; edge < edges->all + edges->count; edge++)
         alike += search_look(owners, edge->pointer, &number) == OWNED && search_node_of(owners, number) == theirs;
-    if (4 * alike < edges->count || alike < SHORTEST_UPSTREAM || their->habits != FIRST_WORD_ONE_WAY || their->parent == node ||
-        their->entries * SHORTEST_UPSTREAM > their->blocks)
+    bool are_many = TAKEN_SHARE * alike >= edges->count && alike >= SHORTEST_UPSTREAM;
+    bool is_one_chain = their->habits == FIRST_WORD_ONE_WAY && their->entries * SHORTEST_UPSTREAM <= their->blocks;
+    if (!are_many || !is_one_chain || their->parent == node)
         return;
     uint32_t elements = paths_child(&owners->paths, node, STEP_ELEMENT, target.type);
     note_entry(owners, elements, buckets, middle, &target);
@@ -250,7 +242,14 @@ void links_take_back(struct owners *owners, uint32_t node, uint64_t holder, stru
 // The link's bit among a node's habits.
 static uint64_t habit_of(const struct holder *holder, struct edge edge, bool mutual)
 {
-    return 1ull << (edge.location - holder->object.block.address) / 8 % 32 << 32 * mutual;
+    return (uint64_t)field_bit(edge.location - holder->object.block.address) << 32 * mutual;
+}
+
+// Whether links of this habit have yet to show that they are real. Among the many blocks that one step leads to, such
+// as the strings of a map, some were nodes once and keep their old links.
+static bool is_unproven(const struct node *node, uint64_t habit)
+{
+    return habit & ONE_WAY_LINKS && !(node->habits & habit) && (node->habits || node->entries > 1);
 }
 
 // Where the nodes point back to their header, they point back to each other too.
@@ -268,7 +267,9 @@ static bool is_named_pool(struct owners *owners, const struct node *node)
 }
 
 // Two searches have met within one linked structure, as those from a list's head and its tail do. They become
-// one, under the name of the entry that is most likely the structure's own and not a cursor into it.
+// one, under the name of the entry that is most likely the structure's own and not a cursor into it. That takes one of
+// three things: our long list leads to their way in; both came from one member of an object, as a header's two ends
+// do; or both are spreading in this very round.
 static void join(struct owners *owners, const struct holder *holder, struct edge edge, const struct object *target)
 {
     uint32_t ours = paths_resolve(&owners->paths, holder->node), theirs = search_node_of(owners, target->block.number);
@@ -284,7 +285,8 @@ static void join(struct owners *owners, const struct holder *holder, struct edge
         return;
     if (is_named_pool(owners, our) && is_named_pool(owners, their))
         return;
-    if (is_unlike(our, habit_of(holder, edge, mutual)) || is_unlike(their, mutual ? ~ONE_WAY_LINKS : ONE_WAY_LINKS) ||
+    uint64_t habit = habit_of(holder, edge, mutual);
+    if (is_unproven(our, habit) || is_unlike(our, habit) || is_unlike(their, mutual ? ~ONE_WAY_LINKS : ONE_WAY_LINKS) ||
         !is_still_there(owners, edge))
         return;
     bool ours_wins = we_lead_there                            ? true
@@ -294,33 +296,51 @@ static void join(struct owners *owners, const struct holder *holder, struct edge
     paths_merge(&owners->paths, ours_wins ? theirs : ours, ours_wins ? ours : theirs);
 }
 
-static void take(struct owners *owners, const struct holder *holder, struct edge edge, const struct object *target)
+// An element's string or the like may be of a node's size, in a place where other structures have a link. This one
+// has none there if all its links are mutual, or if it has an ordinary field there.
+static bool leads_to_contents(const struct node *node, uint64_t habit)
+{
+    bool is_one_way_among_mutual = habit & ONE_WAY_LINKS && !(node->habits & ONE_WAY_LINKS);
+    return is_unlike(node, habit) && (is_one_way_among_mutual || node->owning_words & (habit | habit >> 32));
+}
+
+// A stale link leads to a block that has a holder already. A structure that has one way in gets the benefit of the
+// doubt sooner than a crowd does, since a single contested link may be the way to all the rest of it.
+static enum grade grade_of_link(struct owners *owners, const struct node *node, uint64_t habit,
+                                const struct object *target)
+{
+    bool is_contested = is_unproven(node, habit) && is_shared(owners, target), is_crowd = node->entries > 1;
+    if (is_unlike(node, habit))
+        return is_contested && is_crowd ? GRADE_UNUSUAL : GRADE_REFERRING;
+    return !is_contested ? GRADE_OWNING : is_crowd ? GRADE_REFERRING : GRADE_SHARING;
+}
+
+// False if the structure has no link in this place, so that it is an ordinary field.
+static bool take(struct owners *owners, const struct holder *holder, struct edge edge, const struct object *target)
 {
     uint32_t index = paths_resolve(&owners->paths, holder->node);
     struct node *node = &owners->paths.nodes[index];
     uint64_t one_way = habit_of(holder, edge, false);
     bool is_settled = node->links >= LINKS_FOR_HABIT && node->habits & one_way; // so a look at the target is saved
     uint64_t habit = is_settled ? one_way : habit_of(holder, edge, is_mutual(owners, holder, edge, target));
-    // A node that was recycled may keep a link of its former structure, whose next member is then linked to twice.
-    bool is_contested = habit == one_way && node->habits && !(node->habits & habit) && is_shared(owners, target);
-    if ((is_contested || is_unlike(node, habit)) && owners->worst_allowed < GRADE_REFERRING) {
+    bool should_be_mutual = node->habits & habit_of(holder, edge, true);
+    if (!should_be_mutual && leads_to_contents(node, habit))
+        return false;
+    enum grade grade = grade_of_link(owners, node, habit, target);
+    if (grade > owners->worst_allowed) {
         // A link that should be mutual may only have been seen at a bad moment.
-        if (node->habits & habit_of(holder, edge, true) && search_may_read_again(owners) &&
-            is_still_there(owners, edge))
+        if (should_be_mutual && search_may_read_again(owners) && is_still_there(owners, edge))
             claim_as_it_is_now(owners, target, index);
-        else if (holder->object.block.number != NONE)
-            queue_push(&owners->deferred, holder->object.block.number);
         else
-            queue_push(&owners->weakly_reached, target->block.number);
-        return;
-    }
-    if (holder->is_fresh) { // what has just changed leads to more that has, and teaches nothing
+            search_defer(owners, &holder->object, target->block.number, grade);
+    } else if (holder->is_fresh) { // what has just changed leads to more that has, and teaches nothing
         claim_as_it_is_now(owners, target, index);
-        return;
+    } else {
+        node->habits |= node->links < LINKS_FOR_HABIT ? habit : 0;
+        node->links += node->links < LINKS_FOR_HABIT;
+        search_claim_link(owners, target, index);
     }
-    node->habits |= node->links < LINKS_FOR_HABIT ? habit : 0;
-    node->links += node->links < LINKS_FOR_HABIT;
-    search_claim_link(owners, target, index);
+    return true;
 }
 
 // An object and its part may point to each other too. In a list, the target has such a link in the same place.
@@ -338,7 +358,6 @@ static bool goes_on_alike(struct owners *owners, const struct holder *holder, st
     return next.address == pointer && picture_points_back(owners->picture, next, pointer, target->block.address, 1);
 }
 
-// For structures that are too rare among the blocks of their size for their fields to be learnt.
 static bool is_mutual_link(struct owners *owners, const struct holder *holder, struct edge edge,
                            const struct object *target)
 {
@@ -350,13 +369,37 @@ static bool is_mutual_link(struct owners *owners, const struct holder *holder, s
            is_mutual(owners, holder, edge, target);
 }
 
-bool links_follow_mutual(struct owners *owners, const struct holder *holder, struct edge edge,
-                         const struct object *target)
+// Whether the pointer leads to the start of a block that could be another node.
+static bool is_like(const struct object *holder, uint64_t pointer, const struct object *target)
 {
-    if (!is_mutual_link(owners, holder, edge, target))
+    return holder->type == target->type && sizes_agree(holder->block.size, target->block.size) &&
+           pointer == target->block.address && !is_indexed(target);
+}
+
+// A chain of like blocks, each the only way to the next, is a structure however rare it is among its kind. But where
+// that kind leaks, it may be a lost one.
+static bool begins_a_chain(struct owners *owners, const struct holder *holder, struct edge edge,
+                           const struct object *target)
+{
+    if (holder->is_fresh || target->kind->twin_blocks)
         return false;
-    take(owners, holder, edge, target);
-    return true;
+    uint64_t offset = edge.location - holder->object.block.address, pointer = edge.pointer;
+    struct object next = *target;
+    for (int hops = 1; is_like(&holder->object, pointer, &next) && !is_shared(owners, &next); hops++) {
+        if (hops == HOPS_OF_A_RARE_CHAIN)
+            return true;
+        pointer = offset < next.block.size ? picture_pointer_at(owners->picture, next.block.address + offset) : 0;
+        if (!search_object_at(owners, pointer, &next))
+            break;
+    }
+    return false;
+}
+
+bool links_follow_rare(struct owners *owners, const struct holder *holder, struct edge edge,
+                       const struct object *target)
+{
+    return (is_mutual_link(owners, holder, edge, target) || begins_a_chain(owners, holder, edge, target)) &&
+           take(owners, holder, edge, target);
 }
 
 bool links_follow(struct owners *owners, const struct holder *holder, struct edge edge)
@@ -364,7 +407,9 @@ bool links_follow(struct owners *owners, const struct holder *holder, struct edg
     const struct object *object = &holder->object;
     uint32_t ours = paths_resolve(&owners->paths, holder->node);
     bool is_known = link_words_of(object) >> (edge.location - object->block.address) / 8 % 64 & 1;
-    if (!is_known && !(owners->paths.nodes[ours].habits & habit_of(holder, edge, true)))
+    uint64_t habits = owners->paths.nodes[ours].habits;
+    bool is_rare = !is_known && habits & habit_of(holder, edge, false); // see `links_follow_rare`
+    if (!is_known && !is_rare && !(habits & habit_of(holder, edge, true)))
         return false;
     uint64_t number;
     struct object target;
@@ -386,13 +431,14 @@ bool links_follow(struct owners *owners, const struct holder *holder, struct edg
     bool is_other_leaf = sight != NOTHING && bit(owners->picture->leaves, number) &&
                          target.block.size != object->block.size && sizes_agree(target.block.size, object->block.size);
     if (is_other_leaf || !(fields_is_link(owners->fields, object, edge, &target) ||
+                           (is_rare && is_like(object, edge.pointer, &target)) ||
                            (sight != NOTHING && is_mutual_link(owners, holder, edge, &target))))
         return false;
-    if (sight == NOTHING)
-        search_claim(owners, &target, ours);
-    else if (sight == OWNED)
+    if (sight == UNOWNED)
+        return take(owners, holder, edge, &target);
+    if (sight == OWNED)
         join(owners, holder, edge, &target);
     else
-        take(owners, holder, edge, &target);
+        search_claim(owners, &target, ours);
     return true;
 }

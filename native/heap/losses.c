@@ -8,6 +8,7 @@ enum {
     MOST_ROUNDS = 4,      // each goes one pointer further from the certain losses
 };
 
+// Finds the weakly held blocks that are like lost ones. Those are *doubted*: a stale pointer does not hold them.
 struct doubt {
     struct suspects *suspects;
     struct owners *owners;
@@ -40,11 +41,6 @@ static bool is_stale(void *judge, const struct object *holder, struct edge edge,
     struct doubt *doubt = judge;
     return bit(doubt->doubted, target->block.number) &&
            fields_is_stale(doubt->owners->fields, holder, edge, target, resemblance_of(doubt, target));
-}
-
-static struct object object_of(struct owners *owners, uint64_t number)
-{
-    return owners_object(owners, blocks_get(&owners->picture->blocks, number));
 }
 
 static void count_as_evidence(struct doubt *doubt, const struct object *object)
@@ -96,7 +92,7 @@ static bool doubt_alike(struct doubt *doubt)
         if (!bit(doubt->suspects->reached, number) || bit(doubt->suspects->alive, number) ||
             bit(doubt->doubted, number))
             continue;
-        struct object object = object_of(doubt->owners, number);
+        struct object object = owners_numbered(doubt->owners, number);
         if (leaks(doubt, object.kind) ||
             leaks(doubt, kinds_find(doubt->kinds, object.type, object.block.size - SLACK)) ||
             (bit(doubt->kinds->twins, number) && resemblance_of(doubt, &object) != SAME_KIND)) {
@@ -104,7 +100,7 @@ static bool doubt_alike(struct doubt *doubt)
             count_what_hangs_from(doubt, &object);
             any = true;
         }
-        work_spend(doubt->picture->memory->work, number % 8 == 0);
+        work_spend_on_block(doubt->picture->memory->work, number);
     }
     return any;
 }
@@ -126,11 +122,11 @@ static struct doubt find_doubted(struct suspects *suspects)
     FOR_EACH_BIT (number, owners->unowned, picture->blocks.count) {
         if (bit(suspects->reached, number))
             continue;
-        struct object object = object_of(owners, number);
+        struct object object = owners_numbered(owners, number);
         count_as_evidence(&doubt, &object);
         if (!bit(picture->leaves, number))
             count_what_hangs_from(&doubt, &object);
-        work_spend(work, number % 8 == 0);
+        work_spend_on_block(work, number);
     }
     for (int round = 0; round < MOST_ROUNDS && doubt_alike(&doubt); round++)
         continue;
@@ -142,29 +138,17 @@ static struct doubt find_doubted(struct suspects *suspects)
 static void add_what_they_hold(struct owners *owners, uint64_t *set)
 {
     struct picture *picture = owners->picture;
-    struct edges edges;
     struct queue pending;
     queue_init(&pending, picture->memory->work, picture->blocks.count);
     FOR_EACH_BIT (number, set, picture->blocks.count)
         if (bit(owners->unowned, number))
             queue_push(&pending, number);
-    for (uint64_t number; (number = queue_take(&pending)) != NONE; work_spend(picture->memory->work, number % 8 == 0)) {
-        struct object holder = object_of(owners, number);
-        for (edges_of_block(&edges, picture, holder.block, holder.type); edges_next(&edges, picture);) {
-            for (uint64_t i = 0; i < edges.count; i++) {
-                uint64_t target = blocks_number_at(&picture->blocks, edges.all[i].pointer);
-                if (target != NONE && bit(owners->unowned, target) && !bit(set, target)) {
-                    bit_set(set, target);
-                    queue_push(&pending, target);
-                }
-            }
-        }
-    }
+    owners_add_reachable(owners, set, &pending);
 }
 
 static void claim_as_unplaced(struct owners *owners, uint64_t number)
 {
-    struct object object = object_of(owners, number);
+    struct object object = owners_numbered(owners, number);
     uint64_t offset = owners->picture->types.all[object.type].object_offset;
     owners_offer_word(owners, object.block.address + offset, UNPLACED_ROOT);
 }
@@ -209,7 +193,7 @@ static void descend_from(struct descent *descent, uint64_t leader)
         return;
     bit_set(descent->seen, leader);
     for (uint64_t number = leader; number != NONE; number = queue_take(&descent->pending)) {
-        struct object holder = object_of(descent->owners, number);
+        struct object holder = owners_numbered(descent->owners, number);
         for (edges_of_block(&edges, picture, holder.block, holder.type); edges_next(&edges, picture);) {
             for (uint64_t i = 0; i < edges.count; i++) {
                 uint64_t target = blocks_number_at(&picture->blocks, edges.all[i].pointer);
@@ -222,7 +206,7 @@ static void descend_from(struct descent *descent, uint64_t leader)
                 bit_set(descent->seen, target);
             }
         }
-        work_spend(picture->memory->work, number % 8 == 0);
+        work_spend_on_block(picture->memory->work, number);
     }
 }
 
@@ -251,7 +235,7 @@ void losses_settle(struct losses *losses, struct suspects *suspects)
     claim_the_held(suspects);
     *losses = (struct losses){suspects, find_indirect(owners)};
     FOR_EACH_BIT (number, owners->unowned, owners->picture->blocks.count) {
-        struct object object = object_of(owners, number);
+        struct object object = owners_numbered(owners, number);
         struct tally *tally = &((struct kind *)object.kind)->tally;
         ++*(bit(losses->indirect, number) ? &tally->indirect : &tally->direct);
         tally->probable += bit(suspects->reached, number);

@@ -1,6 +1,7 @@
 #include "owners.h"
 
-#include "arrays.h"
+#include "grades.h"
+#include "headers.h"
 #include "links.h"
 #include "python_fields.h"
 
@@ -9,16 +10,14 @@ enum {
     MOST_ROOT_NODES = 2048, // in one stretch of a root. If it has more pointers, it is an array.
     ARRAY_IN_A_BLOCK = 16,  // like pointers in a row. Few structures have so many like members.
     ARRAY_IN_A_ROOT = 64,   // more here, since unrelated variables lie side by side
-    MANY_OF_A_TYPE = 256,   // objects. A program has fewer of the classes that it builds itself from.
 };
 
 static void follow_links(struct owners *owners, uint64_t number)
 {
     struct picture *picture = owners->picture;
-    struct holder holder = {.object = owners_object(owners, blocks_get(&picture->blocks, number)),
-                            .node = owners_label(owners, number)};
+    struct holder holder = {.object = owners_numbered(owners, number), .node = owners_label(owners, number)};
     struct edges edges;
-    if (links_has_header(owners, &holder)) {
+    if (headers_is_no_node(owners, &holder)) {
         queue_push(&owners->next, number);
         return;
     }
@@ -30,83 +29,8 @@ static void follow_links(struct owners *owners, uint64_t number)
         queue_push(&owners->next, number);
 }
 
-// Whether it leads to where the nodes of an intrusive list have their links.
-static bool is_entry(struct owners *owners, struct edge edge, const struct object *target)
-{
-    return has_links(target) && offset_in(owners->fields, target, edge.pointer) == target->kind->entry_offset;
-}
-
-// Where blocks have no headers between them, a pointer just past one block's end leads to the start of the next.
-// A vector and a deque's iterator have such a one, after two others into their own block or to its end.
-static bool is_past_an_end(struct owners *owners, struct edge edge, const struct object *target)
-{
-    struct picture *picture = owners->picture;
-    if (edge.pointer != target->block.address || blocks_area_at(&picture->blocks, edge.pointer)->overhead)
-        return false;
-    uint64_t before = blocks_number_at(&picture->blocks, edge.pointer - 1), inside = 0, at_end = 0;
-    const int64_t neighbours[] = {-16, -8, 8};
-    for (size_t i = 0; i < sizeof neighbours / sizeof *neighbours && before != NONE; i++) {
-        uint64_t pointer = picture_pointer_at(picture, edge.location + neighbours[i]);
-        inside += neighbours[i] < 0 && blocks_number_at(&picture->blocks, pointer) == before;
-        at_end += pointer == edge.pointer;
-    }
-    return inside && inside + at_end >= 2;
-}
-
-// A pointer that is not usual for the holder's kind.
-static enum grade grade_of_exception(struct owners *owners, struct edge edge, const struct object *target,
-                                     bool is_member)
-{
-    if (links_lead_on(owners, target) && links_is_anchor(owners, edge, target))
-        return GRADE_OWNING;
-    if (offset_in(owners->fields, target, edge.pointer) || target->kind->twin_blocks)
-        return GRADE_UNUSUAL;
-    // A single object may share its size with thousands of strings, whose habits say nothing of its members.
-    // And the rare structure among the common ones of its size may well be the one that has the large table.
-    return is_member || target->kind->tally.blocks < RAREST_WITH_HABITS ? GRADE_REFERRING : GRADE_UNUSUAL;
-}
-
-static enum grade grade_by_habit(struct owners *owners, const struct object *holder, struct edge edge,
-                                 const struct object *target)
-{
-    // One stale pointer to an element of a container may lead on from there to the whole, so the field must have
-    // shown its habit. One into a list would take all the rest of it, and even those come in crowds.
-    bool is_one_of_many = target->type != UNTYPED && target->kind->tally.blocks >= MANY_OF_A_TYPE;
-    bool is_in_list = has_links(target) && links_lead_on(owners, target);
-    if ((is_in_list && is_shared(owners, target)) ||
-        ((is_in_list || is_one_of_many) && !fields_is_habit(owners->fields, holder, edge, target)))
-        return links_is_anchor(owners, edge, target) ? GRADE_OWNING : GRADE_REFERRING;
-    bool is_interior = offset_in(owners->fields, target, edge.pointer);
-    return is_interior && !(is_entry(owners, edge, target) && links_is_anchor(owners, edge, target)) ? GRADE_REFERRING
-                                                                                                     : GRADE_OWNING;
-}
-
-// `is_member` says that the holder is a single object, and the pointer no part of an array.
-static enum grade grade_of(struct owners *owners, const struct object *holder, struct edge edge,
-                           const struct object *target, enum in_array in_array, bool is_member)
-{
-    bool is_interior = offset_in(owners->fields, target, edge.pointer);
-    if (is_past_an_end(owners, edge, target))
-        return GRADE_UNUSUAL;
-    if (is_indexed(target) && holder->type == target->type)
-        return GRADE_REFERRING;
-    if (in_array == HABITUAL_IN_ARRAY)
-        return is_interior ? GRADE_REFERRING : GRADE_OWNING;
-    enum grade grade = fields_is_usual(owners->fields, holder, edge, target)
-                           ? grade_by_habit(owners, holder, edge, target)
-                           : grade_of_exception(owners, edge, target, is_member);
-    if (grade != GRADE_OWNING && links_bucket_bytes(owners, edge, target->block))
-        return GRADE_OWNING; // the shape is proof enough
-    if (grade != GRADE_REFERRING || is_interior)
-        return grade;
-    if (is_shared(owners, target))
-        return is_member ? GRADE_MEMBER : grade;
-    // The only holder of a block has no rival to wait for. But among the many pointers of a container, one may be
-    // out of date, and lead to what has since become the head of another's list.
-    return is_member || !links_lead_on(owners, target) ? GRADE_OWNING : grade;
-}
-
-// `best` is the best grade that a pointer can have where this one lies.
+// Gives the target of a pointer that is no known link to a child of the holder's node, if the pointer's grade is
+// allowed by now. `best` is the best grade that a pointer can have where this one lies.
 static void follow_field(struct owners *owners, const struct holder *holder, struct edge edge, enum in_array in_array,
                          enum grade best)
 {
@@ -135,16 +59,13 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
         return;
 
     if (!is_exact && (is_before_object(owners, &target, edge.pointer) ||
-                      (sight == UNOWNED && !holder->is_no_node && links_follow_mutual(owners, holder, edge, &target))))
+                      (sight == UNOWNED && !holder->is_no_node && links_follow_rare(owners, holder, edge, &target))))
         return;
     enum grade grade = best;
     if (sight == UNOWNED && !python_grade(owners, holder, edge, &target, &grade))
-        grade = MAX(grade, grade_of(owners, object, edge, &target, in_array, is_member));
+        grade = MAX(grade, grades_in_block(owners, holder, edge, &target, (struct position){in_array, is_member}));
     if (grade > owners->worst_allowed) {
-        if (object->block.number != NONE)
-            queue_push(&owners->deferred, object->block.number);
-        if (grade == GRADE_UNUSUAL || object->block.number == NONE)
-            queue_push(&owners->weakly_reached, number);
+        search_defer(owners, object, number, grade);
         return;
     }
     if (grade == GRADE_UNUSUAL && owners->is_stale && owners->is_stale(owners->judge, object, edge, &target))
@@ -177,7 +98,7 @@ static void find_arrays(struct owners *owners, const struct edges *edges, uint64
 static bool is_thread_cache(struct owners *owners, struct block block)
 {
     struct allocator *allocator = blocks_area_at(&owners->picture->blocks, block.address)->allocator;
-    return allocator->is_thread_cache && allocator->is_thread_cache(allocator, block.address);
+    return allocator->is_thread_cache && allocator->is_thread_cache(allocator, block.address, block.size);
 }
 
 static void follow_fields(struct owners *owners, const struct holder *holder, const struct edges *edges)
@@ -203,7 +124,7 @@ static void follow_fields(struct owners *owners, const struct holder *holder, co
 static void expand(struct owners *owners, struct block block, uint64_t from, uint64_t to)
 {
     struct holder holder = {.object = owners_object(owners, block), .node = search_node_of(owners, block.number)};
-    holder.is_no_node = links_has_header(owners, &holder);
+    holder.is_no_node = headers_is_no_node(owners, &holder);
     struct edges edges;
     edges_of_block(&edges, owners->picture, block, holder.object.type);
     for (edges.position = from, edges.end = to; edges_next(&edges, owners->picture);)
@@ -224,17 +145,6 @@ static void expand_newborn(struct owners *owners, struct newborn newborn)
         follow_fields(owners, &holder, &edges);
 }
 
-// A root has no fields to learn from. A pointer in it is as good as the place to which it leads.
-static enum grade grade_in_root(struct owners *owners, struct edge edge, const struct object *target, bool is_stack)
-{
-    if (is_past_an_end(owners, edge, target))
-        return GRADE_REFERRING;
-    if (has_links(target) && is_stack) // a stack has many passing pointers into lists and trees
-        return links_is_anchor(owners, edge, target) ? GRADE_OWNING : GRADE_REFERRING;
-    return !offset_in(owners->fields, target, edge.pointer) || is_entry(owners, edge, target) ? GRADE_OWNING
-                                                                                              : GRADE_REFERRING;
-}
-
 static void offer_root_edge(struct owners *owners, struct edge edge, struct naming *naming, bool in_array)
 {
     uint64_t number;
@@ -252,7 +162,7 @@ static void offer_root_edge(struct owners *owners, struct edge edge, struct nami
     else if (naming->as_one || !search_find_newborn(owners, edge.pointer, &target))
         return;
     if (is_before_object(owners, &target, edge.pointer) ||
-        grade_in_root(owners, edge, &target, naming->is_stack) > owners->worst_allowed ||
+        grades_in_root(owners, edge, &target, naming->is_stack) > owners->worst_allowed ||
         (naming->anchors_only && !links_is_anchor(owners, edge, &target)))
         return;
     in_array |= naming->nodes_made >= MOST_ROOT_NODES;
@@ -297,13 +207,6 @@ void owners_allow(struct owners *owners, enum grade worst)
         queue_push(&owners->next, number);
 }
 
-static bool is_empty(const struct queue *queue)
-{
-    return bits_next(queue->levels[QUEUE_LEVELS - 1], 0, (queue->size >> 6 * (QUEUE_LEVELS - 1)) + 1) == NONE;
-}
-
-enum { BLOCKS_A_MICROSECOND = 8 };
-
 static void follow_all_links(struct owners *owners)
 {
     uint64_t number, done = 0;
@@ -312,7 +215,7 @@ static void follow_all_links(struct owners *owners)
             expand_newborn(owners, owners->newborn[--owners->newborn_count]);
         while ((number = queue_take(&owners->linked)) != NONE) {
             follow_links(owners, number);
-            work_spend(owners->picture->memory->work, ++done % BLOCKS_A_MICROSECOND == 0);
+            work_spend_on_block(owners->picture->memory->work, ++done);
         }
     } while (owners->newborn_count);
 }
@@ -328,7 +231,8 @@ void owners_spread(struct owners *owners)
 {
     struct picture *picture = owners->picture;
     picture->memory->read_ahead = 0;
-    for (uint64_t number, done = 0; owners->newborn_count || !is_empty(&owners->linked) || !is_empty(&owners->next);) {
+    uint64_t number, done = 0;
+    while (owners->newborn_count || !queue_is_empty(&owners->linked) || !queue_is_empty(&owners->next)) {
         follow_all_links(owners);
         owners->round++;
         struct queue emptied = owners->current;
@@ -337,7 +241,7 @@ void owners_spread(struct owners *owners)
         while ((number = queue_take(&owners->current)) != NONE) {
             struct block block = blocks_get(&picture->blocks, number);
             expand(owners, block, block.address, block.address + block.size);
-            work_spend(picture->memory->work, ++done % BLOCKS_A_MICROSECOND == 0);
+            work_spend_on_block(picture->memory->work, ++done);
         }
     }
 }

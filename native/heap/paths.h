@@ -13,6 +13,8 @@
 #define STEP_DEEPER (NONE - 3)  // any way further down, where the tree is cut off
 #define NO_NODE UINT32_MAX
 
+enum role { ROLE_UNKNOWN, ROLE_MAY_BE_NODE, ROLE_NO_NODE }; // see headers.h
+
 struct node {
     uint64_t step;
     uint64_t blocks, bytes;
@@ -30,9 +32,12 @@ struct node {
     uint8_t is_array;           // at a root: it stands for a run of pointers
     uint8_t is_anchored;        // its first block points back to `location`, as to the head of a list or a tree
     uint8_t links;              // how many of its first links `habits` was learnt from
-    uint8_t unused[5];
-    uint64_t habits; // a bit for each word, modulo 32, that has had a one-way link, and 32 more for mutual ones
+    uint8_t role;               // an `enum role`, if it stands for a single object
+    uint32_t owning_words;      // the `field_bit` of each field that has been the only way to some block
+    uint64_t habits; // the `field_bit` of each field that has had a one-way link, and 32 bits higher for mutual ones
 };
+
+static inline uint32_t field_bit(uint64_t offset) { return 1u << offset / 8 % 32; }
 
 #define ONE_WAY_LINKS 0xffffffffull
 

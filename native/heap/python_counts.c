@@ -29,11 +29,6 @@ struct reckoning {
     uint64_t *forgotten; // the blocks at which a loss begins
 };
 
-static struct object object_of(struct reckoning *reckoning, uint64_t number)
-{
-    return owners_object(reckoning->owners, blocks_get(&reckoning->picture->blocks, number));
-}
-
 static const struct type *type_of(const struct reckoning *reckoning, const struct object *object)
 {
     return &reckoning->picture->types.all[object->type];
@@ -47,29 +42,11 @@ static uint64_t start_of(const struct reckoning *reckoning, const struct object 
 // Adds the block to the set, with all unowned ones that it leads to. Returns the bytes that it has added.
 static uint64_t flood(struct reckoning *reckoning, uint64_t *set, uint64_t first)
 {
-    struct picture *picture = reckoning->picture;
-    struct edges edges;
-    uint64_t bytes = 0;
     if (bit(set, first))
         return 0;
     bit_set(set, first);
-    for (uint64_t number = first; number != NONE; number = queue_take(&reckoning->pending)) {
-        struct object holder = object_of(reckoning, number);
-        bytes += holder.block.size;
-        work_spend(picture->memory->work, number % 8 == 0);
-        if (bit(picture->leaves, number))
-            continue;
-        for (edges_of_block(&edges, picture, holder.block, holder.type); edges_next(&edges, picture);) {
-            for (uint64_t i = 0; i < edges.count; i++) {
-                uint64_t target = blocks_number_at(&picture->blocks, edges.all[i].pointer);
-                if (target != NONE && bit(reckoning->owners->unowned, target) && !bit(set, target)) {
-                    bit_set(set, target);
-                    queue_push(&reckoning->pending, target);
-                }
-            }
-        }
-    }
-    return bytes;
+    queue_push(&reckoning->pending, first);
+    return owners_add_reachable(reckoning->owners, set, &reckoning->pending);
 }
 
 typedef void target_visitor(struct reckoning *reckoning, const struct object *target, uint64_t *set);
@@ -79,14 +56,14 @@ static void visit_targets(struct reckoning *reckoning, uint64_t holder_number, t
 {
     enum { REFERENCE_TAG = 1 }; // from 3.14, in a frame
     struct picture *picture = reckoning->picture;
-    struct object holder = object_of(reckoning, holder_number);
+    struct object holder = owners_numbered(reckoning->owners, holder_number);
     struct edges edges;
     for (edges_of_block(&edges, picture, holder.block, holder.type); edges_next(&edges, picture);) {
         for (uint64_t i = 0; i < edges.count; i++) {
             uint64_t number = blocks_number_at(&picture->blocks, edges.all[i].pointer);
             if (number == NONE || !bit(reckoning->owners->unowned, number))
                 continue;
-            struct object target = object_of(reckoning, number);
+            struct object target = owners_numbered(reckoning->owners, number);
             if ((edges.all[i].pointer & ~REFERENCE_TAG) == start_of(reckoning, &target))
                 visit(reckoning, &target, set);
         }
@@ -120,7 +97,7 @@ static void find_forgotten(struct reckoning *reckoning)
     uint64_t *unowned = reckoning->owners->unowned, count = picture->blocks.count;
     uint64_t *below_objects = bits_new(picture->memory->work, count);
     FOR_EACH_BIT (number, unowned, count) {
-        struct object object = object_of(reckoning, number);
+        struct object object = owners_numbered(reckoning->owners, number);
         if (!bit(picture->leaves, number))
             visit_targets(reckoning, number, count_pointer, NULL);
         if (type_of(reckoning, &object)->flags & IS_PYTHON)
@@ -128,7 +105,7 @@ static void find_forgotten(struct reckoning *reckoning)
     }
     memory_forget(picture->memory);
     FOR_EACH_BIT (number, unowned, count) {
-        struct object object = object_of(reckoning, number);
+        struct object object = owners_numbered(reckoning->owners, number);
         bool is_object = type_of(reckoning, &object)->flags & IS_PYTHON;
         bit_put(reckoning->forgotten, number,
                 is_object ? is_forgotten(reckoning, &object) : !bit(below_objects, number));
@@ -151,7 +128,7 @@ static uint64_t *find_hidden(struct reckoning *reckoning)
     struct picture *picture = reckoning->picture;
     uint64_t *hidden = bits_new(picture->memory->work, picture->blocks.count);
     FOR_EACH_BIT (number, reckoning->owners->unowned, picture->blocks.count) {
-        struct object object = object_of(reckoning, number);
+        struct object object = owners_numbered(reckoning->owners, number);
         uint64_t flags = type_of(reckoning, &object)->flags;
         if ((flags & (IS_OF_ONE_SIZE | IS_BUILT_IN | HAS_EXACT_FIELDS)) == IS_OF_ONE_SIZE &&
             !bit(picture->leaves, number)) {
@@ -228,7 +205,7 @@ static uint64_t *find_leaks(struct reckoning *reckoning, uint64_t *below_forgott
         if (!is_suspect(reckoning->suspects, number))
             flood(reckoning, below_forgotten, number), flood(reckoning, leaks, number);
     FOR_EACH_BIT (number, reckoning->forgotten, count) {
-        struct object object = object_of(reckoning, number);
+        struct object object = owners_numbered(reckoning->owners, number);
         uint64_t group = group_of(reckoning, &object), size = flood(reckoning, below_forgotten, number);
         if (group && is_suspect(reckoning->suspects, number)) {
             ++*table_put(&blocks, work, group);
@@ -236,7 +213,7 @@ static uint64_t *find_leaks(struct reckoning *reckoning, uint64_t *below_forgott
         }
     }
     FOR_EACH_BIT (number, reckoning->forgotten, count) {
-        struct object object = object_of(reckoning, number);
+        struct object object = owners_numbered(reckoning->owners, number);
         uint64_t group = group_of(reckoning, &object);
         if (!group || table_get(&blocks, group) >= FEWEST_LEAKED || table_get(&bytes, group) >= SMALLEST_LEAK)
             flood(reckoning, leaks, number);

@@ -46,6 +46,30 @@ void owners_give(struct owners *owners, uint64_t number, uint64_t root)
     label(owners, blocks_get(&owners->picture->blocks, number), node);
 }
 
+uint64_t owners_add_reachable(struct owners *owners, uint64_t *set, struct queue *pending)
+{
+    struct picture *picture = owners->picture;
+    struct edges edges;
+    uint64_t bytes = 0;
+    for (uint64_t number; (number = queue_take(pending)) != NONE;) {
+        struct object holder = owners_numbered(owners, number);
+        bytes += holder.block.size;
+        work_spend_on_block(picture->memory->work, number);
+        if (bit(picture->leaves, number))
+            continue;
+        for (edges_of_block(&edges, picture, holder.block, holder.type); edges_next(&edges, picture);) {
+            for (uint64_t i = 0; i < edges.count; i++) {
+                uint64_t target = blocks_number_at(&picture->blocks, edges.all[i].pointer);
+                if (target != NONE && bit(owners->unowned, target) && !bit(set, target)) {
+                    bit_set(set, target);
+                    queue_push(pending, target);
+                }
+            }
+        }
+    }
+    return bytes;
+}
+
 void search_claim_changed(struct owners *owners, const struct object *object, uint32_t node)
 {
     struct work *work = owners->picture->memory->work;
@@ -77,6 +101,15 @@ void search_claim(struct owners *owners, const struct object *object, uint32_t n
 void search_claim_link(struct owners *owners, const struct object *object, uint32_t node)
 {
     claim(owners, object, node, &owners->linked);
+}
+
+void search_defer(struct owners *owners, const struct object *holder, uint64_t target, enum grade grade)
+{
+    bool is_newborn = holder->block.number == NONE; // it is not in the picture, so the search cannot come back to it
+    if (!is_newborn)
+        queue_push(&owners->deferred, holder->block.number);
+    if (grade == GRADE_UNUSUAL || is_newborn)
+        queue_push(&owners->weakly_reached, target);
 }
 
 bool search_may_read_again(struct owners *owners)

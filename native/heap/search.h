@@ -4,9 +4,10 @@
 #include "fields.h"
 #include "paths.h"
 
+// See grades.h.
 enum grade {
-    GRADE_OWNING,    // in a usual field, to a block's start
-    GRADE_MEMBER,    // from a single object to a block's start, but other blocks point there too
+    GRADE_OWNING,    // to a block's start, and with no rival or from a field that is known to own
+    GRADE_SHARING,   // from a member or a habitual field to a block's start, but other blocks point there too
     GRADE_REFERRING, // probably real, but it may be a mere reference: to a member, or into the middle of a list
     GRADE_UNUSUAL,   // any other word that leads into a block
 };
@@ -74,6 +75,15 @@ static inline struct object owners_object(const struct owners *owners, struct bl
     return (struct object){block, type, kinds_find(owners->fields->kinds, type, block.size)};
 }
 
+static inline struct object owners_numbered(const struct owners *owners, uint64_t number)
+{
+    return owners_object(owners, blocks_get(&owners->picture->blocks, number));
+}
+
+// Adds to the set all unowned blocks that the pending ones lead to, by any word. The pending ones are in it already.
+// Returns their bytes, with those of the added ones.
+uint64_t owners_add_reachable(struct owners *owners, uint64_t *set, struct queue *pending);
+
 // Gives the root this one unowned block, and nothing that it holds.
 void owners_give(struct owners *owners, uint64_t number, uint64_t root);
 
@@ -105,10 +115,23 @@ static inline struct object search_object_around(struct owners *owners, uint64_t
     return owners_object(owners, blocks_around(&owners->picture->blocks, number, pointer));
 }
 
+// False if the picture has no block in use there.
+static inline bool search_object_at(struct owners *owners, uint64_t pointer, struct object *object)
+{
+    uint64_t number;
+    if (search_look(owners, pointer, &number) == NOTHING)
+        return false;
+    *object = search_object_around(owners, number, pointer);
+    return true;
+}
+
 // These give a block to a node. Its own pointers are followed later, from the picture unless it has changed.
 void search_claim(struct owners *owners, const struct object *object, uint32_t node);
 void search_claim_link(struct owners *owners, const struct object *object, uint32_t node);
 void search_claim_changed(struct owners *owners, const struct object *object, uint32_t node);
+
+// Leaves a pointer to this block for later, since its grade is not yet allowed.
+void search_defer(struct owners *owners, const struct object *holder, uint64_t target, enum grade grade);
 
 // Whether the target runs, and has not been read again too often. Each true answer counts as once.
 bool search_may_read_again(struct owners *owners);

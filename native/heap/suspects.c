@@ -54,11 +54,11 @@ uint64_t suspects_update(struct suspects *suspects)
     while ((number = queue_take(&owners->weakly_reached)) != NONE)
         reach(suspects, number);
     while ((number = queue_take(&suspects->pending)) != NONE) {
-        struct object holder = owners_object(owners, blocks_get(&picture->blocks, number));
+        struct object holder = owners_numbered(owners, number);
         for (edges_of_block(&edges, picture, holder.block, holder.type); edges_next(&edges, picture);)
             for (uint64_t i = 0; i < edges.count; i++)
                 reach(suspects, blocks_number_at(&picture->blocks, edges.all[i].pointer));
-        work_spend(picture->memory->work, number % 8 == 0);
+        work_spend_on_block(picture->memory->work, number);
     }
     for (uint64_t i = 0; 64 * i < picture->blocks.count; i++)
         left += __builtin_popcountll(owners->unowned[i] & ~suspects->reached[i]);

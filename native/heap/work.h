@@ -42,6 +42,13 @@ _Noreturn void work_fail(struct work *work, enum failure failure);
 // Reports progress when it is due.
 void work_spend(struct work *work, uint64_t effort);
 
+// For a loop over blocks, which passes each one's number or its own count.
+static inline void work_spend_on_block(struct work *work, uint64_t number)
+{
+    enum { BLOCKS_A_MICROSECOND = 8 };
+    work_spend(work, number % BLOCKS_A_MICROSECOND == 0);
+}
+
 // Zeroed memory. The parts of a large allocation that are never touched cost nothing.
 void *work_allocate(struct work *work, uint64_t count, uint64_t size);
 // Makes room for one more element in an array that grows by doubling, and returns the array.

@@ -36,6 +36,16 @@ struct Context {
     Block own;
 } *error_context, *query_context, *top_context;
 
+// A ring whose header is a block of the same size as its nodes.
+struct Links {
+    Links *next, *previous;
+} *waiters;
+
+struct Waiter {
+    long id;
+    Links links;
+};
+
 static Context *new_context(Context *parent)
 {
     Context *context = (Context *)calloc(1, 8192);
@@ -68,6 +78,13 @@ __attribute__((noipa)) static void fill()
         Chunk *chunk = (Chunk *)calloc(1, size);
         *chunk = {pool, size / 2, size};
         pool = chunk;
+    }
+
+    waiters = new Links;
+    *waiters = {waiters, waiters};
+    for (long id = 0; id < 1000; id++) {
+        Waiter *waiter = new Waiter{id, {waiters, waiters->previous}};
+        waiters->previous = waiters->previous->next = &waiter->links;
     }
 
     top_context = new_context(nullptr);

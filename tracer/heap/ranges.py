@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from tracer.target.maps import PAGE
 
+HIGHEST_ADDRESS = 1 << 47  # user space ends here, unless a program asks for five-level paging's addresses
+
 
 class Range(NamedTuple):
     start: int

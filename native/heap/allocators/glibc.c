@@ -169,9 +169,9 @@ static bool may_be_cached(struct allocator *allocator, uint64_t start, uint64_t 
     return caches_may_hold(&((struct glibc *)allocator)->caches, start, size + HEADER - 8);
 }
 
-static bool is_thread_cache(struct allocator *allocator, uint64_t start)
+static bool is_thread_cache(struct allocator *allocator, uint64_t start, uint64_t size)
 {
-    return table_get(&((struct glibc *)allocator)->caches.tcaches, start);
+    return caches_is_tcache(&((struct glibc *)allocator)->caches, start, size + HEADER - 8);
 }
 
 EXPORTED enum failure glibc_open(struct memory *memory, const struct glibc_setup *setup, struct allocator **opened)

@@ -61,13 +61,22 @@ static bool read_tcache(struct caches *caches, uint64_t block, uint64_t chunk_si
     return holds_any;
 }
 
+static bool has_size_of_tcache(uint64_t chunk_size)
+{
+    return chunk_size - OLD_TCACHE <= TCACHE_SLACK || chunk_size - MIDDLE_TCACHE <= TCACHE_SLACK ||
+           chunk_size - LARGEST_TCACHE <= TCACHE_SLACK;
+}
+
 void caches_notice(struct caches *caches, uint64_t chunk, uint64_t size)
 {
     struct tcache tcache;
-    if (size - OLD_TCACHE > TCACHE_SLACK && size - MIDDLE_TCACHE > TCACHE_SLACK && size - LARGEST_TCACHE > TCACHE_SLACK)
-        return;
-    if (read_tcache(caches, chunk + HEADER, size, &tcache))
+    if (has_size_of_tcache(size) && read_tcache(caches, chunk + HEADER, size, &tcache))
         *table_put(&caches->tcaches, caches->memory->work, chunk + HEADER) = size;
+}
+
+bool caches_is_tcache(const struct caches *caches, uint64_t block, uint64_t chunk_size)
+{
+    return has_size_of_tcache(chunk_size) && table_get(&caches->tcaches, block);
 }
 
 // Whether the list has just its stated length, and only chunks of its bin's size. `found` is optional.

@@ -21,5 +21,6 @@ typedef void cached_visitor(void *context, uint64_t block);
 
 // For every chunk in use that a walk passes. Remembers it if it is a tcache.
 void caches_notice(struct caches *caches, uint64_t chunk, uint64_t size);
+bool caches_is_tcache(const struct caches *caches, uint64_t block, uint64_t chunk_size);
 void caches_follow(struct caches *caches, cached_visitor *found, void *context);
 bool caches_may_hold(struct caches *caches, uint64_t block, uint64_t chunk_size);

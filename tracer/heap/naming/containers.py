@@ -12,14 +12,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracer.heap.memory.base import Memory
+from tracer.heap.ranges import HIGHEST_ADDRESS
 from tracer.target.maps import PAGE
 
-_MOST_ELEMENTS = 1 << 40
+_MOST_ELEMENTS = 1 << 40  # no memory holds more, and most pointers are larger
+_LOWEST_ADDRESS = 4 << 20  # no program is loaded below it
 _MOST_PADDING = 40  # from what was asked for to what malloc hands out; a mapped block is rounded to pages
 _CLASSES_IN_A_DOUBLING = 4  # jemalloc rounds up to the next of these
 _ATTEMPTS = 2  # the target may be changing the container
-_ELEMENTS_LOOKED_AT = 32
-_DEQUE_CHUNK = 512
+_ELEMENTS_LOOKED_AT = 32  # so many do not all look like strings or pointers by chance
+_DEQUE_CHUNK = 512  # bytes; _GLIBCXX_DEQUE_BUF_SIZE
+_LEAST_LOAD, _MOST_LOAD = 0.01, 1000  # wider than any real max_load_factor, and yet few other words fit
+_SHORT_STRING = 15  # characters, which a string keeps within its header
 
 
 class Container(NamedTuple):
@@ -37,6 +41,7 @@ class Pointer(NamedTuple):
     location: int
     block: int
     size: int
+    holder: int  # where the block or variable that it lies in begins; 0 if that is not known
 
 
 def _words(memory: Memory, address: int, count: int) -> tuple[int, ...]:
@@ -49,7 +54,7 @@ def _fits(asked: int, size: int) -> bool:
 
 
 def _is_pointer(word: int) -> bool:
-    return 1 << 22 <= word < 1 << 47 and word % 8 == 0  # no program is loaded below 4 MiB
+    return _LOWEST_ADDRESS <= word < HIGHEST_ADDRESS and word % 8 == 0
 
 
 def _element_size(memory: Memory, start: int, filled: int) -> int | None:
@@ -69,7 +74,9 @@ def _element_size(memory: Memory, start: int, filled: int) -> int | None:
     if all_are(
         4,
         lambda at, row: (
-            row[1] < 16 if row[0] == at + 16 else _is_pointer(row[0]) and row[1] <= row[2] < 1 << 32
+            row[1] <= _SHORT_STRING
+            if row[0] == at + 16
+            else _is_pointer(row[0]) and row[1] <= row[2] < 1 << 32
         ),
     ):
         return 32  # std::string
@@ -98,8 +105,8 @@ def _vector(memory: Memory, start: int, pointer: Pointer) -> Container | None:
 
 def _string(memory: Memory, start: int, pointer: Pointer) -> Container | None:
     text, length, capacity = _words(memory, start, 3)
-    is_plausible = text == pointer.block and length <= capacity and _fits(capacity + 1, pointer.size)
-    if is_plausible and memory.read_touched(text + length, 1) == b"\0":
+    has_buffer = capacity > _SHORT_STRING and text == pointer.block and _fits(capacity + 1, pointer.size)
+    if has_buffer and length <= capacity and memory.read_touched(text + length, 1) == b"\0":
         return Container("std::string", start, 32, length, capacity - length)
     return None
 
@@ -107,7 +114,9 @@ def _string(memory: Memory, start: int, pointer: Pointer) -> Container | None:
 def _hash_table(memory: Memory, start: int, pointer: Pointer) -> Container | None:
     buckets, bucket_count, first, count, load_factor, next_resize = _words(memory, start, 6)
     (most_load,) = struct.unpack("<f", struct.pack("<I", load_factor & 0xFFFFFFFF))
-    if not (_is_pointer(buckets) and 0 < bucket_count < _MOST_ELEMENTS and 0.01 <= most_load <= 1000):
+    if not (
+        _is_pointer(buckets) and 0 < bucket_count < _MOST_ELEMENTS and _LEAST_LOAD <= most_load <= _MOST_LOAD
+    ):
         return None
     is_prime = bucket_count <= 2 or pow(2, bucket_count - 1, bucket_count) == 1  # by Fermat's test
     if not is_prime or (pointer.location == start and not _fits(8 * bucket_count, pointer.size)):
@@ -177,6 +186,7 @@ def recognise(memory: Memory, pointer: Pointer) -> Container | None:
     for _ in range(1 if memory.is_still else _ATTEMPTS):
         for shape, offsets in _SHAPES:
             for offset in offsets:
-                if container := shape(memory, pointer.location - offset, pointer):
+                start = pointer.location - offset
+                if start >= pointer.holder and (container := shape(memory, start, pointer)):
                     return container
     return None

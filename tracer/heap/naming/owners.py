@@ -65,8 +65,8 @@ def _is_about(count: int, nodes: int) -> bool:
     return nodes / 4 <= count <= 2 * nodes
 
 
-def _pointer(branch: Branch) -> Pointer:
-    return Pointer(branch.location, branch.address, branch.size)
+def _pointer(branch: Branch, variable: int | None = None) -> Pointer:
+    return Pointer(branch.location, branch.address, branch.size, variable or branch.holder)
 
 
 class _Cutter:
@@ -81,15 +81,16 @@ class _Cutter:
     def below(self, above: Place, *hops: Hop) -> Place:
         return self.place(Place(above.start, (*above.hops, *hops), above, above.variable))
 
-    def container_at(self, branch: Branch) -> Container | None:
-        """The container that this step leads into, if it is one."""
+    def container_at(self, branch: Branch, variable: int | None = None) -> Container | None:
+        """The container that this step leads into, if it is one. A root may lie in the `variable`."""
         if branch.is_array or branch.step == STEP_ELEMENT:
             return Container(ARRAY, branch.location, 0, branch.blocks)
-        if known := recognise(self._memory, _pointer(branch)):
+        if known := recognise(self._memory, _pointer(branch, variable)):
             # A hand-written ring has no count, so the third word of its header is something else.
             if known.kind == "std::list" and not _is_about(known.elements or 0, branch.blocks):
                 return known._replace(kind=LINKED, header_bytes=16, elements=branch.blocks)
-            return known
+            if known.kind != "std::string" or branch.blocks == 1:  # text is linked to nothing
+                return known
         if branch.blocks > 1:
             return Container(LINKED, branch.location, 8, branch.blocks)
         return Container(LINKED, branch.location, 8, None) if _is_recursive(branch) else None
@@ -115,7 +116,7 @@ class _Cutter:
             if child.step == STEP_ELEMENT:
                 self.enter(child, place, container)
                 continue
-            hop = self._hop(branch, (container.start if container else child.location) - branch.address)
+            hop = self._hop(branch, (container.start if container else child.location) - child.holder)
             fills_block = container is not None and branch.size < container.header_bytes + _HOLDER_PADDING
             self.enter(
                 child, self.below(place, hop._replace(is_silent=fills_block and not hop.offset)), container
@@ -185,7 +186,7 @@ class _Cutter:
                 )
             else:
                 is_worth_a_look = root.total_bytes >= smallest or (name.is_variable and root.blocks > 1)
-                container = self.container_at(root) if is_worth_a_look else None
+                container = self.container_at(root, _variable_of(root, names)) if is_worth_a_look else None
                 start, size = (container.start, container.header_bytes) if container else (root.step, 0)
                 place = self._root_place(name, root.step, name.offset + start - root.step)
                 headers.update(dict.fromkeys(range(start, start + size, 8), place))
