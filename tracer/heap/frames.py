@@ -43,6 +43,12 @@ def _recipe(memory: Memory, address: int) -> int:
     return int(rows["recipe"][rows["address"].searchsorted(address - module.bias, "right") - 1])
 
 
+def _parts_of(recipe: int) -> tuple[int, int, int]:
+    """From its low end: 3 bits of rule, 8 for the saved bp's slot, and 21 for a signed offset in words."""
+    sign = 1 << 20
+    return recipe & 7, recipe >> 3 & 255, 8 * ((recipe >> 11 ^ sign) - sign)
+
+
 def is_sole_chain(memory: Memory, stack: Stack) -> bool:
     """Whether the thread's callers lead straight up to its first frame. False if they cannot be followed."""
     if not stack.thread:
@@ -50,8 +56,7 @@ def is_sole_chain(memory: Memory, stack: Stack) -> bool:
     ip, sp, bp = stack.thread.instruction_pointer, stack.thread.stack_pointer, stack.thread.frame_pointer
     callee = 0
     for _ in range(_MOST_FRAMES):
-        recipe = _recipe(memory, ip)
-        rule, bp_slot, offset = recipe & 7, recipe >> 3 & 255, 8 * ((recipe >> 11 ^ 1 << 20) - (1 << 20))
+        rule, bp_slot, offset = _parts_of(_recipe(memory, ip))
         if rule == _END:
             return _is_start_of_thread(memory, stack, ip, callee)
         callee = ip

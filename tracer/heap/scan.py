@@ -31,7 +31,8 @@ from tracer.model import BlockGroup
 from tracer.scan_result import Effort, Fate, Fates, Scan
 
 _EXPECTED_READINGS = 3  # of the whole memory: the walk and two full passes
-_CONTENT_BYTES = 64
+_EVEN_PROGRESS = 0.8  # it leaves a fifth of the bar for an estimate that was too low
+_CONTENT_BYTES = 64  # of a lost block: about a line of output
 # leaktop keeps within a tenth of a large heap's size. These are the shares of that which depend on a choice.
 _SHARE_FOR_POINTERS, _SHARE_FOR_WIDE_LABELS = 0.03, 0.02
 # A smaller heap may take more than its share, up to this. Its scans are then two or three times as fast.
@@ -39,6 +40,11 @@ _MODEST_BYTES = 96 << 20
 _WIDE_LABEL_BYTES = 4
 
 Shape = tuple["str | None", int]  # a type and a usable size
+
+
+def _progress(share: float) -> float:
+    """The share of the expected bytes may pass 1. So toward the end, progress slows and never reaches 1."""
+    return share if share < _EVEN_PROGRESS else 1 - _EVEN_PROGRESS * (1 - _EVEN_PROGRESS) / share
 
 
 def _largest_first(groups: Iterable[BlockGroup]) -> tuple[BlockGroup, ...]:
@@ -168,8 +174,7 @@ def scan_heap(
 
     def report(bytes_read: int) -> bool:
         nonlocal done
-        share = bytes_read / expected
-        done = max(done, share if share < 0.8 else 1 - 0.16 / share)  # it slows down if the estimate was low
+        done = max(done, _progress(bytes_read / expected))
         return keep_going(done)
 
     def check() -> None:

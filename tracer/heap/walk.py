@@ -13,7 +13,7 @@ from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.base import Memory
 from tracer.heap.native import Area, NativeScan
 from tracer.heap.python.heap import PythonHeap
-from tracer.heap.ranges import Range, merged, whole_pages
+from tracer.heap.ranges import HIGHEST_ADDRESS, Range, merged, whole_pages
 from tracer.target.maps import Mapping
 
 _ATTEMPTS = 3  # an arena may give a heap back, or the target may be inside malloc, just as it is read
@@ -43,7 +43,7 @@ class WalkedHeap(NamedTuple):
 def _kept_apart(areas: Sequence[Area]) -> list[Area]:
     """Sorted, and cut so that none reaches into the next, whatever a damaged allocator claims."""
     ordered = sorted(areas)
-    limits = [area.start for area in ordered[1:]] + [1 << 47]
+    limits = [area.start for area in ordered[1:]] + [HIGHEST_ADDRESS]
     cut = (
         area._replace(end=min(area.end, limit), reach=min(area.reach, limit))
         for area, limit in zip(ordered, limits)

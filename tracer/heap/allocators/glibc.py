@@ -13,7 +13,7 @@ from tracer.heap.allocators.glibc_state import Malloc, Run
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.mappings import anonymous_ranges, is_unnamed
 from tracer.heap.native import ONE_PIECE, Area, NativeScan, words
-from tracer.heap.ranges import Range, merged, whole_pages, within, without
+from tracer.heap.ranges import HIGHEST_ADDRESS, Range, merged, whole_pages, within, without
 from tracer.target.maps import PAGE
 from tracer.text import format_bytes
 
@@ -86,7 +86,7 @@ class Glibc:
         # The program may have protected pages of its blocks, such as a coroutine's guard page.
         mapped = merged(Range(each.start, each.end) for each in self._memory.mappings() if is_unnamed(each))
         bounds = {piece.start: piece.end for piece in within([Range(*run[:2]) for run in runs], mapped)}
-        limits = [run.base or run.start for run in runs[1:]] + [1 << 47]
+        limits = [run.base or run.start for run in runs[1:]] + [HIGHEST_ADDRESS]
         ends = [min(bounds.get(run.start, 0), run.end, limit) // 16 * 16 for run, limit in zip(runs, limits)]
         return [run._replace(end=end) for run, end in zip(runs, ends) if end - run.start >= _SMALLEST_RUN]
 

@@ -51,7 +51,7 @@ _SAFE_LINKING = b"unaligned tcache chunk detected"  # this message came with the
 _LIBC = r"libc(\.so|-\d)"
 GLIBC_MODULES = rf"{_LIBC}|libpthread[.-]|ld(-linux|-\d|\.so)"
 _FIRST_FILES = ("_IO_2_1_stdin_", "_IO_2_1_stdout_", "_IO_2_1_stderr_")
-_FILE_LINKS = (104, 184)
+_FILE_LINKS = (104, 184)  # in a FILE: the pointers to the next open one and to the previous
 
 
 class Run(NamedTuple):

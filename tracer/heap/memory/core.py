@@ -18,7 +18,7 @@ from tracer.blind_spots import scan as causes
 from tracer.errors import MalformedFile
 from tracer.heap.memory.base import HiddenRoots, Memory, Segment, Source, data_segments
 from tracer.heap.memory.core_file import CoreFile, MappedFile, NotACore, read_core
-from tracer.heap.ranges import Range, without
+from tracer.heap.ranges import HIGHEST_ADDRESS, Range, without
 from tracer.symbols.files import DebugFiles, Wanted
 from tracer.symbols.root import Root
 from tracer.target.elf import Elf
@@ -84,7 +84,7 @@ class CoreMemory(Memory):
             for load in module.elf.loads:
                 start, offset = (module.bias + load.address) // PAGE * PAGE, load.offset // PAGE * PAGE
                 end = -(-(module.bias + load.address + load.file_size) // PAGE) * PAGE
-                parts = without([Range(start, end)], dumped) if 0 <= start < end <= 1 << 47 else []
+                parts = without([Range(start, end)], dumped) if 0 <= start < end <= HIGHEST_ADDRESS else []
                 descriptor = module.elf.stream.fileno()
                 self._segments += [
                     Segment(first, last, offset + first - start, descriptor) for first, last, _ in parts

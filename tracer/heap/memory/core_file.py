@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.errors import LeaktopError
+from tracer.heap.ranges import HIGHEST_ADDRESS
+from tracer.target.maps import PAGE
 from tracer.target.ptrace import Thread
 from tracer.text import decode, format_bytes
 
@@ -24,10 +26,8 @@ _PROGRAM_HEADER = np.dtype(
 )
 _ELF, _64_BIT, _LITTLE_ENDIAN, _CORE, _X86_64 = b"\x7fELF", 2, 1, 4, 62
 _LOAD, _NOTE = 1, 4
-_COUNT_ELSEWHERE, _COUNT_IN_SECTION = (
-    0xFFFF,
-    44,
-)  # with so many segments, the first section header counts them
+# With so many segments, the first section header counts them, at this offset.
+_COUNT_ELSEWHERE, _COUNT_IN_SECTION = 0xFFFF, 44
 _MOST_SEGMENTS = 1 << 20  # sixteen times the kernel's default limit on mappings
 _MOST_NOTE_BYTES = 512 << 20  # a thread takes up to 12 kB
 
@@ -126,17 +126,17 @@ def _segments(descriptor: int, head: bytes, name: str) -> NDArray[Any]:
 
 def _loads(segments: NDArray[Any], name: str) -> NDArray[Any]:
     loads: NDArray[Any] = segments[
-        (segments["type"] == _LOAD) & (segments["address"] < 1 << 47) & (segments["memory_size"] > 0)
+        (segments["type"] == _LOAD) & (segments["address"] < HIGHEST_ADDRESS) & (segments["memory_size"] > 0)
     ]
     loads = loads[np.argsort(loads["address"], kind="stable")]
     sizes, ends = loads["memory_size"], loads["address"] + loads["memory_size"]
     if (
-        (sizes >= 1 << 47).any()
+        (sizes >= HIGHEST_ADDRESS).any()
         or (loads["file_size"] > sizes).any()
         or (ends[:-1] > loads["address"][1:]).any()
     ):
         raise _damaged(name, "its segments overlap")
-    if ((loads["address"] | sizes) % 4096).any():
+    if ((loads["address"] | sizes) % PAGE).any():
         raise _damaged(name, "its segments are not whole pages")
     # Segments that share their contents would make a small file take as long as a huge one.
     in_file = np.sort(loads[loads["file_size"] > 0], order="offset")
@@ -171,7 +171,9 @@ def _mapped_files(body: bytes) -> list[MappedFile]:
     paths = (decode(path).removesuffix(" (deleted)") for path in body[16 + 24 * count :].split(b"\0"))
     files = (MappedFile(start, end, page * offset, path) for (start, end, offset), path in zip(rows, paths))
     return sorted(
-        file for file in files if file.start < file.end <= 1 << 47 and not (file.start | file.end) % 4096
+        file
+        for file in files
+        if file.start < file.end <= HIGHEST_ADDRESS and not (file.start | file.end) % PAGE
     )
 
 

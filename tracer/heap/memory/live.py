@@ -17,6 +17,7 @@ from tracer.errors import EngineUnavailable
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.base import HiddenRoots, Memory, Segment, Source, data_segments
 from tracer.heap.memory.mappings import is_shared_and_writable, may_hold_pointers
+from tracer.heap.ranges import HIGHEST_ADDRESS
 from tracer.symbols.files import DebugFiles
 from tracer.target.maps import PAGE, Mapping
 from tracer.target.memory import read_memory
@@ -94,7 +95,7 @@ class LiveMemory(Memory):
             raise HeapUnreadable(causes.MEMORY_OUT_OF_REACH(reason=reason, remedy="")) from None
 
     def _page_entries(self, address: int, size: int) -> list[int]:
-        if not 0 <= address < address + size < 1 << 47:
+        if not 0 <= address < address + size < HIGHEST_ADDRESS:
             return []
         first = address // PAGE
         entries = os.pread(self._pagemap, 8 * ((address + size - 1) // PAGE - first + 1), 8 * first)

@@ -43,9 +43,8 @@ class Hop(NamedTuple):
 class Place:
     start: OwnerPath  # the steps that have their names already
     hops: tuple[Hop, ...] = ()
-    above: Place | None = (
-        None  # which takes its blocks if it is small. If None, it is an owner however small.
-    )
+    # It takes this one's blocks if those are few. If None, this is an owner however small.
+    above: Place | None = None
     variable: tuple[Module, int] | None = None  # at which the hops begin, by its address in the module's file
     branches: list[Branch] = field(default_factory=list)
     containers: dict[int, Container] = field(default_factory=dict)  # by the address of the header

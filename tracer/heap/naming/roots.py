@@ -39,9 +39,8 @@ _WITHOUT_ADDRESS = {
 
 class RootName(NamedTuple):
     name: str  # of the variable, or of the whole region if there is no variable
-    offset: int | None = (
-        None  # from the variable's or the region's fixed point; None if places have no meaning
-    )
+    # From the variable's or the region's fixed point. None if places there have no meaning.
+    offset: int | None = None
     module: Module | None = None
     is_variable: bool = False
 

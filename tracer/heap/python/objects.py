@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tracer.heap.memory.base import Memory
 from tracer.heap.python.runtime import Runtime
+from tracer.heap.ranges import HIGHEST_ADDRESS
 from tracer.model import OwnerPath
 
 # These are the same in every version. tests/programs/object_offsets.c checks that.
@@ -95,11 +96,11 @@ class Objects:
         self._names: dict[int, str | None] = {}
 
     def word(self, address: int) -> int:
-        return self._memory.word(address) if 0 < address < 1 << 47 else 0
+        return self._memory.word(address) if 0 < address < HIGHEST_ADDRESS else 0
 
     def _read(self, address: int, size: int) -> bytes:
         """Padded with zeros."""
-        return (self._memory.read(address, size) if 0 < address < 1 << 47 else b"").ljust(size, b"\0")
+        return (self._memory.read(address, size) if 0 < address < HIGHEST_ADDRESS else b"").ljust(size, b"\0")
 
     def _words(self, address: int, count: int) -> NDArray[np.uint64]:
         return np.frombuffer(self._read(address, 8 * count), np.uint64)
@@ -206,7 +207,7 @@ class Objects:
     def _entries(self, keys: int, values: int) -> Entries:
         """The objects of one class share their keys, and each has only an array of `values`."""
         first, _, width, count, _ = self._table(keys)
-        if not 0 < count <= _MOST_ENTRIES or first >= 1 << 47 or values >= 1 << 47:
+        if not 0 < count <= _MOST_ENTRIES or first >= HIGHEST_ADDRESS or values >= HIGHEST_ADDRESS:
             return _NO_ENTRIES
         numbers = np.arange(count, dtype=np.uint64)
         start, step = (values + self._offsets["values"], 8) if values else (first + 8 * width - 8, 8 * width)
