@@ -137,6 +137,9 @@ static void visit_cache(struct tree *tree, uint64_t bins, void (*found)(void *co
     for (uint64_t at = bins; at < end; at += 8) {
         if (!read_bin(tree, at, &stack) || !follows(stack, bottom))
             continue;
+        // The thread's other variables follow its last bin, and may point to a block just beyond the stacks.
+        if (stack.top < stack.bottom && tree_block_at(tree, stack.bottom - 8) != own_block)
+            continue;
         for (uint64_t place = stack.top, block; place < stack.bottom; place += 8)
             if ((block = memory_word(tree->memory, place)))
                 found(context, block);
@@ -147,7 +150,8 @@ static void visit_cache(struct tree *tree, uint64_t bins, void (*found)(void *co
 }
 
 // Says whether the ring has led back to its start. It does not if it leads through a thread that just exits.
-static bool visit_threads(struct thread_caches *caches, uint64_t way_in, void (*found)(void *context, uint64_t start), void *context)
+static bool visit_threads(struct thread_caches *caches, uint64_t way_in,
+                          void (*found)(void *context, uint64_t start), void *context)
 {
     struct memory *memory = caches->tree->memory;
     struct table seen = {0};
