@@ -118,6 +118,14 @@ def test_moving_pointers_are_never_lost(build, start):
         assert {group.size for group in result.lost} == {1280} and 8 <= result.lost[0].blocks <= 10
 
 
+@pytest.mark.parametrize("version", JEMALLOCS)
+@pytest.mark.parametrize("holders", [0, 64])
+def test_a_thread_that_has_exited_neither_hides_a_loss_nor_makes_one(build, start, version, holders):
+    child = start(build("scan_dead_thread.c", EAGER), holders, env=on_jemalloc(version, "narenas:1"))
+    (result,) = scans(child.pid)
+    assert lost(result) == {(None, 1280): 10}
+
+
 def test_a_restless_program_keeps_its_owners(build, start):
     for result in scans(start(build("scan_restless.c", EAGER), env=on_jemalloc()).pid, 4):
         assert set(lost(result)) == {(None, 1024)}

@@ -125,15 +125,16 @@ void thread_caches_find(struct thread_caches *caches, struct tree *tree)
 }
 
 // The stacks lie in the order of their bins, which tells a bin from other fields and from a disabled one.
-static void visit_cache(struct tree *tree, uint64_t bins, void (*found)(void *context, uint64_t start), void *context)
+// A thread that has exited leaves empty bins behind, which still lead to where its stacks were. That block may be
+// the program's by now, so it counts as the cache's only if the cache `is_in_use`, or holds something.
+static void visit_cache(struct tree *tree, uint64_t bins, bool is_in_use, void (*found)(void *context, uint64_t start),
+                        void *context)
 {
     struct stack stack;
     if (!is_row_of_bins(tree, bins) || !read_bin(tree, bins, &stack))
         return;
     uint64_t own_block = tree_block_at(tree, stack.bottom - 8), bottom = MIN(stack.top, stack.bottom - 8);
     uint64_t end = bins + 8 * (BIN_WORDS * tree->class_limit + (tree->is_before_5_3 ? WORDS_AMID_BINS : 0));
-    if (own_block)
-        found(context, own_block);
     for (uint64_t at = bins; at < end; at += 8) {
         if (!read_bin(tree, at, &stack) || !follows(stack, bottom))
             continue;
@@ -143,13 +144,17 @@ static void visit_cache(struct tree *tree, uint64_t bins, void (*found)(void *co
         for (uint64_t place = stack.top, block; place < stack.bottom; place += 8)
             if ((block = memory_word(tree->memory, place)))
                 found(context, block);
+        is_in_use |= stack.top < stack.bottom;
         bottom = stack.bottom;
         at += 8 * (BIN_WORDS - 1);
     }
+    if (own_block && is_in_use)
+        found(context, own_block);
     work_spend(tree->memory->work, 16);
 }
 
-// Says whether the ring has led back to its start. It does not if it leads through a thread that just exits.
+// Says whether that was all of them. It was not if the ring led through a thread that just exits. Nor is a ring of
+// one a proof: a thread that has exited is linked to itself, and a lock that it once held still points to it.
 static bool visit_threads(struct thread_caches *caches, uint64_t way_in,
                           void (*found)(void *context, uint64_t start), void *context)
 {
@@ -159,11 +164,13 @@ static bool visit_threads(struct thread_caches *caches, uint64_t way_in,
     uint64_t first = memory_word(memory, way_in) & -8ull, thread = first;
     if (!is_thread(caches, first))
         return false;
-    for (; thread && thread % 8 == 0 && seen.count < MOST_THREADS && !(*table_put(&seen, memory->work, thread))++;
-         thread = memory_word(memory, thread + caches->link_offset))
-        visit_cache(caches->tree, thread + caches->bins_offset, found, context);
+    while (thread && thread % 8 == 0 && seen.count < MOST_THREADS && !(*table_put(&seen, memory->work, thread))++) {
+        uint64_t next = memory_word(memory, thread + caches->link_offset);
+        visit_cache(caches->tree, thread + caches->bins_offset, next != thread, found, context);
+        thread = next;
+    }
     work_release(memory->work, seen.entries);
-    return thread == first;
+    return thread == first && seen.count > 1;
 }
 
 void thread_caches_visit(struct thread_caches *caches, void (*found)(void *context, uint64_t start), void *context)
@@ -174,5 +181,5 @@ void thread_caches_visit(struct thread_caches *caches, void (*found)(void *conte
             break;
     for (uint64_t index = 0, bins; caches->explicit_table && index < MOST_EXPLICIT; index++)
         if ((bins = explicit_bins(tree, caches->explicit_table, index)) && bins != NONE)
-            visit_cache(tree, bins, found, context);
+            visit_cache(tree, bins, true, found, context);
 }
