@@ -125,16 +125,22 @@ bool links_bring_up_to_date(struct owners *owners, struct edge *edge)
 
 // ---- Entering ----
 
+enum { LARGE_BUFFER = 64 << 10 }; // as in tracer/heap/naming/owners.py: it can be an owner by itself
+
 static void note_entry(struct owners *owners, uint32_t index, uint64_t holder, struct edge edge,
                        const struct object *target)
 {
     struct node *node = &owners->paths.nodes[index];
-    if (node->entries++)
+    bool is_first = !node->entries++;
+    // Where each element of a container has a buffer, the one that dwarfs the others speaks for them all.
+    if (!is_first && (target->block.size < LARGE_BUFFER || target->block.size <= node->size || !node->depth_in_container))
         return;
     node->location = edge.location;
     node->holder = holder;
     node->address = target->block.address;
     node->size = target->block.size;
+    if (!is_first)
+        return;
     node->round = owners->round;
     node->is_anchored = !node->depth_in_container && links_is_anchor(owners, edge, target);
 }

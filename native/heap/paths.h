@@ -18,7 +18,8 @@ enum role { ROLE_UNKNOWN, ROLE_MAY_BE_NODE, ROLE_NO_NODE }; // see headers.h
 struct node {
     uint64_t step;
     uint64_t blocks, bytes;
-    // The first pointer that led here: where it lies, the block that it lies in, and the block that it leads to.
+    // The first pointer that led here, or that to the largest buffer: where it lies, the block that it lies in, and
+    // the block that it leads to.
     uint64_t location, holder, address, size;
     uint32_t parent; // NO_NODE at a root
     uint32_t type;

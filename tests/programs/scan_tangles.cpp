@@ -1,6 +1,7 @@
 // Structures that a search can enter by more than one way, of which only one names their holder.
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "scan.h"
 
@@ -46,6 +47,14 @@ struct Waiter {
     Links links;
 };
 
+// Each job has a buffer, and only one in the middle is large.
+struct Job {
+    long id = 0;
+    std::string errors = std::string(9000, 'e');
+};
+
+std::vector<Job *> jobs;
+
 static Context *new_context(Context *parent)
 {
     Context *context = (Context *)calloc(1, 8192);
@@ -86,6 +95,11 @@ __attribute__((noipa)) static void fill()
         Waiter *waiter = new Waiter{id, {waiters, waiters->previous}};
         waiters->previous = waiters->previous->next = &waiter->links;
     }
+
+    for (int i = 0; i < 3; i++)
+        jobs.push_back(new Job);
+    jobs[1]->errors.reserve(1 << 20);
+    jobs[1]->errors.resize(600000, 'e');
 
     top_context = new_context(nullptr);
     error_context = new_context(top_context);

@@ -33,7 +33,10 @@ from tracer.heap.native import STEP_ELEMENT
 from tracer.heap.python.heap import PythonHeap
 from tracer.model import OwnerPath
 
-_SMALLEST_NESTED_BUFFER = 64 << 10
+_SMALLEST_NESTED_BUFFER = 64 << 10  # as in native/heap/links.c
+_NEARLY_ALL = (
+    0.9  # of the bytes of several buffers. The length of one that has this much is as good as theirs.
+)
 # Blocks of one type and size that come so often on one path are the levels of a recursive structure.
 _REPEATS_OF_RECURSION = 3
 # A pool's blocks differ in size, and are linked by one field. An object's first member may well begin with a
@@ -133,7 +136,9 @@ class _Cutter:
         if branch.step == STEP_ELEMENT or not (is_long or is_large):
             return None
         known = recognise(self._memory, _pointer(branch))
-        if known and (holder.blocks == 1 or (branch.blocks == 1 and known.filled_bytes is not None)):
+        is_buffer = known and (known.kind == "std::string" or known.filled_bytes is not None)
+        speaks_for_all = branch.blocks == 1 or branch.size >= _NEARLY_ALL * branch.total_bytes
+        if known and (holder.blocks == 1 or (is_buffer and speaks_for_all)):
             return known
         if not known and (branch.type, branch.size) == (holder.type, holder.size):
             return None  # more of the same structure, whose link was changing as it was read
