@@ -90,6 +90,14 @@ def test_a_leak_beside_a_full_cache_has_its_net_rate():
     assert seen[40].findings[0].bytes_per_second == approx(40_000, rel=0.05)
 
 
+def test_one_lost_block_is_no_leak_just_because_other_code_loses_its_size():
+    _, seen = watch(
+        [Part("drop", LOST, steady(10, 200)), Part("once", LOST, blocks(np.array([25.0]), size=200))],
+        seconds=30,
+    )
+    assert named(seen[30].findings) == [("lost", "drop", None)]
+
+
 def test_a_shared_wrapper_does_not_join_a_leak_to_a_hoard():
     leak = Part("obtain<compile", LOST, steady(10, 100, start=0))
     _, seen = watch([leak, Part("obtain<load", "table", steady(10, 5000, start=0))])

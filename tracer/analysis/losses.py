@@ -67,7 +67,8 @@ def claim_losses(witnesses: Witnesses) -> list[Claim]:
     losers = {loser.site.id: loser for loser in _losers(witnesses, losses)}
     parts = with_their_contents(witnesses.by_code([loser.site for loser in losers.values()]))
     bugs = [[losers[site.id] for site in part] for part in parts]
-    bugs = [bug for bug in bugs if _is_a_leak(bug, losses)]
+    by_all = _lost_blocks(list(losers.values()))
+    bugs = [bug for bug in bugs if _is_a_leak(bug, losses, by_all)]
     traced = _lost_blocks([loser for bug in bugs for loser in bug])
     claims = [_claim(bug, losses, traced, witnesses.seconds) for bug in bugs]
     untraced = [loss for shape, loss in losses.items() if loss.verdict == "lost" and shape not in traced]
@@ -142,11 +143,15 @@ def _losers(witnesses: Witnesses, losses: Mapping[_Shape, Loss]) -> Iterator[_Lo
             yield loser
 
 
-def _is_a_leak(bug: Sequence[_Loser], losses: Mapping[_Shape, Loss]) -> bool:
-    """One heavy sample may be a one-off, unless the scans see more like it."""
+def _is_a_leak(bug: Sequence[_Loser], losses: Mapping[_Shape, Loss], by_all: Counter[_Shape]) -> bool:
+    """One sample may be a one-off, unless the scans see more like it that other code does not account for."""
+    own = _lost_blocks(bug)
+    its_losses = {
+        shape: losses[shape] for shape in own.keys() & losses if own[shape] >= MINOR_SHARE * by_all[shape]
+    }
     return sum(loser.lost_samples for loser in bug) >= SAMPLES_NEEDED or any(
         (loser.found.lost_blocks >= LOST_REPEATEDLY and round(loser.lost_samples) > 1)
-        or _is_seen_rising(loser.found, losses)
+        or _is_seen_rising(loser.found, its_losses)
         for loser in bug
     )
 
