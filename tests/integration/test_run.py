@@ -104,7 +104,9 @@ def test_its_status_is_leaktops(how, script, status, words):
 @both_ways
 def test_it_keeps_its_streams_descriptors_and_signals(how):
     reading, writing = os.pipe()
-    script = "cat; echo own >&2; ls /proc/$$/fd; grep '^Sig[BI]' /proc/$$/status"
+    # The shell reads its status itself, since it blocks every signal while it starts a command.
+    signals = "while read -r line; do case $line in Sig[BI]*) echo $line;; esac; done </proc/$$/status"
+    script = f"cat; echo own >&2; ls /proc/$$/fd; {signals}"
     options = {"input": "data\n", "pass_fds": [writing]}
     alone = subprocess.run(["sh", "-c", script], capture_output=True, text=True, **options)
     done = leaktop("run", *how, "--", "sh", "-c", script, **options)
