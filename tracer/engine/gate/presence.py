@@ -85,7 +85,7 @@ class Presence:
             return cap.minute.passing > _MAIN_COST * cap.limit
         if is_wanted or not self.is_dear or self.seconds < _SHORTEST_STAY_SECONDS:
             return False
-        return stay.passing > max(_DEAR * by_work / stay.passing, _FIRST_SPENDING) * cap.limit
+        return stay.passing > max(_DEAR * cap.earned(stay) / stay.passing, _FIRST_SPENDING) * cap.limit
 
     def may_come_back(self, is_wanted: bool) -> bool:
         cap, stay, last = self._cap, self._stay, self._cap.last_period
