@@ -97,6 +97,7 @@ def test_a_large_request_counts_once_even_if_it_is_shrunk(service):
 def test_a_rare_line_is_sampled_beside_churn_of_the_same_objects(service, monkeypatch, version):
     monkeypatch.setattr("tracer.engine.budget.QUIET_ALLOWANCE", 0.002)
     monkeypatch.setattr("tracer.engine.gate.objects._CALL_SECONDS", 0)
+    monkeypatch.setattr("tracer.engine.gate.presence.Presence.must_leave", lambda *_, **__: False)
     target = service(version)
     with Traced(target, "gate", 2) as traced:
         hooked(traced, target.ask("allocators"))

@@ -298,7 +298,7 @@ def test_the_gate_stops_being_watchful_in_a_busy_target_that_never_calls_malloc(
 def test_timers_find_the_target_in_the_gate_and_count_no_other_process(hazards):
     target, bystander = hazards(), hazards()
     do(target, "save")
-    with Traced(target, "gate", percent=2) as traced:
+    with Traced(target, "gate", percent=100) as traced:  # at less, the gate would leave
         counts = traced.engine.recorder.counts
         traced.until(lambda: counts().ticks > 30, "storm 500000")  # which passes the gate by
         assert counts().ticks_in_gate <= 1

@@ -96,10 +96,10 @@ __attribute__((noipa)) static void fill()
         waiters->previous = waiters->previous->next = &waiter->links;
     }
 
-    for (int i = 0; i < 3; i++)
+    for (int i = 0; i < 20; i++)
         jobs.push_back(new Job);
-    jobs[1]->errors.reserve(1 << 20);
-    jobs[1]->errors.resize(600000, 'e');
+    jobs[5]->errors.reserve(4 << 20);
+    jobs[5]->errors.resize(600000, 'e');
 
     top_context = new_context(nullptr);
     error_context = new_context(top_context);
