@@ -158,6 +158,7 @@ class Loss(NamedTuple):
     rate_error: float = 0.0
     evidence: Evidence | None = None
     probable_blocks: int = 0  # see BlockGroup
+    indirect_blocks: int = 0  # likewise
 
     @property
     def bytes(self) -> int:

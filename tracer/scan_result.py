@@ -85,7 +85,13 @@ class Scan(NamedTuple):
         if self.lost is None or self.owners is None:
             return None
         losses = tuple(
-            Loss(group.type, group.size, group.blocks, probable_blocks=group.probable_blocks)
+            Loss(
+                group.type,
+                group.size,
+                group.blocks,
+                probable_blocks=group.probable_blocks,
+                indirect_blocks=group.indirect_blocks,
+            )
             for group in self.lost
         )
         sizes = self.live_bytes, self.live_blocks

@@ -31,6 +31,7 @@ class Simulated:
         for _ in range(round(seconds / STEP)):
             passing = self.busy * self.passing * STEP * presence.is_in
             samples = min(max(budget.sampling.credit, 0), 2 * budget.sampling.rate * STEP) * presence.is_in
+            budget.is_hurried = is_wanted and presence.is_dear
             budget.bill_passing(self.billed * passing, (1 - self.billed) * passing)
             budget.sampling.spend(samples)
             self.added.append(passing + samples)

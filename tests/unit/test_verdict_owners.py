@@ -98,6 +98,21 @@ def test_one_lost_block_is_no_leak_just_because_other_code_loses_its_size():
     assert named(seen[30].findings) == [("lost", "drop", None)]
 
 
+@pytest.mark.parametrize("is_indirect, rates", [(True, [42_000]), (False, [40_000, 2000])])
+def test_a_part_of_a_leak_that_no_sample_caught_joins_it_if_it_hangs_from_lost_blocks(is_indirect, rates):
+    parts = [Part("drop", LOST, steady(10, 200), weight=4), Part("fill", LOST, steady(10, 4000), weight=0)]
+    process = Process(random(), parts, scan_times(30))
+
+    def marked(loss):
+        return loss._replace(indirect_blocks=loss.blocks * (is_indirect and loss.size == 4000))
+
+    add = process.analyzer.scans.add
+    process.analyzer.scans.add = lambda heap: add(heap._replace(losses=tuple(map(marked, heap.losses))))
+    for t, seen in process.watch(np.arange(1.0, 31)):
+        if t in (10, 30):  # before the scans have a verdict, and after
+            assert [finding.bytes_per_second for finding in seen.findings] == approx(rates, rel=0.15)
+
+
 def test_a_shared_wrapper_does_not_join_a_leak_to_a_hoard():
     leak = Part("obtain<compile", LOST, steady(10, 100, start=0))
     _, seen = watch([leak, Part("obtain<load", "table", steady(10, 5000, start=0))])

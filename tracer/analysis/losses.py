@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -70,8 +70,17 @@ def claim_losses(witnesses: Witnesses) -> list[Claim]:
     by_all = _lost_blocks(list(losers.values()))
     bugs = [bug for bug in bugs if _is_a_leak(bug, losses, by_all)]
     traced = _lost_blocks([loser for bug in bugs for loser in bug])
-    claims = [_claim(bug, losses, traced, witnesses.seconds) for bug in bugs]
-    untraced = [loss for shape, loss in losses.items() if loss.verdict == "lost" and shape not in traced]
+    # Samples may have caught only a part of a leak. The rest then needs no more evidence than that part does.
+    is_partial = any(not loser.site.exact for bug in bugs for loser in bug)
+    untraced = [
+        loss
+        for shape, loss in losses.items()
+        if shape not in traced and (loss.verdict == "lost" or (is_partial and _has_begun_to_rise(loss)))
+    ]
+    # What only hangs from other lost blocks is part of the leak that loses those.
+    is_one_leak = is_partial and len(bugs) == 1 and all(map(_is_indirect, untraced))
+    hanging, untraced = (untraced, []) if is_one_leak else ([], untraced)
+    claims = [_claim(bug, losses, traced, hanging, witnesses.seconds) for bug in bugs]
     if sum(loss.evidence.rises for loss in untraced if loss.evidence) >= LOST_REPEATEDLY:
         finding = _without_sites(untraced)
         # Beside a leak with sites, these are most likely its rarer parts, which no sample has caught yet.
@@ -88,6 +97,17 @@ def quarry_of(findings: Sequence[Finding]) -> Quarry | None:
             mean = round(finding.bytes_per_second / finding.blocks_per_second)
             return Quarry(finding.sizes or (mean // 2, mean, 2 * mean), finding.blocks_per_second)
     return None
+
+
+def early_quarry(losses: Sequence[Loss], traced: Iterable[Reachability]) -> Quarry | None:
+    """The lost blocks that have begun to rise, and that no site is known to make.
+
+    A verdict takes many scans. A gate that stayed out until then would miss a leak that comes in a burst.
+    """
+    known = {(name, size) for found in traced for name, size, _ in found.lost_groups}
+    rising = [loss for loss in losses if _has_begun_to_rise(loss) and (loss.type, loss.size) not in known]
+    finding = _without_sites(rising) if rising else None
+    return finding and Quarry(finding.sizes, finding.blocks_per_second)
 
 
 def _by_elimination(finding: Finding, witnesses: Witnesses) -> Claim:
@@ -136,7 +156,7 @@ def _losers(witnesses: Witnesses, losses: Mapping[_Shape, Loss]) -> Iterator[_Lo
         is_recent = length <= max(SHORTEST_SPAN, _PATIENCE * (last_rise - start))
         # It may have gone on unseen, while the scans are still making up their mind.
         alike = filter(None, (losses.get((name, size)) for name, size, _ in found.lost_groups))
-        is_recent |= any(loss.verdict == "undecided" and _rises(loss) for loss in alike)
+        is_recent |= any(map(_has_begun_to_rise, alike))
         # A few lost blocks do not explain the rise of a site that holds on to the rest.
         explains = loser.lost_share >= MINOR_SHARE or site.verdict != "growing"
         if (is_recent and explains) or _is_seen_rising(found, losses):
@@ -190,9 +210,13 @@ def _by_the_trace(bug: Sequence[_Loser], now: float) -> list[Site]:
 
 
 def _claim(
-    bug: Sequence[_Loser], losses: Mapping[_Shape, Loss], traced: Counter[_Shape], now: float
+    bug: Sequence[_Loser],
+    losses: Mapping[_Shape, Loss],
+    traced: Counter[_Shape],
+    hanging: Sequence[Loss],
+    now: float,
 ) -> Claim:
-    """The trace and the scans each give a rate.
+    """The trace and the scans each give a rate. `hanging` are parts of the bug that no sample has caught.
 
     The trace's stands if it recorded every block and the scans agree, or if most of its lost bytes are of
     kinds that the scans have not seen rise. Otherwise the scans' does: they count every block.
@@ -203,6 +227,7 @@ def _claim(
     # Blocks of one type and size are divided among the bugs that are seen to lose them.
     own = _lost_blocks(bug)
     parts = [(losses[shape], blocks / traced[shape]) for shape, blocks in own.items() if shape in losses]
+    parts += [(loss, 1.0) for loss in hanging]
     finding = finding._replace(
         sizes=_sizes([loss for loss, _ in parts]),
         note=_doubt([loss for loss, _ in parts]) or finding.note,
@@ -240,6 +265,14 @@ def _claim(
 
 def _rises(loss: Loss) -> bool:
     return bool(loss.evidence and loss.evidence.rises > 1 and (loss.bytes_per_second or 0) > 0)
+
+
+def _has_begun_to_rise(loss: Loss) -> bool:
+    return loss.verdict == "undecided" and _rises(loss)
+
+
+def _is_indirect(loss: Loss) -> bool:
+    return loss.indirect_blocks >= (1 - MINOR_SHARE) * loss.blocks
 
 
 def _doubt(losses: Sequence[Loss]) -> str | None:

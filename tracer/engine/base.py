@@ -52,6 +52,7 @@ class Engine(abc.ABC):
         self.pause_seconds = 0.0  # the longest that the target was held
         self.notices: list[str] = []  # for the user, who takes them away
         self.steer_seconds = STEER_SECONDS  # until the next steer, as its user plans
+        self.something_grows = False  # its user says when that is so
         self._objects_wanted = False
         self._room = Room(self.process, self.needs)
         if shortage := self._room.before_attach(len(self.modules.loaded)):

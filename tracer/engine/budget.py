@@ -115,6 +115,9 @@ class Budget:
         """With no percentage, costs are only measured."""
         self.percent = percent
         self.cap = Cap(percent, QUIET_ALLOWANCE)
+        # A gate that hunts and cannot stay is there only for its samples. They may then cost as much as it
+        # does.
+        self.is_hurried = False
         is_limited = percent is not None
         # Samples and scouts are what a trace is for. Their savings let the first seconds of a burst be seen.
         self.sampling = Account(share=0.55, saved_seconds=5.0, least_savings=0.0, is_limited=is_limited)
@@ -184,7 +187,8 @@ class Budget:
         by_work = self.cap.earned(Sums(own=own)) if self.percent else 0
         planned = PLANNED_SHARE * max(by_work, QUIET_ALLOWANCE * period.seconds)
         affordable = self.cap.spare * min(period.seconds / _THRIFT_SECONDS, 1)
-        income = max(min(planned - passing, affordable), planned * _PAID_AT_LEAST)
+        wanted = planned + passing if self.is_hurried else planned - passing
+        income = max(min(wanted, affordable), planned * _PAID_AT_LEAST)
         room = self._room()
         for account in self._accounts:
             offer = _share_out(income, {**room, account: math.inf})[account]

@@ -14,7 +14,7 @@ import numpy as np
 
 from tracer.accounting.meter import Meter
 from tracer.analysis.analyzer import Analyzer
-from tracer.analysis.losses import quarry_of
+from tracer.analysis.losses import early_quarry, quarry_of
 from tracer.analysis.placement import Placement
 from tracer.blind_spots import BlindSpot, filters, gate, session
 from tracer.blind_spots.stacks import STACKS_CUT_SHORT
@@ -263,7 +263,11 @@ class Trace:
         if verdicts.findings or self.analyzer.rising > rising:
             wait = _STEADY_SECONDS if verdicts.findings else _SUSPICION_SECONDS
             self._steady_at = max(self._steady_at, time.monotonic() + wait)
-        self.engine.hunt(quarry := quarry_of(verdicts.findings))
+        cost, quarry = self.engine.cost(), quarry_of(verdicts.findings)
+        if not quarry and verdicts.heap and cost and cost.seen_share < 1:
+            quarry = early_quarry(verdicts.heap.losses, scanned.by_site.values())
+        self.engine.something_grows = bool(verdicts.findings)
+        self.engine.hunt(quarry)
         self._bursts.hunt(is_wanted=quarry is not None)
         owners = verdicts.heap.owners if verdicts.heap else ()
         # A young verdict can waver, and the samples that give an owner its stack must outlast that.
@@ -287,7 +291,7 @@ class Trace:
             spots,
             self._placement.now if self._placement else None,
             growth and growth._replace(process_seconds=self._age_at_attach + seconds),
-            self.engine.cost(),
+            cost,
             None if is_blind else self.analyzer.smallest_leak(*self.engine.heaviest_sample()),
             None if scanned.checked_at is None else scanned.checked_at - self.began,
             lost_earlier=scanned.lost_earlier,

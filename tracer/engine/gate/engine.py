@@ -202,7 +202,7 @@ class GateEngine(Engine):
         calls = self._buckets.new_calls(tables["counters"])
         elapsed = self._settle_up(state, calls, recorded)
         seen = self._buckets.observe(elapsed, tables, self.recorder)
-        if self._presence.must_leave(is_wanted=self._hunt.quarry is not None):
+        if self._presence.must_leave(is_wanted=self.something_grows or self._hunt.quarry is not None):
             self._leave(seen, int(state["split"]["calls_left"]))
             return
         hunted = self._hunt.hunted(seen)
@@ -303,6 +303,7 @@ class GateEngine(Engine):
     def _settle_up(self, state: Any, calls: int, recorded: Counts) -> float:
         """Bills the budget for the time since the last steer, and gives that time."""
         visits, self._visits = int(state["visits"]) - self._visits, int(state["visits"])
+        self.budget.is_hurried = self._presence.is_dear and self._hunt.quarry is not None
         with self.budget.settling() as period:
             passing, visiting, doubt = self._gate_prices.costs(period, recorded, calls, visits)
             self.budget.bill_passing(passing, doubt)

@@ -26,7 +26,7 @@ _REACTION_SECONDS = 0.2  # from one upkeep to the next
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 2.0, 64.0
 _LASTING_STAY_SECONDS = 600.0  # after which earlier departures are forgotten
 # So many rests pass before it comes back for a hunt, and before it just looks whether the work has changed.
-_RESTS_TO_HUNT, _RESTS_TO_LOOK = 5, 30
+_RESTS_TO_HUNT, _RESTS_TO_LOOK = 2, 30
 _USEFUL_STAY_SECONDS = 1.0  # for some samples, and a scan of a small heap
 _NEARLY_ALL = 0.8  # of the cap
 
