@@ -1,6 +1,7 @@
 """Looks at a target from outside for anything that leaktop has left. Of leaktop it uses only the layout."""
 
 import contextlib
+import itertools
 import os
 import struct
 from pathlib import Path
@@ -15,6 +16,7 @@ from tracer.target.inject import STUB_BYTES
 BOUND = {**os.environ, "LD_BIND_NOW": "1"}  # so that a target never changes its own slots
 _DIRECT_JUMP = 0xE9
 _BREAKPOINT = 0xCC
+_CPUS = itertools.cycle(os.sched_getaffinity(0))
 
 
 class Region(NamedTuple):
@@ -190,3 +192,9 @@ def guards_of(pid):
             if b"leaktop-guard\0" in words and b"\0entry\0" in words and call.startswith(b"7 "):
                 found.append(child)
     return found
+
+
+def on_one_cpu():
+    """A preexec_fn. Linux forgets when a thread fell asleep if it moves it, and leaktop then spares it."""
+    cpu = next(_CPUS)
+    return lambda: os.sched_setaffinity(0, {cpu})

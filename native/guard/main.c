@@ -32,8 +32,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "../common/deadline.h"
 #include "breakpoints.h"
-#include "deadline.h"
 #include "shared.h"
 #include "wake.h"
 

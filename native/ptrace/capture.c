@@ -7,8 +7,8 @@
 #include <sys/ptrace.h>
 #include <sys/uio.h>
 
+#include "../common/deadline.h"
 #include "clock.h"
-#include "deadline.h"
 #include "failure.h"
 #include "input.h"
 #include "memory.h"
@@ -54,7 +54,7 @@ void capture_registers(int request, long patience, FILE *output)
     for (pid_t *tid = listing.tids; tid < listing.tids + listing.count; tid++) {
         if (bsearch(tid, known, bytes / sizeof *known, sizeof *known, compare_ids))
             continue;
-        renew_deadline();
+        must(set_deadline(DEADLINE_SECONDS), "deadline");
         stop_one_thread(*tid, patience + PATIENCE_ALONE);
         if (threads->phase == LEFT_ASLEEP)
             fprintf(output, "spared %d\n", *tid);

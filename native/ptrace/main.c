@@ -17,7 +17,7 @@
  *     timeouts
  *     waits                                      the list of blocking calls
  *     files, sleeping
- *     cpus, deadline, facts, memory, sandbox, tasks
+ *     cpus, facts, memory, sandbox, tasks
  *     input
  *     clock, failure, system_call */
 #include <errno.h>
@@ -28,8 +28,8 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "../common/deadline.h"
 #include "capture.h"
-#include "deadline.h"
 #include "edits.h"
 #include "facts.h"
 #include "failure.h"
@@ -49,7 +49,7 @@ static void shield(void)
     sigdelset(&blocked, SIGALRM);
     sigprocmask(SIG_SETMASK, &blocked, NULL);
     signal(SIGCHLD, SIG_DFL);
-    renew_deadline();
+    must(set_deadline(DEADLINE_SECONDS), "deadline");
     /* Any time that we wait for a CPU is added to the pause. */
     if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){.sched_priority = 1}) != 0)
         setpriority(PRIO_PROCESS, 0, HIGHEST_NICENESS);

@@ -56,7 +56,8 @@ static void consider_timeout(struct sighting *sighting, pid_t tid, int cpu, int 
         return;
     sighting->sleep = read_sleep(tid, cpu);
     bool is_ours_to_keep = !timeout.kept_by_kernel || prctl(PR_GET_SECCOMP) > 0;
-    if (is_ours_to_keep && !(sighting->sleep.since && can_shorten(&sighting->call)))
+    bool is_known = sighting->sleep.since || carries_deadline(&sighting->call);
+    if (is_ours_to_keep && !(is_known && can_shorten(&sighting->call)))
         sighting->effect = RESTARTS_TIMEOUT;
 }
 

@@ -1,7 +1,8 @@
 /* The scheduler notes in se.exec_start when each thread last ran, by the clock of the CPU that it ran on. Those
  * clocks differ, as each leaves out the time that its CPU spent in interrupts or lost to a hypervisor. So the
  * helper goes to that CPU and reads its own note there. What the clock left out during the sleep makes the sleep
- * seem shorter, so a wait that is timed by this never ends early. */
+ * seem shorter, so a wait that is timed by this never ends early. The scheduler wipes the note when it moves a
+ * thread to another CPU, and since Linux 6.12 it may do that to one that has just fallen asleep. */
 #include "sleeping.h"
 
 #include <fcntl.h>

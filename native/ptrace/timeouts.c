@@ -76,6 +76,8 @@ long deadline_of(const struct system_call *call, long began)
     return carried != NO_DEADLINE ? carried : (is_in_place(timeout) ? now() : began) + duration;
 }
 
+bool carries_deadline(const struct system_call *call) { return carried_deadline(call, timeout_of(call)) != NO_DEADLINE; }
+
 bool can_shorten(const struct system_call *call)
 {
     return is_in_place(timeout_of(call)) || is_in_c_library(call->return_address);

@@ -169,11 +169,12 @@ def test_a_gate_that_the_stub_has_yet_to_unmap_is_never_used(build, start, subje
     "call", [*WAITS.split(), "sandboxed_sleep", pytest.param("rseq", marks=pytest.mark.kernels)]
 )
 def test_a_wait_is_not_cut_short_and_a_signal_still_ends_it(build, start, subject_of, call):
-    target = start(build("safety_waiter.c"), call)
+    target = start(build("safety_waiter.c"), call, preexec_fn=safety.on_one_cpu())
     subject = subject_of(target)
     for action in (map_gate, lambda _: ptrace.write_words(subject.process, []), map_gate):
         wait_until(lambda: call == "rseq" or safety.status(target.pid)["State"][0] in "SZ", "the wait")
         action(subject)
+        os.sched_setaffinity(target.pid, os.sched_getaffinity(0))  # the call now carries its own deadline
     wait_until(lambda: call == "rseq" or safety.status(target.pid)["State"][0] in "SZ", "the wait")
     target.send_signal(signal.SIGUSR1)
     assert target.line() == "-1 EINTR, handled 1"

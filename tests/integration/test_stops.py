@@ -35,7 +35,8 @@ def blocked(start):
     """blocked(call...) gives a target that has just entered those calls."""
 
     def start_target(*calls, milliseconds=MILLISECONDS):
-        target = start(program(), milliseconds, *calls, env=safety.BOUND)
+        pin = safety.on_one_cpu() if len(calls) == 1 else None  # no other thread could be borrowed
+        target = start(program(), milliseconds, *calls, env=safety.BOUND, preexec_fn=pin)
         target.began = time.monotonic()
         return target
 
