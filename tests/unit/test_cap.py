@@ -31,12 +31,12 @@ class Simulated:
         for _ in range(round(seconds / STEP)):
             passing = self.busy * self.passing * STEP * presence.is_in
             samples = min(max(budget.sampling.credit, 0), 2 * budget.sampling.rate * STEP) * presence.is_in
-            budget.is_hurried = is_wanted and presence.is_dear
             budget.bill_passing(self.billed * passing, (1 - self.billed) * passing)
             budget.sampling.spend(samples)
             self.added.append(passing + samples)
             self.now, self.used = self.now + STEP, self.used + self.busy * STEP + passing + samples
-            budget.settle()
+            with budget.settling(is_hurried=is_wanted and presence.is_dear):
+                pass
             if presence.must_leave(is_wanted):
                 presence.leave()
             elif presence.may_come_back(is_wanted):

@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 
 from tracer.analysis.evidence import sentence
-from tracer.analysis.losses import early_quarry
+from tracer.analysis.losses import quarry_of
 from tracer.analysis.scans import Scans, judge_scans
 from tracer.model import UNPLACED, Heap, Loss, Owner, Reachability
 
@@ -150,8 +150,8 @@ def test_losses_that_rise_are_lost_and_old_ones_are_steady():
 def test_losses_are_hunted_before_their_verdict_unless_a_site_makes_them():
     heap = scanned(losses_at=lambda t: [Loss(None, 520, round(10 * t)), Loss(None, 72, 9)], times=TIMES[:3])
     assert verdicts(heap.losses)[0] == "undecided"
-    assert early_quarry(heap.losses, []) == ((520,), approx(10, rel=0.1))
-    assert early_quarry(heap.losses, [Reachability(512, 0, 1, 0, lost_groups=((None, 520, 1),))]) is None
+    assert quarry_of([], heap.losses, []) == ((520,), approx(10, rel=0.1))
+    assert quarry_of([], heap.losses, [Reachability(512, 0, 1, 0, lost_groups=((None, 520, 1),))]) is None
 
 
 def test_a_leak_of_ever_new_sizes_is_lost():

@@ -89,25 +89,26 @@ def claim_losses(witnesses: Witnesses) -> list[Claim]:
     return claims
 
 
-def quarry_of(findings: Sequence[Finding]) -> Quarry | None:
-    """The blocks of the first finding that scans see and whose stack is not known."""
+def quarry_of(
+    findings: Sequence[Finding], losses: Sequence[Loss], traced: Iterable[Reachability]
+) -> Quarry | None:
+    """The blocks of the first finding that scans see and whose stack is not known.
+
+    Or else those of `losses` that have begun to rise, and that no site is known to make. A verdict takes many
+    scans, and a gate that stayed out until then would miss a leak that comes in a burst.
+    """
     for finding in findings:
         if not finding.sites and not finding.is_unexplained and finding.blocks_per_second > 0:
             # Of an owner's blocks only the mean size is known.
             mean = round(finding.bytes_per_second / finding.blocks_per_second)
             return Quarry(finding.sizes or (mean // 2, mean, 2 * mean), finding.blocks_per_second)
-    return None
-
-
-def early_quarry(losses: Sequence[Loss], traced: Iterable[Reachability]) -> Quarry | None:
-    """The lost blocks that have begun to rise, and that no site is known to make.
-
-    A verdict takes many scans. A gate that stayed out until then would miss a leak that comes in a burst.
-    """
     known = {(name, size) for found in traced for name, size, _ in found.lost_groups}
     rising = [loss for loss in losses if _has_begun_to_rise(loss) and (loss.type, loss.size) not in known]
-    finding = _without_sites(rising) if rising else None
-    return finding and Quarry(finding.sizes, finding.blocks_per_second)
+    return Quarry(_sizes(rising), _blocks_per_second(rising)) if rising else None
+
+
+def _blocks_per_second(losses: Sequence[Loss]) -> float:
+    return sum((loss.bytes_per_second or 0) / loss.size for loss in losses)
 
 
 def _by_elimination(finding: Finding, witnesses: Witnesses) -> Claim:
@@ -296,7 +297,7 @@ def _without_sites(losses: Sequence[Loss]) -> Finding:
         live_blocks=sum(loss.blocks for loss in losses),
         bytes_per_second=sum(loss.bytes_per_second or 0 for loss in losses),
         rate_error=math.hypot(*(loss.rate_error for loss in losses)),
-        blocks_per_second=sum((loss.bytes_per_second or 0) / loss.size for loss in losses),
+        blocks_per_second=_blocks_per_second(losses),
         type=fastest.type,
         sizes=_sizes(losses),
         piled_bytes=sum(loss.bytes for loss in losses),

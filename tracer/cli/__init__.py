@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import logging
 import os
@@ -37,6 +38,7 @@ COMMANDS = (
     "doctor",
     "demo",
 )
+_OBJECTS_A_COLLECTION = 10_000  # at Python's usual 700, collections take a sixth of the start
 _M_ARENA_MAX = -8  # of <malloc.h>
 
 
@@ -85,6 +87,7 @@ def leaktop() -> None:
 def _stay_small() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for every core
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # what one thread has freed, the others can use
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
 
 
 def main() -> None:

@@ -52,7 +52,6 @@ class Engine(abc.ABC):
         self.pause_seconds = 0.0  # the longest that the target was held
         self.notices: list[str] = []  # for the user, who takes them away
         self.steer_seconds = STEER_SECONDS  # until the next steer, as its user plans
-        self.something_grows = False  # its user says when that is so
         self._objects_wanted = False
         self._room = Room(self.process, self.needs)
         if shortage := self._room.before_attach(len(self.modules.loaded)):
@@ -106,7 +105,7 @@ class Engine(abc.ABC):
         """Whether it may soon have to give up samples that no scan has seen."""
         return False
 
-    def hunt(self, quarry: Quarry | None) -> None:  # noqa: B027
+    def hunt(self, quarry: Quarry | None, something_grows: bool) -> None:  # noqa: B027
         """Until the next call. An engine that records every call has nothing to hunt for."""
 
     def makers(self) -> Mapping[int, Sequence[int]]:

@@ -115,9 +115,6 @@ class Budget:
         """With no percentage, costs are only measured."""
         self.percent = percent
         self.cap = Cap(percent, QUIET_ALLOWANCE)
-        # A gate that hunts and cannot stay is there only for its samples. They may then cost as much as it
-        # does.
-        self.is_hurried = False
         is_limited = percent is not None
         # Samples and scouts are what a trace is for. Their savings let the first seconds of a burst be seen.
         self.sampling = Account(share=0.55, saved_seconds=5.0, least_savings=0.0, is_limited=is_limited)
@@ -157,20 +154,24 @@ class Budget:
         account.spend(paused_seconds * max(cost.target if cost else 0, _LEAST_BUSY))
 
     @contextlib.contextmanager
-    def settling(self) -> Iterator[Period]:
-        """Ends a period. Costs that are reckoned from its length are to be billed inside."""
+    def settling(self, is_hurried: bool = False) -> Iterator[Period]:
+        """Ends a period. Costs that are reckoned from its length are to be billed inside.
+
+        A gate is hurried if it hunts and cannot stay. It is then there only for its samples, so they may cost
+        as much as it does.
+        """
         now, cpu_seconds = self._clock(), self._target.cpu_seconds()
         period = Period(max(now - self.settled_at, 1e-6), cpu_seconds - self._cpu_seconds)
         yield period
         self.settled_at, self._cpu_seconds = now, cpu_seconds
-        self._pay_out(period)
+        self._pay_out(period, is_hurried)
 
     def settle(self) -> None:
         """Ends a period. Accounts are paid only then, so it should come about once a second."""
         with self.settling():
             pass
 
-    def _pay_out(self, period: Period) -> None:
+    def _pay_out(self, period: Period, is_hurried: bool) -> None:
         before, self._spent = self._spent, {account: account.spent for account in self._accounts}
         spent = {account: self._spent[account] - before[account] for account in self._accounts}
         passing, doubt, self._passing, self._doubt = self._passing, self._doubt, 0.0, 0.0
@@ -187,7 +188,7 @@ class Budget:
         by_work = self.cap.earned(Sums(own=own)) if self.percent else 0
         planned = PLANNED_SHARE * max(by_work, QUIET_ALLOWANCE * period.seconds)
         affordable = self.cap.spare * min(period.seconds / _THRIFT_SECONDS, 1)
-        wanted = planned + passing if self.is_hurried else planned - passing
+        wanted = planned + passing if is_hurried else planned - passing
         income = max(min(wanted, affordable), planned * _PAID_AT_LEAST)
         room = self._room()
         for account in self._accounts:

@@ -91,8 +91,8 @@ class GatePrices:
         self._ticks = self._in_gate = 0.0
 
     def unbilled(self, ticks_in_gate: int) -> float:
-        """Roughly what the gate has cost since the last call of `costs`."""
-        return (ticks_in_gate - self._before.ticks_in_gate) * _TICK_SECONDS * _ADDED_SHARE
+        """The most that the gate has cost since the last call of `costs`."""
+        return (ticks_in_gate - self._before.ticks_in_gate) * _TICK_SECONDS
 
     def costs(self, period: Period, counts: Counts, calls: int, visits: int) -> GateCosts:
         before, self._before = self._before, counts

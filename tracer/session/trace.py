@@ -14,7 +14,7 @@ import numpy as np
 
 from tracer.accounting.meter import Meter
 from tracer.analysis.analyzer import Analyzer
-from tracer.analysis.losses import early_quarry, quarry_of
+from tracer.analysis.losses import quarry_of
 from tracer.analysis.placement import Placement
 from tracer.blind_spots import BlindSpot, filters, gate, session
 from tracer.blind_spots.stacks import STACKS_CUT_SHORT
@@ -263,11 +263,11 @@ class Trace:
         if verdicts.findings or self.analyzer.rising > rising:
             wait = _STEADY_SECONDS if verdicts.findings else _SUSPICION_SECONDS
             self._steady_at = max(self._steady_at, time.monotonic() + wait)
-        cost, quarry = self.engine.cost(), quarry_of(verdicts.findings)
-        if not quarry and verdicts.heap and cost and cost.seen_share < 1:
-            quarry = early_quarry(verdicts.heap.losses, scanned.by_site.values())
-        self.engine.something_grows = bool(verdicts.findings)
-        self.engine.hunt(quarry)
+        cost = self.engine.cost()
+        # A gate that has been in throughout needs no early warning.
+        early = verdicts.heap.losses if verdicts.heap and cost and cost.seen_share < 1 else ()
+        quarry = quarry_of(verdicts.findings, early, scanned.by_site.values())
+        self.engine.hunt(quarry, something_grows=bool(verdicts.findings))
         self._bursts.hunt(is_wanted=quarry is not None)
         owners = verdicts.heap.owners if verdicts.heap else ()
         # A young verdict can waver, and the samples that give an owner its stack must outlast that.

@@ -19,6 +19,8 @@ from tracer.target.process import Process
 
 _HITS = 200  # of one check: they cost about a millisecond, and show a bypass of one call in fifty
 _EVERY_SECONDS = 300  # for so many hits; a target that is quieter still is watched throughout
+# But the probe's guard takes 0.4% of a core, so where nothing grows a check ends after this long.
+_BRIEF_SECONDS = 10
 _BUSY_CALLS = 50_000  # through the gate in a second, at which its being watchful begins to cost
 
 
@@ -48,7 +50,12 @@ class Audit:
             self._began = -math.inf
 
     def step(
-        self, allocator: Exports, expected: Sequence[tuple[int, int]], call_rate: float, may_begin: bool
+        self,
+        allocator: Exports,
+        expected: Sequence[tuple[int, int]],
+        call_rate: float,
+        may_begin: bool,
+        may_last: bool,
     ) -> int:
         """Takes the gate's calls a second. Gives the hits, which the target has paid for."""
         hits = self._check.calls().seen
@@ -57,7 +64,8 @@ class Audit:
         if self._guard:
             self._judge()
             is_busy = call_rate > _BUSY_CALLS  # with calloc, say, which never uses up the hits
-            if is_busy or is_due or self._guard.gave_up():
+            is_over = is_due if may_last else time.monotonic() > self._began + _BRIEF_SECONDS
+            if is_busy or is_over or self._guard.gave_up():
                 self._finish()
         elif self.wants_watchful_gate:  # since the last step, so no thread is still on its way past
             self._begin(allocator, expected)

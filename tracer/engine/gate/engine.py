@@ -16,7 +16,7 @@ import numpy as np
 from tracer.blind_spots import BlindSpot
 from tracer.blind_spots import gate as causes
 from tracer.engine import layout
-from tracer.engine.base import ALLOCATOR_PROGRAMS, Engine, EngineStopped
+from tracer.engine.base import ALLOCATOR_PROGRAMS, STEER_SECONDS, Engine, EngineStopped
 from tracer.engine.budget import QUIET_ALLOWANCE
 from tracer.engine.gate.audit import Audit
 from tracer.engine.gate.buckets import Buckets, Observation
@@ -63,7 +63,6 @@ _SECONDS_BEFORE_A_SPLIT = 1.2  # two such scans have then seen the plain samples
 # They reach all of it well before the account is full.
 _THRIFT_WITHOUT_SAVINGS, _MOST_THRIFT, _THRIFT_SLOPE = 0.7, 0.3, 0.5
 
-_TOKEN_AT = layout.offset_of(layout.GATE_CONTROL, "token")
 _SPLIT_AT = layout.offset_of(layout.GATE_STATE, "split")
 
 
@@ -78,7 +77,7 @@ class GateEngine(Engine):
         self._gate_prices, self._heaviest_sample = GatePrices(), (1, 0)
         self._epoch = self._missed_frees = self._overflows = self._visits = 0
         self._watchful_until = self._unsteered_seconds = 0.0
-        self._superseded = False
+        self._superseded = self._something_grows = False
         self._hunt = Hunt(self.budget, self.recorder.stacks)
         self._presence, self._new_samples_at = Presence(self.budget.cap), time.monotonic()
         self._restore_at = math.inf  # when to try taking the gate out of the slots
@@ -152,7 +151,7 @@ class GateEngine(Engine):
         credit, debt_step = min(credit, _MOST_CREDIT), min(debt_step, _MOST_CREDIT)
         # The mode comes last, so that a gate is never on without its token.
         order = struct.pack("<IIiI", self.recorder.token, self._epoch, credit, debt_step)
-        self.process.write(self._state + _TOKEN_AT, order)
+        self.process.write(self._state + layout.GATE_TOKEN_AT, order)
         self.process.write(self._state, struct.pack("<I", mode))
 
     def _follow_modules(self, changed: bool) -> None:
@@ -202,7 +201,7 @@ class GateEngine(Engine):
         calls = self._buckets.new_calls(tables["counters"])
         elapsed = self._settle_up(state, calls, recorded)
         seen = self._buckets.observe(elapsed, tables, self.recorder)
-        if self._presence.must_leave(is_wanted=self.something_grows or self._hunt.quarry is not None):
+        if self._presence.must_leave(is_wanted=self._something_grows or self._hunt.quarry is not None):
             self._leave(seen, int(state["split"]["calls_left"]))
             return
         hunted = self._hunt.hunted(seen)
@@ -294,8 +293,8 @@ class GateEngine(Engine):
             self._audit.hurry()
             self._new_samples_at = time.monotonic()
 
-    def hunt(self, quarry: Quarry | None) -> None:
-        self._hunt.quarry = quarry
+    def hunt(self, quarry: Quarry | None, something_grows: bool) -> None:
+        self._hunt.quarry, self._something_grows = quarry, something_grows
 
     def makers(self) -> Mapping[int, Sequence[int]]:
         return self._hunt.makers
@@ -303,8 +302,8 @@ class GateEngine(Engine):
     def _settle_up(self, state: Any, calls: int, recorded: Counts) -> float:
         """Bills the budget for the time since the last steer, and gives that time."""
         visits, self._visits = int(state["visits"]) - self._visits, int(state["visits"])
-        self.budget.is_hurried = self._presence.is_dear and self._hunt.quarry is not None
-        with self.budget.settling() as period:
+        is_hurried = self._presence.is_dear and self._hunt.quarry is not None
+        with self.budget.settling(is_hurried) as period:
             passing, visiting, doubt = self._gate_prices.costs(period, recorded, calls, visits)
             self.budget.bill_passing(passing, doubt)
             self.budget.sampling.spend(visiting + self._probe_prices.cost(period, recorded))
@@ -334,7 +333,8 @@ class GateEngine(Engine):
             self._watchful_until = time.monotonic() + min(missed, _WATCHFUL_SECONDS)
         allocator, innocent = self._patcher.hooks.allocator, self._patcher.innocent_callers()
         # A watchful gate costs several times as much, and would use up a short stay.
-        calls = self._audit.step(allocator, innocent, call_rate, may_begin=not self._presence.is_dear)
+        may_begin, may_last = not self._presence.is_dear, self.steer_seconds <= STEER_SECONDS
+        calls = self._audit.step(allocator, innocent, call_rate, may_begin, may_last)
         self.budget.spot_checks.spend(calls * self._probe_prices.trap_seconds)
 
     def totals(self) -> Totals:

@@ -93,7 +93,7 @@ class UprobeEngine(Engine):
     def is_probing(self, module: Module) -> bool:
         return _file_of(module) in self._guards
 
-    def hunt(self, quarry: Quarry | None) -> None:
+    def hunt(self, quarry: Quarry | None, something_grows: bool) -> None:
         """What grows with no stack may come from operator new, which only bursts can sample."""
         if (
             quarry
