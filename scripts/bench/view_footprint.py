@@ -7,6 +7,7 @@ The live view is reached through the list of processes, and scans once before it
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 import tempfile
 import time
@@ -44,10 +45,11 @@ def open_view(terminal: Terminal, pid: int, batch: bool) -> int:
 def measure(terminal: Terminal, options: argparse.Namespace) -> None:
     with WORKLOADS["schedd"].start([]) as schedd:
         leaktop = open_view(terminal, schedd.pid, options.batch)
-        work_for(schedd, options.settle)
+        pass_time = time.sleep if options.idle else functools.partial(work_for, schedd)
+        pass_time(options.settle)
         began, before = time.monotonic(), lab.family_cpu_seconds(leaktop)
         threads = seconds_by_thread(leaktop)
-        work_for(schedd, options.seconds)
+        pass_time(options.seconds)
         span = time.monotonic() - began
         print(f"CPU: {(lab.family_cpu_seconds(leaktop) - before) / span:.2%} of a core")
         shares = [f"{used / span:.2%}" for used in (seconds_by_thread(leaktop) - threads).values()]
@@ -67,6 +69,7 @@ def measure(terminal: Terminal, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", action="store_true", help="the plain table instead")
+    parser.add_argument("--idle", action="store_true", help="give the schedd no work")
     parser.add_argument("--settle", type=float, default=20, metavar="SECONDS", help="before measuring")
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--size", type=int, nargs=2, default=(120, 40), metavar=("COLUMNS", "LINES"))

@@ -6,8 +6,9 @@ import pytest
 from tests import sample_run as run
 from tests.support import ROOT
 from tracer.blind_spots import BlindSpot
-from tracer.model import BlockGroup, Frame, Reachability, Suppressed
+from tracer.model import BlockGroup, Evidence, Frame, Reachability, Suppressed
 from tracer.views.document import document, render_json
+from tracer.views.evidence import meaning
 from tracer.views.text import render_report, render_summary, render_table
 
 
@@ -116,6 +117,12 @@ def test_a_leak_that_has_paused_or_is_partly_referenced_is_not_overstated():
     assert "It keeps rising, and nothing points to its blocks" in summary(leak)
     leak = leak._replace(age=60.0, reachability=Reachability(500, 0, 5, 500))
     assert "has paused, and nothing points to some of its blocks" in summary(leak)
+
+
+def test_old_samples_do_not_make_a_leak_that_scans_see_rising_paused():
+    evidence = Evidence("scans", 6000, 60, 20, 0, 1e-6)
+    leak = run.site(1, "f", verdict="lost", live_bytes=1000, bytes_per_second=100.0, age=60.0)
+    assert "It has risen at this rate, and" in meaning(leak._replace(evidence=evidence))
 
 
 def test_what_was_lost_before_the_attach_is_told_with_its_likely_origin():

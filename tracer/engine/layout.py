@@ -78,7 +78,6 @@ PLAN = _struct(
     unused="u1",
 )
 GATE_CONTROL = _struct(mode="u4", token="u4", epoch="u4", credit="i4", debt_step="u4", unused="u4")
-GATE_TOKEN_AT = offset_of(GATE_CONTROL, "token")
 OBJECT_WINDOW = _struct(calls="u4", until="u4", shift="u4")
 RANGE = _struct(start="u8", size="u8")
 SPLIT_RANGES = 4

@@ -20,10 +20,14 @@ _NOTABLE_HELD_SHARE = 0.25  # of what is lost; a leak's newest blocks are often 
 _MUCH_MORE = 1.25  # a smaller difference may be only that between usable sizes and those asked for
 
 
-def _has_paused(holder: Holder) -> bool:
+def _course(holder: Holder) -> str:
     """The blocks of a leak that goes on are half as old, on average, as they took to pile up."""
     ages = [site.age for site in sites_of(holder) if site.age is not None]
-    return bool(ages) and min(ages) * holder.bytes_per_second > _PAUSED_AGE * holder.live_bytes
+    if not ages or min(ages) * holder.bytes_per_second <= _PAUSED_AGE * holder.live_bytes:
+        return "It keeps rising"
+    if holder.evidence and holder.evidence.witness == "scans":  # it may be the sampling that has paused
+        return "It has risen at this rate"
+    return "It rose at this rate and has paused"
 
 
 def meaning(holder: Holder) -> str:
@@ -37,8 +41,7 @@ def meaning(holder: Holder) -> str:
         which = "some of its blocks" if held > _NOTABLE_HELD_SHARE * lost else "its blocks"
         if figures.has_no_rate(holder):
             return f"Nothing points to {which}: a leak."
-        course = "It rose at this rate and has paused" if _has_paused(holder) else "It keeps rising"
-        return f"{course}, and nothing points to {which}: a leak."
+        return f"{_course(holder)}, and nothing points to {which}: a leak."
     if holder.verdict == "steady":
         # Its total counts from the attach, and so rises until its first blocks are old enough to be freed.
         if (

@@ -27,6 +27,7 @@ _log = logging.getLogger(__name__)
 _TRIES = 4  # one to write and one to find nothing left, and two more for a library that loads meanwhile
 # A child that shares its parent's memory normally execs within milliseconds.
 _SHARING_SECONDS, _LOOK_AGAIN_SECONDS = 1.0, 0.02
+TOKEN_AT = layout.offset_of(layout.GATE_CONTROL, "token")
 _MARK_AT = layout.offset_of(layout.GATE_STATE, "random")
 _processes = Table()  # kept, so that hundreds of children do not each have all of /proc read again
 
@@ -53,7 +54,7 @@ def _tables_of(gate: Mapping, tables: Sequence[Mapping]) -> list[Mapping]:
 
 def _switch_off(process: Process, gate: Mapping, tables: Sequence[Mapping]) -> None:
     # A fork wipes the token, so a child that has only inherited its parent's tables is not in their trace.
-    is_traced = any(process.read(gate.end + layout.GATE_TOKEN_AT, 4))
+    is_traced = any(process.read(gate.end + TOKEN_AT, 4))
     if is_traced and any(is_held(process, mapping) for mapping in _tables_of(gate, tables)):
         raise NotDetached(
             f"Another leaktop uses the gate of process {process.pid}: it runs in another container, or "

@@ -21,7 +21,7 @@ from tracer.engine.budget import QUIET_ALLOWANCE
 from tracer.engine.gate.audit import Audit
 from tracer.engine.gate.buckets import Buckets, Observation
 from tracer.engine.gate.children import detach_children
-from tracer.engine.gate.detach import NotDetached, detach_gate
+from tracer.engine.gate.detach import TOKEN_AT, NotDetached, detach_gate
 from tracer.engine.gate.hunt import Allocated, Hunt
 from tracer.engine.gate.objects import ObjectWindows
 from tracer.engine.gate.overlaps import Overlaps
@@ -151,7 +151,7 @@ class GateEngine(Engine):
         credit, debt_step = min(credit, _MOST_CREDIT), min(debt_step, _MOST_CREDIT)
         # The mode comes last, so that a gate is never on without its token.
         order = struct.pack("<IIiI", self.recorder.token, self._epoch, credit, debt_step)
-        self.process.write(self._state + layout.GATE_TOKEN_AT, order)
+        self.process.write(self._state + TOKEN_AT, order)
         self.process.write(self._state, struct.pack("<I", mode))
 
     def _follow_modules(self, changed: bool) -> None:
