@@ -239,11 +239,15 @@ static bool is_dead(struct types *types, uint64_t address)
 }
 
 // An object that the collector does not track has no links. While it collects, the second is a number.
+// The newest object's link leads to its list's head. That is among the interpreter's own variables, which some
+// builds, such as Debian's 3.13, align to only four bytes.
 static bool has_links_before(struct types *types, uint64_t object)
 {
     uint64_t next = memory_word(types->memory, object - 16) & ~(uint64_t)COLLECTORS_FLAGS;
     uint64_t previous = memory_word(types->memory, object - 8);
-    return next ? next % 8 == 0 && next >= PAGE && MAX(next, previous) < HIGHEST_ADDRESS : previous <= COLLECTORS_FLAGS;
+    const struct python_setup *setup = &types->python->setup;
+    bool is_aligned = next % 8 == 0 || (next >= setup->start && next < setup->end);
+    return next ? is_aligned && next >= PAGE && MAX(next, previous) < HIGHEST_ADDRESS : previous <= COLLECTORS_FLAGS;
 }
 
 // A structure can have a number and a type where an object has them. Were it taken for one that the collector

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 from pytest import approx
 
+from tests.conftest import Lab
 from tests.scanning import scans
 from tests.support import ROOT, leaktop, require
 from tracer.analysis.scans import Scans
@@ -144,6 +145,14 @@ def test_forgotten_objects_are_lost_and_garbage_is_not(start, minor):
     assert held_by(scan, WAITING)["Knot"] == approx(1000, rel=0.1)  # stale pointers hold the rest
     fates = scan.lost_blocks
     assert {fates.type_names[index] for index in fates.python_types} >= {"bytes", "Session"}
+
+
+def test_the_newest_container_has_its_name_in_debians_python(start):
+    require((Lab.directory / "done" / "bindings").exists(), "the lab: run tests/condor/setup")
+    script = "import os; kept = [os.urandom(2_000_000)]; os.write(1, b'ready\\n'); os.read(0, 1)"
+    child = start("chroot", Lab.directory / "root", "python3", "-c", script)
+    largest = max(scan_of(child).owners, key=lambda owner: owner.bytes)
+    assert owner_name(largest.path) == "__main__.kept"
 
 
 @pytest.mark.parametrize("minor", [9, 10, 13])  # each has it in another place

@@ -7,6 +7,7 @@ from tests.support import leaktop
 from tracer.analysis.compare import compare
 from tracer.analysis.findings import group
 from tracer.blind_spots import BlindSpot
+from tracer.blind_spots.gate import GATE_STAYED_OUT
 from tracer.blind_spots.tracing import BLOCK_TABLE_FULL
 from tracer.model import (
     Filters,
@@ -25,6 +26,7 @@ from tracer.model import (
 from tracer.store.writer import Writer
 
 LOOP = ("loop", "main")
+STAYED_OUT = GATE_STAYED_OUT(share="25%", percent=5)
 
 
 def run(*leaks, seconds=60.0, verdict="growing", error=0.02, freeing=(), share=None):
@@ -166,6 +168,8 @@ def test_a_leak_is_fixed_if_its_code_ran_and_kept_nothing():
         (run(seconds=3), "was idle"),
         (run(freeing=[(stack_of("keep_alive", *LOOP), 10**6)]), "no allocation there"),
         (run(seconds=1, freeing=[(LEAK, 5)]), "too seldom"),
+        (run(freeing=[(LEAK, 5)])._replace(blind_spots=(STAYED_OUT,)), "--budget 5 would"),
+        (run()._replace(blind_spots=(STAYED_OUT,)), "only 25% of the time"),
         (run()._replace(filters=Filters(("libssl",))), "--module libssl"),
         (MENDED._replace(suppressed=(Suppressed("leak:^submit$", 1, 100, 1),)), "leak:^submit$"),
         (run()._replace(suppressed=(Suppressed("by valgrind", 1, 100, 1),)), "suppressed some"),

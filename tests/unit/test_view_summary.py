@@ -3,7 +3,7 @@
 import pytest
 
 from tests import sample_run as run
-from tracer.model import Loss, Reachability
+from tracer.model import BlockGroup, Loss, Reachability
 from tracer.views.text import render_report, render_summary
 
 
@@ -23,7 +23,7 @@ def test_it_gives_the_stack_of_the_direct_loss_with_offsets_and_sizes():
 @pytest.mark.parametrize(
     ("age", "judgement"),
     [
-        (15_000_000, "It has run for 174 days, and today's rate explains that."),
+        (15_000_000, "It has run for 174 days, and today's rate explains that part."),
         (86_400, "It has run for 24 h. Today's rate would need 174 days for that, so most came faster."),
         (100_000_000, "Today's rate needs only 174 days for that, so it was slower before."),
     ],
@@ -37,6 +37,38 @@ def test_it_says_what_has_piled_up_and_whether_the_rate_explains_it(age, judgeme
     )
     opening = words(snapshot).partition("1. LOST")[0]
     assert "Of its 1.6 GB, 1.5 GB is lost." in opening and judgement in opening
+
+
+@pytest.mark.parametrize(("resident", "is_told"), [(100_000_000, True), (12_000_000, False)])
+def test_free_space_is_named_where_it_is_much_of_the_process(resident, is_told):
+    snapshot = run.scanned_snapshot()
+    snapshot = snapshot._replace(
+        heap=run.HEAP._replace(live_bytes=5_000_000, free_bytes=80_000_000, overhead_bytes=0),
+        memory=snapshot.memory._replace(resident_bytes=resident, anonymous_bytes=resident),
+    )
+    opening = words(snapshot).partition("1. LOST")[0]
+    assert ("Up to 80.0 MB of its resident memory is free space" in opening) == is_told
+    assert ("`leaktop mem 4242`" in opening) == is_told
+
+
+def test_with_scans_only_a_hoard_can_hide_in_churn():
+    assert "A hoard, unlike a loss, could hide" in words(run.scanned_snapshot()._replace(blind_spots=()))
+    assert "One amid" in words(run.scanned_snapshot()._replace(heap=run.HEAP._replace(scans=1)))
+
+
+def test_old_losses_are_said_not_to_grow_only_once_scans_have_shown_it():
+    def heading(verdict):
+        heap = run.HEAP._replace(losses=(Loss(None, 64, 10, verdict),))
+        return words(run.scanned_snapshot()._replace(heap=heap, lost_earlier=(BlockGroup(None, 64, 10),)))
+
+    assert "or untraced, and not growing" in heading("steady")
+    assert "not growing" not in heading("undecided")
+
+
+def test_a_long_path_does_not_push_a_scripts_name_out_of_the_title():
+    snapshot = run.snapshot()
+    target = snapshot.target._replace(command=f"/usr/bin/python3 /{'deep/' * 20}poller.py")
+    assert words(snapshot._replace(target=target)).startswith("leaktop: python3 .../poller.py (pid")
 
 
 def test_a_few_old_losses_are_not_made_much_of():

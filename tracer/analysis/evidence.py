@@ -6,13 +6,13 @@ from tracer.model import Evidence
 from tracer.text import format_bytes, format_duration
 
 _SUBJECTS = {"trace": "Its recorded total", "scans": "From scan to scan it", "kernel": "The kernel's count"}
+_PARTS = {"trace": "Its leading stack", "scans": "From scan to scan its leading kind of block"}
 _BEYOND_DOUBT = 1e-6  # smaller chances say more about the model than about the target
 
 
-def sentence(evidence: Evidence, descriptors: bool = False, of_many_stacks: bool = False) -> str:
-    """The trace judges each stack by itself, so of a finding with many it speaks of the leading one."""
-    is_of_a_part = of_many_stacks and evidence.witness == "trace"
-    subject = "Its leading stack" if is_of_a_part else _SUBJECTS[evidence.witness]
+def sentence(evidence: Evidence, descriptors: bool = False, is_of_a_part: bool = False) -> str:
+    """A finding with several parts has the evidence of the leading one."""
+    subject = (_PARTS if is_of_a_part else _SUBJECTS)[evidence.witness]
     size = abs(evidence.gain)
     amount = f"{size:,.0f} descriptors" if descriptors else format_bytes(size)
     change = "did not change" if size < 1 else f"{'rose' if evidence.gain > 0 else 'fell'} by {amount}"

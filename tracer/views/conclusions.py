@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from itertools import takewhile
 
@@ -176,7 +177,11 @@ def sensitivity(snapshot: Snapshot | Run) -> str:
     sentences = [f"This run could have seen a steady leak of {SAMPLES_NEEDED} blocks or more{where}."]
     if snapshot.smallest_leak:
         hourly = format_bytes(snapshot.smallest_leak * HOUR)
-        sentences.append(f"One amid this program's heavy churn needed {hourly} an hour.")
+        is_scanned = snapshot.heap and snapshot.heap.scans > 1  # scans count every lost block
+        if is_scanned and not any(spot.code in _SCAN_CODES for spot in snapshot.blind_spots):
+            sentences.append(f"A hoard, unlike a loss, could hide in its churn at up to {hourly} an hour.")
+        else:
+            sentences.append(f"One amid this program's heavy churn needed {hourly} an hour.")
     return " ".join([*sentences, "A slower one, or one in code that did not run, may remain."])
 
 
@@ -251,7 +256,10 @@ def outlook(snapshot: Snapshot, found: list[Finding]) -> list[str]:
 
 
 def command_of(target: Target) -> str:
-    return shortened(short_command(target.command), COMMAND_WIDTH)
+    command = short_command(target.command)
+    if len(command) > COMMAND_WIDTH:  # a script's name says more than its folder
+        command = re.sub(r" /\S+/", " .../", command)
+    return shortened(command, COMMAND_WIDTH)
 
 
 def title(snapshot: Snapshot) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tracer.analysis.evidence import sentence
 from tracer.analysis.objects import without_bystanders
-from tracer.model import Finding, Reachability, Site
+from tracer.model import Evidence, Finding, Reachability, Site
 from tracer.text import format_bytes, printable
 from tracer.views import figures
 from tracer.views.figures import Holder, kind_of, sites_of
@@ -104,10 +104,18 @@ def _blocks_and_owner(holder: Holder) -> list[str]:
     return sentences
 
 
+def _has_judged_parts(holder: Holder, evidence: Evidence) -> bool:
+    """The trace judges each stack by itself, and the scans each size of lost block."""
+    if evidence.witness == "scans":
+        return isinstance(holder, Finding) and holder.verdict == "lost" and len(holder.sizes) > 1
+    return evidence.witness == "trace" and len(sites_of(holder)) > 1
+
+
 def grounds(holder: Holder) -> list[str]:
     """What its verdict rests on, and what qualifies it."""
-    is_of_many = len(sites_of(holder)) > 1
-    sentences = [sentence(holder.evidence, kind_of(holder) == "fd", is_of_many)] if holder.evidence else []
+    sentences = []
+    if evidence := holder.evidence:
+        sentences.append(sentence(evidence, kind_of(holder) == "fd", _has_judged_parts(holder, evidence)))
     return sentences + ([printable(holder.note)] if isinstance(holder, Finding) and holder.note else [])
 
 

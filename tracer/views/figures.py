@@ -160,11 +160,12 @@ def describe_cost(cost: Cost) -> str:
     budget = "no budget" if cost.budget_percent is None else f"budget {cost.budget_percent:g}%"
     if cost.percent_to_see_all:
         budget += f"; saw {cost.seen_share:.0%} of the time"
+    label = "cost lately" if cost.percent_to_see_all else "cost"  # it was higher while the gate was in
     if (share := cost_percent(cost)) is None:
         # If much is added, the target is not quiet: the probes leave it little time of its own.
         quiet = "quiet target; " * (cost.added < _QUIET_CORES)
-        return f"cost {100 * cost.added:.2f}% of a core ({quiet}{budget})"
-    return f"cost {share:.1f}% of its CPU time ({budget})"
+        return f"{label} {100 * cost.added:.2f}% of a core ({quiet}{budget})"
+    return f"{label} {share:.1f}% of its CPU time ({budget})"
 
 
 def describe_growth(growth: Growth) -> str:

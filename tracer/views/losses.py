@@ -62,4 +62,9 @@ def lost_earlier(snapshot: Snapshot, most: int) -> tuple[str, list[str]]:
     doubt = f" ({format_bytes(probable)} only probably)" if probable else ""
     if snapshot.checked_processes is not None:
         return f"{total} of Python objects lost{doubt}", lines
-    return f"{total} lost before the attach, or untraced{doubt}", lines
+    losses = snapshot.heap.losses if snapshot.heap else ()
+    is_steady = losses and all(loss.verdict == "steady" for loss in losses)
+    return (
+        f"{total} lost before the attach, or untraced{doubt}{', and not growing' if is_steady else ''}",
+        lines,
+    )

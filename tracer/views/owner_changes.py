@@ -67,7 +67,7 @@ def _row(change: OwnerChange | LossChange) -> Row:
 
 def _owner_details(change: OwnerChange) -> list[str]:
     old, new, details = change.old, change.new, []
-    if old and new and old.elements is not None and new.elements is not None:
+    if old and new and old.elements is not None and new.elements not in (None, old.elements):
         details.append(f"from {old.elements:,} to {figures.plural(new.elements, 'element')}")
     if old and new and old.path != new.path:
         details.append(f"matched by its shape to {names.owner_name(old.path)}")

@@ -7,6 +7,8 @@ from tracer.text import format_bytes, format_duration
 from tracer.views.figures import format_rate
 
 _NOTABLE_SHARE = 0.01  # of the process. Nearly every program has lost a few blocks as it started.
+# Every heap has some free space. It is worth a sentence at this share of the process, and this size.
+_MUCH_FREE_SHARE, _MUCH_FREE_BYTES = 1 / 3, 16 << 20
 _AGREEMENT = 2  # a daemon's load easily differs by this factor from its average
 _ACCOUNT_ROWS = {
     "findings": "the findings",
@@ -18,6 +20,25 @@ _ACCOUNT_ROWS = {
 
 
 def piled_up(snapshot: Snapshot) -> list[str]:
+    """Why the process is as large as it is."""
+    return [*_lost_and_hoarded(snapshot), *_kept_free(snapshot)]
+
+
+def _kept_free(snapshot: Snapshot) -> list[str]:
+    """Free space that was given back stays free in the heap, so the resident size bounds what counts."""
+    heap, memory = snapshot.heap, snapshot.memory
+    if not heap or not heap.free_bytes or not memory:
+        return []
+    kept = min(heap.free_bytes, memory.anonymous_bytes - heap.live_bytes - (heap.overhead_bytes or 0))
+    if kept < max(_MUCH_FREE_SHARE * memory.resident_bytes, _MUCH_FREE_BYTES):
+        return []
+    return [
+        f"Up to {format_bytes(kept)} of its resident memory is free space that malloc keeps, and no leak: "
+        f"`leaktop mem {snapshot.target.pid}` says how much can be returned."
+    ]
+
+
+def _lost_and_hoarded(snapshot: Snapshot) -> list[str]:
     """A scan sees blocks of every age, so it can tell how much of the process a leak has become."""
     heap, memory = snapshot.heap, snapshot.memory
     if not heap:
@@ -57,7 +78,7 @@ def _against_age(piled: int, rate: float, age: float) -> str:
         return (
             f"{start}. Today's rate needs only {format_duration(needed)} for that, so it was slower before."
         )
-    return f"{start}, and today's rate explains that."
+    return f"{start}, and today's rate explains that part."
 
 
 def account(snapshot: Snapshot) -> tuple[str, list[str]]:

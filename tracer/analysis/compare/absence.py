@@ -20,7 +20,7 @@ from tracer.analysis.compare.signatures import Signature, library_name
 from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.analysis.scans import LOST_REPEATEDLY
 from tracer.blind_spots import BlindSpot
-from tracer.blind_spots.gate import GATE_SET_FULL
+from tracer.blind_spots.gate import GATE_SET_FULL, GATE_STAYED_OUT, GATE_STAYED_OUT_UNSCANNED
 from tracer.blind_spots.tracing import BLOCK_TABLE_FULL
 from tracer.model import LEAKING, Finding, Site
 from tracer.text import format_duration
@@ -29,6 +29,7 @@ _MOST = 0.5  # of a leak, or of its calls: the greater part speaks for the whole
 _NOTICEABLE = 0.1  # of what a leak would have piled up; blocks in use seldom come to more
 # Other blind spots leave out whole calls or libraries, and cast no doubt on calls that were seen.
 _DROPPING_BLOCKS = (GATE_SET_FULL.code, BLOCK_TABLE_FULL.code)
+_STAYING_OUT = (GATE_STAYED_OUT.code, GATE_STAYED_OUT_UNSCANNED.code)
 _IN_EVERY_PROGRAM = ("main", "<module>")
 
 
@@ -179,7 +180,7 @@ def _did_not_run(sites: Sequence[Site], passages: Sequence[_Passage], other: Ind
         return f"{name} shows no allocation there, but it suppressed some stacks."
     if sites[0].stack.kind in ("fd", "mmap"):
         return f"Nothing shows that {name} ran that code: such calls are traced only while they pile up."
-    if reason := _blind_spot(other, lambda spot: spot.could_hide_leak):
+    if reason := _blind_spot(other, lambda spot: spot.could_hide_leak or spot.code in _STAYING_OUT):
         return f"{name} shows no allocation there. {reason}"
     if not other.by_head:
         return f"{name} was idle: it allocated nothing in {format_duration(snapshot.seconds)}."
@@ -204,6 +205,8 @@ def _was_too_little(sites: Sequence[Site], passages: Sequence[_Passage], other: 
     due = sum(passage.blocks_due for passage in passages)
     # A test that leaked only a few blocks may be repeated just as it was.
     if due < min(SAMPLES_NEEDED, sum(site.live_blocks * leaked_part(site) for site in sites)):
+        if spot := next((each for each in snapshot.blind_spots if each.code in _STAYING_OUT), None):
+            return f"{name} saw too few of that code's calls. {spot.text}"
         lasted = format_duration(snapshot.seconds)
         return f"{name} ran that code too seldom: in {lasted} it would have leaked {due:.0f} blocks."
     # Where most calls leak, the first samples show it. A rare leak can hide among a sampled site's churn.
