@@ -52,7 +52,7 @@ def test_free_space_is_named_where_it_is_much_of_the_process(resident, is_told):
 
 
 def test_with_scans_only_a_hoard_can_hide_in_churn():
-    assert "A hoard, unlike a loss, could hide" in words(run.scanned_snapshot()._replace(blind_spots=()))
+    assert "a hoard was sure to show only from" in words(run.scanned_snapshot()._replace(blind_spots=()))
     assert "One amid" in words(run.scanned_snapshot()._replace(heap=run.HEAP._replace(scans=1)))
 
 

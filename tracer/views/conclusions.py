@@ -179,7 +179,9 @@ def sensitivity(snapshot: Snapshot | Run) -> str:
         hourly = format_bytes(snapshot.smallest_leak * HOUR)
         is_scanned = snapshot.heap and snapshot.heap.scans > 1  # scans count every lost block
         if is_scanned and not any(spot.code in _SCAN_CODES for spot in snapshot.blind_spots):
-            sentences.append(f"A hoard, unlike a loss, could hide in its churn at up to {hourly} an hour.")
+            sentences.append(
+                f"Amid its churn, a hoard was sure to show only from {hourly} an hour; scans often see far less."
+            )
         else:
             sentences.append(f"One amid this program's heavy churn needed {hourly} an hour.")
     return " ".join([*sentences, "A slower one, or one in code that did not run, may remain."])
