@@ -180,7 +180,7 @@ def sensitivity(snapshot: Snapshot | Run) -> str:
         is_scanned = snapshot.heap and snapshot.heap.scans > 1  # scans count every lost block
         if is_scanned and not any(spot.code in _SCAN_CODES for spot in snapshot.blind_spots):
             sentences.append(
-                f"Amid its churn, a hoard was sure to show only from {hourly} an hour; scans often see far less."
+                f"Amid its churn, a hoard was sure to show only from {hourly} an hour. Scans often do better."
             )
         else:
             sentences.append(f"One amid this program's heavy churn needed {hourly} an hour.")
