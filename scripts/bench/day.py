@@ -4,7 +4,7 @@
 Two copies of the 1,000 surviving sites work in step on one core. Both leak, and with no budget to speak of
 the trace records those blocks until its table is over half full. Its clock is then put forward by a day, in
 steps, so that every history fills and every pace has settled. Then the copies are compared, at the default
-budget.
+budget, and again after the detach.
 """
 
 from __future__ import annotations
@@ -84,19 +84,20 @@ def main(seconds: int) -> None:
             copy.line()
             os.sched_setaffinity(copy.pid, [0])
         ratio(copies, 4)  # until their heaps are full
-        untraced = ratio(copies, 4)
         session = Session(select(str(traced.pid)), Settings(budget_percent=100_000), print)
         running = pool.submit(session.run)
         try:
             age(session, copies)
             began, own = time.monotonic(), time.process_time()
-            measured = ratio(copies, seconds) / untraced
+            measured = ratio(copies, seconds)
             own = (time.process_time() - own) / (time.monotonic() - began)
-            print(f"the target's CPU time: {measured:.3f}; leaktop's own: {own:.2%} of a core")
-            print(session.latest().cost, f"{len(session.latest().findings)} findings")
+            minute = session._traces.main.engine.budget.cap.minute
         finally:
             session.stop()
             running.result()
+        untraced = ratio(copies, seconds)
+        print(f"the target's CPU time: {measured / untraced:.4f}; the copies differ by {untraced - 1:.2%}")
+        print(f"the cap counted {minute.added / minute.own:.2%}; leaktop's own: {own:.2%} of a core")
 
 
 if __name__ == "__main__":

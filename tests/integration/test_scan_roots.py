@@ -9,8 +9,12 @@ import pytest
 
 from tests.scanning import EAGER, on_glibc, scan, scans
 from tests.support import leaktop
-from tracer.blind_spots.scan import MAIN_HEAP_LEFT_OUT
+from tracer.blind_spots.scan import HEAP_INCONSISTENT, MAIN_HEAP_LEFT_OUT
 from tracer.heap import LiveMemory, scan_heap
+from tracer.heap.allocators.glibc import Glibc
+from tracer.heap.allocators.glibc_state import find_malloc
+from tracer.heap.errors import HeapUnreadable
+from tracer.heap.native import NativeScan
 from tracer.target.modules import Modules
 from tracer.target.process import Process
 
@@ -74,19 +78,51 @@ for _ in sys.stdin:
 """
 
 
-def test_a_stretch_that_is_gained_during_the_scan_is_no_blind_spot(start):
+class AlwaysBehind(LiveMemory):
+    """Has its child allocate more whenever the mappings have just been read."""
+
+    child = None
+
+    def mappings(self):
+        mappings = super().mappings()
+        self.child.ask("more")
+        return mappings
+
+
+def test_a_stretch_that_is_gained_during_the_scan_is_no_blind_spot(start, monkeypatch):
     environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=2"}
     child = start(sys.executable, "-c", GAINS_A_STRETCH_FOR_EACH_LINE, env=environment)
-
-    class AlwaysBehind(LiveMemory):
-        def mappings(self):
-            mappings = super().mappings()
-            child.ask("more")
-            return mappings
-
+    monkeypatch.setattr(AlwaysBehind, "child", child)
     with Process(child.pid) as process, AlwaysBehind(process, Modules(process).loaded) as memory:
         result = scan_heap(memory)
     assert result.checked and MAIN_HEAP_LEFT_OUT.code not in [spot.code for spot in result.blind_spots]
+
+
+def search_for_stretches(memory):
+    """As after a walk that has met a gap. It is cut off once it has read the heap ten times."""
+    malloc = find_malloc(memory)
+    main, glibc = malloc.main_run(), Glibc(malloc)
+    glibc._has_gap = True
+    with NativeScan(memory, lambda read: read < 10 * (main.end - main.start)) as native:
+        return glibc.lay_out(native, [])
+
+
+def test_a_stretch_that_outgrows_its_mapping_during_the_search_is_found(build, start, monkeypatch):
+    child = start(build("scan_growing.c"))
+    last_block = int(child.line(), 16)
+    monkeypatch.setattr(AlwaysBehind, "child", child)
+    with Process(child.pid) as process, AlwaysBehind(process, Modules(process).loaded) as memory:
+        (area,) = search_for_stretches(memory).areas
+    assert area.start < last_block - 20_000_000 and last_block < area.end
+
+
+def test_the_search_for_stretches_does_not_follow_a_broken_chain_again_from_each_chunk(build, start):
+    child = start(build("scan_growing.c"))
+    with Process(child.pid) as process, LiveMemory(process, Modules(process).loaded) as memory:
+        process.write(int(child.line(), 16) - 8, bytes(8))
+        with pytest.raises(HeapUnreadable) as error:
+            search_for_stretches(memory)
+    assert error.value.spot.code == HEAP_INCONSISTENT.code
 
 
 def test_a_scan_of_a_restless_program_settles_and_keeps_its_owners(build, start):

@@ -8,8 +8,15 @@ struct search {
     uint64_t room, count;
 };
 
-// Says where a run that starts at this address ends, or gives 0.
-typedef uint64_t recogniser(struct memory *memory, uint64_t start, uint64_t limit, uint64_t top);
+enum { LONG_CHAIN = 64 }; // chunks; so many do not follow one another by chance
+
+// What starts at an address. Of a run, this says where it ends. Otherwise it may say that none starts before `end`.
+struct guess {
+    bool is_run;
+    uint64_t end;
+};
+
+typedef struct guess recogniser(struct memory *memory, uint64_t start, uint64_t limit, uint64_t top);
 
 static void search_runs(struct memory *memory, struct search *search, recogniser *recognise, uint64_t alignment,
                         uint64_t top)
@@ -21,48 +28,59 @@ static void search_runs(struct memory *memory, struct search *search, recogniser
         memory->read_ahead = 0;
         while (search->count < search->room &&
                (address = memory_skip(memory, address, range->end, ALL_PAGES)) < range->end) {
-            uint64_t end = recognise(memory, address, range->end, top);
-            if (end)
-                search->found[search->count++] = (struct range){address, end};
+            struct guess guess = recognise(memory, address, range->end, top);
+            if (guess.is_run)
+                search->found[search->count++] = (struct range){address, guess.end};
             // After a miss, more are likely. After a hit, the next page that matters is far away.
-            memory->read_ahead = end ? 0 : range->end;
-            address = end ?: address / alignment * alignment + alignment;
+            memory->read_ahead = guess.is_run ? 0 : range->end;
+            address = guess.end ?: address / alignment * alignment + alignment;
         }
     }
     memory->read_ahead = 0;
     memory->unread = (struct unread){0}; // the sweep comes by these pages again
 }
 
-static uint64_t end_of_mapped_chunk(struct memory *memory, uint64_t start, uint64_t limit, uint64_t top)
+static struct guess mapped_chunk_at(struct memory *memory, uint64_t start, uint64_t limit, uint64_t top)
 {
     (void)top;
     uint64_t size = mapped_size(memory, start);
-    return size && size <= limit - start ? start + size : 0;
+    return size && size <= limit - start ? (struct guess){true, start + size} : (struct guess){0};
 }
 
 // A stretch of the main heap is an unbroken chain of chunks, which ends in the top chunk or in two fenceposts.
-static uint64_t end_of_stretch(struct memory *memory, uint64_t start, uint64_t limit, uint64_t top)
+// A long chain that breaks is passed over as a whole. Following it again from each of its chunks would take hours.
+static struct guess stretch_at(struct memory *memory, uint64_t start, uint64_t limit, uint64_t top)
 {
     if (memory_word(memory, start) || !(memory_word(memory, start + 8) & PREV_INUSE))
-        return 0;
-    for (uint64_t chunk = start; chunk + HEADER <= limit;) {
+        return (struct guess){0};
+    uint64_t chunk = start, length = 0;
+    for (bool has_met_top = false; chunk + HEADER <= limit; length++) {
         uint64_t header = memory_word(memory, chunk + 8), size = header & ~SIZE_FLAGS;
-        if (!is_plausible_header(header, 0) || size < GRANULE || size > limit - chunk)
-            return 0;
+        has_met_top |= chunk == top;
+        if (!is_plausible_header(header, 0) || size < GRANULE)
+            break;
+        if (size > limit - chunk) {
+            if (has_met_top) // the heap has grown since its mapping was measured
+                return (struct guess){true, limit};
+            break;
+        }
         // The top may have moved since it was looked up, but it always ends with a page.
         if (start <= top && top < chunk + size && (chunk + size) % PAGE == 0)
-            return chunk + size;
-        if (size == GRANULE)
-            return (memory_word(memory, chunk + GRANULE + 8) & ~SIZE_FLAGS) == GRANULE ? chunk + 2 * GRANULE : 0;
+            return (struct guess){true, chunk + size};
+        if (size == GRANULE) {
+            if ((memory_word(memory, chunk + GRANULE + 8) & ~SIZE_FLAGS) == GRANULE)
+                return (struct guess){true, chunk + 2 * GRANULE};
+            break;
+        }
         chunk += size;
     }
-    return 0;
+    return (struct guess){false, length >= LONG_CHAIN ? chunk : 0};
 }
 
 EXPORTED enum failure glibc_find_mapped(struct memory *memory, struct search *search)
 {
     WORK_BEGIN(memory->work);
-    search_runs(memory, search, end_of_mapped_chunk, PAGE, 0);
+    search_runs(memory, search, mapped_chunk_at, PAGE, 0);
     return FINE;
 }
 
@@ -71,6 +89,6 @@ EXPORTED enum failure glibc_find_mapped(struct memory *memory, struct search *se
 EXPORTED enum failure glibc_find_stretches(struct memory *memory, struct search *search, uint64_t top)
 {
     WORK_BEGIN(memory->work);
-    search_runs(memory, search, end_of_stretch, GRANULE, top);
+    search_runs(memory, search, stretch_at, GRANULE, top);
     return FINE;
 }

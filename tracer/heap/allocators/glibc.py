@@ -107,9 +107,10 @@ class Glibc:
         """
         if not (main := self._malloc.main_run()):
             return []
-        is_whole = self._is_in_one_stretch()  # so it seems if the program has moved the break
-        if is_whole and not self._has_gap:
+        # Should there be a gap all the same, the walk meets it and has this done again.
+        if not self._has_gap and main.start <= self._memory.word(main.top_field) < main.end:
             return [main]
+        is_whole = self._is_in_one_stretch()  # so it seems if the program has moved the break
         self._has_gap = True
         for _ in range(_ATTEMPTS):
             # The heap may gain a stretch at any moment. The mappings are read last, so that they hold all
