@@ -19,6 +19,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 DAY, STEPS = 86_400, 100
+SHORT_STEP, SHORT_STEPS = 2, 50
 CROWDED = 0.55  # of the table of blocks; from a half on, it fills only logarithmically
 LEAKED_AT_ONCE = 10_000
 
@@ -65,8 +66,9 @@ def age(session: Session, copies: list[Child]) -> None:
         ask_all(copies, -LEAKED_AT_ONCE)
         time.sleep(0.3)
     engine.budget.percent = engine.budget.cap.percent = DEFAULT_PERCENT
-    for _ in range(STEPS):
-        clock.ahead += DAY / STEPS
+    # The last steps are short. A long one would count as part of the last minute, and so raise the cap.
+    for step in [DAY / STEPS] * STEPS + [SHORT_STEP] * SHORT_STEPS:
+        clock.ahead += step
         time.sleep(0.15)
     while session._traces.main.scan:
         time.sleep(1)
@@ -91,13 +93,16 @@ def main(seconds: int) -> None:
             began, own = time.monotonic(), time.process_time()
             measured = ratio(copies, seconds)
             own = (time.process_time() - own) / (time.monotonic() - began)
-            minute = session._traces.main.engine.budget.cap.minute
+            cost, minute = session.latest().cost, session._traces.main.engine.budget.cap.minute
         finally:
             session.stop()
             running.result()
         untraced = ratio(copies, seconds)
         print(f"the target's CPU time: {measured / untraced:.4f}; the copies differ by {untraced - 1:.2%}")
-        print(f"the cap counted {minute.added / minute.own:.2%}; leaktop's own: {own:.2%} of a core")
+        print(
+            f"the cap counted {minute.added / minute.own:.2%}, {minute.passing / minute.own:.2%} for passing"
+        )
+        print(f"leaktop's own: {own:.2%} of a core; the gate was in for {cost.seen_share:.3%} of the day")
 
 
 if __name__ == "__main__":
