@@ -72,6 +72,15 @@ def test_a_pool_is_judged_by_its_touched_pages_and_a_hoard_of_untouched_blocks_b
     ]
 
 
+def test_a_bounded_cache_that_fills_is_not_made_to_grow_by_one_unrelated_block():
+    def cache(t):
+        names = round(10 * t)
+        size = 680_000 + 64 * names + 712 * (t > TIMES[6])
+        return [Owner(("runtime",), size, 5000 + names, 7000 + names, spare_bytes=64 * names)]
+
+    assert verdicts(scanned(cache).owners) != ["growing"]
+
+
 def test_a_table_that_is_rehashed_has_the_rate_of_its_elements():
     def table(t):
         return [Owner(("table",), round(1e4 * t + 3e6 * (1 + (t > 35))), round(100 * t), round(100 * t))]

@@ -101,9 +101,13 @@ def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
 
 
 def _follow_elements(levels: OwnerLevels, judged: Judgement, counted: Judgement) -> None:
-    """A container's own count rises evenly, though its bytes jump as a table doubles or a scan errs."""
+    """A container's own count rises evenly, though its bytes jump as a table doubles or a scan errs.
+
+    But one step of its bytes does not show that elements take any: they may only fill room that it has.
+    """
+    has_risen_again = rises_and_falls(levels.bytes)[0] > 1
     jumps = (judged.verdict != GROWING) | (judged.error * counted.rate > 2 * counted.error * judged.rate)
-    for column in np.flatnonzero((counted.verdict == GROWING) & jumps).tolist():
+    for column in np.flatnonzero((counted.verdict == GROWING) & jumps & has_risen_again).tolist():
         # Each pair of scans says what an element takes, and most pairs have no such jump.
         elements, sizes = levels.elements[:, column], levels.bytes[:, column]
         more, larger = elements[:, None] - elements, sizes[:, None] - sizes
