@@ -102,9 +102,11 @@ def quarry_of(
             # Of an owner's blocks only the mean size is known.
             mean = round(finding.bytes_per_second / finding.blocks_per_second)
             return Quarry(finding.sizes or (mean // 2, mean, 2 * mean), finding.blocks_per_second)
+    if not (rising := list(filter(_has_begun_to_rise, losses))):
+        return None  # as at most refreshes, which need not go through every site
     known = {(name, size) for found in traced for name, size, _ in found.lost_groups}
-    rising = [loss for loss in losses if _has_begun_to_rise(loss) and (loss.type, loss.size) not in known]
-    return Quarry(_sizes(rising), _blocks_per_second(rising)) if rising else None
+    unknown = [loss for loss in rising if (loss.type, loss.size) not in known]
+    return Quarry(_sizes(unknown), _blocks_per_second(unknown)) if unknown else None
 
 
 def _blocks_per_second(losses: Sequence[Loss]) -> float:

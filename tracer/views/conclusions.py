@@ -170,6 +170,10 @@ def _total_rate(found: list[Finding]) -> str:
     return ", ".join([*parts, f"{format_bytes(once)} lost"] if once else parts)
 
 
+def _has_scan_blind_spot(snapshot: Snapshot | Run) -> bool:
+    return any(spot.code in _SCAN_CODES for spot in snapshot.blind_spots)
+
+
 def sensitivity(snapshot: Snapshot | Run) -> str:
     if snapshot.smallest_leak is None or not snapshot.smallest_leak < float("inf"):
         return "How small a leak this run could have seen is not known."
@@ -178,7 +182,7 @@ def sensitivity(snapshot: Snapshot | Run) -> str:
     if snapshot.smallest_leak:
         hourly = format_bytes(snapshot.smallest_leak * HOUR)
         is_scanned = snapshot.heap and snapshot.heap.scans > 1  # scans count every lost block
-        if is_scanned and not any(spot.code in _SCAN_CODES for spot in snapshot.blind_spots):
+        if is_scanned and not _has_scan_blind_spot(snapshot):
             sentences.append(
                 f"Amid its churn, a hoard was sure to show only from {hourly} an hour. Scans often do better."
             )
@@ -247,7 +251,7 @@ def outlook(snapshot: Snapshot, found: list[Finding]) -> list[str]:
     if not found:
         sentences.append(sensitivity(snapshot))
     elif snapshot.scanned is None and any(finding.kind in ON_HEAP for finding in found):
-        has_failed = any(spot.code in _SCAN_CODES for spot in snapshot.blind_spots)
+        has_failed = _has_scan_blind_spot(snapshot)
         remedy = (
             "the blind spots say why" if has_failed else "--scan tells a leak from a cache that is filling"
         )
