@@ -105,14 +105,17 @@ RULE(by_io_uring_enter)
     return flags & URING_HAS_TIMEOUT ? RESTARTS_TIMEOUT : NONE;
 }
 
-/* Waiting for the other end of a FIFO is harmless. Only the kernel function that it sleeps in tells that apart. */
+/* Waiting for the other end of a FIFO is harmless. So is waiting for another process to give up a lease, whose
+ * deadline is kept with the lease. Only the kernel function that it sleeps in tells those apart. */
 RULE(by_open)
 {
     (void)arguments;
+    static const char *const harmless[] = {"wait_for_partner", "fifo_open", "pipe_wait", "__break_lease"};
     const char *function = read_thread_file(tid, "wchan");
-    return strstr(function, "wait_for_partner") || strstr(function, "fifo_open") || strstr(function, "pipe_wait")
-               ? NONE
-               : MAY_CHANGE;
+    for (size_t i = 0; i < sizeof harmless / sizeof *harmless; i++)
+        if (strstr(function, harmless[i]))
+            return NONE;
+    return MAY_CHANGE;
 }
 
 /* ---- The list ---- */

@@ -423,6 +423,15 @@ CALL(open_fifo)
     return TIMED(open(OWN_DIRECTORY "/fifo", O_RDONLY)) > 0;
 }
 
+CALL(open_leased)
+{
+    int holder = must(open(OWN_DIRECTORY "/leased", O_RDONLY | O_CREAT, 0600));
+    must(fcntl(holder, F_SETLEASE, F_RDLCK));
+    must(fcntl(holder, F_SETOWN, 0)); /* so that nobody is signalled */
+    LATER(fcntl(holder, F_SETLEASE, F_UNLCK));
+    return TIMED(open(OWN_DIRECTORY "/leased", O_WRONLY)) > 0;
+}
+
 CALL(waitpid)
 {
     pid_t child = must(syscall(SYS_clone, 0, NULL, NULL, NULL, 0)); /* its exit sends no signal */
