@@ -26,6 +26,10 @@ PROBE(gate_allocated)
     struct block block = {.size = ARGUMENT_3(registers), .shift = SHIFT_OF(details), .bucket = BUCKET_OF(details)};
     if (ARGUMENT_1(registers) != now->token)
         return 0;
+    u64 bucket = block.bucket;
+    OPAQUE(bucket);
+    if (bucket < BUCKETS)
+        ADD(tally->sampled_calls[bucket], 1u << block.shift);
     if (is_wanted(now, block.size)) {
         read_user(frame, sizeof frame, frame_address);
         block.stack = identify_stack(frame[1], frame_address + sizeof frame, frame[0], SHAPE_OF(details));

@@ -365,6 +365,7 @@ struct tallies {
     u32 trap_nanoseconds[TRAP_TIMES];
     u32 surviving_samples[BUCKETS];
     u64 surviving_blocks[BUCKETS]; /* weighted */
+    u32 sampled_calls[BUCKETS];    /* that the gate's samples stand for. It wraps around, as the gate's count does. */
 };
 
 struct block {

@@ -188,7 +188,17 @@ def a_healthy_week(random, scan_gap=600.0, caches=12):
         }
         blocks, nothing, ages = new * 1.0, np.zeros(caches), np.minimum(lives, time / 2)
         totals = Totals(
-            200 * blocks, blocks, blocks + freed, freed, nothing, nothing, blocks, ages, new >= 0, new < 0
+            200 * blocks,
+            blocks,
+            blocks + freed,
+            freed,
+            nothing,
+            nothing,
+            blocks,
+            ages,
+            new >= 0,
+            new < 0,
+            nothing,
         )
         memory = Memory(peak, peak, peak, 0)
         first = first or memory

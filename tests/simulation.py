@@ -114,6 +114,7 @@ def totals_at(times, sites):
             times[tick] - (birth[0] - birth[1]) / np.where(count[0] > count[1], count[0] - count[1], np.nan),
             variance[0] == 0,
             np.zeros(len(sites), bool),
+            np.zeros(len(sites)),
         )
 
 

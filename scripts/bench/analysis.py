@@ -105,7 +105,10 @@ def cost(_):
         rates, nothing = (np.arange(count) < leaking) * 2.0, np.zeros(count)
         for seconds in moments:
             live = 3 + np.floor(rates * seconds)
-            yield seconds, Totals(100 * live, live, live, *[nothing] * 3, live, nothing, live > 0, live < 0)
+            yield (
+                seconds,
+                Totals(100 * live, live, live, *[nothing] * 3, live, nothing, live > 0, live < 0, nothing),
+            )
 
     month = np.concatenate([np.arange(1.0, 60, 3), np.geomspace(60, 30 * 86400, 30)])
     then_seconds = np.concatenate([month, month[-1] + np.arange(1.0, 500)])

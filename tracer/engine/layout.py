@@ -196,6 +196,7 @@ TALLIES = _struct(
     trap_nanoseconds=("u4", TRAP_TIMES),
     surviving_samples=("u4", BUCKETS),
     surviving_blocks=("u8", BUCKETS),
+    sampled_calls=("u4", BUCKETS),
 )
 BLOCK = _struct(stack="u8", size="u8", born="u8", shift="u4", bucket="u4")
 FLOW = _struct(blocks="u8", bytes="u8", variance_small="u8", variance_large="u8")

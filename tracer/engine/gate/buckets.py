@@ -17,6 +17,7 @@ Floats = NDArray[np.float64]
 # Rates are kept over two spans: a few steers, to follow a change, and long enough to remember a burst.
 _RECENT_SECONDS = 3.0
 _LASTING_SECONDS = 30.0
+MOSTLY_SURVIVING = 0.5  # the share of a bucket's blocks above which it is suspect
 _LEARNING_GROWTH = 1.02  # of the number of buckets, from one steer to the next
 _TAG_TO_FILTER = 32 - layout.FILTER_BITS + int(math.log2(layout.SET_LINES))  # see address_set.h
 
@@ -40,6 +41,8 @@ class Observation(NamedTuple):
 class Buckets:
     def __init__(self) -> None:
         self.thinned = np.zeros(BUCKETS, bool)  # has ever let a call go unrecorded
+        self.unsampled_share = np.zeros(BUCKETS)
+        self._harmless_gaps = np.zeros(BUCKETS, np.uint32)
         self.is_learning = False  # buckets are still appearing
         self._seen = 0
         self._counts = np.zeros((BUCKETS, 3), np.uint32)  # calls, blocks followed, and survivors
@@ -77,6 +80,8 @@ class Buckets:
         lasting = self._lasting[buckets] = self._lasting.take(buckets, axis=0) * slow_fade + new
         # A call that is under way has been counted but not yet recorded.
         self.thinned[buckets] = (calls - plans["recorded"]).astype(np.int32) > (new[:, 0] > 0)
+        holds_most = lasting[:, 2] > MOSTLY_SURVIVING * lasting[:, 1]
+        self._note_gaps(buckets, calls - recorder.sampled_calls(buckets), holds_most, live_blocks)
         return Observation(
             buckets,
             plans,
@@ -87,3 +92,20 @@ class Buckets:
             np.maximum(live_blocks, 0.0),
             *lasting.T,
         )
+
+    def _note_gaps(
+        self,
+        buckets: NDArray[np.int64],
+        gaps: NDArray[np.uint32],
+        holds_most: NDArray[np.bool_],
+        live_blocks: NDArray[np.int64],
+    ) -> None:
+        """A gap is a bucket's calls, less those that its samples stand for.
+
+        A run that has not reached its pick, or is cut short before it, leaves no sample. So an error that is
+        worked out from samples can be nil while blocks are missing. The gate's count of calls shows them. A
+        gap that opens while most blocks die hides next to nothing, and is passed over.
+        """
+        self._harmless_gaps[buckets[~holds_most]] = gaps[~holds_most]
+        missing = (gaps - self._harmless_gaps[buckets]).astype(np.int32) * self.thinned[buckets]
+        self.unsampled_share[buckets] = np.maximum(missing, 0) / np.maximum(live_blocks, 1)

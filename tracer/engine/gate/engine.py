@@ -33,7 +33,7 @@ from tracer.engine.image import gate_image
 from tracer.engine.prices import GatePrices
 from tracer.engine.recording.recorder import Capacity
 from tracer.engine.recording.shared import Counts
-from tracer.engine.recording.totals import Quarry, Totals
+from tracer.engine.recording.totals import Quarry, Thinning, Totals
 from tracer.engine.room import Needs
 from tracer.errors import EngineUnavailable, TargetGone
 from tracer.model import ON_HEAP, Cost
@@ -338,7 +338,8 @@ class GateEngine(Engine):
         self.budget.spot_checks.spend(calls * self._probe_prices.trap_seconds)
 
     def totals(self) -> Totals:
-        totals = self._overlaps.without_stale(self.recorder.totals(self._buckets.thinned | self._hunt.parts))
+        thinning = Thinning(self._buckets.thinned | self._hunt.parts, self._buckets.unsampled_share)
+        totals = self._overlaps.without_stale(self.recorder.totals(thinning))
         self._hunt.allocated = Allocated(totals.allocated_blocks, self.recorder.allocated_bytes)
         if self._presence.departures:
             self._mark_inexact(totals, ON_HEAP)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.engine import layout
-from tracer.engine.gate.buckets import Floats, Observation
+from tracer.engine.gate.buckets import MOSTLY_SURVIVING, Floats, Observation
 from tracer.engine.layout import BUCKETS, CROWDING_STEPS, MAX_SHIFT
 
 # How the samples are divided.
@@ -40,7 +40,6 @@ _LARGEST_CLASS = 47  # no block is larger than the address space
 # Counts fade with time, so they are not whole numbers.
 _ONE, _TWO = 0.5, 1.5  # more than this is at least one, or at least two
 _LATEST_BLOCK = 0.75  # where others have died, this much of one survivor is explained by its being the latest
-_SUSPECT_SURVIVAL = 0.5
 _PROMOTED_SHIFTS = 2  # a bucket is promoted if it gets over four times the samples of discovery
 _PAID_RUN_SECONDS = 6  # a run whose sample is taken may last this much longer before it is planned anew
 _LATE_SCOUT_GAPS = 4  # a scout is late after so many of its usual gaps
@@ -121,7 +120,7 @@ def orders_for(
     plans, recent, survivors = seen.plans, seen.recent_rates, seen.survivors
     proven = survivors - _LATEST_BLOCK * (seen.followed - survivors > _ONE)
     survival = (proven / np.maximum(seen.followed, 1)).clip(0, 1)
-    suspect = survival > _SUSPECT_SURVIVAL
+    suspect = survival > MOSTLY_SURVIVING
     rates = np.where(suspect, recent, np.maximum(recent, seen.lasting_rates))  # paused churn will be back
     sizes = _MEAN_OF_A_CLASS * np.exp2(np.minimum(plans["size_class"], _LARGEST_CLASS).astype(np.float64))
     favour = np.sqrt(sizes / _TYPICAL_BYTES).clip(1, _MOST_FAVOUR_FOR_SIZE)

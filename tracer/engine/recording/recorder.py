@@ -31,7 +31,7 @@ from tracer.engine.recording.stacks import NOT_YET, Stacks, ends_in_a_new_librar
 from tracer.engine.recording.system_call_probe import Change, SystemCallProbe
 from tracer.engine.recording.tables import UnwindTables
 from tracer.engine.recording.tenancy import TENANT_BITS, Tables, Tenant, find_room, own_entries, own_keys
-from tracer.engine.recording.totals import Blocks, Totals, sum_by_site
+from tracer.engine.recording.totals import Blocks, Thinning, Totals, sum_by_site
 from tracer.libbpf import BpfObject, BpfUnavailable
 from tracer.target.cpython import Interpreter
 from tracer.target.loader import entry_module
@@ -171,6 +171,11 @@ class Recorder:
         tallies = self._shared.tallies
         return tallies["surviving_samples"][buckets], tallies["surviving_blocks"][buckets].astype(np.int64)
 
+    def sampled_calls(self, buckets: NDArray[np.int64]) -> NDArray[np.uint32]:
+        """The calls of these buckets that samples stand for, since the samples were last given up."""
+        calls: NDArray[np.uint32] = self._shared.tallies["sampled_calls"][buckets]
+        return calls
+
     def publish_modules(self) -> None:
         loaded = self._modules.loaded
         musl = any(self._exports[module].library == "musl" for module in loaded)
@@ -219,7 +224,7 @@ class Recorder:
             self._rows = self._bpf.view("stacks", layout.STACK_TOTALS, min(2 * count, self.capacity.stacks))
         return self._rows[:count]
 
-    def totals(self, thinned_buckets: NDArray[np.bool_] | None) -> Totals:
+    def totals(self, thinning: Thinning | None) -> Totals:
         """The kernel counts by stack. A stack whose record has yet to come is left for the next call."""
         with self._lock:
             self._catch_up()
@@ -228,7 +233,7 @@ class Recorder:
         rows = self._mapped_rows(len(sites)).view(np.uint8).copy().view(layout.STACK_TOTALS)
         if sites.min() == NOT_YET:
             rows.view(np.uint8).reshape(len(rows), -1)[sites == NOT_YET] = 0
-        totals, self.allocated_bytes = sum_by_site(rows, np.maximum(sites, 0), count, thinned_buckets)
+        totals, self.allocated_bytes = sum_by_site(rows, np.maximum(sites, 0), count, thinning)
         freed = totals.freed_blocks[: len(self._given_up)]
         freed -= np.minimum(self._given_up, freed)
         if self._shared.tallies["blocks_dropped"] or self._shared.tallies["calls_dropped"]:
@@ -258,6 +263,7 @@ class Recorder:
             rows = self._mapped_rows(len(self._stacks.sites_by_key()))
             rows["removed"], rows["born"], rows["live_samples"] = rows["added"], 0, 0
             tallies["live_samples"] = tallies["surviving_samples"] = tallies["surviving_blocks"] = 0
+            tallies["sampled_calls"] = 0
             self._given_up = np.pad(self._given_up, (0, len(self.stacks) - len(self._given_up)))
             np.add.at(self._given_up, blocks.site, blocks.weight)
         return blocks

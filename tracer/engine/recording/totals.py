@@ -30,6 +30,16 @@ class Totals(NamedTuple):
     mean_age: NDArray[np.float64]  # seconds; NaN with no live block
     exact: NDArray[np.bool_]
     frees_missed: NDArray[np.bool_]  # some frees bypass the engine, so a rise proves nothing
+    # What live_bytes may lack because of calls that no sample stands for. The variance knows nothing of
+    # those.
+    unsampled_bytes: NDArray[np.float64]
+
+
+class Thinning(NamedTuple):
+    """A row for each of the gate's buckets."""
+
+    is_thinned: NDArray[np.bool_]  # it has let a call go unrecorded
+    unsampled_share: NDArray[np.float64]  # calls that no sample stands for, over the blocks that it holds
 
 
 class Blocks(NamedTuple):
@@ -59,7 +69,7 @@ class Quarry(NamedTuple):
 
 
 def sum_by_site(
-    rows: NDArray[Any], sites: NDArray[np.int64], count: int, thinned_buckets: NDArray[np.bool_] | None
+    rows: NDArray[Any], sites: NDArray[np.int64], count: int, thinning: Thinning | None
 ) -> tuple[Totals, NDArray[np.float64]]:
     """From rows of layout.STACK_TOTALS. Also gives the bytes that each site has ever allocated."""
     added, removed = rows["added"], rows["removed"]
@@ -80,11 +90,13 @@ def sum_by_site(
     ages = (blocks.view(np.uint64) * np.uint64(time.monotonic() * 1000) - rows["born"]).view(np.int64)
     live_blocks, variance_added = by_site(blocks), variance(added)
     live_samples = by_site(np.maximum(rows["live_samples"].astype(np.int32), 0))
-    exact = variance_added == 0
-    if thinned_buckets is not None:
-        exact[sites[thinned_buckets[rows["bucket"].astype(np.int64) % layout.BUCKETS]]] = False
+    exact, live_bytes, unsampled_bytes = variance_added == 0, live("bytes"), np.zeros(count)
+    if thinning is not None:
+        buckets = rows["bucket"].astype(np.int64) % layout.BUCKETS
+        exact[sites[thinning.is_thinned[buckets]]] = False
+        unsampled_bytes = by_site(live_bytes * thinning.unsampled_share[buckets])
     totals = Totals(
-        live_bytes=by_site(live("bytes")),
+        live_bytes=by_site(live_bytes),
         live_blocks=live_blocks,
         allocated_blocks=by_site(added["blocks"]),
         freed_blocks=by_site(removed["blocks"]),
@@ -94,5 +106,6 @@ def sum_by_site(
         mean_age=np.maximum(by_site(ages), 0) / np.where(live_blocks > 0, 1000 * live_blocks, np.nan),
         exact=exact,
         frees_missed=by_site(rows["missed_frees"]) * SAMPLES_A_MISSED_FREE > live_samples,
+        unsampled_bytes=unsampled_bytes,
     )
     return totals, by_site(added["bytes"])

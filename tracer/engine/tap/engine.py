@@ -76,4 +76,5 @@ class TapEngine(Engine):
             mean_age=by_site(time.monotonic() - blocks.born) / np.where(samples > 0, samples, np.nan),
             exact=np.full(count, weight == 1),
             frees_missed=np.zeros(count, bool),
+            unsampled_bytes=np.zeros(count),
         )
