@@ -145,6 +145,7 @@ class Owner(NamedTuple):
     container: str | None = None  # what kind it is, such as "std::unordered_map" or "linked structure"
     spare_bytes: int = 0  # of `bytes`: room that a vector or a string has reserved and not yet filled
     untouched_bytes: int = 0  # of `bytes`, roughly: the pages of its large blocks that were never used
+    bounded_blocks: int = 0  # of `blocks`: those in a cache of fixed size. Their bytes count as spare.
 
 
 class Loss(NamedTuple):

@@ -164,6 +164,8 @@ def test_the_filling_of_the_cache_of_attribute_names_is_no_growth(start, minor):
     after = scan_of(child)
     filled = [sum(owner.bytes - owner.spare_bytes for owner in scan.owners) for scan in (before, after)]
     assert filled[1] - filled[0] < (after.live_bytes - before.live_bytes) / 5
+    bounded = [sum(owner.bounded_blocks for owner in scan.owners) for scan in (before, after)]
+    assert bounded[1] - bounded[0] > (after.live_blocks - before.live_blocks) * 4 / 5
 
 
 @each_version

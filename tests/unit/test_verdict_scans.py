@@ -72,11 +72,19 @@ def test_a_pool_is_judged_by_its_touched_pages_and_a_hoard_of_untouched_blocks_b
     ]
 
 
-def test_a_bounded_cache_that_fills_is_not_made_to_grow_by_one_unrelated_block():
+def test_a_container_that_fills_its_room_is_not_made_to_grow_by_one_unrelated_block():
+    def container(t):
+        return [Owner(("table",), 680_000 + 712 * (t > TIMES[6]), 5000, 7000 + round(10 * t))]
+
+    assert verdicts(scanned(container).owners) != ["growing"]
+
+
+@pytest.mark.parametrize("arrivals", [(6,), (4, 8), (3, 6, 9)])
+def test_a_bounded_cache_that_fills_is_not_made_to_grow_by_unrelated_blocks(arrivals):
     def cache(t):
-        names = round(10 * t)
-        size = 680_000 + 64 * names + 712 * (t > TIMES[6])
-        return [Owner(("runtime",), size, 5000 + names, 7000 + names, spare_bytes=64 * names)]
+        names, others = round(10 * t), sum(t > TIMES[row] for row in arrivals)
+        whole = Owner(("runtime",), 680_000 + 64 * names + 712 * others, 5000 + names + others, 7000 + names)
+        return [whole._replace(spare_bytes=64 * names, bounded_blocks=names)]
 
     assert verdicts(scanned(cache).owners) != ["growing"]
 

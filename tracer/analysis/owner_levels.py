@@ -24,7 +24,7 @@ class OwnerLevels(NamedTuple):
     """A row for each scan, and a column for each owner of the last."""
 
     bytes: Floats  # that are filled, so that a vector that doubles rises evenly
-    blocks: Floats
+    blocks: Floats  # without those that only fill a cache of fixed size
     elements: Floats  # by the container's own count; failing that, its blocks
     touched: Floats  # bytes in pages that have been used
 
@@ -79,8 +79,8 @@ def owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> OwnerLevels:
     for row, column, owner in _sightings(heaps):
         levels[:, row, column] = (
             owner.bytes - owner.spare_bytes,
-            owner.blocks,
-            np.nan if owner.elements is None else owner.elements,
+            owner.blocks - owner.bounded_blocks,
+            np.nan if owner.elements is None or owner.bounded_blocks else owner.elements,
             owner.bytes - owner.untouched_bytes,
         )
         seen[row, column] = True

@@ -93,6 +93,7 @@ def _as_owner(place: Place, type_names: Sequence[str | None]) -> Owner:
         for index, size in branch.bytes_by_type.items():
             sizes[type_names[index]] += size
             blocks[type_names[index]] += branch.blocks_by_type[index]
+    bounded = [(branch, index) for branch in place.branches for index in branch.bounded_types]
     kinds = {each.kind for each in place.containers.values()}
     return Owner(
         place.path,
@@ -102,7 +103,8 @@ def _as_owner(place: Place, type_names: Sequence[str | None]) -> Owner:
         tuple(TypeShare(name, size, blocks[name]) for name, size in sizes.most_common(_TYPES_SHOWN)),
         container=kinds.pop() if len(kinds) == 1 else ARRAY if kinds else None,
         spare_bytes=sum(each.spare_bytes for each in place.containers.values())
-        + sum(branch.bounded_bytes for branch in place.branches),
+        + sum(branch.bytes_by_type[index] for branch, index in bounded),
+        bounded_blocks=sum(branch.blocks_by_type[index] for branch, index in bounded),
     )
 
 

@@ -62,7 +62,7 @@ def mark_cached_names(tree: Tree, runtime: Runtime, type_names: Sequence[str | N
     in_state = (branch for branch in tree.branches if state in (branch.address, branch.holder))
     for branch in (*in_data, *in_state):
         if branch.type in strings or branch.address == state:
-            branch.bounded_bytes = sum(branch.bytes_by_type[index] for index in strings)
+            branch.bounded_types = strings
 
 
 class PythonCutter:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class Branch:
     total_bytes: int  # with all below it
     bytes_by_type: Counter[int] = field(default_factory=Counter)
     blocks_by_type: Counter[int] = field(default_factory=Counter)
-    bounded_bytes: int = 0  # of its own: those in a cache of fixed size, whose filling is no growth
+    bounded_types: Sequence[int] = ()  # its blocks of these fill a cache of fixed size, which is no growth
     children: list[Branch] = field(default_factory=list)
 
 
