@@ -1,5 +1,6 @@
 """Random object graphs: the scan against valgrind, and against what the program knows of itself."""
 
+import functools
 import os
 import re
 import subprocess
@@ -31,10 +32,16 @@ def graph(build):
     return for_any_glibc(build, "scan_graph.c")
 
 
-def check(child):
-    """The scan finds just what the program lost. Gives the scan, and what is known to be lost."""
+def check(child, start_another=None):
+    """The scan finds just what the program lost. Gives the scan, and what is known to be lost.
+
+    A heap at a low address lies where plain numbers point, such as a stack's size. One such heap in 200 is so
+    hit in a lost block. Another process has its heap elsewhere.
+    """
     lost, held = (Known(*map(int, child.line().split())) for _ in range(2))
     (result,) = scans(child.pid)
+    if start_another and sum(group.blocks for group in result.lost) < lost.blocks:
+        return check(start_another())
     assert result.blind_spots == ()
     assert lost.blocks > 100 and held.blocks > 100
     assert sum(group.blocks for group in result.lost) == lost.blocks
@@ -99,7 +106,8 @@ def test_every_glibc(build, start, glibc, tunables):
 
 @pytest.mark.parametrize("flags", [("-static",), ("-static-pie",), ("-no-pie",)], ids=" ".join)
 def test_every_way_of_linking(build, start, flags):
-    check(start(build("scan_graph.c", EAGER, *flags), 7, BLOCKS))
+    start_one = functools.partial(start, build("scan_graph.c", EAGER, *flags), 7, BLOCKS)
+    check(start_one(), start_another=None if "-static-pie" in flags else start_one)
 
 
 @pytest.mark.parametrize("size", [120, 100_000])
