@@ -23,7 +23,7 @@ from tracer.analysis.promises import SAMPLES_NEEDED
 from tracer.analysis.scans import Scans
 from tracer.analysis.teardown import Teardown, Verdicts
 from tracer.analysis.tick import Opened, Tick
-from tracer.engine.recording.totals import Totals
+from tracer.engine.recording.totals import Totals, corrected
 from tracer.growth import GROWING, SHORTEST_SPAN, Indices, hidden_rates, is_time_to_judge, no_judgement
 from tracer.model import ON_HEAP, UNPLACED, Finding, Growth, Heap, Reachability, Series, Site, Stack
 from tracer.series import Floats
@@ -72,7 +72,8 @@ class Analyzer:
             self._gauges.add(ledger.seconds, placement.now)
         if seconds < self._concluding_at and not is_last:
             return self._verdicts
-        self._judge(now, is_last)
+        self._judge(now, is_last)  # by the samples alone, whose noise is known
+        now = corrected(now)
         tick = Tick(
             ledger.ids, ledger.stacks, now, self._judged, self._block_rates, reachability, dict(refers_to)
         )

@@ -48,7 +48,7 @@ class Tick(NamedTuple):
                 stacks,
                 whole(now.live_bytes[columns]),
                 whole(now.live_blocks[columns]),
-                (np.hypot(np.sqrt(variance), now.unsampled_bytes[columns]) * has_bytes).tolist(),
+                (np.sqrt(variance) * has_bytes).tolist(),
                 now.exact[columns].tolist(),
                 whole(now.allocated_blocks[columns]),
                 whole(now.freed_blocks[columns]),

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tracer.engine import layout
 from tracer.engine.layout import BUCKETS
+from tracer.engine.recording.gaps import Gaps
 from tracer.engine.recording.recorder import Recorder
 
 Floats = NDArray[np.float64]
@@ -41,8 +42,7 @@ class Observation(NamedTuple):
 class Buckets:
     def __init__(self) -> None:
         self.thinned = np.zeros(BUCKETS, bool)  # has ever let a call go unrecorded
-        self.unsampled_share = np.zeros(BUCKETS)
-        self._harmless_gaps = np.zeros(BUCKETS, np.uint32)
+        self.gaps = Gaps()
         self.is_learning = False  # buckets are still appearing
         self._seen = 0
         self._counts = np.zeros((BUCKETS, 3), np.uint32)  # calls, blocks followed, and survivors
@@ -80,8 +80,13 @@ class Buckets:
         lasting = self._lasting[buckets] = self._lasting.take(buckets, axis=0) * slow_fade + new
         # A call that is under way has been counted but not yet recorded.
         self.thinned[buckets] = (calls - plans["recorded"]).astype(np.int32) > (new[:, 0] > 0)
-        holds_most = lasting[:, 2] > MOSTLY_SURVIVING * lasting[:, 1]
-        self._note_gaps(buckets, calls - recorder.sampled_calls(buckets), holds_most, live_blocks)
+        held_blocks = np.maximum(live_blocks, 0.0)
+        # By the latest blocks too, since a leak may begin where there was churn.
+        churns = (lasting[:, 2] < MOSTLY_SURVIVING * lasting[:, 1]) & (
+            new[:, 2] < MOSTLY_SURVIVING * new[:, 1]
+        )
+        self.gaps.count(buckets, calls, recorder.sampled_calls(buckets), churns)
+        self.gaps.weigh(buckets, held_blocks * self.thinned[buckets], plans["size_class"])
         return Observation(
             buckets,
             plans,
@@ -89,23 +94,6 @@ class Buckets:
             (counters["due"] - calls).astype(np.int32),
             np.maximum(recent / self._recent_seconds, new[:, 0] / elapsed / 2),
             lasting[:, 0] / self._lasting_seconds,
-            np.maximum(live_blocks, 0.0),
+            held_blocks,
             *lasting.T,
         )
-
-    def _note_gaps(
-        self,
-        buckets: NDArray[np.int64],
-        gaps: NDArray[np.uint32],
-        holds_most: NDArray[np.bool_],
-        live_blocks: NDArray[np.int64],
-    ) -> None:
-        """A gap is a bucket's calls, less those that its samples stand for.
-
-        A run that has not reached its pick, or is cut short before it, leaves no sample. So an error that is
-        worked out from samples can be nil while blocks are missing. The gate's count of calls shows them. A
-        gap that opens while most blocks die hides next to nothing, and is passed over.
-        """
-        self._harmless_gaps[buckets[~holds_most]] = gaps[~holds_most]
-        missing = (gaps - self._harmless_gaps[buckets]).astype(np.int32) * self.thinned[buckets]
-        self.unsampled_share[buckets] = np.maximum(missing, 0) / np.maximum(live_blocks, 1)

@@ -338,17 +338,19 @@ class GateEngine(Engine):
         self.budget.spot_checks.spend(calls * self._probe_prices.trap_seconds)
 
     def totals(self) -> Totals:
-        thinning = Thinning(self._buckets.thinned | self._hunt.parts, self._buckets.unsampled_share)
+        thinning = Thinning(self._buckets.thinned | self._hunt.parts, self._buckets.gaps)
         totals = self._overlaps.without_stale(self.recorder.totals(thinning))
         self._hunt.allocated = Allocated(totals.allocated_blocks, self.recorder.allocated_bytes)
         if self._presence.departures:
-            self._mark_inexact(totals, ON_HEAP)
-        elif self._objects and self._objects.has_gaps:
-            self._mark_inexact(totals, ("object",))
+            totals.exact[self._of_kinds(totals, ON_HEAP)] = False
+        if self._objects and self._objects.has_gaps:
+            of_objects = self._of_kinds(totals, ("object",))
+            totals.exact[of_objects] = False
+            totals.unsampled_bytes[of_objects] = 0  # the gate counts their calls only during windows
         return self.handover.added_to(totals)
 
-    def _mark_inexact(self, totals: Totals, kinds: Collection[str]) -> None:
-        totals.exact[[stack.kind in kinds for stack in self.recorder.stacks[: len(totals.exact)]]] = False
+    def _of_kinds(self, totals: Totals, kinds: Collection[str]) -> list[bool]:
+        return [stack.kind in kinds for stack in self.recorder.stacks[: len(totals.exact)]]
 
     def heaviest_sample(self) -> tuple[int, int]:
         return self._heaviest_sample

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.engine import layout
+from tracer.engine.recording.gaps import Gaps
 
 # A stack's missed frees matter once there is one for this many live samples.
 SAMPLES_A_MISSED_FREE = 20
@@ -30,16 +31,30 @@ class Totals(NamedTuple):
     mean_age: NDArray[np.float64]  # seconds; NaN with no live block
     exact: NDArray[np.bool_]
     frees_missed: NDArray[np.bool_]  # some frees bypass the engine, so a rise proves nothing
-    # What live_bytes may lack because of calls that no sample stands for. The variance knows nothing of
-    # those.
+    # What live_bytes lacks, by the gate's count of calls; see `gaps`. The variance knows nothing of it.
     unsampled_bytes: NDArray[np.float64]
 
 
-class Thinning(NamedTuple):
-    """A row for each of the gate's buckets."""
+def corrected(totals: Totals) -> Totals:
+    """With the unsampled bytes counted in. No sample's own block is taken away.
 
-    is_thinned: NDArray[np.bool_]  # it has let a call go unrecorded
-    unsampled_share: NDArray[np.float64]  # calls that no sample stands for, over the blocks that it holds
+    What is added may be another stack's, so it adds to the variance, as too heavy a sample has done already.
+    """
+    share = totals.unsampled_bytes / np.maximum(totals.live_bytes, 1)
+    share = np.maximum(share, np.minimum(totals.live_samples / np.maximum(totals.live_blocks, 1) - 1, 0))
+    more_bytes, more_blocks = share * totals.live_bytes, share * totals.live_blocks
+    return totals._replace(
+        live_bytes=totals.live_bytes + more_bytes,
+        live_blocks=totals.live_blocks + more_blocks,
+        allocated_blocks=totals.allocated_blocks + more_blocks,
+        variance_added=totals.variance_added + np.maximum(more_bytes, 0) ** 2,
+        unsampled_bytes=np.zeros(len(share)),
+    )
+
+
+class Thinning(NamedTuple):
+    is_thinned: NDArray[np.bool_]  # for each of the gate's buckets: it has let a call go unrecorded
+    gaps: Gaps
 
 
 class Blocks(NamedTuple):
@@ -94,7 +109,7 @@ def sum_by_site(
     if thinning is not None:
         buckets = rows["bucket"].astype(np.int64) % layout.BUCKETS
         exact[sites[thinning.is_thinned[buckets]]] = False
-        unsampled_bytes = by_site(live_bytes * thinning.unsampled_share[buckets])
+        unsampled_bytes = by_site(thinning.gaps.bytes_of_stacks(buckets, blocks, live_bytes))
     totals = Totals(
         live_bytes=by_site(live_bytes),
         live_blocks=live_blocks,
