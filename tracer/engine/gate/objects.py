@@ -18,6 +18,7 @@ import random
 import struct
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -98,6 +99,23 @@ def _frames_are_as_known(process: Process, interpreter: Interpreter) -> bool:
             return True
         thread = follow(thread, "next_thread")
     return False
+
+
+class Window(NamedTuple):
+    """All the cost of tracing objects falls into the windows, so the target works more slowly in them."""
+
+    seconds: float
+    cpu_seconds: float  # that the target used in it
+    cost: float  # the part of those that tracing took
+
+    @property
+    def untraced_seconds(self) -> float:
+        """What its work would have taken. A target that waits for requests would have got no more of them."""
+        return self.seconds * max(1 - self.cost / max(self.cpu_seconds, self.seconds), _LEAST_OWN_SHARE)
+
+    def stands_for(self, shift: int) -> float:
+        """The seconds in which the target does 2^shift times its work: once in it, and then untraced."""
+        return self.seconds + self.untraced_seconds * ((1 << shift) - 1)
 
 
 class ObjectWindows:
@@ -232,23 +250,22 @@ class ObjectWindows:
     def _close(self) -> None:
         """Learns from this window how fast objects are made, and plans the next.
 
-        A window stands for 2^shift times its length, so the next is due after that. If it follows at once,
-        the gate stays in the table.
+        The next is due after the time that this one stands for. If it follows at once, the gate stays in the
+        table.
         """
         goes_on = not self._shift and not self._affordable_shift()
         count, seconds = self._count(), time.monotonic() - (self._opened_at or 0)
         if not goes_on:
             self._write(until=count)
         calls = (count - self._calls_before) % 2**32
-        # All the cost of tracing objects falls into the windows. Untraced, their work would have gone faster.
         cost = calls * _CALL_SECONDS + self._sampling_seconds()
-        used = self._process.cpu_seconds() - self._cpu_before
-        seconds *= max(1 - cost / used, _LEAST_OWN_SHARE) if used and cost > 0 else 1
-        self._calls, self._seconds = self._calls * _FADE + calls, self._seconds * _FADE + seconds
+        window = Window(seconds, self._process.cpu_seconds() - self._cpu_before, cost)
+        self._calls = self._calls * _FADE + calls
+        self._seconds = self._seconds * _FADE + window.untraced_seconds
         self._budget.bill_passing(calls * _CALL_SECONDS * _UNSEEN_SHARE)
         self._opened_at = None
         if not goes_on:
-            self._covered_until += seconds * 2**self._shift
+            self._covered_until += window.stands_for(self._shift)
             # At a random moment, or windows could keep in step with a program that works once a second.
             self._next_at = self._covered_until + random.uniform(-0.5, 0.5) * self._period
         else:
