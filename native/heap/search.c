@@ -3,6 +3,7 @@
 enum {
     MOST_WIDE_LABELS = 1 << 19,    // a node takes 104 bytes; a large Python service needs about 200,000
     MOST_READINGS_AGAIN = 1 << 18, // each costs a few system calls
+    MOST_BROKEN_READINGS = 4,      // each waits half a second for the allocator's layout to mend itself
 };
 
 void owners_init(struct owners *owners, struct picture *picture, struct fields *fields, bool wide_labels)
@@ -136,12 +137,13 @@ bool search_find_newborn(struct owners *owners, uint64_t pointer, struct object 
     struct picture *picture = owners->picture;
     const struct area *area = blocks_area_at(&picture->blocks, pointer);
     if (picture->memory->source.is_still || !area || owners->newborn_seen.count >= MOST_READINGS_AGAIN ||
-        !pointers_probe(&picture->pointers, pointer))
+        owners->broken_readings >= MOST_BROKEN_READINGS || !pointers_probe(&picture->pointers, pointer))
         return false;
     struct probe probe = {pointer, area->overhead, {0}};
     struct allocator *allocator = area->allocator;
-    if (allocator->list(allocator, area, pointer, pointer + 1, keep_if_pointed_to, &probe) || !probe.found.size ||
-        table_get(&owners->newborn_seen, probe.found.address) ||
+    bool is_broken = allocator->list(allocator, area, pointer, pointer + 1, keep_if_pointed_to, &probe);
+    owners->broken_readings += is_broken;
+    if (is_broken || !probe.found.size || table_get(&owners->newborn_seen, probe.found.address) ||
         (allocator->may_be_cached && allocator->may_be_cached(allocator, probe.found.address, probe.found.size)))
         return false;
     uint32_t type = types_recognise(&picture->types, probe.found.address, probe.found.size);

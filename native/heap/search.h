@@ -39,7 +39,7 @@ struct owners {
     struct table newborn_seen;
     struct newborn *newborn;
     uint64_t newborn_count;
-    uint64_t readings_again;
+    uint64_t readings_again, broken_readings;
 };
 
 // An owned block, or a newborn one, whose pointers are being followed.

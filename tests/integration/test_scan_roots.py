@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tracer.heap import LiveMemory, scan_heap
 from tracer.heap.allocators.glibc import Glibc
 from tracer.heap.allocators.glibc_state import find_malloc
 from tracer.heap.errors import HeapUnreadable
+from tracer.heap.marking import Marking
 from tracer.heap.native import NativeScan
 from tracer.target.modules import Modules
 from tracer.target.process import Process
@@ -123,6 +125,23 @@ def test_the_search_for_stretches_does_not_follow_a_broken_chain_again_from_each
         with pytest.raises(HeapUnreadable) as error:
             search_for_stretches(memory)
     assert error.value.spot.code == HEAP_INCONSISTENT.code
+
+
+@pytest.mark.parametrize("arguments", [[], ["reuse"]], ids=["given back", "written over"])
+def test_a_heap_that_shrinks_during_a_scan_is_followed_without_waiting(build, start, monkeypatch, arguments):
+    child, run = start(build("scan_shrinking.c", EAGER), *arguments), Marking.run
+
+    def shrink_first(marking, wide_labels):
+        assert child.ask("shrink") == "ok"
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        run(marking, wide_labels)
+        # Each of its 100 dangling pointers has the allocator asked about a place whose chunks are gone.
+        assert resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before < 100
+
+    monkeypatch.setattr(Marking, "run", shrink_first)
+    (result,) = scans(child.pid)
+    assert result.blind_spots == ()
+    assert [(group.size, group.blocks) for group in result.lost] == [(1000, 5)]
 
 
 def test_a_scan_of_a_restless_program_settles_and_keeps_its_owners(build, start):

@@ -3,7 +3,10 @@
 
 #include <unistd.h>
 
-enum { MOST_ATTEMPTS = 10 }; // the waits between them double, and come to half a second
+enum {
+    MOST_ATTEMPTS = 10,   // the waits between them double, and come to half a second
+    FIRST_LONG_STEP = 64, // pages, which take less time to walk than the first wait. Such steps double too.
+};
 
 // The arrays must outlive the scan. An area's `detail` is the index of its run.
 struct glibc_setup {
@@ -23,6 +26,8 @@ struct glibc {
     struct run_state {
         uint64_t *anchors;        // by page: a chunk that started at or before it, when a walk last came by
         uint64_t end, generation; // where the run ended, as of this generation of the memory's cache
+        // A huge chunk is listed once for each of its pages, and must not write all their anchors each time.
+        uint64_t last_anchor, last_size;
     } *states;
 };
 
@@ -55,8 +60,13 @@ static uint64_t measure_end(struct walk *walk)
 
 static void accept(struct walk *walk, uint64_t chunk, uint64_t size, bool in_use)
 {
-    for (uint64_t page = page_in_run(walk, chunk) + 1; page <= page_in_run(walk, chunk + size); page++)
-        walk->state->anchors[page] = chunk;
+    struct run_state *state = walk->state;
+    uint64_t first = page_in_run(walk, chunk) + 1, last = page_in_run(walk, chunk + size);
+    if (first <= last && (chunk != state->last_anchor || size != state->last_size)) {
+        state->last_anchor = chunk, state->last_size = size;
+        for (uint64_t page = first; page <= last; page++)
+            state->anchors[page] = chunk;
+    }
     if (in_use)
         caches_notice(&walk->glibc->caches, chunk, size);
     walk->visit(walk->context, chunk + HEADER, chunk + size + HEADER, in_use ? PIECE_BLOCK : PIECE_FREE);
@@ -115,6 +125,19 @@ static uint64_t anchor_before(const struct walk *walk, uint64_t page)
     return walk->state->anchors[page];
 }
 
+// No chunk begins behind the top one. When a heap shrinks, the anchors of all that it has given back lead nowhere.
+static uint64_t at_most_the_top(const struct walk *walk, uint64_t address)
+{
+    uint64_t top = memory_fresh_word(walk->memory, walk->run->top_field);
+    return top >= walk->run->start && top < address ? top : address;
+}
+
+// The last step goes to the run's start, which is the only sure boundary however many chunks have merged.
+static uint64_t pages_back(int attempt)
+{
+    return attempt < 2 ? (uint64_t)attempt : attempt < MOST_ATTEMPTS - 1 ? (uint64_t)FIRST_LONG_STEP << (attempt - 2) : NONE;
+}
+
 // A boundary can vanish between two reads. Then the walk steps back, further each time, and reads again. It
 // never searches forwards for something that looks like a header.
 static struct walked follow_patiently(struct walk *walk, uint64_t from, uint64_t until)
@@ -130,8 +153,8 @@ static struct walked follow_patiently(struct walk *walk, uint64_t from, uint64_t
             return walked;
         if (attempt > 1)
             usleep(walk->glibc->patience << (attempt - 2));
-        uint64_t page = page_in_run(walk, walked.address);
-        from = anchor_before(walk, page - MIN(page, (1ull << attempt) - 1));
+        uint64_t page = page_in_run(walk, at_most_the_top(walk, walked.address));
+        from = anchor_before(walk, page - MIN(page, pages_back(attempt)));
         memory_forget(walk->memory);
     }
 }
