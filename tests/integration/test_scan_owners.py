@@ -123,3 +123,4 @@ def test_the_way_in_that_names_the_holder_wins(build, start):
     assert owner(document, "top_context", "+0x28")["blocks"] == 9
     assert described(owner(document, "waiters")) == ("linked structure", 1000, 1001)
     assert described(owner(document, "jobs", "[]", "+0x8")) == ("std::string", 600_000, 20)
+    assert described(owner(document, "recycled_jobs", "[]", "+0x8")) == ("std::string", 9000, 120)

@@ -1,5 +1,6 @@
 """Verdicts on the demo and on HTCondor's real leaks; tests/condor/README.md has the ground truth."""
 
+import functools
 import json
 import re
 import sys
@@ -66,8 +67,10 @@ def test_the_schedds_leaks_are_told_from_its_caches_and_its_queue(lab, attach, t
     lab.load("plain", 20)
     lab.load("control", 2000, 2)
     lab.load("throughput", 1)
+    buffer_grows = functools.partial(is_growing, tmp_path / "run", "StderrHandler")
+    wait_until(buffer_grows, "the buffer's verdict")  # first, as the rate of a burst fades after its end
     lab.load("factory", 400)
-    wait_until(lambda: is_growing(tmp_path / "run", "StderrHandler"), "the buffer's verdict")
+    wait_until(buffer_grows, "the buffer's verdict")
     document = tracer.finish()
 
     first, *others = lost(document)

@@ -53,7 +53,7 @@ struct Job {
     std::string errors = std::string(9000, 'e');
 };
 
-std::vector<Job *> jobs;
+std::vector<Job *> jobs, recycled_jobs;
 
 static Context *new_context(Context *parent)
 {
@@ -100,6 +100,13 @@ __attribute__((noipa)) static void fill()
         jobs.push_back(new Job);
     jobs[5]->errors.reserve(4 << 20);
     jobs[5]->errors.resize(600000, 'e');
+
+    for (int i = 0; i < 20; i++)
+        recycled_jobs.push_back(new Job);
+    recycled_jobs[5]->errors.reserve(4 << 20);
+    void **spare_room = (void **)(recycled_jobs[5]->errors.data() + (1 << 20));
+    for (int i = 0; i < 100; i++)
+        spare_room[i] = calloc(1, 10000);
 
     top_context = new_context(nullptr);
     error_context = new_context(top_context);

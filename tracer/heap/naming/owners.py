@@ -34,9 +34,9 @@ from tracer.heap.python.heap import PythonHeap
 from tracer.model import OwnerPath
 
 _SMALLEST_NESTED_BUFFER = 64 << 10  # as in native/heap/links.c
-_NEARLY_ALL = (
-    0.9  # of the bytes of several buffers. The length of one that has this much is as good as theirs.
-)
+# Of the bytes of several buffers. The length of one that has this much is as good as theirs. What hangs from
+# them does not count, as their spare room is full of stale pointers.
+_NEARLY_ALL = 0.9
 # Blocks of one type and size that come so often on one path are the levels of a recursive structure.
 _REPEATS_OF_RECURSION = 3
 # A pool's blocks differ in size, and are linked by one field. An object's first member may well begin with a
@@ -137,7 +137,7 @@ class _Cutter:
             return None
         known = recognise(self._memory, _pointer(branch))
         is_buffer = known and (known.kind == "std::string" or known.filled_bytes is not None)
-        speaks_for_all = branch.blocks == 1 or branch.size >= _NEARLY_ALL * branch.total_bytes
+        speaks_for_all = branch.blocks == 1 or branch.size >= _NEARLY_ALL * branch.bytes
         if known and (holder.blocks == 1 or (is_buffer and speaks_for_all)):
             return known
         if not known and (branch.type, branch.size) == (holder.type, holder.size):

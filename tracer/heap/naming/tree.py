@@ -23,6 +23,7 @@ class Branch:
     step: int
     type: int
     blocks: int  # of the node alone
+    bytes: int  # likewise
     location: int
     holder: int
     address: int
@@ -78,7 +79,7 @@ def prune(nodes: NDArray[Any], type_count: int, variables: NDArray[np.uint64]) -
     kept = np.flatnonzero(is_kept)
     columns = [
         nodes[name][kept].tolist()
-        for name in ("step", "type", "blocks", "location", "holder", "address", "size", "is_array")
+        for name in ("step", "type", "blocks", "bytes", "location", "holder", "address", "size", "is_array")
     ]
     branches = [Branch(*row) for row in zip(*columns, totals[kept].tolist())]
     index = np.full(len(nodes), -1)
