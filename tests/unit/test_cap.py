@@ -88,6 +88,16 @@ def test_nor_do_the_bursts_of_a_daemon_that_can_afford_it(burst_seconds):
     assert target.presence.share_in == 1
 
 
+def test_a_stay_that_nothing_asks_for_does_not_use_up_the_cap_with_its_samples():
+    target = Simulated(1, 0.02)
+    for _ in range(30):
+        target.busy = 1
+        target.run(0.2)
+        target.busy = 0.0001
+        target.run(1.8)
+    assert target.dearest_minute() <= 0.8 * 60 * QUIET_ALLOWANCE
+
+
 def test_it_saves_up_for_when_it_is_wanted():
     target = Simulated(1, 0.2)
     target.run(18)

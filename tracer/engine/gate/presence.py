@@ -85,6 +85,9 @@ class Presence:
             return cap.minute.passing > _MAIN_COST * cap.limit
         if is_wanted or not self.is_dear or self.seconds < _SHORTEST_STAY_SECONDS:
             return False
+        # Its samples can cost as much as the passing, where many sites keep their blocks.
+        if stay.added > _NEARLY_ALL * cap.limit:
+            return True
         return stay.passing > max(_DEAR * cap.earned(stay) / stay.passing, _FIRST_SPENDING) * cap.limit
 
     def may_come_back(self, is_wanted: bool) -> bool:
