@@ -18,6 +18,6 @@ struct thread_summary {
 };
 
 struct thread_report {
-    u8 vectors[VECTOR_BYTES]; /* zero past the parts that are in use */
+    u8 vectors[VECTOR_BYTES]; /* zero past the last part that is in use; earlier ones may be stale */
     struct thread_summary summary;
 };

@@ -36,7 +36,7 @@ struct fpu___with_state { union fpregs_state state; } RELOCATED;
 struct thread_struct___with_fpu { struct fpu fpu; } RELOCATED;
 
 /* x86-64's XSAVE area: how much of it is in use depends on the highest part that its header names. */
-enum { XSAVE_HEADER = 512, UP_TO_SSE = 448, UP_TO_AVX = 832 };
+enum { XSAVE_HEADER = 512, UP_TO_HEADER = 576, UP_TO_AVX = 832 };
 enum { AVX_PART = 1 << 2, AVX512_PARTS = 7 << 5 };
 enum { KERNEL_STACK_BYTES = 16 << 10, FRED_PADDING = 16, USER_CODE_SEGMENT = 0x33, USER_STACK_SEGMENT = 0x2b };
 enum { FILE_TYPE = 0170000, SOCKET = 0140000 };
@@ -91,7 +91,7 @@ static SEPARATE long write_piece(void *output, u64 address)
 INLINE int write_vectors(void *output, u64 task)
 {
     u64 area = vector_area(task), parts = kernel_number(area + XSAVE_HEADER, 8);
-    u32 in_use = parts & AVX512_PARTS ? VECTOR_BYTES : parts & AVX_PART ? UP_TO_AVX : UP_TO_SSE;
+    u32 in_use = parts & AVX512_PARTS ? VECTOR_BYTES : parts & AVX_PART ? UP_TO_AVX : UP_TO_HEADER;
     long errors = 0;
     for (u32 at = 0; at < VECTOR_BYTES; at += PIECE_BYTES)
         errors |= write_piece(output, at < in_use ? area + at : 0);

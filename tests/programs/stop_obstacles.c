@@ -5,6 +5,7 @@
  *   bursting   the same, but it computes between the pieces, and their reader is quick
  *   receiving  its only thread waits on a socket with a short timeout, over and over
  *   vector     it sleeps with the word MARK in a vector register alone, and MARK + 1 in rbx alone
+ *   wiped      it sleeps with MARK in a vector register, and then for good with all of those reset
  *   sandboxed COMMAND...   runs the command under a seccomp filter that allows everything */
 #include <errno.h>
 #include <linux/filter.h>
@@ -69,6 +70,22 @@ static void sleep_with_marks(void)
     __asm__ volatile("movq %%rbx, %%xmm9; inc %%rbx; syscall" : "+a"(number) : "b"(MARK) : "rcx", "r11", "xmm9");
 }
 
+/* XRSTOR from an empty area resets the registers on every CPU. Some take zeroing them for the same. */
+static void sleep_with_mark_wiped(void)
+{
+    static struct {
+        _Alignas(64) int words[1024];
+    } empty = {.words[6] = 0x1f80}; /* the usual MXCSR */
+    long number = SYS_poll;
+    __asm__ volatile("movq %%rbx, %%xmm9; xor %%ebx, %%ebx; syscall"
+                     : "+a"(number), "+b"((long){MARK})
+                     : "D"(0), "S"(0), "d"(10)
+                     : "rcx", "r11", "xmm9");
+    __asm__ volatile("xrstor %0" : : "m"(empty), "a"(3), "d"(0));
+    number = SYS_pause;
+    __asm__ volatile("syscall" : "+a"(number) : : "rcx", "r11");
+}
+
 int main(int argc, char **argv)
 {
     const char *kind = argv[1];
@@ -90,6 +107,8 @@ int main(int argc, char **argv)
     dprintf(STDOUT_FILENO, "ready\n");
     if (!strcmp(kind, "vector"))
         sleep_with_marks();
+    if (!strcmp(kind, "wiped"))
+        sleep_with_mark_wiped();
     int computes = !strcmp(kind, "computing") || !strcmp(kind, "sqpoll");
     for (;;) {
         if (!strcmp(kind, "receiving") && (recv(ends[0], piece, 1, 0) >= 0 || errno != EAGAIN))

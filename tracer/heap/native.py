@@ -19,6 +19,7 @@ from tracer.built import built
 from tracer.heap.errors import HeapUnreadable
 from tracer.heap.memory.base import Memory
 from tracer.heap.ranges import Range
+from tracer.target.cpu import cpu_flags
 
 Words = NDArray[np.uint64]
 Argument = Union[int, NDArray[Any]]
@@ -113,9 +114,7 @@ class Results(NamedTuple):
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    with open("/proc/cpuinfo") as lines:
-        flags = next((line.split() for line in lines if line.startswith("flags")), [])
-    return ctypes.CDLL(str(built("libheap.so" if _X86_64_V3.issubset(flags) else "libheap-baseline.so")))
+    return ctypes.CDLL(str(built("libheap.so" if cpu_flags() >= _X86_64_V3 else "libheap-baseline.so")))
 
 
 def _copied(address: int, count: int, stride: int, members: list[tuple[str, str]]) -> NDArray[Any]:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tracer.built import built
 from tracer.errors import EngineUnavailable
+from tracer.target.cpu import saved_vectors
 from tracer.target.kernel_threads import iterator_for, register, report_threads
 from tracer.target.memory_file import memory_file
 from tracer.target.process import PTRACE_REMEDY, Process, status_fields
@@ -236,7 +237,7 @@ def _read_resting(process: Process) -> tuple[dict[int, Thread | None], bool]:
     pointers = zip(*(register(reports, name).tolist() for name in ("sp", "ip", "bp")))
     for report, (stack, code, frame) in zip(reports, pointers):
         if report["resting"]:
-            words = np.concatenate([report["registers"], report["vectors"]])
+            words = np.concatenate([report["registers"], saved_vectors(report["vectors"])])
             tid, local = int(report["tid"]), int(report["thread_pointer"])
             threads[tid] = (
                 Thread(tid, stack, local, _could_be_pointers(words), True, code, frame) if code else None
