@@ -47,7 +47,8 @@ static enum effect effect_on_running(pid_t tid, struct task task, bool closely)
 }
 
 /* Adds what the call's timeout means for a stop. Whether a sandbox allows restart_syscall can be found out only
- * after the stop. Nearly all do, so that is assumed, unless a filter of our own will hide the answer. */
+ * after the stop, so the start of the wait must be known by then. Nearly all do allow it, so a call that cannot be
+ * shortened is still stopped, unless a filter of our own will hide the answer. */
 static void consider_timeout(struct sighting *sighting, pid_t tid, int cpu, int seccomp_mode)
 {
     struct timeout timeout = timeout_of(&sighting->call);
@@ -57,7 +58,7 @@ static void consider_timeout(struct sighting *sighting, pid_t tid, int cpu, int 
     sighting->sleep = read_sleep(tid, cpu);
     bool is_ours_to_keep = !timeout.kept_by_kernel || prctl(PR_GET_SECCOMP) > 0;
     bool is_known = sighting->sleep.since || carries_deadline(&sighting->call);
-    if (is_ours_to_keep && !(is_known && can_shorten(&sighting->call)))
+    if (!is_known || (is_ours_to_keep && !can_shorten(&sighting->call)))
         sighting->effect = RESTARTS_TIMEOUT;
 }
 

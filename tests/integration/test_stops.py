@@ -172,6 +172,14 @@ def test_bpf_and_ptrace_read_the_same_registers(obstacle, monkeypatch):
     assert {MARK, MARK + 1} <= set(ours.registers) & set(theirs.registers)
 
 
+def test_a_register_that_was_reset_no_longer_holds_its_pointer(obstacle):
+    target = obstacle("wiped")
+    wait_until(lambda: Path(f"/proc/{target.pid}/syscall").read_text().startswith("34 "), "its pause")
+    with subject_of(target.pid) as subject:
+        by_bpf = wait_until(lambda: (each := scan(subject)).pause_seconds == 0 and each, "a read by BPF")
+    assert MARK not in by_bpf.threads[0].registers
+
+
 def test_without_bpf_a_spared_thread_has_unknown_registers(blocked, without_bpf):
     target = blocked("poll", "recv_timed", milliseconds=3_600_000)
     wait_until(lambda: all(each["State"][0] == "S" for each in safety.statuses(target.pid)), "both to sleep")
@@ -227,6 +235,23 @@ def test_leaktop_under_seccomp_keeps_a_poll_on_time_and_blames_itself(blocked, b
     sleep_until(target, 0.5)
     assert "leaktop has no seccomp filter of its own" in leaktop.ask("")
     assert differences(outcomes(target, 1), outcomes(twin, 1), MILLISECONDS) == {}
+
+
+@pytest.mark.parametrize("call", ["sandboxed_poll", "sandboxed_sleep", "sandboxed_futex", "epoll_wait"])
+def test_a_wait_ends_on_time_though_the_scheduler_does_not_tell_when_it_began(blocked, start, call):
+    script = (
+        "import subprocess, sys; from tests.blocked_calls import *; from tracer.target import ptrace\n"
+        "pid = sys.argv[1]\n"
+        "subprocess.run(['mount', '--bind', '/dev/null', f'/proc/{pid}/task/{pid}/sched'], check=True)\n"
+        "with subject_of(int(pid)) as subject:\n"
+        "    print('ready', flush=True); input()\n"
+        "    ptrace.write_words(subject.process, []); print('stopped')"
+    )
+    twin, target = blocked(call, "poll"), blocked(call, "poll")
+    leaktop = start("unshare", "--mount", sys.executable, "-c", script, target.pid, cwd=ROOT)
+    sleep_until(target, 0.5)
+    assert leaktop.ask("") == "stopped"
+    assert differences(outcomes(target, 2), outcomes(twin, 2), MILLISECONDS) == {}
 
 
 @contextlib.contextmanager
