@@ -105,6 +105,10 @@ class Engine(abc.ABC):
         """Whether it may soon have to give up samples that no scan has seen."""
         return False
 
+    def needs_early_warning(self) -> bool:
+        """Whether it cannot afford to wait for a verdict before it hunts."""
+        return False
+
     def hunt(self, quarry: Quarry | None, something_grows: bool) -> None:  # noqa: B027
         """Until the next call. An engine that records every call has nothing to hunt for."""
 

@@ -263,9 +263,7 @@ class Trace:
         if verdicts.findings or self.analyzer.rising > rising:
             wait = _STEADY_SECONDS if verdicts.findings else _SUSPICION_SECONDS
             self._steady_at = max(self._steady_at, time.monotonic() + wait)
-        cost = self.engine.cost()
-        # A gate that has been in throughout needs no early warning.
-        early = verdicts.heap.losses if verdicts.heap and cost and cost.seen_share < 1 else ()
+        early = verdicts.heap.losses if verdicts.heap and self.engine.needs_early_warning() else ()
         quarry = quarry_of(verdicts.findings, early, scanned.by_site.values())
         self.engine.hunt(quarry, something_grows=bool(verdicts.findings))
         self._bursts.hunt(is_wanted=quarry is not None)
@@ -291,7 +289,7 @@ class Trace:
             spots,
             self._placement.now if self._placement else None,
             growth and growth._replace(process_seconds=self._age_at_attach + seconds),
-            cost,
+            self.engine.cost(),
             None if is_blind else self.analyzer.smallest_leak(*self.engine.heaviest_sample()),
             None if scanned.checked_at is None else scanned.checked_at - self.began,
             lost_earlier=scanned.lost_earlier,

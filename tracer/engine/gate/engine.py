@@ -56,9 +56,10 @@ _MOST_SURPLUS = 0.005  # seconds of savings that one steer may give away: some h
 _LEAST_CREDIT, _SAVINGS_IN_CREDIT, _DEBT_STEPS_IN_CREDIT = 16, 1 / 3, 4
 _MOST_CREDIT = 1 << 30  # the gate has 32 bits for it
 _RETRY_SECONDS = 5.0  # after the slots could not be restored
-# Into a split, or a stay that cannot last. The later scans come at twice that, and so on.
-_FIRST_SCAN_SECONDS = 0.5
-_SECONDS_BEFORE_A_SPLIT = 1.2  # two such scans have then seen the plain samples
+# Into a split, or a stay that cannot last. The later scans come at twice that, and so on. A split can use up
+# the cap in half a second, and samples that no scan has seen by then are of no use.
+_FIRST_SCAN_SECONDS = 0.3
+_MOST_SECONDS_BEFORE_A_SPLIT = 1.2  # two such scans have then seen the plain samples
 # Wishes come to this share of the earnings when there are no savings, and to no less than the second in debt.
 # They reach all of it well before the account is full.
 _THRIFT_WITHOUT_SAVINGS, _MOST_THRIFT, _THRIFT_SLOPE = 0.7, 0.3, 0.5
@@ -179,7 +180,10 @@ class GateEngine(Engine):
             return False
         if self._gate_prices.unbilled(self.recorder.ticks_in_gate()) > max(self.budget.cap.left / 2, 0):
             return True
-        if self._buckets.is_learning and time.monotonic() > self.budget.settled_at + _LEARNING_STEER_SECONDS:
+        waited = time.monotonic() - self.budget.settled_at
+        if self._buckets.is_learning and waited > _LEARNING_STEER_SECONDS:
+            return True
+        if 0 < self._seconds_until_a_split() <= waited:
             return True
         return bool(self._read_state()["control"]["credit"] < 0 < self.budget.sampling.credit)
 
@@ -283,15 +287,23 @@ class GateEngine(Engine):
     def _withdraw_split(self) -> None:
         self.process.write(self._state + _SPLIT_AT, bytes(layout.SPLIT_ORDER.itemsize))
 
+    def _seconds_until_a_split(self) -> float:
+        """From the last steer. Plain samples find most leaks, and a split would halve a short stay."""
+        if not self._hunt.quarry or not self._presence.is_dear:
+            return 0
+        patience = min(self._hunt.seconds_to_meet + _FIRST_SCAN_SECONDS, _MOST_SECONDS_BEFORE_A_SPLIT)
+        return max(patience - self._presence.seconds, 0)
+
     def _order_splits(self, seen: Observation, calls_left: int) -> None:
         if self._hunt.end_round(seen, calls_left):
             self._withdraw_split()
-        elif self._presence.is_dear and self._presence.seconds < _SECONDS_BEFORE_A_SPLIT:
-            pass  # plain samples find most leaks, and a split would halve the stay
-        elif order := self._hunt.begin_round(seen):
+        elif not self._seconds_until_a_split() and (order := self._hunt.begin_round(seen)):
             self.process.write(self._state + _SPLIT_AT, order)
             self._audit.hurry()
             self._new_samples_at = time.monotonic()
+
+    def needs_early_warning(self) -> bool:
+        return self._presence.is_dear or self._presence.departures > 0
 
     def hunt(self, quarry: Quarry | None, something_grows: bool) -> None:
         self._hunt.quarry, self._something_grows = quarry, something_grows

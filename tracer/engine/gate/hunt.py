@@ -88,6 +88,11 @@ class Hunt:
         return sorted({(size | 1).bit_length() - 1 for sizes in asked for size in (sizes[0], sizes[-1])})
 
     @property
+    def seconds_to_meet(self) -> float:
+        """In which the target is all but sure to make some of the quarry's blocks."""
+        return _BLOCKS_NEEDED / self.quarry.blocks_per_second if self.quarry else math.inf
+
+    @property
     def is_splitting(self) -> bool:
         return self._round is not None
 
