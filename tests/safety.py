@@ -184,7 +184,7 @@ def has_read(pid, library):
 
 
 def guards_of(pid):
-    """Its helpers that have placed uprobes, and now wait in poll."""
+    """Its helpers that have placed uprobes, and now wait in poll. One that is awake just now is missed."""
     found = []
     for child in children_of(pid):
         with contextlib.suppress(OSError):

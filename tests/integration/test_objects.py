@@ -133,7 +133,7 @@ def test_the_gate_leaves_the_table_by_itself_when_leaktop_and_its_guard_are_gone
     with Traced(target, "gate", EVERY_CALL) as traced:
         hooked(traced, before)
         do(target, "keep 50")
-        for guard in safety.guards_of(os.getpid()):
+        for guard in wait_until(lambda: safety.guards_of(os.getpid()), "the guard"):
             os.kill(guard, signal.SIGKILL)
         wait_until(lambda: not safety.probes(target.pid), "the probes to go")
         do(target, "churn 1000")

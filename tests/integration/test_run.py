@@ -81,7 +81,7 @@ def test_it_goes_on_when_leaktop_and_its_guards_are_killed_together(saver, guard
     tracer = saver(
         arguments=["drop root"]
     )  # which cancels any signal that it has asked for at its parent's death
-    guards = safety.guards_of(tracer.pid)
+    guards = wait_until(lambda: safety.guards_of(tracer.pid), "its guards")
     victims = [*guards, tracer.pid] if guards_first else [tracer.pid, *guards]
     for pid in victims:
         os.kill(pid, signal.SIGSTOP)

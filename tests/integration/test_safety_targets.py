@@ -236,7 +236,7 @@ def test_five_hundred_threads_that_come_and_go_and_no_main_thread(moods, attach,
 def test_a_main_thread_that_exits_during_the_trace(moods, attach, engine):
     target = moods()
     tracer = attach(target.pid, "--engine", engine)
-    guards = set(safety.guards_of(tracer.pid))
+    guards = set(wait_until(lambda: safety.guards_of(tracer.pid), "the first guard"))
     do(target, "lose_main")
     if engine == "uprobe":  # the kernel falls silent, so the probes are placed anew
         wait_until(lambda: set(safety.guards_of(tracer.pid)) - guards, "a new guard")
