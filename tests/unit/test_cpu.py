@@ -6,7 +6,7 @@ import pytest
 from tracer.target import cpu
 
 COMPACTED = 1 << 63
-# The byte at which each part lies, from Intel's manual: x87, SSE, AVX, and the three of AVX-512.
+# A byte within each part, by the sizes in the kernel's asm/fpu/types.h: x87, SSE, AVX, MPX and AVX-512.
 WITH_AVX512 = {0: 32, 1: 160, 2: 576, 5: 832, 6: 896, 7: 1408}
 WITH_MPX_TOO = {0: 32, 1: 408, 2: 824, 3: 832, 4: 896, 5: 960, 6: 1528, 7: 2552}
 
