@@ -14,11 +14,13 @@ from tests.simulated_process import (
     scan_times,
 )
 from tests.simulation import Samples, blocks, stack_of, ticks
+from tracer.analysis.account import Measured
+from tracer.analysis.culprits import with_a_growing_owner
 from tracer.analysis.findings import group, with_sites, with_their_descriptors
 from tracer.analysis.hoards import MAY_BE_A_CACHE, MAY_BE_A_POOL
 from tracer.analysis.replay import judge_range
 from tracer.analysis.teardown import Teardown, Verdicts
-from tracer.model import Site, Snapshot, Target
+from tracer.model import Evidence, Heap, Owner, Site, Snapshot, Target
 
 END = 60
 
@@ -250,6 +252,26 @@ def test_a_hoard_is_found_beneath_the_sawtooth_of_a_collector(keeps, scans):
     resident(-0.02)  # the top of the last tooth before the attach
     _, seen = watch([buffers], scans, resident=resident)
     assert [each.bytes_per_second for each in seen[END].findings] == [approx(400_000, rel=0.2)] * keeps
+
+
+def test_one_heavy_sample_of_the_teeth_hides_no_hoard_beneath_them():
+    born = np.arange(0, END, 0.01)
+    young = Part("allocate", "heap", blocks(born, 5.3 - born % 5.3, 40_000))
+    kept = Part("allocate", "heap", blocks(born, np.inf, 4000))
+    stray = Part("allocate", "heap", blocks([11.5], 1.0, 4000 << 18))
+    _, seen = watch([young, kept, stray], [], resident=at_its_peak([young, kept]))
+    assert [each.bytes_per_second for each in seen[END].findings] == [approx(400_000, rel=0.15)]
+
+
+@pytest.mark.parametrize("owners_error, rate", [(40_000, 400_000), (300_000, 520_000)])
+def test_an_owner_that_the_kernel_bears_out_has_the_more_exact_of_their_rates(owners_error, rate):
+    scans, kernel = Evidence("scans", 24e6, 60, 18, 0, 1), Evidence("kernel", 31e6, 60, 50, 0, 1)
+    owner = Owner(
+        ("kept",), 24_000_000, 6000, bytes_per_second=400_000, rate_error=owners_error, evidence=scans
+    )
+    measured = Measured("undecided", 520_000, 120_000, kernel, 0, 0, None, 0)
+    (grown,) = with_a_growing_owner(Heap(60, 0, 0, (owner,)), measured.rate, measured, None).owners
+    assert (grown.verdict, grown.bytes_per_second) == ("growing", rate)
 
 
 @pytest.mark.parametrize("seed", [1001, 1013, 1053])

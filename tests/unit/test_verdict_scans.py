@@ -120,6 +120,22 @@ def test_one_scan_that_gives_a_hoard_to_another_owner_changes_no_verdict():
     assert heap.owners[1].bytes_per_second == approx(10_000, rel=0.01)
 
 
+def test_a_young_hoard_that_one_scan_misses_is_growing_all_the_same():
+    def owners(t):
+        return [owner("pool", 100 * t)] * (t != TIMES[6])
+
+    (found,) = scanned(owners).owners
+    assert (found.verdict, found.bytes_per_second) == ("growing", approx(10_000, rel=0.01))
+
+
+def test_an_owner_that_was_first_seen_late_has_the_rate_that_it_has_had_since():
+    def owners(t):
+        return [owner("pool", 100 * t - 250 * (t % 6 == 0))] * (t > 30)
+
+    (found,) = scanned(owners, times=range(2, 63, 2)).owners
+    assert found.verdict != "steady" and found.bytes_per_second == approx(10_000, rel=0.1)
+
+
 def test_a_containers_own_count_decides_where_scans_often_misplace_its_blocks():
     def owners(t):
         entries, strays = round(3e5 + 100 * t), 2 * t

@@ -7,7 +7,6 @@ itself, so that the findings and the account always add up to what was measured.
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -124,9 +123,7 @@ def _with_a_culprit(
     if measured.verdict != "growing":
         if not match:
             return witnesses, claims
-        # Both are rough. The kernel's counts twice, as it has only the sawtooth's peaks, and the site all of
-        # it.
-        rate = statistics.fmean((rate, rate, match.bytes_per_second))
+        rate = match.bytes_per_second  # the kernel's is too rough for more than to bear it out
     if heap := witnesses.heap and culprits.with_a_growing_owner(witnesses.heap, rate, measured, match):
         witnesses = witnesses._replace(heap=heap)
     elif match and (measured.is_large or is_beyond_chance(measured.evidence)):

@@ -15,8 +15,9 @@ from tracer.analysis.account import SMALLEST_GROWTH, WARM_UP_BYTES, Measured, is
 from tracer.analysis.claims import Witnesses
 from tracer.analysis.findings import finding_of
 from tracer.analysis.hoards import is_seen
-from tracer.growth import SHORTEST_SPAN, drift, rises_and_falls
+from tracer.growth import SHORTEST_SPAN, rises_and_falls
 from tracer.model import UNPLACED, Finding, Heap, Owner, Site
+from tracer.series import Floats
 
 # A holder accounts for the growth if it has gained within this factor of it. One that doubles has gained half
 # of it just before a step, and twice just after.
@@ -25,6 +26,7 @@ _JUST = 1.25  # for a rate that is well measured; the allocator adds less than t
 _SIGMAS = 3  # errors above its rate, that an owner's true rate could still be
 # The blocks of a steady leak are half as old as the run. With three young ones to each, that is an eighth.
 _AGE_OF_A_HOARD = 1 / 8
+_TROUGHS = 4  # parts of a run, each of which must hold a collection. In a minute, more of them often do not.
 
 OWNER_UNCLEAR = "It grows as fast as the process does. Scans have not settled who holds its blocks."
 
@@ -76,10 +78,20 @@ def _without_its_churn(site: Site, witnesses: Witnesses) -> Site:
     seconds, levels = map(np.asarray, witnesses.history(site.id))
     if rises_and_falls(levels[:, None])[1][0] < 2:  # it has no teeth
         return site
-    if (rate := float(drift(seconds, levels[:, None])[0])) <= 0:
+    if not (rate := _rise_of_troughs(seconds, levels)):
         return site
     blocks = rate * site.live_blocks / site.live_bytes
     return site._replace(verdict="growing", bytes_per_second=rate, blocks_per_second=blocks, evidence=None)
+
+
+def _rise_of_troughs(seconds: Floats, levels: Floats) -> float:
+    """The slope of the lowest readings, or 0 unless each is above the last.
+
+    The teeth say nothing: young blocks get few samples, so a tooth may be missing, or many times too high.
+    """
+    parts = np.array_split(np.arange(len(seconds)), min(len(seconds), _TROUGHS))
+    rows = [part[levels[part].argmin()] for part in parts]
+    return float(np.polyfit(seconds[rows], levels[rows], 1)[0]) if (np.diff(levels[rows]) > 0).all() else 0
 
 
 def with_a_growing_owner(heap: Heap, rate: float, measured: Measured, match: Finding | None) -> Heap | None:
@@ -101,10 +113,19 @@ def with_a_growing_owner(heap: Heap, rate: float, measured: Measured, match: Fin
     if not owners:
         return None
     owner = min(owners, key=lambda owner: abs(np.log(_mean_rate(owner) / rate)))
-    grown = owner._replace(
-        verdict="growing", bytes_per_second=min(rate, 2 * _mean_rate(owner)), rate_error=measured.error
-    )
+    grown = owner._replace(verdict="growing")
+    if not _is_better_measured(owner, rate, measured.error):
+        grown = grown._replace(bytes_per_second=min(rate, 2 * _mean_rate(owner)), rate_error=measured.error)
     return heap._replace(owners=tuple(grown if each is owner else each for each in heap.owners))
+
+
+def _is_better_measured(owner: Owner, rate: float, error: float) -> bool:
+    """The kernel's count is the more even beside a pool, but it also holds a warm-up and a collector's peaks.
+
+    An owner's rate that is under half of it was measured between two large steps.
+    """
+    own = owner.bytes_per_second or 0
+    return owner.verdict == "undecided" and 2 * own > rate and owner.rate_error / own < error / rate
 
 
 def _mean_rate(owner: Owner) -> float:

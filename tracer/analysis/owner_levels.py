@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracer.analysis.owner_pairs import main_type, pair_up
+from tracer.growth import Indices
 from tracer.model import UNPLACED, Heap, Owner, OwnerPath
 from tracer.series import Floats
 
@@ -71,7 +72,8 @@ def _sightings(heaps: Sequence[Heap]) -> Iterator[tuple[int, int, Owner]]:
         yield from ((row, column, owner) for column, owner in found.items())
 
 
-def owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> OwnerLevels:
+def owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> tuple[OwnerLevels, Indices]:
+    """Also gives the row in which each owner was first seen. Before that, it is taken to have stood still."""
     owners = heaps[-1].owners
     column_of = {owner.path: column for column, owner in enumerate(owners)}
     levels = np.zeros((len(OwnerLevels._fields), len(heaps), len(owners)))
@@ -89,8 +91,9 @@ def owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> OwnerLevels:
     _fill_in_elements(seconds, OwnerLevels(*levels))
 
     # A part of an owner becomes an owner itself once it is large enough. That is no change in either of them.
-    for column in np.flatnonzero(~seen[0]).tolist():
-        first, path = int(seen[:, column].argmax()), owners[column].path
+    first_rows = seen.argmax(axis=0)
+    for column in np.flatnonzero(first_rows).tolist():
+        first, path = int(first_rows[column]), owners[column].path
         above = (column_of[path[:end]] for end in range(len(path) - 1, 0, -1) if path[:end] in column_of)
         part = levels[:, first, column, None]
         if (parent := next(above, None)) is not None:
@@ -111,7 +114,7 @@ def owner_levels(seconds: Floats, heaps: Sequence[Heap]) -> OwnerLevels:
             between = (1 - share) * levels[:, row - 1] + share * levels[:, after]
             levels[:, row, is_torn] = between[:, is_torn]
     _skip_outliers(seconds, levels)
-    return OwnerLevels(*levels)
+    return OwnerLevels(*levels), first_rows
 
 
 def _fill_in_elements(seconds: Floats, levels: OwnerLevels) -> None:
@@ -133,8 +136,8 @@ def _skip_outliers(seconds: Floats, levels: Floats) -> None:
         return
     steps = np.diff(levels, axis=1)
     into, out_of = steps[:, :-1], steps[:, 1:]
-    usual = np.maximum(np.median(np.abs(steps), axis=1, keepdims=True), np.abs(into + out_of))
-    is_far = np.minimum(np.abs(into), np.abs(out_of)) > _FAR_STEPS * usual
+    usual, between_neighbours = np.median(np.abs(steps), axis=1, keepdims=True), np.abs(into + out_of)
+    is_far = np.minimum(np.abs(into), np.abs(out_of)) > np.maximum(_FAR_STEPS * usual, between_neighbours)
     share = ((seconds[1:-1] - seconds[:-2]) / (seconds[2:] - seconds[:-2]))[:, None]
     between = (1 - share) * levels[:, :-2] + share * levels[:, 2:]
     levels[:, 1:-1] = np.where(is_far.any(axis=0), between, levels[:, 1:-1])

@@ -15,9 +15,11 @@ from tracer.analysis.account import EVEN_WARM_UP_BYTES, SMALLEST_GROWTH
 from tracer.analysis.owner_levels import OwnerLevels, owner_levels
 from tracer.growth import (
     GROWING,
+    SHORTEST_SPAN,
     STEADY,
     UNDECIDED,
     VERDICTS,
+    Indices,
     Judgement,
     drift,
     judge,
@@ -85,8 +87,16 @@ def _unjudged(item: _Item) -> _Item:
 
 
 def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
+    owners, (levels, first_rows) = heaps[-1].owners, owner_levels(seconds, heaps)
+    judged = _judge_levels(seconds, levels)
+    _follow_newcomers(seconds, levels, first_rows, judged)
+    judged.verdict[[owner.path == UNPLACED for owner in owners]] = UNDECIDED
+    evidence = _evidence(seconds, levels.bytes, judged)
+    return tuple(_judged(owner, judged, column, evidence[column]) for column, owner in enumerate(owners))
+
+
+def _judge_levels(seconds: Floats, levels: OwnerLevels) -> Judgement:
     """An owner grows if its bytes keep rising, or its elements do, or the pages that it has touched."""
-    owners, levels = heaps[-1].owners, owner_levels(seconds, heaps)
     by_blocks, by_elements = judge(seconds, levels.blocks), judge(seconds, levels.elements)
     slack = np.where(by_blocks.verdict == STEADY, _SLACK_BYTES * levels.blocks[-1], 0)
     strays = np.minimum(_STRAY_SHARE * levels.bytes[-1], EVEN_WARM_UP_BYTES) * (by_elements.verdict == STEADY)
@@ -95,9 +105,18 @@ def _judge_owners(seconds: Floats, heaps: Sequence[Heap]) -> tuple[Owner, ...]:
     _follow_pools(seconds, levels, judged)
     _follow_bursts(seconds, levels.bytes, judged)
     _doubt_sawteeth(seconds, levels.bytes, judged)
-    judged.verdict[[owner.path == UNPLACED for owner in owners]] = UNDECIDED
-    evidence = _evidence(seconds, levels.bytes, judged)
-    return tuple(_judged(owner, judged, column, evidence[column]) for column, owner in enumerate(owners))
+    return judged
+
+
+def _follow_newcomers(seconds: Floats, levels: OwnerLevels, first_rows: Indices, judged: Judgement) -> None:
+    """The time before an owner was first seen must not water its rate down, once there is enough after."""
+    is_new = (first_rows > 0) & (judged.verdict != STEADY)
+    is_new &= seconds[-1] - seconds[first_rows] >= SHORTEST_SPAN
+    for row in np.unique(first_rows[is_new]).tolist():
+        columns = np.flatnonzero(is_new & (first_rows == row))
+        since = _judge_levels(seconds[row:], OwnerLevels._make(each[row:, columns] for each in levels))
+        faster = since.rate > judged.rate[columns]
+        judged.rate[columns[faster]], judged.error[columns[faster]] = since.rate[faster], since.error[faster]
 
 
 def _follow_elements(levels: OwnerLevels, judged: Judgement, counted: Judgement) -> None:
