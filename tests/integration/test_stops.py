@@ -78,6 +78,11 @@ def stop_again_and_again(blocked, calls, stops, milliseconds=MILLISECONDS):
         assert differences(outcomes(target, len(calls)), untouched, milliseconds) == {}, stop.__name__
 
 
+def read_by_bpf(subject):
+    """A thread that is on a CPU must be stopped instead, so this may take several scans."""
+    return wait_until(lambda: (each := scan(subject)).pause_seconds == 0 and each, "a read by BPF")
+
+
 def test_every_call_ends_as_untraced_however_often_it_is_stopped(blocked):
     stop_again_and_again(blocked, every_call(), STOPS.values())
 
@@ -101,13 +106,19 @@ def test_the_only_thread_is_borrowed_if_its_call_can_go_on(blocked, monkeypatch)
     milliseconds, twin = 8000, blocked(*every_call(), milliseconds=8000)
     targets = {call: blocked(call, milliseconds=milliseconds) for call in every_call()}
 
+    def is_refused(subject):
+        try:
+            attach(subject)
+        except ptrace.CannotStop as error:
+            assert "a stop would disturb" in str(error)
+            return True
+        return False
+
     def is_refused_in_its_call(target):
+        """The helpers keep each other off a target's CPU, and then one try cannot time its wait."""
         with subject_of(target.pid) as subject:
             sleep_until(target, 0.3, milliseconds)
-            try:
-                attach(subject)
-            except ptrace.CannotStop as error:
-                assert "a stop would disturb" in str(error)
+            if all(is_refused(subject) for _ in range(3)):
                 return True
         return False if time.monotonic() < target.began + 0.95 * milliseconds / 1000 else None
 
@@ -162,9 +173,7 @@ def test_bpf_and_ptrace_read_the_same_registers(obstacle, monkeypatch):
     target = obstacle("vector")
     wait_until(lambda: safety.status(target.pid)["State"][0] == "S", "its sleep")
     with subject_of(target.pid) as subject:
-        by_bpf = wait_until(
-            lambda: (capture := scan(subject)).pause_seconds == 0 and capture, "a read by BPF"
-        )
+        by_bpf = read_by_bpf(subject)
         monkeypatch.setattr(kernel_threads, "_reader", lambda _: None)
         by_ptrace = scan(subject)
     [ours], [theirs] = by_bpf.threads, by_ptrace.threads
@@ -176,7 +185,7 @@ def test_a_register_that_was_reset_no_longer_holds_its_pointer(obstacle):
     target = obstacle("wiped")
     wait_until(lambda: Path(f"/proc/{target.pid}/syscall").read_text().startswith("34 "), "its pause")
     with subject_of(target.pid) as subject:
-        by_bpf = wait_until(lambda: (each := scan(subject)).pause_seconds == 0 and each, "a read by BPF")
+        by_bpf = read_by_bpf(subject)
     assert MARK not in by_bpf.threads[0].registers
 
 
