@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 # An XSAVE area, in words. Its header says which parts are in use, and then which have a place in it.
 _HEADER = 64
 _IS_COMPACTED = 1 << 63
-_X87, _SSE, _AVX = slice(0, 20), slice(20, 52), slice(72, 104)
+_X87, SSE, _AVX = slice(0, 20), slice(20, 52), slice(72, 104)
 _LATER_PART_WORDS = (8, 8, 8, 64, 128)  # MPX's two, then AVX-512's masks, upper halves and upper registers
 
 
@@ -22,7 +22,7 @@ def cpu_flags() -> frozenset[str]:
 
 def _places(compacted: int) -> list[slice]:
     """Of each part, by its number. The later ones differ between CPUs, unless the area is compacted."""
-    places = [_X87, _SSE, _AVX]
+    places = [_X87, SSE, _AVX]
     if compacted & _IS_COMPACTED:
         for words in _LATER_PART_WORDS:
             start = places[-1].stop

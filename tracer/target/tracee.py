@@ -6,13 +6,13 @@ import ctypes
 import enum
 import os
 
+from tracer.target.cpu import SSE
 from tracer.target.ptrace import Thread
 
 _CONT, _GETREGS, _SETREGS, _GETFPREGS, _SYSCALL = 7, 12, 13, 14, 24
 _GETEVENTMSG, _SEIZE, _INTERRUPT, _LISTEN = 0x4201, 0x4206, 0x4207, 0x4208
 _TRACESYSGOOD = 1
-_XMM_WORDS = slice(20, 52)  # of struct user_fpregs_struct
-_FPREGS_WORDS = 64
+_FPREGS_WORDS = 64  # struct user_fpregs_struct, which is the start of an XSAVE area
 _KEPT_ACROSS_CALLS = ("r15", "r14", "r13", "r12", "rbp", "rbx")
 _GENERAL = (*_KEPT_ACROSS_CALLS, "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi", "rdi")
 _SPECIAL = ("orig_rax", "rip", "cs", "eflags", "rsp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs")
@@ -83,7 +83,7 @@ class Tracee:
         words = [getattr(registers, name) for name in (_KEPT_ACROSS_CALLS if is_leaving else _GENERAL)]
         if not is_leaving:
             self._ask(_GETFPREGS, vectors := (ctypes.c_int64 * _FPREGS_WORDS)())
-            words += vectors[_XMM_WORDS]
+            words += vectors[SSE]
         return Thread(
             self.tid,
             registers.rsp,
