@@ -160,6 +160,12 @@ def test_python_objects_that_are_lost_once_are_listed_and_fail_only_the_strict_c
     assert any("Ticket" in str(finding["type"]) for finding in strict["findings"])
 
 
+def test_lost_objects_are_remembered_while_their_process_outlives_python():
+    lingering = "libc = ctypes.CDLL(None)\nlibc['__cxa_atexit'](libc.sleep, 2, None)"
+    document = check(sys.executable, "-c", LOSING_OBJECTS.format(at_once=3000, slowly=0) + lingering)
+    assert any("Ticket" in str(finding["type"]) for finding in document["findings"])
+
+
 def test_arenas_that_outlast_python_are_no_unjudged_memory():
     """Also in a fork, which shuts Python down for itself."""
     script = "import os\nkept = [str(n) for n in range(300_000)][::50]\nif os.fork(): os.wait()"

@@ -271,7 +271,9 @@ class Examination:
             return
         due_since = time.monotonic() - _OBJECT_SCAN_SECONDS
         waiting = [
-            each for each in self.examinees.values() if each.scanned_at < due_since and each.interpreter
+            each
+            for each in self.examinees.values()
+            if each.scanned_at < due_since and not each.objects.is_over and each.interpreter
         ]
         if examinee := min(waiting, key=lambda each: each.scanned_at, default=None):
             examinee.scanned_at, self._being_scanned = time.monotonic(), examinee.objects

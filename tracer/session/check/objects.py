@@ -1,10 +1,10 @@
 """Finds the objects that a Python process loses, and tells whether it keeps losing them.
 
 At its exit the interpreter has shut down, and its objects can no longer be read. So the process is held and
-scanned as the shutdown begins, and also from time to time while it runs, beside the supervisor. A type is
-leaking if the number of its lost objects rose several times while no library was being loaded, which is when
-extensions make their one-offs. A test can be over before that is seen, so a type is also leaking if more of
-it are lost than any one-off accounts for.
+scanned as the shutdown begins, and that is the last word. Until then it is scanned from time to time, beside
+the supervisor. A type is leaking if the number of its lost objects rose several times while no library was
+being loaded, which is when extensions make their one-offs. A test can be over before that is seen, so a type
+is also leaking if more of it are lost than any one-off accounts for.
 """
 
 from __future__ import annotations
@@ -83,7 +83,8 @@ class ObjectWatch:
         self._process, self._modules = process, modules
         self._readings: list[Reading] = []
         self._thread: threading.Thread | None = None
-        self._is_cancelled = False
+        self._is_cancelled = self._has_seen_python = False
+        self.is_over = False  # the shutdown has begun
         self._shutdown: tuple[Guard, Module] | None = None  # the probe on Py_FinalizeEx, and its module
         self.lost: list[BlockGroup] = []  # this and the next: as of the last scan
         self.unjudged: list[BlindSpot] | None = None
@@ -104,7 +105,7 @@ class ObjectWatch:
         if not (self._shutdown and self._shutdown[1].holds(address)):
             return False
         self.close()
-        self._is_cancelled = False
+        self._is_cancelled, self.is_over = False, True
         self._scan()
         return True
 
@@ -128,7 +129,12 @@ class ObjectWatch:
         self.cpu_seconds = time.thread_time()
         if scan.lost_blocks is None:
             _log.info("no reading of process %d: %s", self._process.pid, scan.blind_spots)
+            if self.is_over:  # no later scan will make up for it
+                self.unjudged = list(scan.blind_spots)
             return
+        if self._has_seen_python and scan.python_version is None:  # it could not be held at its shutdown
+            return
+        self._has_seen_python = scan.python_version is not None
         libraries = len(self._modules.loaded) + len(self._modules.visitors)
         reading = Reading(scan.walked_at, libraries, Counter(), Counter())
         self.lost = object_groups(scan.lost_blocks)
