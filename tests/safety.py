@@ -59,7 +59,11 @@ def children_of(pid):
 
 
 def _living(pid):
-    return pid if "VmSize" in status(pid) else threads(pid)[1]
+    if "VmSize" in status(pid):
+        return pid
+    if not (others := threads(pid)[1:]):
+        raise ProcessLookupError(f"process {pid} has ended")
+    return others[0]
 
 
 def regions(pid):

@@ -89,6 +89,7 @@ def test_a_killed_target_leaves_a_complete_private_recording(tmp_path, target, r
 def test_a_killed_leaktop_leaves_a_recent_recording(tmp_path, target, record):
     tracer = record(path := tmp_path / "run")
     wait_until(lambda: recorded_seconds(path) > 3, "a few samples")
+    wait_until(lambda: total(reported(path), "leak"), "the names, which come later on a busy machine")
     tracer.kill()
     killed = time.time()
     tracer.wait()
