@@ -155,6 +155,7 @@ static void claim_chain(struct owners *owners, uint32_t node, uint64_t holder, s
             return;
         uint32_t elements = paths_child(&owners->paths, node, STEP_ELEMENT, target.type);
         note_entry(owners, elements, holder, edge, &target);
+        owners->paths.nodes[elements].is_chain = true;
         search_claim(owners, &target, elements);
         size = target.block.size;
         edge = (struct edge){edge.pointer, picture_pointer_at(owners->picture, edge.pointer)};
@@ -258,10 +259,12 @@ static bool is_unproven(const struct node *node, uint64_t habit)
     return habit & ONE_WAY_LINKS && !(node->habits & habit) && (node->habits || node->entries > 1);
 }
 
-// Where the nodes point back to their header, they point back to each other too.
+// Where the nodes point back to their header, they point back to each other too. In a hash table's chain they do
+// not: there a mutual link comes from a block that a torn picture shows as part of a tree or a list.
 static bool is_unlike(const struct node *node, uint64_t habit)
 {
-    return !(node->habits & habit) && (node->links >= LINKS_FOR_HABIT || (node->is_anchored && habit & ONE_WAY_LINKS));
+    bool is_ruled_out = habit & ONE_WAY_LINKS ? node->is_anchored : node->is_chain;
+    return !(node->habits & habit) && (node->links >= LINKS_FOR_HABIT || is_ruled_out);
 }
 
 // Pools form trees, and the program has a variable for each that matters. Those are no cursors into one structure.

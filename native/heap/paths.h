@@ -31,7 +31,8 @@ struct node {
     uint8_t depth;
     uint8_t depth_in_container; // steps from the first node above that has several blocks
     uint8_t is_array;           // at a root: it stands for a run of pointers
-    uint8_t is_anchored;        // its first block points back to `location`, as to the head of a list or a tree
+    bool is_anchored : 1;       // its first block points back to `location`, as to the head of a list or a tree
+    bool is_chain : 1;          // it has the nodes that a hash table's buckets lead to
     uint8_t links;              // how many of its first links `habits` was learnt from
     uint8_t role;               // an `enum role`, if it stands for a single object
     uint32_t owning_words;      // the `field_bit` of each field that has been the only way to some block

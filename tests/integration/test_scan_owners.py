@@ -124,3 +124,10 @@ def test_the_way_in_that_names_the_holder_wins(build, start):
     assert described(owner(document, "waiters")) == ("linked structure", 1000, 1001)
     assert described(owner(document, "jobs", "[]", "+0x8")) == ("std::string", 600_000, 20)
     assert described(owner(document, "recycled_jobs", "[]", "+0x8")) == ("std::string", 9000, 120)
+
+
+def test_one_torn_bucket_joins_no_table_to_a_tree(build, start):
+    document = scan(start(build("scan_torn_bucket.cpp", EAGER, "-rdynamic", "-s")).pid)
+    assert [owner(document, name)["blocks"] for name in ("tree", "table")] == pytest.approx(
+        [5000, 5000], abs=5
+    )
