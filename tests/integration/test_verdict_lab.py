@@ -62,8 +62,9 @@ def test_the_demo_has_two_losses_a_hoard_a_cache_and_a_one_off(root, children):
 
 def test_the_schedds_leaks_are_told_from_its_caches_and_its_queue(lab, attach, tmp_path):
     pid = lab.start("noisy-cron", *cron_settings())
-    # On a loaded machine, the default budget can make the gate leave, and the totals start again.
-    tracer = attach(pid, "--budget", 20, "--scan", "-o", tmp_path / "run", "--classad", ad_path(lab))
+    # The total is to be nearly exact. On a small budget the gate may leave, or miss the start of the burst
+    # where that shares a bucket with churn.
+    tracer = attach(pid, "--budget", 100, "--scan", "-o", tmp_path / "run", "--classad", ad_path(lab))
     lab.load("plain", 20)
     lab.load("control", 2000, 2)
     lab.load("throughput", 1)
