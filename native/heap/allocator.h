@@ -35,6 +35,9 @@ struct allocator {
     // Optional. Whether a block that nothing points to may be a cached one that `find_cached` has missed.
     bool (*may_be_cached)(struct allocator *allocator, uint64_t start, uint64_t size);
 
+    // Optional, where `list` goes by an earlier reading of the caches. Reads again for the block at this address.
+    void (*catch_up)(struct allocator *allocator, uint64_t address);
+
     // Optional. Whether the allocator keeps a thread's cache in this block, which is otherwise like any other.
     bool (*is_thread_cache)(struct allocator *allocator, uint64_t start, uint64_t size);
 

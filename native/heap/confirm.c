@@ -182,6 +182,24 @@ static void examine_if_newborn(void *context, uint64_t start, uint64_t end, enum
             suspects_note_pointer(examination->suspects, edges.all[i].pointer, false);
 }
 
+// Such blocks may lie in the rest of a free piece whose header is in the page that has just changed. Returns as `list`.
+static uint64_t examine_behind_header(struct examination *examination)
+{
+    struct blocks *blocks = &examination->picture->blocks;
+    const struct area *area = examination->area;
+    uint64_t page = examination->page, behind = page + PAGE;
+    if (!area->overhead || behind >= area->end)
+        return 0;
+    uint64_t number = blocks_number_at(blocks, behind);
+    if (bit(blocks->used, number) || bit(examination->picture->leaves, number))
+        return 0;
+    struct block piece = blocks_around(blocks, number, behind);
+    if (piece.address - area->overhead < page)
+        return 0;
+    uint64_t end = MIN(piece.address + piece.size, area->end);
+    return area->allocator->list(area->allocator, area, behind, end, examine_if_newborn, examination);
+}
+
 // Returns where the area's layout made no sense, or 0.
 static uint64_t examine_area(struct examination *examination, const struct area *area)
 {
@@ -201,8 +219,10 @@ static uint64_t examine_area(struct examination *examination, const struct area 
             if (!broken_at) // each attempt waits long for the layout to mend itself
                 broken_at = area->allocator->list(area->allocator, area, from, until, examine_piece, examination);
         }
-        if (is_changed)
+        if (is_changed) {
             examine_changed_page(examination);
+            broken_at = broken_at ?: examine_behind_header(examination);
+        }
         if (page == to_read)
             to_read = next_page_to_read(examination, page + PAGE, area->end, ALL_PAGES, examination->is_full);
         if (page == open)

@@ -430,11 +430,13 @@ bool links_follow(struct owners *owners, const struct holder *holder, struct edg
     // What the picture has there may be gone, and the way to the rest leads through what has taken its place.
     if (holder->is_fresh && sight != NOTHING &&
         (sight == OWNED ? has_changed(owners, &target) : !fields_is_link(owners->fields, object, edge, &target))) {
-        if (!search_find_newborn(owners, edge.pointer, &target))
+        if (!search_find_newborn(owners, edge.pointer, true, &target))
             return sight == OWNED;
         sight = NOTHING;
-    } else if (sight == NOTHING && !search_find_newborn(owners, edge.pointer, &target)) {
-        return is_known;
+    } else if (sight == NOTHING) {
+        bool is_proven = !is_unproven(&owners->paths.nodes[ours], habit_of(holder, edge, false));
+        if (!search_find_newborn(owners, edge.pointer, holder->is_fresh || is_proven, &target))
+            return is_known;
     }
     // A node's string may be of nearly the node's size. A node that has slack still has links of its own.
     bool is_other_leaf = sight != NOTHING && bit(owners->picture->leaves, number) &&

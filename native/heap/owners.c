@@ -54,7 +54,7 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
     else if (best != GRADE_OWNING ||
              (!is_exact && !fields_is_pointer(owners->fields, object, edge.location) && above->blocks > 1))
         return; // most pointers into free space are stale, and are not worth a system call
-    else if (!search_find_newborn(owners, edge.pointer, &target) ||
+    else if (!search_find_newborn(owners, edge.pointer, is_member, &target) ||
              (offset_in(owners->fields, &target, edge.pointer) && !has_links(&target)))
         return;
 
@@ -159,7 +159,7 @@ static void offer_root_edge(struct owners *owners, struct edge edge, struct nami
     }
     if (sight == UNOWNED)
         target = search_object_around(owners, number, edge.pointer);
-    else if (naming->as_one || !search_find_newborn(owners, edge.pointer, &target))
+    else if (naming->as_one || !search_find_newborn(owners, edge.pointer, !in_array, &target))
         return;
     if (is_before_object(owners, &target, edge.pointer) ||
         grades_in_root(owners, edge, &target, naming->is_stack) > owners->worst_allowed ||

@@ -136,12 +136,12 @@ uint64_t pointers_skip_calm(struct pointers *pointers, uint64_t from, uint64_t t
     return to;
 }
 
-bool pointers_probe(struct pointers *pointers, uint64_t address)
+bool pointers_probe(struct pointers *pointers, uint64_t address, bool anew)
 {
     struct page_note *note = note_at(pointers, address);
     if (!note || !note->pass)
         return true;
-    if (!note->is_probed && !note->is_restless && !note->is_outdated) {
+    if ((anew || !note->is_probed) && !note->is_restless && !note->is_outdated) {
         const uint64_t *words = memory_words(pointers->memory, address / PAGE * PAGE);
         note->is_outdated = words && memory_checksum(pointers->memory, address) != note->checksum;
         note->is_probed = true;

@@ -54,8 +54,8 @@ bool pointers_read(struct pointers *pointers, uint64_t address);
 bool pointers_had(const struct pointers *pointers, uint64_t location, uint64_t pointer);
 // The first address in [from, to) whose page is unknown or has changed in some pass, or `to`.
 uint64_t pointers_skip_calm(struct pointers *pointers, uint64_t from, uint64_t to);
-// Whether the page differs by now from what was noted. It is read at most once between passes.
-bool pointers_probe(struct pointers *pointers, uint64_t address);
+// Whether the page differs by now from what was noted. Unless `anew`, it is read at most once between passes.
+bool pointers_probe(struct pointers *pointers, uint64_t address, bool anew);
 
 // The sightings in [from, to) of one page, as it was last read. They are good until the next call.
 struct sightings pointers_within(struct pointers *pointers, uint64_t from, uint64_t to);

@@ -130,17 +130,35 @@ static void keep_if_pointed_to(void *context, uint64_t start, uint64_t end, enum
         probe->found = (struct block){NONE, start, use == PIECE_BLOCK ? end - start - probe->overhead : 0};
 }
 
+// The sweep learns that a piece is free before it reads the piece, which may be in use by then. Its page then shows no
+// change. That of its header does, if the allocator has headers.
+static bool may_be_new(struct picture *picture, const struct area *area, uint64_t pointer, bool look_closely)
+{
+    if ((look_closely && area->allocator->leaves_no_trace) || pointers_probe(&picture->pointers, pointer, look_closely))
+        return true;
+    uint64_t number = blocks_number_at(&picture->blocks, pointer);
+    if (!area->overhead || number == NONE)
+        return false;
+    uint64_t header = blocks_around(&picture->blocks, number, pointer).address - area->overhead;
+    return pointers_probe(&picture->pointers, header, look_closely);
+}
+
 // A list that grows at its head has a new head by the time that the search comes, and so has a vector that has
 // just moved. The picture shows free space there, and all behind it would be cut off. So ask the allocator.
-bool search_find_newborn(struct owners *owners, uint64_t pointer, struct object *object)
+bool search_find_newborn(struct owners *owners, uint64_t pointer, bool is_likely_real, struct object *object)
 {
     struct picture *picture = owners->picture;
     const struct area *area = blocks_area_at(&picture->blocks, pointer);
     if (picture->memory->source.is_still || !area || owners->newborn_seen.count >= MOST_READINGS_AGAIN ||
-        owners->broken_readings >= MOST_BROKEN_READINGS || !pointers_probe(&picture->pointers, pointer))
+        owners->broken_readings >= MOST_BROKEN_READINGS)
+        return false;
+    bool look_closely = is_likely_real && search_may_read_again(owners);
+    if (!may_be_new(picture, area, pointer, look_closely))
         return false;
     struct probe probe = {pointer, area->overhead, {0}};
     struct allocator *allocator = area->allocator;
+    if (allocator->catch_up)
+        allocator->catch_up(allocator, pointer);
     bool is_broken = allocator->list(allocator, area, pointer, pointer + 1, keep_if_pointed_to, &probe);
     owners->broken_readings += is_broken;
     if (is_broken || !probe.found.size || table_get(&owners->newborn_seen, probe.found.address) ||

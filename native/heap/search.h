@@ -135,5 +135,6 @@ void search_defer(struct owners *owners, const struct object *holder, uint64_t t
 
 // Whether the target runs, and has not been read again too often. Each true answer counts as once.
 bool search_may_read_again(struct owners *owners);
-// The block that the target has there now, unless the search has been through it.
-bool search_find_newborn(struct owners *owners, uint64_t pointer, struct object *object);
+// The block that the target has there now, unless the search has been through it. Most pointers into free space are
+// stale. A variable or a proven link `is_likely_real`, and is worth a closer look.
+bool search_find_newborn(struct owners *owners, uint64_t pointer, bool is_likely_real, struct object *object);

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -20,6 +21,7 @@ from tests.scanning import (
 from tests.support import leaktop, require_tool
 from tracer.heap import LiveMemory
 from tracer.heap.allocators.jemalloc_state import has_jemalloc, read_globals
+from tracer.heap.marking import Marking
 from tracer.heap.memory.mappings import anonymous_ranges
 from tracer.target.modules import Modules
 from tracer.target.process import Process
@@ -132,6 +134,26 @@ def test_a_restless_program_keeps_its_owners(build, start):
         owners = {each.path[0]: each.blocks for each in reversed(result.owners)}
         nodes = next(group.blocks for group in result.census if group.size == 64)
         assert owners["stack_top"] + owners["queue"] > 0.8 * nodes
+
+
+@pytest.mark.parametrize("version", JEMALLOCS)
+def test_a_block_that_has_left_a_cache_since_the_sweep_holds_its_list(build, start, monkeypatch, version):
+    child = start(build("scan_new_head.c", EAGER), "global", "threads", env=on_jemalloc(version))
+    run, answers = Marking.run, []
+
+    def crawl(_):
+        """As on a busy host. The longer it takes to read the caches, the later they are read again."""
+        time.sleep(0 if answers else 0.1)
+        return True
+
+    def push_first(marking, wide_labels):
+        answers.append(child.ask("push"))
+        run(marking, wide_labels)
+
+    monkeypatch.setattr(Marking, "run", push_first)
+    (result,) = scans(child.pid, keep_going=crawl)
+    assert lost(result) == {(None, 1024): 1}
+    assert [each.path for each in result.owners if each.blocks == 5000] == [("top",)]
 
 
 def test_owners_are_those_on_glibc_and_a_core_has_them_too(build, start, tmp_path):

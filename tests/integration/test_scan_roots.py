@@ -153,3 +153,21 @@ def test_a_scan_of_a_restless_program_settles_and_keeps_its_owners(build, start)
         nodes = next(group.blocks for group in result.census if group.size == 56)
         assert owners["stack_top"] + owners["queue"] > 0.8 * nodes
         assert owners["stack_top"] >= 20000 and owners["queue"] <= 20002
+
+
+@pytest.mark.parametrize(
+    ("place", "name"), [("global", "top"), ("member", "holder"), ("stack", "stack"), ("interior", "")]
+)
+def test_a_block_made_in_free_space_ahead_of_the_sweep_holds_its_list(build, start, place, name):
+    child, answers = start(build("scan_new_head.c", EAGER), place, "hole"), []
+
+    def push_within_the_hole(done):
+        if done > 0.02 and not answers:
+            answers.append(child.ask("push"))
+        return True
+
+    (result,) = scans(child.pid, keep_going=push_within_the_hole)
+    assert answers == ["ok"] and result.free_bytes > 64 << 20, "the picture is not torn"
+    assert [(group.size, group.blocks) for group in result.lost] == [(1000, 1)]
+    (path,) = (each.path for each in result.owners if each.blocks >= 5000)
+    assert name in path[0]

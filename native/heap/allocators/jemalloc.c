@@ -20,7 +20,8 @@ struct jemalloc {
     struct thread_caches caches;
     uint64_t generation, fresh_from; // of the heap's memory and of its addresses, when the records were last read
 
-    struct table cached; // empty until the sweep is over, as it would soon be out of date
+    // Each cached block's bin, or 0 once it has left. Empty until the sweep is over, as it would soon be out of date.
+    struct table cached;
     uint64_t cached_until; // the time at which it must be read again; 0 during the sweep
     uint64_t retained_bytes;
     struct stretch *stretches;
@@ -34,10 +35,10 @@ static uint64_t nanoseconds(void)
     return now.tv_sec * 1000000000ull + now.tv_nsec;
 }
 
-static void note_cached(void *context, uint64_t start)
+static void note_cached(void *context, uint64_t start, uint64_t bin)
 {
     struct jemalloc *jemalloc = context;
-    *table_put(&jemalloc->cached, jemalloc->heap->work, start) = true;
+    *table_put(&jemalloc->cached, jemalloc->heap->work, start) = bin;
 }
 
 static void read_caches(struct jemalloc *jemalloc)
@@ -58,6 +59,17 @@ static void find_cached(struct allocator *allocator, void (*found)(void *context
     for (uint64_t i = 0; i < jemalloc->cached.capacity; i++)
         if (jemalloc->cached.entries[i].key)
             found(context, jemalloc->cached.entries[i].key);
+}
+
+static void catch_up(struct allocator *allocator, uint64_t address)
+{
+    struct jemalloc *jemalloc = (struct jemalloc *)allocator;
+    uint64_t block = tree_block_at(&jemalloc->tree, address), bin = block ? table_get(&jemalloc->cached, block) : 0;
+    if (!bin || bin == NONE)
+        return;
+    memory_forget(&jemalloc->records); // the slab must be read after the bin, which may have given the block back
+    if (!thread_caches_bin_holds(&jemalloc->caches, bin, block))
+        *table_put(&jemalloc->cached, jemalloc->heap->work, block) = 0;
 }
 
 static void refresh_records(struct jemalloc *jemalloc, uint64_t page)
@@ -120,7 +132,8 @@ EXPORTED enum failure jemalloc_open(struct memory *memory, const struct jemalloc
 {
     WORK_BEGIN(memory->work);
     struct jemalloc *jemalloc = work_allocate(memory->work, 1, sizeof *jemalloc);
-    jemalloc->allocator = (struct allocator){.list = list, .find_cached = find_cached, .leaves_no_trace = true};
+    jemalloc->allocator =
+        (struct allocator){.list = list, .find_cached = find_cached, .catch_up = catch_up, .leaves_no_trace = true};
     jemalloc->heap = memory;
     jemalloc->setup = *setup;
     memory_init(&jemalloc->records, memory->work, &memory->source);

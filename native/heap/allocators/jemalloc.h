@@ -81,5 +81,8 @@ struct thread_caches {
 };
 
 void thread_caches_find(struct thread_caches *caches, struct tree *tree);
-// Passes on each cached block as they are now, and each block that holds a cache's own lists.
-void thread_caches_visit(struct thread_caches *caches, void (*found)(void *context, uint64_t start), void *context);
+// Passes on each cached block as they are now, with the address of its bin, and each block that holds a cache's own
+// lists, with NONE.
+typedef void cache_visitor(void *context, uint64_t start, uint64_t bin);
+void thread_caches_visit(struct thread_caches *caches, cache_visitor *found, void *context);
+bool thread_caches_bin_holds(struct thread_caches *caches, uint64_t bin, uint64_t block);

@@ -127,8 +127,7 @@ void thread_caches_find(struct thread_caches *caches, struct tree *tree)
 // The stacks lie in the order of their bins, which tells a bin from other fields and from a disabled one.
 // A thread that has exited leaves empty bins behind, which still lead to where its stacks were. That block may be
 // the program's by now, so it counts as the cache's only if the cache `is_in_use`, or holds something.
-static void visit_cache(struct tree *tree, uint64_t bins, bool is_in_use, void (*found)(void *context, uint64_t start),
-                        void *context)
+static void visit_cache(struct tree *tree, uint64_t bins, bool is_in_use, cache_visitor *found, void *context)
 {
     struct stack stack;
     if (!is_row_of_bins(tree, bins) || !read_bin(tree, bins, &stack))
@@ -143,20 +142,19 @@ static void visit_cache(struct tree *tree, uint64_t bins, bool is_in_use, void (
             continue;
         for (uint64_t place = stack.top, block; place < stack.bottom; place += 8)
             if ((block = memory_word(tree->memory, place)))
-                found(context, block);
+                found(context, block, at);
         is_in_use |= stack.top < stack.bottom;
         bottom = stack.bottom;
         at += 8 * (BIN_WORDS - 1);
     }
     if (own_block && is_in_use)
-        found(context, own_block);
+        found(context, own_block, NONE);
     work_spend(tree->memory->work, 16);
 }
 
 // Says whether that was all of them. It was not if the ring led through a thread that just exits. Nor is a ring of
 // one a proof: a thread that has exited is linked to itself, and a lock that it once held still points to it.
-static bool visit_threads(struct thread_caches *caches, uint64_t way_in,
-                          void (*found)(void *context, uint64_t start), void *context)
+static bool visit_threads(struct thread_caches *caches, uint64_t way_in, cache_visitor *found, void *context)
 {
     struct memory *memory = caches->tree->memory;
     struct table seen = {0};
@@ -173,7 +171,7 @@ static bool visit_threads(struct thread_caches *caches, uint64_t way_in,
     return thread == first && seen.count > 1;
 }
 
-void thread_caches_visit(struct thread_caches *caches, void (*found)(void *context, uint64_t start), void *context)
+void thread_caches_visit(struct thread_caches *caches, cache_visitor *found, void *context)
 {
     struct tree *tree = caches->tree;
     for (uint64_t attempt = 0; attempt < ATTEMPTS * caches->way_count; attempt++)
@@ -182,4 +180,15 @@ void thread_caches_visit(struct thread_caches *caches, void (*found)(void *conte
     for (uint64_t index = 0, bins; caches->explicit_table && index < MOST_EXPLICIT; index++)
         if ((bins = explicit_bins(tree, caches->explicit_table, index)) && bins != NONE)
             visit_cache(tree, bins, true, found, context);
+}
+
+bool thread_caches_bin_holds(struct thread_caches *caches, uint64_t bin, uint64_t block)
+{
+    struct stack stack;
+    if (!read_bin(caches->tree, bin, &stack))
+        return true; // it was read in the middle of a change
+    for (uint64_t place = stack.top; place < stack.bottom; place += 8)
+        if (memory_word(caches->tree->memory, place) == block)
+            return true;
+    return false;
 }
