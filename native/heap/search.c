@@ -137,7 +137,9 @@ static bool may_be_new(struct picture *picture, const struct area *area, uint64_
     if ((look_closely && area->allocator->leaves_no_trace) || pointers_probe(&picture->pointers, pointer, look_closely))
         return true;
     uint64_t number = blocks_number_at(&picture->blocks, pointer);
-    if (!area->overhead || number == NONE)
+    if (number == NONE) // the area has grown, and the page may have been read as a root
+        return true;
+    if (!area->overhead)
         return false;
     uint64_t header = blocks_around(&picture->blocks, number, pointer).address - area->overhead;
     return pointers_probe(&picture->pointers, header, look_closely);
@@ -159,7 +161,9 @@ bool search_find_newborn(struct owners *owners, uint64_t pointer, bool is_likely
     struct allocator *allocator = area->allocator;
     if (allocator->catch_up)
         allocator->catch_up(allocator, pointer);
-    bool is_broken = allocator->list(allocator, area, pointer, pointer + 1, keep_if_pointed_to, &probe);
+    // A walk along headers may set out from one that is a mere leftover by now. A page's run-up puts it back on track.
+    uint64_t from = area->overhead ? MAX(area->start, pointer - PAGE) : pointer;
+    bool is_broken = allocator->list(allocator, area, from, pointer + 1, keep_if_pointed_to, &probe);
     owners->broken_readings += is_broken;
     if (is_broken || !probe.found.size || table_get(&owners->newborn_seen, probe.found.address) ||
         (allocator->may_be_cached && allocator->may_be_cached(allocator, probe.found.address, probe.found.size)))
