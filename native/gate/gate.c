@@ -36,8 +36,12 @@ static bool is_nested(u64 caller)
 
 static void report_allocation(u64 address, u64 size, enum shape shape, u32 bucket, const u64 *frame)
 {
-    if (!address || !is_on() || is_nested(frame[1]) || is_moving_an_object() || switch_off_if_abandoned())
+    if (!is_on() || switch_off_if_abandoned())
         return;
+    if (!address || is_nested(frame[1]) || is_moving_an_object()) {
+        take_back_call(bucket);
+        return;
+    }
     report_release(address, RELEASE_STALE);
     bucket = split(bucket, size, frame);
     follow(address, size, shape, bucket, choose(bucket, size), frame);
@@ -81,9 +85,9 @@ SLOW_RESIZE(REALLOCARRAY, b * c, !b || !c)
     { \
         prefetch_plan(bucket); \
         u64 size = a ? a : 1, address = attempt; \
+        report_allocation(address, a, shape, bucket, FRAME); \
         if (!address) \
             JUMP((function *)*real)(a, b, c, real, bucket); \
-        report_allocation(address, a, shape, bucket, FRAME); \
         return address; \
     }
 SLOW_NEW(NEW, SHAPE_MALLOC, hop_malloc(size))

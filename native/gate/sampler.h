@@ -42,6 +42,9 @@ INLINE bool count_call(u64 bucket)
     return has_reached(++counter->calls, counter->due);
 }
 
+/* For a call that leaves no block of its own. Counted, it would pass for one that the sampling has missed. */
+INLINE void take_back_call(u64 bucket) { tables->counters[bucket].calls--; }
+
 INLINE int clamp(int value, int most) { return value < 0 ? 0 : value < most ? value : most; }
 
 INLINE u32 random_bits(u32 count)

@@ -331,6 +331,18 @@ def test_operator_new_can_still_throw(hazards, flags, engine):
         do(target, "throw", "throw")
 
 
+def test_calls_that_fail_neither_thin_a_block_nor_count_as_blocks(hazards):
+    target = hazards()
+    with Traced(target, "gate", percent=100) as traced:
+        for blocks in (1, 2, 3):
+            do(target, "retry 1000")
+            traced.engine.steer()
+            traced.engine.steer()
+            assert traced.held() == {"site_retried": (blocks, blocks << 26)}
+        totals = traced.engine.totals()
+        assert all(totals.exact[index] for _, index, _ in traced.sites(totals))
+
+
 def test_an_unknown_allocator_is_traced_and_named(hazards, library):
     target = hazards(env=os.environ | {"LD_PRELOAD": str(library("-DALLOCATOR"))})
     with Traced(target, "gate") as traced:

@@ -66,7 +66,8 @@ def finish(tracer, target, engine, pid=None):
 def test_exceptions_jumps_coroutines_cancellation_and_children(moods, attach, engine):
     target = moods()
     before = safety.slots(target.pid)
-    tracer = attach(target.pid, "--engine", engine)
+    # Emulated traps are so dear that the default budget could thin even these few calls.
+    tracer = attach(target.pid, "--engine", engine, *["--budget=100"] * (engine == "gate"))
     do(target, "throw", "longjmp", "coroutine", "fork", "spawn", "spawn", "nest", "cancel")
     result = finish(tracer, target, engine)
     assert blocks(result, "leak_in_coroutine") == 10

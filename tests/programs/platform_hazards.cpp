@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -36,6 +37,18 @@ SITE site_in_libc()
         abort();
     fclose(file);
     block = line;
+}
+
+// Asks for a large block so many times in vain, and then once with success.
+SITE site_retried(int refusals)
+{
+    rlimit limit;
+    getrlimit(RLIMIT_AS, &limit);
+    for (volatile int left = refusals; left >= 0; left = left - 1) {
+        limit.rlim_cur = left ? 0 : limit.rlim_max;
+        setrlimit(RLIMIT_AS, &limit);
+        block = malloc(1 << 26);
+    }
 }
 
 // Each temporary block merges into the heap's top, which the leak then moves: no address comes twice.
@@ -76,6 +89,7 @@ static bool serve(const std::string &word, const char *argument)
     else if (word == "saved-malloc") site_saved_malloc();
     else if (word == "reuse") site_reused();
     else if (word == "merge") merge();
+    else if (word == "retry") site_retried(atoi(argument));
     else if (word == "throw") return throws();
     else if (word == "load") return (plugin = dlopen(argument, RTLD_LAZY));
     else if (word == "load-deep") return (plugin = dlopen(argument, RTLD_NOW | RTLD_DEEPBIND));

@@ -24,7 +24,7 @@ _TAG_TO_FILTER = 32 - layout.FILTER_BITS + int(math.log2(layout.SET_LINES))  # s
 
 
 class Observation(NamedTuple):
-    """A row for each bucket that has ever been called."""
+    """A row for each bucket that has ever got a block."""
 
     buckets: NDArray[np.int64]
     plans: NDArray[Any]
@@ -53,7 +53,7 @@ class Buckets:
 
     def new_calls(self, counters: NDArray[Any]) -> int:
         """How many have passed the gate since the last observation."""
-        return int((counters["calls"] - self._counts[:, 0]).astype(np.int32).sum())  # a split takes some back
+        return int((counters["calls"] - self._counts[:, 0]).astype(np.int32).sum())  # some are taken back
 
     def observe(self, elapsed: float, tables: Any, recorder: Recorder) -> Observation:
         """`tables` is a copy of the gate's, at least up to the filter.
@@ -61,7 +61,8 @@ class Buckets:
         A survivor is a sample that is still live, a scout that grew old, or the present scout if its bit in
         the filter is still set.
         """
-        buckets = np.flatnonzero(tables["counters"]["calls"] != 0)
+        # Until its first call has returned, a bucket has no plan and no size, and must not be thinned.
+        buckets = np.flatnonzero(tables["plans"]["run_end"] != 0)
         self._seen, self.is_learning = len(buckets), len(buckets) > self._seen * _LEARNING_GROWTH
         plans, counters = tables["plans"].take(buckets), tables["counters"].take(buckets)
         calls, tags = counters["calls"], plans["scout_tag"]
