@@ -425,6 +425,7 @@ bool links_follow(struct owners *owners, const struct holder *holder, struct edg
     enum sight sight = search_look(owners, edge.pointer, &number);
     if (sight == OWNED && search_node_of(owners, number) == ours)
         return true;
+    bool is_proven = !is_unproven(&owners->paths.nodes[ours], habit_of(holder, edge, false));
     if (sight != NOTHING)
         target = search_object_around(owners, number, edge.pointer);
     // What the picture has there may be gone, and the way to the rest leads through what has taken its place.
@@ -433,18 +434,21 @@ bool links_follow(struct owners *owners, const struct holder *holder, struct edg
         if (!search_find_newborn(owners, edge.pointer, true, &target))
             return sight == OWNED;
         sight = NOTHING;
-    } else if (sight == NOTHING) {
-        bool is_proven = !is_unproven(&owners->paths.nodes[ours], habit_of(holder, edge, false));
-        if (!search_find_newborn(owners, edge.pointer, holder->is_fresh || is_proven, &target))
-            return is_known;
+    } else if (sight == NOTHING && !search_find_newborn(owners, edge.pointer, holder->is_fresh || is_proven, &target)) {
+        return is_known;
     }
     // A node's string may be of nearly the node's size. A node that has slack still has links of its own.
     bool is_other_leaf = sight != NOTHING && bit(owners->picture->leaves, number) &&
                          target.block.size != object->block.size && sizes_agree(target.block.size, object->block.size);
     if (is_other_leaf || !(fields_is_link(owners->fields, object, edge, &target) ||
                            (is_rare && is_like(object, edge.pointer, &target)) ||
-                           (sight != NOTHING && is_mutual_link(owners, holder, edge, &target))))
-        return false;
+                           (sight != NOTHING && is_mutual_link(owners, holder, edge, &target)))) {
+        // The sweep may have passed the target's place before it became a node, and this one's afterwards.
+        if (sight == NOTHING || !is_proven || !search_find_successor(owners, edge.pointer, number, &target) ||
+            !fields_is_link(owners->fields, object, edge, &target))
+            return false;
+        sight = NOTHING;
+    }
     if (sight == UNOWNED)
         return take(owners, holder, edge, &target);
     if (sight == OWNED)

@@ -29,6 +29,15 @@ static void follow_links(struct owners *owners, uint64_t number)
         queue_push(&owners->next, number);
 }
 
+// A variable that leads into the middle of the picture's block may lead to the start of a list's new head.
+static bool leads_to_successor(struct owners *owners, uint64_t pointer, uint64_t number)
+{
+    struct object target;
+    return owners->worst_allowed == GRADE_OWNING &&
+           blocks_around(&owners->picture->blocks, number, pointer).address != pointer &&
+           search_find_successor(owners, pointer, number, &target) && has_links(&target);
+}
+
 // Gives the target of a pointer that is no known link to a child of the holder's node, if the pointer's grade is
 // allowed by now. `best` is the best grade that a pointer can have where this one lies.
 static void follow_field(struct owners *owners, const struct holder *holder, struct edge edge, enum in_array in_array,
@@ -43,6 +52,8 @@ static void follow_field(struct owners *owners, const struct holder *holder, str
         queue_push(&owners->deferred, object->block.number);
     struct object target;
     enum sight sight = search_look(owners, edge.pointer, &number);
+    if (sight != NOTHING && is_member && leads_to_successor(owners, edge.pointer, number))
+        sight = NOTHING;
     if (sight == OWNED) {
         if (is_member && number != object->block.number && links_may_take_back(owners, edge, number, &target))
             links_take_back(owners, paths_child(&owners->paths, holder->node, offset, target.type),
@@ -149,17 +160,20 @@ static void offer_root_edge(struct owners *owners, struct edge edge, struct nami
 {
     uint64_t number;
     struct object target;
-    if (!naming->as_one && !in_array)
+    bool is_variable = !naming->as_one && !in_array;
+    if (is_variable)
         links_bring_up_to_date(owners, &edge);
     enum sight sight = search_look(owners, edge.pointer, &number);
+    if (sight != NOTHING && is_variable && leads_to_successor(owners, edge.pointer, number))
+        sight = NOTHING;
     if (sight == OWNED) {
-        if (!naming->as_one && !in_array && links_may_take_back(owners, edge, number, &target))
+        if (is_variable && links_may_take_back(owners, edge, number, &target))
             links_take_back(owners, paths_root(&owners->paths, edge.location, target.type), 0, edge, &target);
         return;
     }
     if (sight == UNOWNED)
         target = search_object_around(owners, number, edge.pointer);
-    else if (naming->as_one || !search_find_newborn(owners, edge.pointer, !in_array, &target))
+    else if (naming->as_one || !search_find_newborn(owners, edge.pointer, is_variable, &target))
         return;
     if (is_before_object(owners, &target, edge.pointer) ||
         grades_in_root(owners, edge, &target, naming->is_stack) > owners->worst_allowed ||

@@ -172,3 +172,14 @@ bool search_find_newborn(struct owners *owners, uint64_t pointer, bool is_likely
     *object = (struct object){probe.found, type, kinds_find(owners->fields->kinds, type, probe.found.size)};
     return true;
 }
+
+bool search_find_successor(struct owners *owners, uint64_t pointer, uint64_t number, struct object *object)
+{
+    struct block old = blocks_around(&owners->picture->blocks, number, pointer);
+    struct object found;
+    if (!search_find_newborn(owners, pointer, false, &found) || found.block.address != pointer ||
+        (old.address == pointer && old.size == found.block.size))
+        return false;
+    *object = found;
+    return true;
+}

@@ -138,3 +138,5 @@ bool search_may_read_again(struct owners *owners);
 // The block that the target has there now, unless the search has been through it. Most pointers into free space are
 // stale. A variable or a proven link `is_likely_real`, and is worth a closer look.
 bool search_find_newborn(struct owners *owners, uint64_t pointer, bool is_likely_real, struct object *object);
+// For a pointer that does not fit the picture's block: a newborn that has taken its place, and begins just there.
+bool search_find_successor(struct owners *owners, uint64_t pointer, uint64_t number, struct object *object);

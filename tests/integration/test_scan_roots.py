@@ -155,19 +155,36 @@ def test_a_scan_of_a_restless_program_settles_and_keeps_its_owners(build, start)
         assert owners["stack_top"] >= 20000 and owners["queue"] <= 20002
 
 
-@pytest.mark.parametrize(
-    ("place", "name"), [("global", "top"), ("member", "holder"), ("stack", "stack"), ("interior", "")]
-)
-def test_a_block_made_in_free_space_ahead_of_the_sweep_holds_its_list(build, start, place, name):
-    child, answers = start(build("scan_new_head.c", EAGER), place, "hole"), []
+def scan_with_a_push(child):
+    """The push comes when the sweep is some way into the heap's 64 MB."""
+    answers = []
 
-    def push_within_the_hole(done):
+    def push_once(done):
         if done > 0.02 and not answers:
             answers.append(child.ask("push"))
         return True
 
-    (result,) = scans(child.pid, keep_going=push_within_the_hole)
-    assert answers == ["ok"] and result.free_bytes > 64 << 20, "the picture is not torn"
-    assert [(group.size, group.blocks) for group in result.lost] == [(1000, 1)]
+    (result,) = scans(child.pid, keep_going=push_once)
+    assert answers == ["ok"] and [(group.size, group.blocks) for group in result.lost] == [(1000, 1)]
+    return result
+
+
+def root_of_the_list(result):
     (path,) = (each.path for each in result.owners if each.blocks >= 5000)
-    assert name in path[0]
+    return path[0]
+
+
+@pytest.mark.parametrize(
+    ("place", "name"), [("global", "top"), ("member", "holder"), ("stack", "stack"), ("interior", "")]
+)
+def test_a_block_made_in_free_space_ahead_of_the_sweep_holds_its_list(build, start, place, name):
+    result = scan_with_a_push(start(build("scan_new_head.c", EAGER), place, "hole"))
+    assert result.free_bytes > 64 << 20, "the picture is not torn"
+    assert name in root_of_the_list(result)
+
+
+@pytest.mark.parametrize(("place", "name"), [("global", "top"), ("member", "holder"), ("link", "top")])
+def test_a_block_made_in_anothers_place_behind_the_sweep_holds_its_list(build, start, place, name):
+    result = scan_with_a_push(start(build("scan_new_head.c", EAGER), place, "reused"))
+    assert any(group.size == 4088 for group in result.census), "the picture is not torn"
+    assert name in root_of_the_list(result)

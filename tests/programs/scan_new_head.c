@@ -1,15 +1,17 @@
 /* Has a long list, and puts one more node at its head when it is told to. Nothing else ever changes.
  *   scan_new_head PLACE hole     the node lies deep in a large free chunk
+ *   scan_new_head PLACE reused   the node lies where another block was, before a large one
  *   scan_new_head PLACE threads  the node comes from a cache, and many threads have caches
- * PLACE is that of the head: global, member, stack, or interior for a member that points into the new node. */
+ * PLACE is what leads to the new node: a global, a member, the stack, a member that points to its interior, or the
+ * link of yet another node at the heap's end. */
 #include <malloc.h>
 #include <pthread.h>
-#include <stdbool.h>
 #include <stdlib.h>
 
 #include "scan.h"
 
 enum { NODES = 5000, HOLE_BYTES = 64 << 20, PADDING_BYTES = 1 << 20, THREADS = 300, LOST_SIZE = 1000 };
+enum { REUSED_PADDING = 2008, NODE_CHUNK = 64 }; // so that the three fill the reused block
 
 struct node {
     struct node *next;
@@ -18,7 +20,7 @@ struct node {
 
 struct node *top;
 struct node **holder;
-void *paddings[2];
+void *paddings[2], *reused, *large;
 static pthread_barrier_t all_started;
 
 __attribute__((noinline)) static void push(struct node **head)
@@ -54,27 +56,46 @@ __attribute__((noinline)) static void make_hole(void)
     free(escape(memset(malloc(HOLE_BYTES), 1, HOLE_BYTES)));
 }
 
+__attribute__((noinline)) static void make_block_to_reuse(void)
+{
+    mallopt(M_MMAP_MAX, 0);
+    reused = malloc(2 * REUSED_PADDING + NODE_CHUNK + 8);
+    large = memset(malloc(HOLE_BYTES), 1, HOLE_BYTES);
+}
+
+__attribute__((noinline)) static void push_between(struct node **head, size_t before, size_t after)
+{
+    free(reused);
+    reused = NULL;
+    paddings[0] = malloc(before);
+    push(head);
+    paddings[1] = malloc(after);
+}
+
 int main(int count, char **arguments)
 {
     (void)count;
-    bool has_hole = *arguments[2] == 'h';
+    char place = *arguments[1], mode = *arguments[2];
     struct node *local = NULL;
     holder = calloc(1, 200);
-    struct node **head = *arguments[1] == 'g' ? &top : *arguments[1] == 's' ? escape(&local) : holder;
+    struct node **head = place == 'g' || place == 'l' ? &top : place == 's' ? escape(&local) : holder;
     for (int i = 0; i < NODES; i++)
         push(head);
     escape(malloc(LOST_SIZE));
-    (has_hole ? make_hole : start_threads)();
+    (mode == 'h' ? make_hole : mode == 'r' ? make_block_to_reuse : start_threads)();
     scrub();
     say("ready");
     hear();
-    if (has_hole)
-        paddings[0] = malloc(HOLE_BYTES - 2 * PADDING_BYTES);
-    push(head);
-    if (*arguments[1] == 'i')
+    if (mode == 'h')
+        push_between(head, HOLE_BYTES - 2 * PADDING_BYTES, PADDING_BYTES);
+    else if (mode == 'r')
+        push_between(head, REUSED_PADDING, REUSED_PADDING);
+    else
+        push(head);
+    if (place == 'i')
         *head = (struct node *)(*head)->values;
-    if (has_hole)
-        paddings[1] = malloc(PADDING_BYTES);
+    if (place == 'l')
+        push(head);
     scrub();
     say("ok");
     hear();

@@ -113,7 +113,8 @@ static struct walked follow(struct walk *walk, uint64_t chunk, uint64_t until)
             return (struct walked){chunk, BROKEN};
         accept(walk, chunk, size, in_use);
         chunk = next;
-        header = next_header;
+        // Crossing a long chunk, the sweep reads this page again. Only a change from that reading will be noticed.
+        header = size > PAGE ? memory_word(memory, next + 8) : next_header;
     }
     return (struct walked){chunk, PAUSED};
 }
