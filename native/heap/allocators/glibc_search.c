@@ -55,8 +55,11 @@ static struct guess stretch_at(struct memory *memory, uint64_t start, uint64_t l
         return (struct guess){0};
     uint64_t chunk = start, length = 0;
     for (bool has_met_top = false; chunk + HEADER <= limit; length++) {
-        uint64_t header = memory_word(memory, chunk + 8), size = header & ~SIZE_FLAGS;
         has_met_top |= chunk == top;
+        // A growing heap writes its headers to pages that were untouched a moment ago.
+        if ((has_met_top || length >= LONG_CHAIN) && !memory_word(memory, chunk + 8))
+            memory_forget(memory);
+        uint64_t header = memory_word(memory, chunk + 8), size = header & ~SIZE_FLAGS;
         if (!is_plausible_header(header, 0) || size < GRANULE)
             break;
         if (size > limit - chunk) {
