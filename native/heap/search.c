@@ -170,7 +170,7 @@ bool search_find_newborn(struct owners *owners, uint64_t pointer, bool is_likely
         return false;
     uint32_t type = types_recognise(&picture->types, probe.found.address, probe.found.size);
     *object = (struct object){probe.found, type, kinds_find(owners->fields->kinds, type, probe.found.size)};
-    return true;
+    return type != TYPE_DEAD;
 }
 
 bool search_find_successor(struct owners *owners, uint64_t pointer, uint64_t number, struct object *object)
