@@ -19,7 +19,10 @@ def observe(buckets, calls, weights, freed=0, elsewhere=(0, 0)):
     """
     tables, live = np.zeros(1, layout.GATE_TABLES)[0], weights[freed:]
     tables["counters"]["calls"][BUCKET], tables["plans"]["recorded"][BUCKET] = calls % 2**32, len(weights)
-    tables["plans"]["size_class"][BUCKET] = SIZE_CLASS
+    tables["plans"]["size_class"][BUCKET], tables["plans"]["run_end"][BUCKET] = (
+        SIZE_CLASS,
+        (calls + 1) % 2**32,
+    )
     recorder = SimpleNamespace(
         survivors=lambda _: (np.array([len(live)], np.uint32), np.array([sum(live)])),
         sampled_calls=lambda _: np.array([sum(weights)], np.uint32),
@@ -52,6 +55,15 @@ def test_the_calls_of_a_gap_survive_as_the_others_do():
 def test_a_call_that_is_under_way_changes_nothing():
     totals = observe(Buckets(), 101, [1] * 100)
     assert (totals.live_blocks[0], totals.variance_added[0], totals.exact[0]) == (100, 0, True)
+
+
+def test_a_bucket_is_not_steered_while_its_first_call_is_under_way():
+    tables = np.zeros(1, layout.GATE_TABLES)[0]
+    tables["counters"]["calls"][[BUCKET, BUCKET + 1]] = 1
+    tables["plans"]["run_end"][BUCKET] = 2
+    nothing = np.zeros(layout.BUCKETS, np.uint32).take
+    recorder = SimpleNamespace(survivors=lambda rows: (nothing(rows), nothing(rows)), sampled_calls=nothing)
+    assert Buckets().observe(1.0, tables, recorder).buckets.tolist() == [BUCKET]
 
 
 def test_churn_from_before_a_leak_is_not_added():
