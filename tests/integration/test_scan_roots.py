@@ -174,13 +174,17 @@ def root_of_the_list(result):
     return path[0]
 
 
-@pytest.mark.parametrize(
-    ("place", "name"), [("global", "top"), ("member", "holder"), ("stack", "stack"), ("interior", "")]
-)
+@pytest.mark.parametrize(("place", "name"), [("global", "top"), ("member", "holder"), ("stack", "stack")])
 def test_a_block_made_in_free_space_ahead_of_the_sweep_holds_its_list(build, start, place, name):
     result = scan_with_a_push(start(build("scan_new_head.c", EAGER), place, "hole"))
     assert result.free_bytes > 64 << 20, "the picture is not torn"
     assert name in root_of_the_list(result)
+
+
+def test_a_pointer_into_the_middle_of_such_a_block_keeps_its_list_from_being_lost(build, start):
+    result = scan_with_a_push(start(build("scan_new_head.c", EAGER), "interior", "hole"))
+    assert result.free_bytes > 64 << 20, "the picture is not torn"
+    assert sum(each.blocks >= 5000 for each in result.owners) == 1
 
 
 @pytest.mark.parametrize(("place", "name"), [("global", "top"), ("member", "holder"), ("link", "top")])
